@@ -1,0 +1,5 @@
+"""Sparse-attention operators in TileLang, for Ascend 950 NPUs and NVIDIA GPUs."""
+
+from cann_ops_tilelang.attention.hisa.op import hisa_indexer
+
+__all__ = ["hisa_indexer"]

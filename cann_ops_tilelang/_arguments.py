@@ -1,0 +1,79 @@
+"""Argument checks and layout fixes that every op shares."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+# Covers 16-byte vector loads and TMA on CUDA, and 32-byte DMA blocks on Ascend.
+_ALIGNMENT = 64
+
+
+def require_tensors(**arguments: object) -> None:
+    for name, value in arguments.items():
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
+
+
+def require_integers(**arguments: object) -> None:
+    for name, value in arguments.items():
+        if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
+            raise TypeError(f"{name} must be an int, got {type(value).__name__}")
+
+
+def require_dtype(name: str, tensor: Tensor, *allowed: torch.dtype) -> None:
+    if tensor.dtype not in allowed:
+        raise TypeError(f"{name} must have dtype {_either(allowed)}, got {tensor.dtype}")
+
+
+def require_device(first_name: str, first: Tensor, **others: Tensor) -> None:
+    device = first.device
+    for name, tensor in others.items():
+        if tensor.device != device:
+            raise ValueError(f"{name} must be on {device}, like {first_name}, got {tensor.device}")
+
+
+def require_rank(name: str, tensor: Tensor, *axes: str) -> None:
+    if tensor.dim() != len(axes):
+        raise ValueError(f"{name} must have shape [{', '.join(axes)}], got {_sizes(tensor.shape)}")
+
+
+def require_shape(name: str, tensor: Tensor, axes: str, *sizes: int) -> None:
+    def message() -> str:
+        return f"{name} must have shape {axes} = {_sizes(sizes)}, got {_sizes(tensor.shape)}"
+
+    if tensor.dim() != len(sizes):
+        raise ValueError(message())
+    for got, expected in zip(tensor.shape, sizes, strict=True):
+        # Only a mismatch or a symbolic size gets this far. `_check_value` also copes with sizes
+        # that depend on data, which cannot be branched on while tracing.
+        if (equal := got == expected) is not True:
+            torch._check_value(equal, message)
+
+
+def require_one_of(name: str, value: int, allowed: Sequence[int]) -> None:
+    if value not in allowed:
+        raise ValueError(f"{name} must be {_either(allowed)}, got {int(value)}")
+
+
+def require_range(name: str, value: int, low: int, high: int, reason: str = "") -> None:
+    if (inside := (value >= low) & (value <= high)) is not True:
+        torch._check_value(
+            inside, lambda: f"{name} must be from {low} to {int(high)}{reason}, got {int(value)}"
+        )
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """The tensor itself if kernels can address it as it lies, otherwise a copy."""
+    if tensor.is_contiguous() and tensor.data_ptr() % _ALIGNMENT == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _either(values: Sequence[object]) -> str:
+    *others, last = map(str, values)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def _sizes(sizes: Sequence[int]) -> list[int]:
+    return [int(size) for size in sizes]
