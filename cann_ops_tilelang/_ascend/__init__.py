@@ -1,0 +1,1 @@
+"""What the Ascend 950 kernels of every op share."""

@@ -1,0 +1,89 @@
+"""The chip that a launcher talks to: an NPU or, in tests, its model."""
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+Program = Any  # a TileLang PrimFunc
+
+_TARGETS = {"auto": "ascend", "ascend": "ascend", "asc": "ascend", "pto": "pto"}
+_DOCS = "see docs/ascend.md"
+
+
+class Chip(Protocol):
+    cube_cores: int
+    vector_cores: int
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor: ...
+
+    def launch(self, program: Program, *args: Tensor | int) -> None:
+        """Queue `program`, compiled on its first launch, with its parameters in order."""
+
+
+# Set inside `testing.ascend_model`, where it stands in for the CPU.
+MODEL: ContextVar[Chip | None] = ContextVar("ascend_model", default=None)
+
+
+def chip_of(device: torch.device) -> Chip:
+    if device.type == "cpu" and (model := MODEL.get()) is not None:
+        return model
+    return _npu(device)
+
+
+def target() -> str:
+    """TileLang's code generator: `ascend` for AscendC, or `pto`."""
+    name = os.environ.get("TILELANG_DEFAULT_TARGET", "auto").strip()
+    if name not in _TARGETS:
+        raise ValueError(
+            f"TILELANG_DEFAULT_TARGET must be auto, ascend or pto on an NPU, got {name!r}"
+        )
+    return _TARGETS[name]
+
+
+class _Npu:
+    def __init__(self, device: torch.device) -> None:
+        npu = getattr(torch, "npu", None)
+        if device.type != "npu" or npu is None:
+            raise RuntimeError(
+                f"the Ascend kernels need tensors on an npu device of torch_npu, got {device}"
+            )
+        # Unlike get_device_properties, whose fields vary, this is in every torch_npu.
+        name = npu.get_device_name(device)
+        if not name.startswith("Ascend950"):
+            raise RuntimeError(f"the Ascend kernels need an Ascend 950, but {device} is {name}")
+        properties = npu.get_device_properties(device)
+        self.cube_cores: int = properties.cube_core_num
+        self.vector_cores: int = properties.vector_core_num
+        self._device = device
+        self._make_current = npu.device
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self._device)
+
+    def launch(self, program: Program, *args: Tensor | int) -> None:
+        # TileLang takes the current device's current stream, and doesn't restore the device.
+        with self._make_current(self._device):
+            _compiled(program, target())(*args)
+
+
+_npu = functools.cache(_Npu)
+
+
+@functools.cache
+def _compiled(program: Program, target: str) -> Callable[..., None]:
+    import tilelang
+    from tilelang.contrib.bisheng import find_bisheng_path
+
+    try:
+        find_bisheng_path()
+    except RuntimeError:
+        raise RuntimeError(
+            "the Ascend kernels need CANN's compiler, bisheng, on PATH or in $BISHENG_HOME/bin: "
+            f"install the CANN toolkit and source its set_env.sh ({_DOCS})"
+        ) from None
+    return tilelang.compile(program, target=target, execution_backend="tvm_ffi")

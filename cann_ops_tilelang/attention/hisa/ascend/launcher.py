@@ -1,0 +1,107 @@
+"""Launch the stages. Only shapes decide what runs: whatever depends on a window is in a kernel."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from cann_ops_tilelang._ascend.chip import Chip, Program, chip_of
+from cann_ops_tilelang._ascend.dialect import LANES
+from cann_ops_tilelang.attention.hisa.contract import BLOCK_SIZES, HEAD_COUNTS, HEAD_DIMS, Settings
+
+from .choose_blocks import choose_blocks
+from .plan import FIELDS, plan_rows
+from .pool import pool_keys
+from .score import score_blocks, score_tokens
+from .select_tokens import VARIANTS, select_tokens, variant_for
+from .tiles import TILE, cores_per_group
+
+# Scores of one chunk of rows: half of L2, so that selection finds them there beside the keys.
+_SCORE_BYTES = 64 << 20
+_MAX_CHUNK = 8192  # rows; bounds the plan and the kept blocks when the scores are narrow
+
+
+def hisa_indexer(
+    q: Tensor,
+    k: Tensor,
+    k_scale: Tensor,
+    weights: Tensor,
+    window_start: Tensor,
+    window_end: Tensor,
+    settings: Settings,
+) -> Tensor:
+    chip = chip_of(q.device)
+    cube_cores, vector_cores = chip.cube_cores, chip.vector_cores
+    (total_rows, heads, dim), keys = q.shape, k.shape[0]
+    block_size, block_topk = settings.block_size, settings.block_topk
+    topk_tokens = settings.topk_tokens
+
+    blocks, slots = math.ceil(keys / block_size), min(keys, settings.candidates)
+    may_drop_blocks, may_drop_keys = blocks > block_topk, slots > topk_tokens
+    # Token scores take the place of block scores, which are dead by then.
+    width = TILE * math.ceil(max(blocks, slots) / TILE)
+    chunk = min(_chunk_rows(width), total_rows)
+    positions = chip.empty((total_rows, topk_tokens), torch.int32)
+    all_scores = chip.empty((chunk, width), torch.float32)
+    all_kept_blocks = chip.empty((chunk, block_topk), torch.int32)
+
+    if may_drop_blocks:
+        pooled = chip.empty((blocks, dim), k.dtype), chip.empty((blocks,), torch.float32)
+        chip.launch(pool_keys(dim, block_size, vector_cores), *pooled, k, k_scale)
+
+    for first_row in range(0, total_rows, chunk):
+        part, rows = slice(first_row, first_row + chunk), min(chunk, total_rows - first_row)
+        scores, kept_blocks = all_scores[:rows], all_kept_blocks[:rows]
+        plan = _plan(chip, window_start[part], window_end[part], keys, settings)
+        scorer_args = (
+            scores.view(rows, -1, LANES),
+            weights[part],
+            q[part].view(-1, dim),
+            plan,
+            kept_blocks,
+            cores_per_group(rows, cube_cores),
+        )
+        if may_drop_blocks:
+            chip.launch(score_blocks(heads, dim, cube_cores), *scorer_args, *pooled)
+            chip.launch(choose_blocks(vector_cores), kept_blocks, scores, plan)
+        if may_drop_keys:
+            chip.launch(score_tokens(heads, dim, block_size, cube_cores), *scorer_args, k, k_scale)
+        selector = select_tokens(block_size, variant_for(settings), vector_cores)
+        chip.launch(selector, positions[part], scores, plan, kept_blocks)
+    return positions
+
+
+def programs(cube_cores: int, vector_cores: int) -> Iterator[tuple[str, Program]]:
+    """Every kernel that `hisa_indexer` can launch, each with a name of its own."""
+    builds: list[tuple[Callable[..., Program], list[Iterable[object]], int]] = [
+        (plan_rows, [(1, 2), (1, 2), BLOCK_SIZES], vector_cores),
+        (pool_keys, [HEAD_DIMS, BLOCK_SIZES], vector_cores),
+        (score_blocks, [HEAD_COUNTS, HEAD_DIMS], cube_cores),
+        (choose_blocks, [], vector_cores),
+        (score_tokens, [HEAD_COUNTS, HEAD_DIMS, BLOCK_SIZES], cube_cores),
+        (select_tokens, [BLOCK_SIZES, VARIANTS], vector_cores),
+    ]
+    for build, choices, cores in builds:
+        for configuration in itertools.product(*choices):
+            yield "-".join([build.__name__, *map(str, configuration)]), build(*configuration, cores)
+
+
+def _chunk_rows(width: int) -> int:
+    # A power of two: chunks then start on aligned addresses and divide evenly among the cores.
+    return min(1 << (_SCORE_BYTES // (4 * width)).bit_length() - 1, _MAX_CHUNK)
+
+
+def _plan(chip: Chip, start: Tensor, end: Tensor, keys: int, settings: Settings) -> Tensor:
+    plan = chip.empty((FIELDS, len(start)), torch.int32)
+    chip.launch(
+        plan_rows(start.itemsize // 4, end.itemsize // 4, settings.block_size, chip.vector_cores),
+        plan,
+        start.view(torch.int32),
+        end.view(torch.int32),
+        keys,
+        settings.block_topk,
+        settings.topk_tokens,
+    )
+    return plan

@@ -1,0 +1,241 @@
+"""Score keys: FP8 dot products on the cube core, ReLU and the head sum on its two vector cores.
+
+One pipeline serves both levels. The coarse stage feeds it the pooled keys of a row's visible
+blocks, the fine stage the keys of its kept blocks. Every pipe works on a different tile:
+
+    GM -MTE2-> L1 -MTE1-> L0B -M-> L0C -FIX-> UB -V-> UB -MTE3-> GM
+"""
+
+import functools
+from collections.abc import Callable
+
+import tilelang.ascend.language as T
+from tilelang.ascend.language import simd as S
+from tilelang.language.meta import inline
+from tilelang.layout import make_ascend_l0c_layout
+
+from cann_ops_tilelang._ascend.chip import Program
+from cann_ops_tilelang._ascend.dialect import (
+    KEEP_IN_L2,
+    LANES,
+    Buffer,
+    Scalar,
+    as_type,
+    hardware_loop,
+    on_pipe,
+    schedule_by_hand,
+)
+
+from .plan import FIELDS
+from .tiles import GROUP, TILE, Tiles
+
+# L0C reaches UB at the cube's own rate only when one copy feeds both vector cores, half the rows
+# each. Rows are heads, and each core needs them all. But L0C holds [heads, 256] as 16 strips of
+# [heads, 16], which is also how it holds [4 * heads, 64]. Split that view by rows, and each core
+# gets every head of alternate runs of 32 keys.
+_STRIP = 16
+_FOLD = TILE // LANES
+_RUN = 2 * _STRIP
+
+# Stages of each buffer. Powers of two, as the scalar unit takes a remainder for each.
+_L1_STAGES = 4  # covers the latency of a load from GM
+_L0_STAGES = 2
+_UB_STAGES = 4
+
+# Mutexes, one a stage: the cube core's, then a vector core's.
+_Q_L1, _Q_L0, _K_L0, _DOTS_L0, _K_L1 = range(0, 5 * _L0_STAGES, _L0_STAGES)
+_WEIGHTS, _SCALES, _SCORES = range(0, 3 * _UB_STAGES, _UB_STAGES)
+
+# Semaphores between the cores, counting stages of dot products in UB.
+_DOTS_READY, _DOTS_FREE = range(2)
+_VECTOR_CORES = (0, 16)  # what the cube core adds to a semaphore's id, for each vector core
+_WITHIN_AI_CORE = 4  # the mode of a cross-core flag
+
+_CHAINS = 4  # partial sums for each strip: eight FMAs in flight hide their latency
+
+
+class _CubeCore:
+    def __init__(self, q: Buffer, k: Buffer, dots_ub: Buffer, heads: int, dim: int) -> None:
+        self.q, self.k, self.dots_ub, self.heads = q, k, dots_ub, heads
+        self.q_l1 = T.alloc_l1((_L0_STAGES, GROUP * heads, dim), q.dtype)
+        self.k_l1 = T.alloc_l1((_L1_STAGES, TILE, dim), k.dtype)
+        self.q_l0 = T.alloc_l0a((_L0_STAGES * GROUP, heads, dim), q.dtype)
+        self.k_l0 = T.alloc_l0b((_L0_STAGES, TILE, dim), k.dtype)
+        self.dots_l0 = T.alloc_l0c((_L0_STAGES, heads, TILE), "float32")
+        self.folded_l0 = T.view(self.dots_l0, (_L0_STAGES, _FOLD * heads, LANES))
+        T.annotate_layout({self.folded_l0: make_ascend_l0c_layout(self.folded_l0)})
+
+    @inline
+    def load_group(self, turn: Scalar, first_row: Scalar) -> None:
+        stage, heads = turn % _L0_STAGES, self.heads
+        members = T.min(GROUP, self.q.shape[0] // heads - first_row)
+        with on_pipe("MTE2", _Q_L1 + stage):
+            T.copy(
+                self.q[first_row * heads : (first_row + members) * heads, :],
+                self.q_l1[stage, : members * heads, :],
+            )
+        with on_pipe("MTE1", _Q_L1 + stage, _Q_L0 + stage):
+            for member in T.serial(GROUP):
+                T.copy(
+                    self.q_l1[stage, member * heads : (member + 1) * heads, :],
+                    self.q_l0[stage * GROUP + member, :, :],
+                )
+
+    @inline
+    def _copy_keys(self, load: Scalar, offset: int, first: Scalar, count: Scalar) -> None:
+        stage = load % _L1_STAGES
+        T.copy(self.k[first : first + count, :], self.k_l1[stage, offset : offset + count, :])
+
+    @inline
+    def load_tile(self, load: Scalar, for_each_run: Callable[..., None]) -> None:
+        l1_stage, l0_stage = load % _L1_STAGES, load % _L0_STAGES
+        with on_pipe("MTE2", _K_L1 + l1_stage):
+            for_each_run(self._copy_keys)
+        with on_pipe("MTE1", _K_L1 + l1_stage, _K_L0 + l0_stage):
+            T.copy(self.k_l1[l1_stage, :, :], self.k_l0[l0_stage, :, :])
+
+    @inline
+    def score_tile(
+        self, turn: Scalar, load: Scalar, step: Scalar, row: Scalar, member: Scalar, tile: Scalar
+    ) -> None:
+        q_stage, k_stage, stage = turn % _L0_STAGES, load % _L0_STAGES, step % _L0_STAGES
+        with on_pipe("M", _Q_L0 + q_stage, _K_L0 + k_stage, _DOTS_L0 + stage):
+            T.gemm(
+                self.q_l0[q_stage * GROUP + member, :, :],
+                self.k_l0[k_stage, :, :],
+                self.dots_l0[stage, :, :],
+                transpose_B=True,
+                clear_accum=True,
+            )
+        with on_pipe("FIX", _DOTS_L0 + stage):
+            self.await_free_stage()
+            T.dual_copy(self.folded_l0[stage, :, :], self.dots_ub[step % _UB_STAGES, :, :])
+            for vector_core in _VECTOR_CORES:
+                T.ascend_cross_core_set_flag(_WITHIN_AI_CORE, "PIPE_FIX", _DOTS_READY + vector_core)
+
+    @inline
+    def await_free_stage(self) -> None:
+        for vector_core in _VECTOR_CORES:
+            T.ascend_cross_core_wait_flag(_WITHIN_AI_CORE, "PIPE_FIX", _DOTS_FREE + vector_core)
+
+
+class _VectorCore:
+    def __init__(
+        self, half: Scalar, scores: Buffer, k_scale: Buffer, weights: Buffer, dots_ub: Buffer
+    ) -> None:
+        self.scores, self.k_scale, self.weights = scores, k_scale, weights
+        self.half, self.dots_ub, self.heads = half, dots_ub, int(weights.shape[1])
+        self.weights_ub = T.alloc_shared((_UB_STAGES, GROUP, self.heads), "float32")
+        self.scale_ub = T.alloc_shared((_UB_STAGES, TILE), "float32")
+        self.scores_ub = T.alloc_shared((_UB_STAGES, _FOLD, LANES), "float32")
+
+    @inline
+    def load_group(self, turn: Scalar, first_row: Scalar) -> None:
+        stage = turn % _UB_STAGES
+        with on_pipe("MTE2", _WEIGHTS + stage):
+            T.copy(self.weights[first_row : first_row + GROUP, :], self.weights_ub[stage, :, :])
+
+    @inline
+    def _copy_scales(self, load: Scalar, offset: int, first: Scalar, count: Scalar) -> None:
+        stage = load % _UB_STAGES
+        T.copy(self.k_scale[first : first + count], self.scale_ub[stage, offset : offset + count])
+
+    @inline
+    def load_tile(self, load: Scalar, for_each_run: Callable[..., None]) -> None:
+        with on_pipe("MTE2", _SCALES + load % _UB_STAGES):
+            for_each_run(self._copy_scales)
+
+    @inline
+    def _sum_heads(self, w_stage: Scalar, k_stage: Scalar, stage: Scalar, member: Scalar) -> None:
+        sums = S.alloc_local((2, _CHAINS), "float32")
+        zero = S.vdup(0.0, "float32")
+        for i in T.unroll(_CHAINS, explicit=True):
+            for strip in (0, 1):
+                sums[strip, i] = zero
+        for batch in hardware_loop(self.heads // _CHAINS):
+            for i in T.unroll(_CHAINS, explicit=True):
+                head = batch * _CHAINS + i
+                weight = S.vld(self.weights_ub[w_stage, member, head], "BRC_B32")
+                for strip in (0, 1):
+                    dots = S.vld(self.dots_ub[stage, strip * self.heads + head, 0])
+                    S.vmula(sums[strip, i], S.vmaxs(dots, 0.0), weight)
+
+        # Lane 16r + i of a strip holds key 64r + i, counted from the strip's first.
+        lane = S.vci(0, "int32")
+        run = S.vshrs(lane, _STRIP.bit_length() - 1)
+        key = as_type(S.vadd(lane, S.vmuls(run, LANES - _STRIP)), "uint32")
+        for strip in (0, 1):
+            total = S.vadd(
+                S.vadd(sums[strip, 0], sums[strip, 1]), S.vadd(sums[strip, 2], sums[strip, 3])
+            )
+            scale = S.vgather2(self.scale_ub[k_stage, self.half * _RUN + strip * _STRIP], key)
+            S.vscatter(S.vmul(total, scale), self.scores_ub[stage, 0, strip * _STRIP], key)
+
+    @inline
+    def score_tile(
+        self, turn: Scalar, load: Scalar, step: Scalar, row: Scalar, member: Scalar, tile: Scalar
+    ) -> None:
+        w_stage, k_stage, stage = turn % _UB_STAGES, load % _UB_STAGES, step % _UB_STAGES
+        with on_pipe("V", _WEIGHTS + w_stage, _SCALES + k_stage, _SCORES + stage):
+            T.ascend_cross_core_wait_flag(_WITHIN_AI_CORE, "PIPE_V", _DOTS_READY)
+            with T.SimdVF():
+                self._sum_heads(w_stage, k_stage, stage, member)
+            self.free_stage()
+        with on_pipe("MTE3", _SCORES + stage):
+            line, column = tile * _FOLD, self.half * _RUN
+            T.copy(
+                self.scores_ub[stage, :, :_RUN],
+                self.scores[row, line : line + _FOLD, column : column + _RUN],
+                l2_cache_ctrl=KEEP_IN_L2,
+            )
+
+    @inline
+    def free_stage(self) -> None:
+        T.ascend_cross_core_set_flag(_WITHIN_AI_CORE, "PIPE_V", _DOTS_FREE)
+
+
+@functools.cache
+def score_blocks(heads: int, dim: int, cores: int) -> Program:
+    """Score, in order, the visible blocks of each row that drops some."""
+    return _scorer(heads, dim, None, cores).with_attr("global_symbol", "hisa_score_blocks")
+
+
+@functools.cache
+def score_tokens(heads: int, dim: int, block_size: int, cores: int) -> Program:
+    """Score the slots of each row whose candidates don't all fit."""
+    return _scorer(heads, dim, block_size, cores).with_attr("global_symbol", "hisa_score_tokens")
+
+
+def _scorer(heads: int, dim: int, block_size: int | None, cores: int) -> Program:
+    rows, keys = T.dynamic("rows"), T.dynamic("keys")
+    lines, block_topk = T.dynamic("lines"), T.dynamic("block_topk")
+
+    @T.prim_func
+    def scorer(
+        scores: T.Tensor((rows, lines, LANES), "float32"),
+        weights: T.Tensor((rows, heads), "float32"),
+        q: T.Tensor((rows * heads, dim), "float8_e4m3fn"),
+        plan: T.Tensor((FIELDS, rows), "int32"),
+        kept_blocks: T.Tensor((rows, block_topk), "int32"),
+        splits: T.int32,
+        k: T.Tensor((keys, dim), "float8_e4m3fn"),
+        k_scale: T.Tensor((keys,), "float32"),
+    ) -> None:
+        schedule_by_hand()
+        with T.Kernel(cores) as core:
+            dots_ub = T.alloc_shared((_UB_STAGES, _FOLD // 2 * heads, LANES), "float32")
+            cube = _CubeCore(q, k, dots_ub, heads, dim)
+            tiles = Tiles(plan, kept_blocks, keys, block_size)
+
+            with T.Cube():
+                tiles.walk(core, cores, splits, cube)
+                for _ in T.serial(_UB_STAGES):  # leave the semaphores at zero for the next kernel
+                    cube.await_free_stage()
+
+            with T.Vector() as half:
+                vector = _VectorCore(half, scores, k_scale, weights, dots_ub)
+                for _ in T.serial(_UB_STAGES):
+                    vector.free_stage()
+                tiles.walk(core, cores, splits, vector)
+
+    return scorer
