@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from cann_ops_tilelang._ascend.chip import MODEL
+
 _NAMESPACE = "cann_ops_tilelang"
 
 # `Library` rather than `custom_op`: a call costs about a quarter of the host time.
@@ -33,13 +35,31 @@ def define(
     _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     torch.library.register_fake(f"{_NAMESPACE}::{name}", fake, lib=_LIBRARY)
     for dispatch_key, module in backends.items():
-        _LIBRARY.impl(name, _kernel(run, module, name), dispatch_key)
+        kernel = _kernel(run, module, name)
+        if dispatch_key == "CPU":
+            kernel = _or_on_the_model(kernel, run, backends.get("PrivateUse1"), name)
+        _LIBRARY.impl(name, kernel, dispatch_key)
     return getattr(getattr(torch.ops, _NAMESPACE), name).default
 
 
 def _kernel(run: Callable[..., Any], module: str, name: str) -> Callable[..., Any]:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         return run(_backend(module, name), *args, **kwargs)
+
+    return kernel
+
+
+def _or_on_the_model(
+    cpu_kernel: Callable[..., Any], run: Callable[..., Any], ascend_module: str | None, name: str
+) -> Callable[..., Any]:
+    """Inside `testing.ascend_model`, CPU tensors go to the Ascend back end."""
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        if MODEL.get() is None:
+            return cpu_kernel(*args, **kwargs)
+        if ascend_module is None:
+            raise NotImplementedError(f"{name} has no Ascend kernels to run on the model")
+        return run(_backend(ascend_module, name), *args, **kwargs)
 
     return kernel
 

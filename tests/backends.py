@@ -1,11 +1,15 @@
-"""The back ends that the contract tests run on: every one that this machine has."""
+"""The back ends that the contract tests run on."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import pytest
 import torch
+
+from cann_ops_tilelang.testing import ascend_model
+from tests.levels import up_to_level
 
 
 @dataclass(frozen=True)
@@ -22,8 +26,26 @@ class Backend:
         return min(wanted, self.max_rows)
 
 
+# Two AI cores, so that a dozen rows take every buffer and mutex round more than once.
+MODEL_CORES = 2
+MODEL_SEEDS = up_to_level([0], [], [1, 2])
+
+
+def has_npu():
+    return hasattr(torch, "npu") and torch.npu.is_available()
+
+
+needs_npu = pytest.mark.skipif(not has_npu(), reason="needs an Ascend 950 with CANN and torch_npu")
+
+
 def backends():
     found = [pytest.param(Backend("cpu", max_rows=48, large=False), id="cpu")]
     if torch.cuda.is_available():
         found.append(pytest.param(Backend("cuda", max_rows=2**31, large=True), id="cuda"))
+    npu = Backend("npu", max_rows=2**31, large=True)
+    found.append(pytest.param(npu, id="npu", marks=needs_npu))
+    for seed in MODEL_SEEDS:
+        context = functools.partial(ascend_model, seed, cores=MODEL_CORES)
+        model = Backend("cpu", max_rows=22, large=False, context=context)
+        found.append(pytest.param(model, id=f"ascend-model-{seed}", marks=pytest.mark.ascend))
     return found

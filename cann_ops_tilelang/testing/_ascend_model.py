@@ -1,0 +1,64 @@
+"""The model as a chip that launchers can use."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from cann_ops_tilelang._arguments import require_integers, require_range
+from cann_ops_tilelang._ascend.chip import MODEL, Program
+from cann_ops_tilelang.testing._model.results import Estimate
+
+# Seeds alternate between them. As floats, 0x7F bytes are huge and 0xFF bytes are NaN. Either alone
+# can hide: a maximum ignores nothing huge, but top-k drops NaN, and -1 is a usual padding.
+_POISONS = (0x7F, 0xFF)
+
+
+class Model:
+    def __init__(self, seed: int, cores: int, edit: Callable[[str], str] | None) -> None:
+        self.cube_cores, self.vector_cores = cores, 2 * cores
+        self.estimates: list[Estimate] = []
+        self._seed, self._poison, self._edit = seed, _POISONS[seed % 2], edit
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """A poisoned tensor."""
+        tensor = torch.empty(shape, dtype=dtype, device="cpu")
+        tensor.view(-1).view(torch.uint8).fill_(self._poison)
+        return tensor
+
+    def launch(self, program: Program, *args: Tensor | int | float) -> None:
+        """Lower a TileLang program to AscendC and run that, with its parameters in order."""
+        from cann_ops_tilelang.testing._model.launch import launch  # imports TileLang
+
+        self.estimates.append(launch(program, args, self._seed, self._poison, self._edit))
+
+
+@contextmanager
+def ascend_model(
+    seed: int = 0, *, cores: int = 32, edit: Callable[[str], str] | None = None
+) -> Iterator[Model]:
+    """Send this thread's CPU tensors through the ops' Ascend launchers and generated AscendC.
+
+    The source is compiled with the host's C++ compiler, against a model of the Ascend 950. A race,
+    a deadlock, an access that is out of bounds or misaligned, or an intrinsic that the model
+    doesn't know raises `AscendModelError`.
+
+    Args:
+        seed: Orders the cores and their pipes, under the kernel's own synchronisation.
+        cores: Cube cores, each with two vector cores. With few, a few rows reuse every buffer.
+        edit: Rewrites each kernel's AscendC before it is compiled.
+
+    Yields:
+        The model. `launch(program, *args)` runs a TileLang kernel of your own, `empty(shape,
+        dtype)` makes a poisoned output for it, and `estimates` has the cost of each launch.
+    """
+    require_integers(seed=seed, cores=cores)
+    require_range("seed", seed, 0, 2**63 - 1)
+    require_range("cores", cores, 1, 256)
+    model = Model(seed, cores, edit)
+    token = MODEL.set(model)
+    try:
+        yield model
+    finally:
+        MODEL.reset(token)

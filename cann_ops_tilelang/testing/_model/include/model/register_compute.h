@@ -1,0 +1,348 @@
+// Instructions from registers to registers. Unless it says otherwise, one zeroes inactive lanes.
+#pragma once
+
+#include "model/registers.h"
+
+namespace model {
+
+// Integers wrap. The narrow floats are computed in FP32 and rounded once.
+template <class T>
+using Wide = std::conditional_t<Integer<T>, uint32_t, float>;
+
+// The manual fixes max(-0, +0) = +0. It is silent on NaN, which propagates here.
+template <class T>
+T maximum(T a, T b) {
+  if constexpr (Integer<T>) {
+    return max(a, b);
+  } else {
+    const float x = a, y = b;
+    const float either =
+        std::bit_cast<float>(std::bit_cast<uint32_t>(x) & std::bit_cast<uint32_t>(y));
+    const float larger = x < y || y != y ? y : x;
+    return x == y ? either : larger;
+  }
+}
+
+template <class T>
+T minimum(T a, T b) {
+  if constexpr (Integer<T>)
+    return min(a, b);
+  else
+    return -maximum<float>(-a, -b);
+}
+
+inline float flushed(float x) {
+  return __builtin_fabsf(x) < 0x1p-126f ? __builtin_copysignf(0, x) : x;
+}
+
+template <class T>
+T multiply_add(T a, T b, T c) {
+  if constexpr (Integer<T>)
+    return uint32_t(a) * uint32_t(b) + uint32_t(c);
+  else
+    return __builtin_fmaf(a, b, c);
+}
+
+inline int shift_count(int count) {
+  if (count < 0) fault("bad operand: a shift by %d", count);
+  return min(count, 32);
+}
+
+template <class T>
+using Widened = std::conditional_t<std::is_signed_v<T>, std::make_signed_t<Unsigned<2 * sizeof(T)>>,
+                                   Unsigned<2 * sizeof(T)>>;
+
+}  // namespace model
+
+// Each defines the instruction on two registers and on a register and a scalar, as C API calls and
+// as the compiler's built-ins, which TileLang uses to keep inactive lanes.
+#define MODEL_BINARY(name, builtin, Types, cost, expression)                                       \
+  template <model::Types T>                                                                        \
+  void name(model::Vector<T>& dst, const model::Vector<T>& left, const model::Vector<T>& right,    \
+            const vector_bool& mask) {                                                             \
+    model::zeroing(dst, mask, model::cost, [&](int i) {                                            \
+      const T a = left[i], b = right[i];                                                           \
+      return expression;                                                                           \
+    });                                                                                            \
+  }                                                                                                \
+  template <model::Types T>                                                                        \
+  void builtin(model::Vector<T>& dst, const model::Vector<T>& left, const model::Vector<T>& right, \
+               const vector_bool& mask, decltype(MODE_MERGING)) {                                  \
+    model::Vector<T> result;                                                                       \
+    name(result, left, right, mask);                                                               \
+    model::merge(dst, result, mask);                                                               \
+  }
+
+#define MODEL_WITH_SCALAR(name, builtin, Types)                                                 \
+  template <model::Types T>                                                                     \
+  void name##_scalar(model::Vector<T>& dst, const model::Vector<T>& left, model::Same<T> right, \
+                     const vector_bool& mask) {                                                 \
+    name(dst, left, model::splat(right), mask);                                                 \
+  }                                                                                             \
+  template <model::Types T>                                                                     \
+  void builtin##s(model::Vector<T>& dst, const model::Vector<T>& left, model::Same<T> right,    \
+                  const vector_bool& mask, decltype(MODE_MERGING) mode) {                       \
+    builtin(dst, left, model::splat(right), mask, mode);                                        \
+  }
+
+#define MODEL_UNARY(name, Types, cost, expression)                                         \
+  template <Types T>                                                                       \
+  void name(model::Vector<T>& dst, const model::Vector<T>& src, const vector_bool& mask) { \
+    model::zeroing(dst, mask, model::cost, [&](int i) {                                    \
+      const T a = src[i];                                                                  \
+      return expression;                                                                   \
+    });                                                                                    \
+  }
+
+#define MODEL_COMPARE(name, op)                                                     \
+  template <model::Number T>                                                        \
+  void name(vector_bool& dst, const model::Vector<T>& a, const model::Vector<T>& b, \
+            const vector_bool& mask) {                                              \
+    model::vector_work.compute += model::kSimple;                                   \
+    vector_bool result;                                                             \
+    for (int i = 0; i < model::kLanes<T>; ++i)                                      \
+      result.set<T>(i, mask.active<T>(i) & (a[i] op b[i]));                         \
+    dst = result;                                                                   \
+  }                                                                                 \
+  template <model::Number T>                                                        \
+  void name##_scalar(vector_bool& dst, const model::Vector<T>& a, model::Same<T> b, \
+                     const vector_bool& mask) {                                     \
+    name(dst, a, model::splat(b), mask);                                            \
+  }
+
+namespace model {
+
+template <class T>
+concept Real = OneOf<T, half, float>;
+
+template <class T>
+Vector<T> splat(T value) {
+  Vector<T> result;
+  for (T& lane : result.lane) lane = value;
+  return result;
+}
+
+template <class T>
+void merge(Vector<T>& dst, const Vector<T>& result, const Mask& mask) {
+  for (int i = 0; i < kLanes<T>; ++i) {
+    const T fresh = result[i], old = dst[i];
+    dst[i] = mask.active<T>(i) ? fresh : old;
+  }
+}
+
+}  // namespace model
+
+MODEL_BINARY(asc_add, vadd, Number, kSimple, model::Wide<T>(a) + model::Wide<T>(b))
+MODEL_BINARY(asc_sub, vsub, Number, kSimple, model::Wide<T>(a) - model::Wide<T>(b))
+MODEL_BINARY(asc_mul, vmul, Multipliable, kMultiply, model::Wide<T>(a) * model::Wide<T>(b))
+MODEL_BINARY(asc_div, vdiv, Real, kDivide, model::flushed(model::flushed(a) / model::flushed(b)))
+MODEL_BINARY(asc_max, vmax, Number, kSimple, model::maximum(a, b))
+MODEL_BINARY(asc_min, vmin, Number, kSimple, model::minimum(a, b))
+MODEL_BINARY(asc_and, vand, Integer, kSimple, a& b)
+MODEL_BINARY(asc_or, vor, Integer, kSimple, a | b)
+MODEL_BINARY(asc_xor, vxor, Integer, kSimple, a ^ b)
+MODEL_WITH_SCALAR(asc_add, vadd, Number)
+MODEL_WITH_SCALAR(asc_mul, vmul, Multipliable)
+MODEL_WITH_SCALAR(asc_max, vmax, Number)
+MODEL_WITH_SCALAR(asc_min, vmin, Number)
+
+MODEL_UNARY(asc_not, model::Integer, kSimple, ~a)
+MODEL_UNARY(asc_neg, model::Signed, kSimple, -model::Wide<T>(a))
+MODEL_UNARY(asc_abs, model::Signed, kSimple, model::maximum(a, T(-model::Wide<T>(a))))
+MODEL_UNARY(asc_relu, model::Real, kSimple, model::maximum(a, T(0)))
+// The chip's are within one unit in the last place of these.
+MODEL_UNARY(asc_exp, model::Real, kDivide, model::flushed(__builtin_expf(a)))
+MODEL_UNARY(asc_ln, model::Real, kDivide, __builtin_logf(model::flushed(a)))
+MODEL_UNARY(asc_sqrt, model::Real, kDivide, __builtin_sqrtf(model::flushed(a)))
+
+MODEL_COMPARE(asc_eq, ==)
+MODEL_COMPARE(asc_ne, !=)
+MODEL_COMPARE(asc_lt, <)
+MODEL_COMPARE(asc_le, <=)
+MODEL_COMPARE(asc_gt, >)
+MODEL_COMPARE(asc_ge, >=)
+
+#undef MODEL_BINARY
+#undef MODEL_WITH_SCALAR
+#undef MODEL_UNARY
+#undef MODEL_COMPARE
+
+namespace model {
+
+template <Integer T>
+void asc_shiftleft_scalar(Vector<T>& dst, const Vector<T>& src, int16_t count, const Mask& mask) {
+  const int bits = shift_count(count);
+  zeroing(dst, mask, kSimple, [&](int i) { return uint64_t(src[i]) << bits; });
+}
+
+// Arithmetic for the signed types, logical for the unsigned.
+template <Integer T>
+void asc_shiftright_scalar(Vector<T>& dst, const Vector<T>& src, int16_t count, const Mask& mask) {
+  const int bits = shift_count(count);
+  zeroing(dst, mask, kSimple, [&](int i) { return int64_t(src[i]) >> bits; });
+}
+
+template <Movable T>
+void asc_select(Vector<T>& dst, const Vector<T>& active, const Vector<T>& other, const Mask& mask) {
+  vector_work.compute += kSimple;
+  Vector<T> result = other;
+  merge(result, active, mask);
+  dst = result;
+}
+
+template <Movable T>
+void asc_duplicate_scalar(Vector<T>& dst, Same<T> value, const Mask& mask) {
+  zeroing(dst, mask, kSimple, [&](int) { return value; });
+}
+
+template <Movable T>
+void asc_duplicate(Vector<T>& dst, const Vector<T>& src, const Mask& mask) {
+  zeroing(dst, mask, kMultiply, [&](int) { return src[0]; });
+}
+
+template <Signed T>
+void asc_arange(Vector<T>& dst, Same<T> first) {
+  vector_work.compute += kMultiply;
+  for (int i = 0; i < kLanes<T>; ++i) dst[i] = Wide<T>(first) + i;
+}
+
+// Adds neighbours, then their sums, into lane 0. 16-bit integers are summed in 32 bits.
+template <class Sum, OneOf<int16_t, uint16_t, int32_t, uint32_t, half, float> T>
+void asc_reduce_sum(Vector<Sum>& dst, const Vector<T>& src, const Mask& mask) {
+  vector_work.compute += kCrossLane;
+  Sum sums[kLanes<T>];
+  for (int i = 0; i < kLanes<T>; ++i) sums[i] = mask.active<T>(i) ? Sum(src[i]) : Sum(0);
+  for (int count = kLanes<T> / 2; count > 0; count /= 2) {
+    for (int i = 0; i < count; ++i) sums[i] = Wide<Sum>(sums[2 * i]) + Wide<Sum>(sums[2 * i + 1]);
+  }
+  dst = {};
+  dst[0] = sums[0];
+}
+
+// The maximum in lane 0, and in lane 1 the bits of its lowest index. The first NaN wins.
+template <OneOf<int16_t, uint16_t, int32_t, uint32_t, half, float> T>
+void asc_reduce_max(Vector<T>& dst, const Vector<T>& src, const Mask& mask) {
+  vector_work.compute += kCrossLane;
+  T best;
+  if constexpr (Integer<T>)
+    best = std::is_signed_v<T> ? T(1u << (8 * sizeof(T) - 1)) : T(0);
+  else
+    best = -__builtin_inff();
+  using Bits = Unsigned<sizeof(T)>;
+  int index = -1;
+  for (int i = 0; i < kLanes<T> && best == best; ++i) {
+    if (!mask.active<T>(i)) continue;
+    const T larger = maximum(best, src[i]);
+    if (index < 0 || std::bit_cast<Bits>(larger) != std::bit_cast<Bits>(best)) index = i;
+    best = larger;
+  }
+  dst = {};
+  dst[0] = best;
+  dst[1] = std::bit_cast<T>(Bits(max(index, 0)));
+}
+
+// Packs the active lanes to the bottom.
+template <Number T>
+void asc_squeeze(Vector<T>& dst, const Vector<T>& src, const Mask& mask) {
+  vector_work.compute += kCrossLane;
+  Vector<T> result{};
+  for (int i = 0, count = 0; i < kLanes<T>; ++i) {
+    if (mask.active<T>(i)) result[count++] = src[i];
+  }
+  dst = result;
+}
+
+// In every lane, the number of active lanes below it.
+template <Integer T>
+void asc_unsqueeze(Vector<T>& dst, const Mask& mask) {
+  vector_work.compute += kCrossLane;
+  for (int i = 0, count = 0; i < kLanes<T>; count += mask.active<T>(i++)) dst[i] = count;
+}
+
+template <class T>
+void unpack(Vector<Widened<T>>& dst, const Vector<T>& src, int first) {
+  vector_work.compute += kMultiply;
+  for (int i = 0; i < kLanes<T> / 2; ++i) dst[i] = src[first + i];
+}
+
+template <OneOf<int8_t, uint8_t, int16_t, uint16_t> T>
+void asc_unpack_lower(Vector<Widened<T>>& dst, const Vector<T>& src) {
+  unpack(dst, src, 0);
+}
+
+template <OneOf<int8_t, uint8_t, int16_t, uint16_t> T>
+void asc_unpack_upper(Vector<Widened<T>>& dst, const Vector<T>& src) {
+  unpack(dst, src, kLanes<T> / 2);
+}
+
+template <Movable T>
+void asc_intlv(Vector<T>& low, Vector<T>& high, Vector<T> even, Vector<T> odd) {
+  vector_work.compute += kCrossLane;
+  for (int i = 0; i < kLanes<T>; ++i) {
+    const Vector<T>& src = i % 2 ? odd : even;
+    low[i] = src[i / 2];
+    high[i] = src[(kLanes<T> + i) / 2];
+  }
+}
+
+template <Movable T>
+void asc_deintlv(Vector<T>& even, Vector<T>& odd, Vector<T> low, Vector<T> high) {
+  vector_work.compute += kCrossLane;
+  for (int i = 0; i < kLanes<T>; ++i) {
+    const Vector<T>& src = i < kLanes<T> / 2 ? low : high;
+    even[i] = src[2 * i % kLanes<T>];
+    odd[i] = src[2 * i % kLanes<T> + 1];
+  }
+}
+
+// Adds to bin i the number of active bytes that equal `first + i` or, if cumulative, don't exceed
+// it.
+inline void histogram(vector_u16& bins, const vector_u8& src, const Mask& mask, int first,
+                      bool cumulative) {
+  vector_work.compute += kHistogram;
+  uint16_t counts[256] = {};
+  for (int i = 0; i < kRegisterBytes; ++i) counts[src[i]] += mask.bit[i];
+  for (int i = 1; cumulative && i < first + 128; ++i) counts[i] += counts[i - 1];
+  for (int i = 0; i < 128; ++i) bins[i] += counts[first + i];
+}
+
+}  // namespace model
+
+#define MODEL_HISTOGRAM(name, first, cumulative)                                      \
+  inline void name(vector_u16& bins, const vector_u8& src, const vector_bool& mask) { \
+    model::histogram(bins, src, mask, first, cumulative);                             \
+  }
+MODEL_HISTOGRAM(asc_frequency_histogram_bin0, 0, false)
+MODEL_HISTOGRAM(asc_frequency_histogram_bin1, 128, false)
+MODEL_HISTOGRAM(asc_cumulative_histogram_bin0, 0, true)
+MODEL_HISTOGRAM(asc_cumulative_histogram_bin1, 128, true)
+#undef MODEL_HISTOGRAM
+
+namespace model {
+
+template <class T>
+void fused(Vector<T>& dst, const Vector<T>& a, const Vector<T>& b, const Vector<T>& addend,
+           const Mask& mask, int mode) {
+  Vector<T> result;
+  zeroing(result, mask, kMultiply, [&](int i) { return multiply_add(a[i], b[i], addend[i]); });
+  if (mode == MODE_MERGING)
+    merge(dst, result, mask);
+  else
+    dst = result;
+}
+
+}  // namespace model
+
+// dst += a * b, rounded once.
+template <model::Multipliable T>
+void vmula(model::Vector<T>& dst, const model::Vector<T>& a, const model::Vector<T>& b,
+           const vector_bool& mask, int mode) {
+  model::fused(dst, a, b, dst, mask, mode);
+}
+
+// dst = dst * a + b, rounded once.
+template <model::OneOf<half, bfloat16_t, float> T>
+void vmadd(model::Vector<T>& dst, const model::Vector<T>& a, const model::Vector<T>& b,
+           const vector_bool& mask, int mode) {
+  model::fused(dst, dst, a, b, mask, mode);
+}

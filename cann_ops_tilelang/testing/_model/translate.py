@@ -1,0 +1,59 @@
+"""Turn TileLang's AscendC into C++ for the model, changing as little as it can."""
+
+import re
+from dataclasses import dataclass
+
+_ENTRY = re.compile(r'extern "C" __global__ (__mix__\(1, ?2\)|__\w+__) void (\w+)\((.*)\) \{')
+_CORES = {"__cube__": range(1), "__vector__": range(1, 2)}  # otherwise all three
+_SIMD_CALL = re.compile(r"^(\s+)(\w+_simd_vf_\d+)\(", re.MULTILINE)
+_POINTER_NAME = re.compile(r"__(?:gm|ubuf)__ \w+ ?\* ?(\w+)(?=[,)]| =)")
+_POINTER_TYPE = r"\(__(?:gm|ubuf)__ \w+ ?\*\)"
+
+
+@dataclass(frozen=True)
+class Translation:
+    source: str  # defines `void ascend_model_kernel(const int64_t* arguments)`
+    parameters: tuple[str, ...]  # in the kernel's order, which isn't the program's
+    cores: range  # 0 is the cube core, 1 and 2 are the vector cores
+
+
+def translate(ascendc: str) -> Translation:
+    entry = _ENTRY.search(ascendc)
+    if entry is None:
+        raise ValueError("the source must hold one AscendC kernel, as TileLang writes it")
+    kind, name, signature = entry.groups()
+    parameters = [parameter.rsplit(" ", 1) for parameter in signature.split(", ")]
+    arguments = ", ".join(
+        f"*reinterpret_cast<{ctype} const*>(arguments + {i})"
+        for i, (ctype, _) in enumerate(parameters)
+    )
+    # A SIMD function is called like any other, but it runs on PIPE_V, later.
+    source = _SIMD_CALL.sub(r"\1model::simd_call<\2>(", _check_scalar_accesses(ascendc))
+    source += 'extern "C" void ascend_model_kernel(const int64_t* arguments) {\n'
+    source += f"  {name}({arguments});\n}}\n"
+    return Translation(source, tuple(name for _, name in parameters), _CORES.get(kind, range(3)))
+
+
+def _check_scalar_accesses(source: str) -> str:
+    """Send `pointer[index]` and `*(type*)(pointer)` through the model, unless under an `&`."""
+    names = "|".join(set(_POINTER_NAME.findall(source)))
+    access = re.compile(
+        rf"(?<![\w.])(?:{names})\[|\({_POINTER_TYPE}\w+\)\[|\*{_POINTER_TYPE}\(",
+    )
+    # Last first, so that offsets stay right and an index is done before what it indexes.
+    for match in reversed(list(access.finditer(source))):
+        start, end = match.start(), _after_closing(source, match.end() - 1)
+        if source.endswith(("&", "&("), 0, start) and not source.endswith("&&", 0, start):
+            continue
+        function = "store" if source.startswith(" = ", end) else "load"
+        source = f"{source[:start]}model::{function}(&{source[start:end]}){source[end:]}"
+    return source
+
+
+def _after_closing(source: str, opening: int) -> int:
+    depth = 0
+    for index in range(opening, len(source)):
+        depth += (source[index] in "([") - (source[index] in ")]")
+        if depth == 0:
+            return index + 1
+    raise ValueError("the source has an unclosed bracket")
