@@ -2,4 +2,6 @@
 
 from cann_ops_tilelang.attention.hisa.op import hisa_indexer
 
+__version__ = "0.1.0"
+
 __all__ = ["hisa_indexer"]

@@ -39,16 +39,17 @@ def require_rank(name: str, tensor: Tensor, *axes: str) -> None:
 
 
 def require_shape(name: str, tensor: Tensor, axes: str, *sizes: int) -> None:
+    if type(tensor) is Tensor and tensor.shape == sizes:
+        return
+
     def message() -> str:
         return f"{name} must have shape {axes} = {_sizes(sizes)}, got {_sizes(tensor.shape)}"
 
     if tensor.dim() != len(sizes):
         raise ValueError(message())
+    # While tracing, a size may depend on data. `_check_value` copes with that; `if` does not.
     for got, expected in zip(tensor.shape, sizes, strict=True):
-        # Only a mismatch or a symbolic size gets this far. `_check_value` also copes with sizes
-        # that depend on data, which cannot be branched on while tracing.
-        if (equal := got == expected) is not True:
-            torch._check_value(equal, message)
+        torch._check_value(got == expected, message)
 
 
 def require_one_of(name: str, value: int, allowed: Sequence[int]) -> None:

@@ -80,7 +80,10 @@ def check(
     require_shape("weights", weights, "[M, H]", rows, heads)
     require_shape("cu_seqlen_ks", window_start, "[M]", rows)
     require_shape("cu_seqlen_ke", window_end, "[M]", rows)
+    check_settings(settings)
 
+
+def check_settings(settings: Settings) -> None:
     require_one_of("k_block_size", settings.block_size, BLOCK_SIZES)
     require_range(
         "block_topk",

@@ -76,9 +76,9 @@ def choose_blocks(
     visible = (first <= blocks) & (blocks <= last) & (start < end)
     rank = visible.long()
     if visible.sum(1).max() > settings.block_topk:
-        rank = _rank(score(q, weights, pooled, pooled_scale).bfloat16().float())
+        rank = rank_of(score(q, weights, pooled, pooled_scale).bfloat16().float())
         rank.masked_fill_((blocks == first) | (blocks == last), 2**32)
-    return _best(blocks.expand_as(visible), visible, rank, settings.block_topk)
+    return best(blocks.expand_as(visible), visible, rank, settings.block_topk)
 
 
 def choose_tokens(
@@ -99,17 +99,17 @@ def choose_tokens(
     if visible.sum(1).max() > settings.topk_tokens:
         safe = tokens.clamp(0, len(k) - 1)
         keys = k.view(torch.uint8).index_select(0, safe.flatten()).view(k.dtype)
-        rank = _rank(score(q, weights, keys.unflatten(0, safe.shape), k_scale[safe]))
-    return _best(tokens, visible, rank, settings.topk_tokens)
+        rank = rank_of(score(q, weights, keys.unflatten(0, safe.shape), k_scale[safe]))
+    return best(tokens, visible, rank, settings.topk_tokens)
 
 
-def _rank(scores: Tensor) -> Tensor:
+def rank_of(scores: Tensor) -> Tensor:
     """Integers in ``[0, 2**32)`` ordered like the scores, with -0.0 equal to 0.0 and NaN lowest."""
     magnitude = scores.abs().view(torch.int32).long()
     return (2**31 + torch.where(scores < 0, -magnitude, magnitude)).masked_fill_(scores.isnan(), 0)
 
 
-def _best(values: Tensor, visible: Tensor, rank: Tensor, count: int) -> Tensor:
+def best(values: Tensor, visible: Tensor, rank: Tensor, count: int) -> Tensor:
     """The ``count`` visible values of highest rank, in their given order, then -1.
 
     Ties go to the earlier value. The result is no wider than its longest row.
@@ -117,6 +117,6 @@ def _best(values: Tensor, visible: Tensor, rank: Tensor, count: int) -> Tensor:
     width = values.shape[1]
     slots = torch.arange(width, device=values.device)
     order = torch.where(visible, rank * width + (width - 1 - slots), -1)
-    best, kept = order.topk(min(count, int(visible.sum(1).max())), dim=1, sorted=False)
-    kept = kept.masked_fill_(best < 0, width).sort(dim=1).values
+    top, kept = order.topk(min(count, int(visible.sum(1).max())), dim=1, sorted=False)
+    kept = kept.masked_fill_(top < 0, width).sort(dim=1).values
     return torch.nn.functional.pad(values, (0, 1), value=-1).gather(1, kept)

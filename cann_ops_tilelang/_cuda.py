@@ -1,0 +1,61 @@
+"""Compiles TileLang programs for NVIDIA GPUs."""
+
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import tilelang
+import torch
+from tilelang import PassConfigKey
+
+Program = Any  # a TileLang PrimFunc
+Kernel = Callable[..., None]
+
+ADA, HOPPER = "sm_89", "sm_90a"
+
+# The kernels place their own barriers and bounds checks, and manage their own warps.
+_PASSES = {
+    PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC: True,
+    PassConfigKey.TL_DISABLE_SHARED_MEMORY_REUSE: True,
+    PassConfigKey.TL_DISABLE_SAFE_MEMORY_ACCESS: True,
+    PassConfigKey.TL_DISABLE_WARP_SPECIALIZED: True,
+    PassConfigKey.TL_DISABLE_LOOP_UNSWITCHING: True,
+}
+
+
+def fp8_architecture(device: torch.device) -> str:
+    """The nvcc architecture of a GPU, which must have FP8 tensor cores."""
+    major, minor = torch.cuda.get_device_capability(device)
+    if torch.version.hip or (major, minor) < (8, 9):
+        raise RuntimeError(
+            "this op needs an NVIDIA GPU with FP8 tensor cores (compute capability 8.9 or later: "
+            f"Ada, Hopper, Blackwell), got {torch.cuda.get_device_name(device)} ({major}.{minor})"
+        )
+    return f"sm_{major}{minor}{'a' if major >= 9 else ''}"
+
+
+def source(program: Program, arch: str) -> str:
+    """The CUDA C++ of a program. It takes neither a GPU nor nvcc."""
+    target = tilelang.tvm.target.Target(_target(arch))
+    with target, tilelang.transform.PassContext(opt_level=3, config=_PASSES):
+        return tilelang.lower(program, target=target).kernel_source
+
+
+def build(programs: Mapping[str, Program], arch: str) -> dict[str, Kernel]:
+    """Compile the programs side by side, or load them from TileLang's disk cache."""
+
+    def build_one(program: Program) -> Kernel:
+        kernel = tilelang.compile(
+            program, target=_target(arch), execution_backend="tvm_ffi", pass_configs=_PASSES
+        )
+        # The bare entry point, without several microseconds of Python around each launch. It
+        # takes torch's current stream, and expects the tensors' device to be current.
+        executable = kernel.adapter.get_exportable_executable()
+        return executable[program.attrs["global_symbol"]]
+
+    with ThreadPoolExecutor(len(programs)) as threads:
+        return dict(zip(programs, threads.map(build_one, programs.values()), strict=True))
+
+
+def _target(arch: str) -> dict[str, str]:
+    return {"kind": "cuda", "arch": arch}

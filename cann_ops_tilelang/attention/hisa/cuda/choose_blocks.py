@@ -1,0 +1,162 @@
+"""Stage 2b: the blocks that each row keeps. One warp takes one row.
+
+A row may see any number of blocks, so its bit planes cannot stay in registers. They overwrite the
+scores that they were made from, and each pass reads them back through L1.
+"""
+
+import tilelang.language as T
+
+from cann_ops_tilelang._cuda import Program
+from cann_ops_tilelang.attention.hisa.contract import Settings
+from cann_ops_tilelang.attention.hisa.cuda import radix
+from cann_ops_tilelang.attention.hisa.cuda.geometry import load_window
+from cann_ops_tilelang.attention.hisa.cuda.plan import POOLED_TILE, SCORE_SPAN
+from cann_ops_tilelang.attention.hisa.cuda.primitives import (
+    Buffer,
+    Expr,
+    pinned,
+    warp_running_sum,
+    warp_sum,
+)
+
+_WARPS = 4
+# With 32 warps an SM, a chunk of 4,096 rows is one wave on an H100.
+_CTAS_PER_SM = 8
+_STEP_SLOTS = 32 * 32
+_DIGITS = 8  # of a BF16
+
+# A lane loads its 32 scores as 8 vectors. It stores its 16 planes in the last 4, and in the first
+# the set of its scores that belong to inner blocks.
+_PLANE_VECTORS = 4, 8
+
+
+def choose_program(settings: Settings) -> Program:
+    all_rows, chunk_rows, spans = T.dynamic("all_rows, chunk_rows, spans")
+
+    @T.prim_func
+    def hisa_choose(
+        window_start: T.Tensor((all_rows,), T.int32),
+        window_end: T.Tensor((all_rows,), T.int32),
+        keys: T.int32,
+        first_row: T.int32,
+        rows: T.int32,
+        scores: T.Tensor((chunk_rows, spans * SCORE_SPAN), T.float32),
+        chosen: T.Tensor((chunk_rows, settings.block_topk), T.int32),
+    ) -> None:
+        with T.Kernel(
+            T.ceildiv(rows, _WARPS),
+            threads=32 * _WARPS,
+            prelude=radix.PRELUDE,
+            name="hisa_choose_blocks",
+        ) as cta:
+            T.annotate_min_blocks_per_sm(_CTAS_PER_SM)
+            bits = T.view(scores, dtype=T.uint32)
+            cut = T.alloc_local((_DIGITS, 2), T.uint32)
+            wanted = T.alloc_var(T.int32, init=settings.block_topk - 2)
+            thread = T.get_thread_binding()
+            row = pinned(cta * _WARPS + thread // 32)
+            if row < rows:
+                window = load_window(window_start, window_end, first_row + row, keys, settings)
+                if window.drops_blocks:
+                    origin = pinned(window.first_pooled_tile * POOLED_TILE)
+                    end_slot = pinned(window.last_block - origin)
+                    _slice(bits, row, window.first_block + 1 - origin, end_slot)
+                    _search(bits, row, end_slot, cut, wanted)
+                    _list_inner_blocks(chosen, bits, row, end_slot, cut, wanted, origin)
+                    if thread % 32 == 0:
+                        chosen[row, 0] = window.first_block
+                        chosen[row, settings.block_topk - 1] = window.last_block
+
+    return hisa_choose
+
+
+def _first_slot(step: Expr) -> Expr:
+    """Where the 256 scores begin that this lane loads together with seven others."""
+    return step * _STEP_SLOTS + T.get_thread_binding() % 32 // 8 * 256
+
+
+def _vector_slot(step: Expr, vector: Expr) -> Expr:
+    return _first_slot(step) + vector * 32 + T.get_thread_binding() % 8 * 4
+
+
+@T.macro
+def _load(planes: Buffer, bits: Buffer, row: Expr, step: Expr, vectors: tuple[int, int]) -> None:
+    for vector in T.unroll(*vectors):
+        for i in T.vectorized(4):
+            planes[0, 4 * vector + i] = bits[row, _vector_slot(step, vector) + i]
+
+
+@T.macro
+def _slice(bits: Buffer, row: Expr, begin_slot: Expr, end_slot: Expr) -> None:
+    """Round the scores to BF16, and replace them by their bit planes."""
+    planes = T.alloc_local((1, 32), T.uint32)
+    lane = T.get_thread_binding() % 32
+    for step in T.serial(T.ceildiv(end_slot, _STEP_SLOTS)):
+        inner = radix.regroup(
+            radix.slot_range(step * _STEP_SLOTS + lane * 32, begin_slot, end_slot)
+        )
+        if _first_slot(step) < end_slot:
+            _load(planes, bits, row, step, (0, 8))
+            for i in T.unroll(32):
+                rounded = T.cast(T.reinterpret(planes[0, i], T.float32), T.bfloat16)
+                planes[0, i] = radix.order_key(T.cast(rounded, T.float32))
+            radix.gather_bytes(planes, 0)
+            for byte in (2, 3):
+                radix.slice_byte(planes, 0, byte)
+            bits[row, _vector_slot(step, 0)] = inner
+            for vector in T.unroll(*_PLANE_VECTORS):
+                for i in T.vectorized(4):
+                    bits[row, _vector_slot(step, vector) + i] = planes[0, 4 * vector + i]
+
+
+@T.macro
+def _compare(
+    planes: Buffer, bits: Buffer, row: Expr, step: Expr, end_slot: Expr, cut: Buffer, digits: int
+) -> tuple[Expr, Expr]:
+    """Load one step's planes. Returns `above` and `level`, by the first `digits` of the cut."""
+    above = T.alloc_var(T.uint32, init=0)
+    level = T.alloc_var(T.uint32, init=0)
+    if _first_slot(step) < end_slot:
+        level = bits[row, _vector_slot(step, 0)]
+        _load(planes, bits, row, step, _PLANE_VECTORS)
+    for digit in tuple(range(digits)):
+        high, low = radix.digit_planes(planes, 0, digit)
+        radix.narrow(above, level, high, low, cut[digit, 0], cut[digit, 1])
+    return above, level
+
+
+@T.macro
+def _search(bits: Buffer, row: Expr, end_slot: Expr, cut: Buffer, wanted: T.Ref) -> None:
+    planes = T.alloc_local((1, 32), T.uint32)
+    counts = T.alloc_local((3,), T.int32)
+    for digit in tuple(range(_DIGITS)):
+        for i in T.unroll(3):
+            counts[i] = 0
+        for step in T.serial(T.ceildiv(end_slot, _STEP_SLOTS)):
+            _, level = _compare(planes, bits, row, step, end_slot, cut, digit)
+            radix.count_digits(counts, level, *radix.digit_planes(planes, 0, digit))
+        for i in T.unroll(3):
+            counts[i] = warp_sum(counts[i])
+        cut[digit, 0], cut[digit, 1] = radix.settle_digit(counts, wanted)
+
+
+@T.macro
+def _list_inner_blocks(
+    chosen: Buffer, bits: Buffer, row: Expr, end_slot: Expr, cut: Buffer, wanted: Expr, origin: Expr
+) -> None:
+    planes = T.alloc_local((1, 32), T.uint32)
+    above_before = T.alloc_var(T.int32, init=1)  # the row's first block
+    level_before = T.alloc_var(T.int32, init=0)
+    lane = T.get_thread_binding() % 32
+    for step in T.serial(T.ceildiv(end_slot, _STEP_SLOTS)):
+        sets = _compare(planes, bits, row, step, end_slot, cut, _DIGITS)
+        above, level = radix.regroup(sets[0]), radix.regroup(sets[1])
+        own = radix.tally(above, level)
+        running = warp_running_sum(own)
+        lower = radix.untally(running - own)
+        before = above_before + lower[0], level_before + lower[1]
+        first_block = origin + step * _STEP_SLOTS + lane * 32
+        radix.emit(chosen, row, above, level, *before, wanted, first_block)
+        whole = T.shfl_sync(running, 31)
+        above_before += radix.untally(whole)[0]
+        level_before += radix.untally(whole)[1]
