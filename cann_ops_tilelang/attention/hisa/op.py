@@ -110,3 +110,8 @@ _OP = _library.define(
         "PrivateUse1": f"{__package__}.ascend.launcher",
     },
 )
+
+if torch.distributed.is_available():
+    from cann_ops_tilelang.attention.hisa import sharding
+
+    sharding.register(_OP)
