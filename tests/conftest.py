@@ -15,6 +15,28 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    group = parser.getgroup("cann_ops_tilelang benchmarks")
+    group.addoption("--run-benchmark", action="store_true", help="run the tests marked benchmark")
+    group.addoption(
+        "--benchmark-regression-threshold",
+        type=float,
+        default=0.05,
+        help="the share by which time or memory may grow (default: 0.05)",
+    )
+    group.addoption(
+        "--benchmark-min-delta-us",
+        type=float,
+        default=0.8,
+        help="time must also grow by more than this to regress (default: 0.8)",
+    )
+    group.addoption(
+        "--benchmark-update-baselines",
+        action="store_true",
+        help="record what is measured as this device model's baselines",
+    )
+
+
 def pytest_report_header():
     return f"test level: {level()}"
 
@@ -22,6 +44,24 @@ def pytest_report_header():
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         metafunc.parametrize("backend", backends(), indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    """Leave out what is not meant to run, so that a skip always means missing kit."""
+    unwanted = [item for item in items if not _applies(item)]
+    config.hook.pytest_deselected(items=unwanted)
+    items[:] = [item for item in items if _applies(item)]
+
+
+def _applies(item):
+    if item.get_closest_marker("benchmark"):
+        return item.config.getoption("--run-benchmark")
+    backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+    if backend is None:
+        return True
+    if item.get_closest_marker("large") and not backend.large:
+        return False
+    return backend.device == "cuda" or not item.get_closest_marker("cuda")
 
 
 @pytest.fixture

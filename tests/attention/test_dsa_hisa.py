@@ -1,16 +1,20 @@
 """The indexer's contract, on every back end that is present."""
 
+import io
 import itertools
+import re
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch._dynamo.testing import CompileCounterWithBackend
 
 from cann_ops_tilelang import hisa_indexer
 from tests.attention.hisa_inputs import (
     FP8,
     Inputs,
+    bounds,
     causal,
     integers,
     normal,
@@ -18,12 +22,15 @@ from tests.attention.hisa_inputs import (
     with_scores,
 )
 from tests.attention.hisa_oracle import Oracle
+from tests.baselines import benchmark_cases, check_against_baseline
 from tests.levels import level, up_to_level
 
 
 def options(k_block_size, block_topk, topk_tokens):
     return {"k_block_size": k_block_size, "block_topk": block_topk, "topk_tokens": topk_tokens}
 
+
+OP = torch.ops.cann_ops_tilelang.hisa_indexer
 
 # Drops blocks and tokens on a few thousand keys.
 SMALL = options(64, 6, 100)
@@ -110,6 +117,13 @@ def test_unaligned_starts(backend):
 def test_rows_are_padded_to_topk_tokens(backend):
     out = run(backend, normal([(0, 1000), (10, 13)], 1000))
     assert out.tolist() == [[*range(1000), *[-1] * 1048], [0, 1, 2, *[-1] * 2045]]
+
+
+@pytest.mark.parametrize("setting", [(64, 6, 100), (32, 37, 333), (256, 5, 1)], ids=case_id)
+def test_a_short_row_leaves_its_neighbours_alone(backend, setting):
+    windows = [(0, 1), (0, 1000)] * (backend.rows(200) // 2)
+    inputs, kwargs = integers(windows, 1000, setting[0], 16, 64), options(*setting)
+    Oracle(inputs, **kwargs).assert_equal(run(backend, inputs, **kwargs))
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
@@ -260,3 +274,378 @@ def test_property_any_scores_are_ranked_exactly(backend, values, keys):
     scores = torch.tensor(values)[noise(keys).argsort() % len(values)]
     inputs = with_scores([(0, keys)], scores, 16, 64)
     Oracle(inputs, **SMALL).assert_equal(run(backend, inputs, **SMALL))
+
+
+# Size
+
+
+def test_many_rows_on_many_keys(backend):
+    rows, keys = backend.rows(4096), 200_000
+    inputs = integers(causal(rows, keys), keys)
+    Oracle(inputs).assert_equal(run(backend, inputs), sample(rows, 12))
+
+
+@pytest.mark.large
+def test_packed_sequences_over_many_chunks(backend):
+    lengths = [1, 9001, 2048, 0, 12_345, 77]
+    starts = itertools.accumulate([0, *lengths])
+    windows = [(s, s + i + 1) for s, n in zip(starts, lengths, strict=False) for i in range(n)]
+    inputs = integers(windows, sum(lengths), 128, 16, 64)
+    out = run(backend, inputs)
+    Oracle(inputs).assert_equal(out, sample(len(windows), 100))
+    assert torch.equal(run(backend, inputs.rows(slice(3001, None))), out[3001:])
+
+
+@pytest.mark.large
+def test_offsets_past_32_bits(backend):
+    """`q` has more than 2**31 elements, and so has the output."""
+    kwargs = options(256, 128, 8191)
+    inputs = integers(scattered(64, 40_000), 40_000, 256)
+    copies = 2**31 // inputs.q.numel() + 2
+    source = torch.arange(64, device=backend.device).repeat(copies)
+    out = hisa_indexer(*inputs.to(backend.device).rows(source), **kwargs).unflatten(0, (-1, 64))
+    Oracle(inputs, **kwargs).assert_equal(out[-1], sample(64, 8))
+    assert (out == out[-1]).all()
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("setting", [(128, 64, 2048), (32, 37, 333)], ids=case_id)
+def test_the_most_keys(backend, setting):
+    keys, kwargs = 2**24, options(*setting)
+    tail = integers(scattered(8, 2**17), 2**17, setting[0], 32, 128)
+    q, k, k_scale, weights, starts, ends = tail.to(backend.device)
+    # Every earlier key scores zero.
+    k = torch.nn.functional.pad(k.view(torch.uint8), (0, 0, keys - len(k), 0)).view(FP8)
+    k_scale = torch.nn.functional.pad(k_scale, (keys - len(k_scale), 0))
+    shift = keys - len(tail.k)
+    out = hisa_indexer(q, k, k_scale, weights, starts + shift, ends + shift, **kwargs)
+    Oracle(tail, **kwargs).assert_equal(out)
+
+    # One row that sees every block: the best are planted, far apart.
+    size, block_topk, topk = setting
+    planted = torch.linspace(1, keys // size - 2, block_topk - 2).long()
+    scores = torch.zeros(keys // size).index_fill(0, planted, 1).repeat_interleave(size)
+    q, _, _, weights, _, _ = with_scores([(0, 0)], scores[:1], 32, 128)
+    k.view(torch.uint8).fill_(torch.ones(()).to(FP8).view(torch.uint8).item())
+    out = run(backend, Inputs(q, k, scores, weights, *bounds([(0, keys)])), **kwargs)
+    assert out[0].tolist() == scores.nonzero().flatten()[:topk].tolist()
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(
+    ("rows", "keys", "setting"),
+    [
+        (40_000, 8192, (128, 64, 2048)),
+        (8192, 131_072, (128, 64, 2048)),
+        (6000, 2**21, (128, 64, 2048)),
+        (2000, 2**21, (32, 1024, 8192)),
+        (70_000, 2**21, (64, 2, 100)),
+    ],
+)
+def test_workspace_stays_under_256_mib(backend, rows, keys, setting):
+    inputs = normal(causal(rows, keys), keys, 16, 64).to(backend.device)
+    memory = torch.get_device_module(backend.device)
+    memory.reset_peak_memory_stats()
+    before = memory.memory_allocated()
+    out = hisa_indexer(*inputs, **options(*setting))
+    assert memory.max_memory_allocated() - before - out.nbytes < 256 * 2**20
+    Oracle(inputs, **options(*setting)).assert_well_formed(out, sample(rows))
+
+
+# Arguments
+
+
+def cast(name, dtype):
+    return lambda inputs: {name: getattr(inputs, name).to(dtype)}
+
+
+def sliced(name, index):
+    return lambda inputs: {name: getattr(inputs, name)[index]}
+
+
+def given_as(**arguments):
+    return lambda inputs: arguments
+
+
+BAD_ARGUMENTS = {
+    "q must be a torch.Tensor, got NoneType": (TypeError, given_as(q=None)),
+    "cu_seqlen_ke must be a torch.Tensor, got list": (TypeError, given_as(cu_seqlen_ke=[1, 2, 3])),
+    "block_topk must be an int, got float": (TypeError, given_as(block_topk=8.0)),
+    "topk_tokens must be an int, got bool": (TypeError, given_as(topk_tokens=True)),
+    "q must have dtype torch.float8_e4m3fn, got torch.bfloat16": (
+        TypeError,
+        cast("q", torch.bfloat16),
+    ),
+    "k must have dtype torch.float8_e4m3fn, got torch.float8_e5m2": (
+        TypeError,
+        cast("k", torch.float8_e5m2),
+    ),
+    "k_scale must have dtype torch.float32, got torch.float64": (
+        TypeError,
+        cast("k_scale", torch.float64),
+    ),
+    "weights must have dtype torch.float32, got torch.float16": (
+        TypeError,
+        cast("weights", torch.float16),
+    ),
+    "cu_seqlen_ks must have dtype torch.int32 or torch.int64, got torch.int16": (
+        TypeError,
+        cast("cu_seqlen_ks", torch.int16),
+    ),
+    "q must have shape [M, H, D], got [1, 3, 16, 64]": (ValueError, sliced("q", None)),
+    "k must have shape [N, D], got [500, 1, 64]": (ValueError, sliced("k", (slice(None), None))),
+    "H, the second size of q, must be 16, 32 or 64, got 8": (
+        ValueError,
+        sliced("q", (slice(None), slice(8))),
+    ),
+    "D, the last size of q, must be 64 or 128, got 32": (ValueError, sliced("q", (..., slice(32)))),
+    "k must have shape [N, D] = [500, 64], got [500, 32]": (
+        ValueError,
+        sliced("k", (..., slice(32))),
+    ),
+    "k_scale must have shape [N, 1] or [N] = [500], got [499]": (
+        ValueError,
+        sliced("k_scale", slice(499)),
+    ),
+    "k_scale must have shape [N] or [N, 1] = [500, 1], got [1, 500]": (
+        ValueError,
+        sliced("k_scale", None),
+    ),
+    "weights must have shape [M, H] = [3, 16], got [16]": (ValueError, sliced("weights", 0)),
+    "cu_seqlen_ke must have shape [M] = [3], got [2]": (
+        ValueError,
+        sliced("cu_seqlen_ke", slice(2)),
+    ),
+    "N, the first size of k, must be from 0 to 16777216, got 16777217": (
+        ValueError,
+        lambda inputs: {"k": inputs.k[:1].expand(2**24 + 1, 64)},
+    ),
+    "k_block_size must be 32, 64, 128 or 256, got 0": (ValueError, given_as(k_block_size=0)),
+    "block_topk must be from 2 to 256 (block_topk * k_block_size is at most 32768), got 1": (
+        ValueError,
+        given_as(block_topk=1),
+    ),
+    "block_topk must be from 2 to 128 (block_topk * k_block_size is at most 32768), got 129": (
+        ValueError,
+        given_as(k_block_size=256, block_topk=129),
+    ),
+    "topk_tokens must be from 1 to 8192, got 0": (ValueError, given_as(topk_tokens=0)),
+    "topk_tokens must be from 1 to 8192, got 8193": (ValueError, given_as(topk_tokens=8193)),
+}
+
+
+def bad_call(backend, message):
+    inputs = normal(causal(3, 500), 500, 16, 64).to(backend.device)
+    return inputs._asdict() | BAD_ARGUMENTS[message][1](inputs)
+
+
+@pytest.mark.parametrize("message", BAD_ARGUMENTS)
+def test_bad_arguments_are_named(backend, message):
+    with pytest.raises(BAD_ARGUMENTS[message][0], match=re.escape(message)):
+        hisa_indexer(**bad_call(backend, message))
+
+
+def test_tensors_on_two_devices_are_refused(backend):
+    inputs = normal(causal(3, 500), 500, 16, 64).to(backend.device)
+    stray = inputs.weights.to("meta" if backend.device == "cpu" else "cpu")
+    with pytest.raises(ValueError, match=f"weights must be on {inputs.q.device}, like q, got"):
+        hisa_indexer(*inputs._replace(weights=stray))
+
+
+def test_the_schema_is_as_released():
+    assert str(OP.default._schema) == (
+        "cann_ops_tilelang::hisa_indexer(Tensor q, Tensor k, Tensor k_scale, Tensor weights, "
+        "Tensor cu_seqlen_ks, Tensor cu_seqlen_ke, *, SymInt k_block_size=128, "
+        "SymInt block_topk=64, SymInt topk_tokens=2048) -> Tensor"
+    )
+
+
+def test_the_op_and_the_function_have_the_same_defaults(backend):
+    inputs = integers([(0, 9000)], 9000).to(backend.device)
+    assert torch.equal(OP(**inputs._asdict()), hisa_indexer(*inputs))
+
+
+# Graphs
+
+
+class Indexer(torch.nn.Module):
+    """The op between two others, as it would be in a model."""
+
+    def __init__(self, **kwargs):
+        super().__init__()
+        self.kwargs = kwargs
+
+    def forward(self, q, k, k_scale, weights, starts, ends):
+        return hisa_indexer(q, k, k_scale, weights * 2, starts, ends, **self.kwargs) + 1
+
+
+def small_inputs(backend, rows=9, keys=2000, seed=0):
+    return integers(scattered(rows, keys, seed), keys, 64, 16, 64, seed).to(backend.device)
+
+
+def assert_indexed(out, inputs):
+    Oracle(inputs, **SMALL).assert_equal(out - 1)
+
+
+@pytest.fixture
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("rows", [0, 5])
+def test_hisa_compile_opcheck(backend, rows, monkeypatch):
+    # The schema check looks for modified inputs with `allclose`, which has no FP8 kernel.
+    allclose = torch.allclose
+    monkeypatch.setattr(
+        torch, "allclose", lambda a, b, **kw: allclose(a.double(), b.double(), **kw)
+    )
+    results = torch.library.opcheck(OP, tuple(small_inputs(backend, rows)), SMALL)
+    assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_hisa_compile_fullgraph(backend, dynamic):
+    counter = CompileCounterWithBackend("inductor")
+    compiled = torch.compile(Indexer(**SMALL), backend=counter, fullgraph=True, dynamic=dynamic)
+    shapes = [(9, 2000), (21, 300), (5, 90)] if dynamic else [(9, 2000)] * 2
+    for seed, shape in enumerate(shapes):
+        inputs = small_inputs(backend, *shape, seed)
+        assert_indexed(compiled(*inputs), inputs)
+    assert counter.frame_count == 1
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_hisa_compile_settings_as_arguments(backend):
+    compiled = torch.compile(hisa_indexer, backend="aot_eager", fullgraph=True, dynamic=True)
+    inputs = small_inputs(backend)
+    for kwargs in (SMALL, options(64, 6, 512), options(64, 2, 100)):
+        Oracle(inputs, **kwargs).assert_equal(compiled(*inputs, **kwargs))
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("message", list(BAD_ARGUMENTS)[:: (4, 4, 1)[level()]])
+def test_hisa_compile_keeps_error_messages(backend, message, dynamic):
+    compiled = torch.compile(hisa_indexer, backend="eager", fullgraph=True, dynamic=dynamic)
+    with pytest.raises(Exception, match=re.escape(message)):
+        compiled(**bad_call(backend, message))
+
+
+def test_hisa_compile_export(backend):
+    rows, keys = {0: torch.export.Dim("rows")}, {0: torch.export.Dim("keys", max=2**24)}
+    exported = torch.export.export(
+        Indexer(**SMALL),
+        tuple(small_inputs(backend)),
+        dynamic_shapes=(rows, keys, keys, rows, rows, rows),
+    )
+    assert OP.default in [node.target for node in exported.graph.nodes]
+    file = io.BytesIO()
+    torch.export.save(exported, file)
+    inputs = small_inputs(backend, 14, 777, seed=1)
+    assert_indexed(torch.export.load(file).module()(*inputs), inputs)
+
+
+@pytest.mark.cuda
+@pytest.mark.usefixtures("fresh_compiler")
+def test_hisa_compile_reduce_overhead_with_new_addresses(backend):
+    compiled = torch.compile(Indexer(**SMALL), fullgraph=True, mode="reduce-overhead")
+    every_input = [small_inputs(backend, seed=seed) for seed in range(5)]
+    for inputs in every_input:
+        assert_indexed(compiled(*inputs), inputs)
+    trees = torch._inductor.cudagraph_trees.get_manager(0, create_if_none_exists=False)
+    assert len(list(trees.get_roots())) == 1
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("setting", "rows", "keys"),
+    [((128, 64, 2048), 7000, 20_000), ((128, 64, 2048), 40, 1000), ((32, 37, 333), 40, 5000)],
+    ids=["radix-4", "all-fit", "general"],
+)
+def test_hisa_compile_graph_replays_changed_values(backend, setting, rows, keys):
+    def draw(seed):
+        return integers(scattered(rows, keys, seed), keys, setting[0], 32, 128, seed)
+
+    kwargs = options(*setting)
+    # The warm-up is too short for most stages, whose first launch is then in the capture.
+    run(backend, integers([(0, 1)], 1, setting[0], 32, 128), **kwargs)
+    static = draw(0).to("cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
+        out = hisa_indexer(*static, **kwargs)
+    for inputs in map(draw, (1, 2)):
+        for target, source in zip(static, inputs, strict=True):
+            target.copy_(source)
+        out.fill_(-7)
+        graph.replay()
+        Oracle(inputs, **kwargs).assert_equal(out, sample(rows, 16))
+
+
+@pytest.mark.cuda
+def test_the_op_queues_on_the_current_stream_and_does_not_wait(backend):
+    inputs = small_inputs(backend)
+    late = inputs._replace(weights=torch.zeros_like(inputs.weights))
+    hisa_indexer(*late, **SMALL)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        hisa_indexer(*late, **SMALL)
+        late.weights.copy_(late.weights.clone())
+        torch.cuda._sleep(2 * 10**9)
+        late.weights.copy_(inputs.weights)
+        out = hisa_indexer(*late, **SMALL)
+        assert not torch.cuda.current_stream().query()
+        Oracle(inputs, **SMALL).assert_equal(out)
+
+
+@pytest.mark.cuda
+def test_new_lengths_compile_nothing(backend, monkeypatch):
+    hisa_indexer(*small_inputs(backend, 1, 1), **SMALL)
+    monkeypatch.setattr("tilelang.compile", None)
+    for step in range(20):
+        inputs = small_inputs(backend, 1 + 3 * step, 1 + 19 * step**2)
+        Oracle(inputs, **SMALL).assert_equal(hisa_indexer(*inputs, **SMALL))
+
+
+# The CUDA launcher's other ways
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("schedule", [(1, 32, 16), (8, 64, 32), (112, 2048, 64)], ids=case_id)
+def test_the_schedule_does_not_change_the_result(backend, schedule):
+    from cann_ops_tilelang.attention.hisa.cuda import launcher
+
+    inputs = normal(scattered(3000, 30_000), 30_000).to("cuda")
+    out = launcher.hisa_indexer(*inputs, launcher.Settings(), launcher.Schedule(*schedule))
+    assert torch.equal(out, hisa_indexer(*inputs))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    "configuration",
+    up_to_level([], [(64, 128, 128, 64, 2048)], [(16, 64, 32, 37, 333), (32, 64, 256, 5, 1)]),
+    ids=case_id,
+)
+def test_the_kernels_for_ada_are_right_on_this_gpu(backend, monkeypatch, configuration):
+    from cann_ops_tilelang import _cuda
+    from cann_ops_tilelang.attention.hisa.cuda import launcher
+
+    code = "sm_{}{}".format(*torch.cuda.get_device_capability())
+    monkeypatch.setattr(_cuda, "fp8_architecture", lambda device: _cuda.ADA)
+    monkeypatch.setattr(
+        _cuda, "_target", lambda arch: {"kind": "cuda", "arch": arch, "code": [code]}
+    )
+    monkeypatch.setattr(launcher, "_kernels_and_sms", launcher._kernels_and_sms.__wrapped__)
+    heads, dim, *setting = configuration
+    inputs = integers(scattered(700, 20_000), 20_000, setting[0], heads, dim)
+    out = run(backend, inputs, **options(*setting))
+    Oracle(inputs, **options(*setting)).assert_equal(out, sample(700, 24))
+
+
+# Speed
+
+
+@pytest.mark.benchmark
+@pytest.mark.parametrize("case", benchmark_cases("hisa_indexer"), ids=lambda case: case.name)
+def test_benchmark(case, pytestconfig):
+    check_against_baseline(case, pytestconfig)

@@ -1,0 +1,5 @@
+import sys
+
+from cann_ops_tilelang.cli import main
+
+sys.exit(main())

@@ -1,0 +1,89 @@
+"""Reads a manifest of benchmark cases."""
+
+import dataclasses
+import json
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from cann_ops_tilelang._errors import UserError
+from cann_ops_tilelang.bench.hisa import Hisa
+from cann_ops_tilelang.bench.workload import Workload
+
+BUILT_IN = Path(__file__).with_name("cases.json")
+TIERS = ("smoke", "production", "stress")
+WORKLOADS: dict[str, Any] = {"hisa_indexer": Hisa}
+
+_FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    op: str
+    tier: str
+    workload: Workload
+
+    @property
+    def shape(self) -> dict[str, Any]:
+        return dict(vars(self.workload))
+
+
+def load(path: Path = BUILT_IN) -> list[Case]:
+    try:
+        manifest = json.loads(path.read_bytes())
+        _require_fields(manifest, "the manifest", required=("format_version", "cases"))
+        _require_choice("format_version", manifest["format_version"], [_FORMAT_VERSION])
+        if not isinstance(manifest["cases"], list):
+            raise TypeError(f"cases must be a list, got {manifest['cases']!r}")
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise UserError(f"{path} is not valid JSON: {error}") from error
+    except (TypeError, ValueError) as error:
+        raise UserError(f"{path}: {error}") from error
+
+    cases: dict[tuple[str, str], Case] = {}
+    for number, entry in enumerate(manifest["cases"], start=1):
+        try:
+            case = _case(entry)
+            if cases.setdefault((case.op, case.name), case) is not case:
+                raise ValueError(f"name is taken by an earlier case of {case.op}")
+        except (TypeError, ValueError) as error:
+            name = f" ({entry['name']!r})" if isinstance(entry, dict) and "name" in entry else ""
+            raise UserError(f"{path}: case {number}{name}: {error}") from error
+    return list(cases.values())
+
+
+def _case(entry: Any) -> Case:
+    _require_fields(entry, "a case", required=("name", "op", "tier", "shape"))
+    name = entry["name"]
+    if not (isinstance(name, str) and name and name.isprintable()):
+        raise ValueError(f"name must be one line of text, got {name!r}")
+    _require_choice("op", entry["op"], list(WORKLOADS))
+    _require_choice("tier", entry["tier"], TIERS)
+    workload = WORKLOADS[entry["op"]]
+    fields = dataclasses.fields(workload)
+    _require_fields(
+        entry["shape"],
+        "shape",
+        required=[field.name for field in fields if field.default is dataclasses.MISSING],
+        optional=[field.name for field in fields if field.default is not dataclasses.MISSING],
+    )
+    return Case(name, entry["op"], entry["tier"], workload(**entry["shape"]))
+
+
+def _require_fields(
+    value: object, what: str, required: Collection[str], optional: Collection[str] = ()
+) -> None:
+    allowed = [*required, *optional]
+    if not isinstance(value, dict):
+        raise TypeError(f"{what} must be an object with {', '.join(required)}, got {value!r:.60}")
+    if unknown := [field for field in value if field not in allowed]:
+        raise ValueError(f"{what} has no field {unknown[0]!r}; it takes {', '.join(allowed)}")
+    if missing := [field for field in required if field not in value]:
+        raise ValueError(f"{what} lacks the field {missing[0]}")
+
+
+def _require_choice(field: str, value: object, allowed: Collection[object]) -> None:
+    if value not in allowed:
+        raise ValueError(f"{field} must be {' or '.join(map(repr, allowed))}, got {value!r}")

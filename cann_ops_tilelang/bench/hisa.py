@@ -1,0 +1,179 @@
+"""The HISA indexer as a benchmark workload."""
+
+import dataclasses
+import functools
+import importlib.util
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from cann_ops_tilelang import hisa_indexer
+from cann_ops_tilelang._arguments import require_integers, require_one_of, require_range
+from cann_ops_tilelang.attention.hisa import contract
+from cann_ops_tilelang.attention.hisa.contract import Settings
+from cann_ops_tilelang.attention.hisa.cuda.plan import Schedule
+from cann_ops_tilelang.bench.workload import Call
+
+_FP8 = torch.float8_e4m3fn
+
+
+class Inputs(NamedTuple):
+    q: Tensor
+    k: Tensor
+    k_scale: Tensor
+    weights: Tensor
+    window_start: Tensor
+    window_end: Tensor
+
+
+@dataclass(frozen=True)
+class Hisa:
+    """`sequences` packed sequences of `keys` tokens. The last `queries` of each ask, causally."""
+
+    queries: int
+    keys: int
+    sequences: int = 1
+    heads: int = 64
+    dim: int = 128
+    k_block_size: int = Settings.block_size
+    block_topk: int = Settings.block_topk
+    topk_tokens: int = Settings.topk_tokens
+    # Keys that lie before the first sequence, and so move every window off the block grid.
+    offset: int = 0
+    equal_scores: bool = False
+
+    def __post_init__(self) -> None:
+        sizes = dataclasses.asdict(self)
+        if not isinstance(sizes.pop("equal_scores"), bool):
+            raise TypeError(f"equal_scores must be true or false, got {self.equal_scores!r}")
+        require_integers(**sizes)
+        require_range("offset", self.offset, 0, contract.MAX_KEYS - 1)
+        require_range("keys", self.keys, 1, contract.MAX_KEYS - self.offset)
+        require_range("queries", self.queries, 1, self.keys, " (the number of keys)")
+        require_range(
+            "sequences", self.sequences, 1, (contract.MAX_KEYS - self.offset) // self.keys
+        )
+        require_one_of("heads", self.heads, contract.HEAD_COUNTS)
+        require_one_of("dim", self.dim, contract.HEAD_DIMS)
+        contract.check_settings(self._settings)
+
+    @property
+    def _settings(self) -> Settings:
+        return Settings(self.k_block_size, self.block_topk, self.topk_tokens)
+
+    @property
+    def _all_rows(self) -> int:
+        return self.sequences * self.queries
+
+    @property
+    def _all_keys(self) -> int:
+        return self.offset + self.sequences * self.keys
+
+    def _windows(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        row = torch.arange(self._all_rows, dtype=torch.int32, device=device)
+        start = self.offset + row // self.queries * self.keys
+        return start, start + self.keys - self.queries + row % self.queries + 1
+
+    def inputs(self, device: torch.device) -> Inputs:
+        rng = torch.Generator(device).manual_seed(0)
+        normal = functools.partial(torch.randn, generator=rng, device=device, dtype=torch.bfloat16)
+        distinct = 1 if self.equal_scores else self._all_keys
+        k = normal(distinct, self.dim).expand(self._all_keys, -1)
+        k_scale = torch.rand(distinct, generator=rng, device=device).expand(self._all_keys) + 0.5
+        return Inputs(
+            normal(self._all_rows, self.heads, self.dim).to(_FP8),
+            k.contiguous().to(_FP8),
+            k_scale,
+            normal(self._all_rows, self.heads).float(),
+            *self._windows(device),
+        )
+
+    def flops(self) -> int:
+        """Those of the dot products with keys and pooled keys whose scores decide something."""
+        start, end = (bound.long() for bound in self._windows(torch.device("cpu")))
+        visible = (end - 1) // self.k_block_size - start // self.k_block_size + 1
+        dropped = (visible - self.block_topk).clamp(min=0)
+        candidates = end - start - dropped * self.k_block_size
+        scored = (visible - 2) * (dropped > 0) + candidates * (candidates > self.topk_tokens)
+        return 2 * self.heads * self.dim * int(scored.sum())
+
+    def bytes(self) -> int:
+        """The output and the windows; and the other inputs, unless nothing needs a score."""
+        total = self._all_rows * (4 * self.topk_tokens + 8)
+        if self.flops():
+            total += (self._all_rows * self.heads + self._all_keys) * (self.dim + 4)
+        return total
+
+    def call(self, inputs: Inputs) -> Call:
+        return lambda: hisa_indexer(
+            *inputs,
+            k_block_size=self.k_block_size,
+            block_topk=self.block_topk,
+            topk_tokens=self.topk_tokens,
+        )
+
+    def configuration(self, device: torch.device) -> Mapping[str, int]:
+        return dataclasses.asdict(Schedule()) if device.type == "cuda" else {}
+
+    def tunings(self, inputs: Inputs) -> list[tuple[Mapping[str, int], Call]]:
+        if not inputs.q.is_cuda:
+            return []
+        from cann_ops_tilelang.attention.hisa.cuda import launcher
+
+        schedules = itertools.starmap(
+            Schedule, itertools.product((112, 224), (512, 1024, 2048), (16, 32, 64))
+        )
+        launch = functools.partial(launcher.hisa_indexer, *inputs, self._settings)
+        return [(dataclasses.asdict(each), functools.partial(launch, each)) for each in schedules]
+
+    def others(self, inputs: Inputs) -> dict[str, Call]:
+        calls: dict[str, Call] = {"pytorch": lambda: _in_pytorch(inputs, self._settings)}
+        # DeepGEMM scores every visible key and selects nothing. It has no kernel for 16 heads.
+        if inputs.q.is_cuda and self.heads > 16 and importlib.util.find_spec("deep_gemm"):
+            calls["deep_gemm (scores only)"] = lambda: _deep_gemm_scores(inputs)
+        return calls
+
+
+def _deep_gemm_scores(inputs: Inputs) -> Tensor:
+    importlib.import_module("tvm_ffi")  # deep_gemm links against it
+    import deep_gemm
+
+    q, k, k_scale, weights, start, end = inputs
+    return deep_gemm.fp8_mqa_logits(q, (k, k_scale), weights, start, end, False)
+
+
+def _in_pytorch(inputs: Inputs, settings: Settings) -> Tensor:
+    """HISA as one would first write it: BF16 matmuls, a gather and `topk`, in chunks of rows.
+
+    It does less than the op: ties fall anyhow, and picks are not sorted.
+    """
+    size = settings.block_size
+    k = inputs.k.bfloat16() * inputs.k_scale[:, None].bfloat16()
+    blocked = torch.nn.functional.pad(k, (0, 0, 0, -len(k) % size)).unflatten(0, (-1, size))
+    pooled = blocked.mean(1)
+    blocks = torch.arange(len(pooled), device=k.device)
+    offsets = torch.arange(size, device=k.device)
+
+    picks = []
+    step = max(1, 2**21 // max(len(pooled), settings.candidates))
+    for first_row in range(0, len(inputs.q), step):
+        rows = slice(first_row, first_row + step)
+        q, weights = inputs.q[rows].bfloat16(), inputs.weights[rows, None].bfloat16()
+        start, end = inputs.window_start[rows, None], inputs.window_end[rows, None]
+        first, last = start // size, (end - 1) // size
+
+        scores = (weights @ (q @ pooled.T).relu_())[:, 0]
+        scores.masked_fill_((blocks < first) | (blocks > last), -torch.inf)
+        scores.masked_fill_((blocks == first) | (blocks == last), torch.inf)
+        kept = scores.topk(min(settings.block_topk, len(pooled)), sorted=False).indices
+
+        tokens = (kept[:, :, None] * size + offsets).flatten(1)
+        scores = (weights @ (q @ blocked[kept].flatten(1, 2).mT).relu_())[:, 0]
+        scores.masked_fill_((tokens < start) | (tokens >= end), -torch.inf)
+        best, slots = scores.topk(min(settings.topk_tokens, tokens.shape[1]), sorted=False)
+        picks.append((tokens.gather(1, slots) - start).masked_fill_(best == -torch.inf, -1).int())
+    return torch.cat(picks)

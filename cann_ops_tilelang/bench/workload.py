@@ -1,0 +1,37 @@
+"""What the driver needs to know about an op."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import torch
+
+Call = Callable[[], object]
+
+
+class Workload(Protocol):
+    """One op at one shape: a frozen dataclass, whose fields are those of a manifest's `shape`.
+
+    Constructing it raises `TypeError` or `ValueError`, naming the field, for a shape that the op
+    would refuse.
+    """
+
+    def inputs(self, device: torch.device) -> Any:
+        """Made on the device, from a fixed seed."""
+
+    def flops(self) -> int:
+        """The operations that no implementation can avoid."""
+
+    def bytes(self) -> int:
+        """Each input read once, and each output written once."""
+
+    def call(self, inputs: Any) -> Call:
+        """The op as a user calls it."""
+
+    def configuration(self, device: torch.device) -> Mapping[str, int]:
+        """How the op's kernels are configured in that call."""
+
+    def tunings(self, inputs: Any) -> list[tuple[Mapping[str, int], Call]]:
+        """Every configuration to try when tuning; none if the back end has no choices."""
+
+    def others(self, inputs: Any) -> dict[str, Call]:
+        """A plain PyTorch baseline, and every peer that is installed."""

@@ -1,0 +1,124 @@
+"""Run the HISA indexer once, and compare its picks with the exact top-k."""
+
+import argparse
+import contextlib
+import dataclasses
+import time
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from cann_ops_tilelang import _devices, hisa_indexer
+from cann_ops_tilelang._arguments import require_tensors
+from cann_ops_tilelang._errors import UserError
+from cann_ops_tilelang.attention.hisa import contract
+from cann_ops_tilelang.attention.hisa.contract import Settings
+from cann_ops_tilelang.attention.hisa.recall import recall
+from cann_ops_tilelang.cli._files import load_dictionary
+from cann_ops_tilelang.testing import ascend_model
+
+_TENSORS = ("q", "k", "k_scale", "weights", "cu_seqlen_ks", "cu_seqlen_ke")
+_MODEL = "ascend-model"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--device",
+        choices=(*_devices.KINDS, _MODEL),
+        help=f"default: the best one present; {_MODEL} runs the Ascend kernels on the CPU",
+    )
+    parser.add_argument(
+        "--input",
+        type=Path,
+        metavar="FILE",
+        help=f"a torch.save dictionary of {', '.join(_TENSORS)}; default: seeded input",
+    )
+    for flag, default, meaning in (
+        ("--k-block-size", Settings.block_size, "keys in a block"),
+        ("--block-topk", Settings.block_topk, "blocks that a query keeps"),
+        ("--topk-tokens", Settings.topk_tokens, "tokens that a query keeps"),
+    ):
+        parser.add_argument(
+            flag, type=int, default=default, metavar="N", help=f"{meaning}; default: {default}"
+        )
+
+
+def run(options: argparse.Namespace) -> None:
+    on_model = options.device == _MODEL
+    device = _devices.pick("cpu" if on_model else options.device)
+    settings = Settings(options.k_block_size, options.block_topk, options.topk_tokens)
+    if options.input is None:
+        inputs = _planted(rows=64 if device.type == "cpu" else 2048)
+    else:
+        inputs = _load(options.input)
+    q, k, k_scale, weights, window_start, window_end = inputs.values()
+    try:
+        require_tensors(**inputs)
+        contract.check(q, k, k_scale, weights, window_start, window_end, settings)
+    except (TypeError, ValueError) as error:
+        raise UserError(error) from error
+
+    rows, heads, dim = q.shape
+    print(f"Device:  {'Ascend 950, modelled on the CPU' if on_model else _devices.name(device)}")
+    print(f"Input:   {rows:,} queries of {heads} x {dim}, on {len(k):,} keys")
+    print(
+        f"Keeps:   {settings.block_topk:,} blocks of {settings.block_size}, "
+        f"then {settings.topk_tokens:,} tokens"
+    )
+
+    tensors = [tensor.to(device) for tensor in inputs.values()]
+    with ascend_model() if on_model else contextlib.nullcontext():
+        if on_model or device.type != "cpu":
+            print("Waiting for the kernels to compile; later runs find them cached.", flush=True)
+            _timed(tensors, settings)
+        picks, seconds = _timed(tensors, settings)
+    print(f"Time:    {seconds * 1e3:,.2f} ms" + " (of the model, not of a chip)" * on_model)
+
+    if device.type == "npu":  # the exact scores need FP64
+        tensors, picks = list(inputs.values()), picks.cpu()
+    found = recall(tensors, picks)
+    if found is None:
+        print("Recall:  100%, as no query sees more keys than it keeps")
+    else:
+        print(f"Recall:  {found:.1%} of the exact top {settings.topk_tokens:,}")
+
+
+def _timed(tensors: list[Tensor], settings: Settings) -> tuple[Tensor, float]:
+    block_size, block_topk, topk_tokens = dataclasses.astuple(settings)
+    started = time.perf_counter()
+    picks = hisa_indexer(
+        *tensors, k_block_size=block_size, block_topk=block_topk, topk_tokens=topk_tokens
+    )
+    _devices.synchronize(picks.device)
+    return picks, time.perf_counter() - started
+
+
+def _load(path: Path) -> dict[str, Tensor]:
+    saved = load_dictionary(path)
+    if missing := [name for name in _TENSORS if name not in saved]:
+        raise UserError(f"{path} lacks {', '.join(missing)}; it must hold {', '.join(_TENSORS)}")
+    return {name: saved[name] for name in _TENSORS}
+
+
+def _planted(rows: int) -> dict[str, Tensor]:
+    """The last queries of a long text. Each cares for one topic, whose passages lie scattered."""
+    keys, heads, dim, topics, passages, passage_length = 32_768, 64, 128, 4, 20, 100
+    rng = torch.Generator().manual_seed(0)
+    directions = torch.randn(topics, dim, generator=rng)
+    k = torch.randn(keys, dim, generator=rng)
+    places = torch.randperm(keys // passage_length, generator=rng)[: topics * passages]
+    for index, place in enumerate(places.tolist()):
+        k[place * passage_length : (place + 1) * passage_length] += directions[index % topics]
+    q = torch.randn(rows, heads, dim, generator=rng) + directions[torch.arange(rows) % topics, None]
+
+    q_scale, k_scale = (x.abs().amax(-1) / contract.E4M3_MAX for x in (q, k))
+    ends = torch.arange(keys - rows + 1, keys + 1, dtype=torch.int32)
+    return {
+        "q": (q / q_scale[..., None]).to(torch.float8_e4m3fn),
+        "k": (k / k_scale[:, None]).to(torch.float8_e4m3fn),
+        "k_scale": k_scale,
+        "weights": torch.rand(rows, heads, generator=rng) * q_scale,
+        "cu_seqlen_ks": torch.zeros_like(ends),
+        "cu_seqlen_ke": ends,
+    }

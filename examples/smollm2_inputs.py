@@ -1,0 +1,86 @@
+"""Make HISA's FP8 inputs from one attention layer of a real model.
+
+    pip install transformers
+    python examples/smollm2_inputs.py inputs.pt
+    cann-ops-tilelang demo --input inputs.pt --k-block-size 64 --block-topk 32 --topk-tokens 512
+
+SmolLM2 has no indexer of its own. One key head, and the query heads that share it, stand in.
+"""
+
+import argparse
+import pydoc_data.topics
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FEWEST_HEADS = 16
+
+
+def quantise(x: Tensor) -> tuple[Tensor, Tensor]:
+    """E4M3 values, and for each vector the factor that gives `x` back."""
+    scale = (x.float().abs().amax(-1) / torch.finfo(torch.float8_e4m3fn).max).clamp(min=1e-10)
+    return (x / scale[..., None]).to(torch.float8_e4m3fn), scale
+
+
+def indexer_inputs(q: Tensor, k: Tensor) -> dict[str, Tensor]:
+    """The op's six tensors for causal attention of `q` [T, heads, D] on `k` [T, D]."""
+    tokens, heads, dim = q.shape
+    q_fp8, q_scale = quantise(torch.nn.functional.pad(q, (0, 0, 0, FEWEST_HEADS - heads)))
+    k_fp8, k_scale = quantise(k)
+
+    # A query's factor is positive, so it passes through the ReLU and into the head's weight.
+    weights = q_scale * dim**-0.5
+    weights[:, heads:] = 0
+    return {
+        "q": q_fp8,
+        "k": k_fp8,
+        "k_scale": k_scale,
+        "weights": weights,
+        "cu_seqlen_ks": torch.zeros(tokens, dtype=torch.int32),
+        "cu_seqlen_ke": torch.arange(1, tokens + 1, dtype=torch.int32),
+    }
+
+
+def queries_and_keys(text: str, tokens: int, layer: int) -> tuple[Tensor, Tensor]:
+    """A layer's first key head and its query heads, after the rotary embedding."""
+    from transformers import AttentionInterface, AutoModel, AutoTokenizer
+
+    seen = []
+
+    def recording_attention(module: Any, q: Tensor, k: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if module.layer_idx == layer:
+            seen.append((q[0, : module.num_key_value_groups].transpose(0, 1), k[0, 0]))
+        return AttentionInterface()["sdpa"](module, q, k, *args, **kwargs)
+
+    AttentionInterface.register("recording", recording_attention)
+    model = AutoModel.from_pretrained(MODEL, attn_implementation="recording", dtype=torch.float32)
+    model.layers = model.layers[: layer + 1]
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    ids = tokenizer(text, truncation=True, max_length=tokens, return_tensors="pt").input_ids
+    with torch.no_grad():
+        model(ids, use_cache=False)
+    return seen[0]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("output", type=Path)
+    parser.add_argument("--text", type=Path, help="a UTF-8 file; default: Python's own reference")
+    parser.add_argument("--tokens", type=int, default=8192, help="default: %(default)s")
+    parser.add_argument("--layer", type=int, choices=range(30), default=15, metavar="0..29")
+    options = parser.parse_args()
+
+    if options.text:
+        text = options.text.read_text(encoding="utf-8-sig")
+    else:
+        text = "\n".join(pydoc_data.topics.topics.values())
+    inputs = indexer_inputs(*queries_and_keys(text, options.tokens, options.layer))
+    torch.save(inputs, options.output)
+    print(f"Wrote {len(inputs['k']):,} tokens of layer {options.layer} to {options.output}")
+
+
+if __name__ == "__main__":
+    main()

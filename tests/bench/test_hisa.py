@@ -1,0 +1,46 @@
+import pytest
+import torch
+
+from cann_ops_tilelang.bench.hisa import Hisa
+from tests.attention.hisa_oracle import Oracle
+
+CPU = torch.device("cpu")
+SETTINGS = {"k_block_size": 64, "block_topk": 6, "topk_tokens": 100}
+
+
+def test_windows_are_causal_within_each_sequence():
+    inputs = Hisa(queries=2, keys=5, sequences=2, offset=3).inputs(CPU)
+    assert inputs.window_start.tolist() == [3, 3, 8, 8]
+    assert inputs.window_end.tolist() == [7, 8, 12, 13]
+    assert len(inputs.k) == 13
+
+
+def test_equal_scores_are_equal():
+    workload = Hisa(queries=1, keys=1000, heads=16, dim=64, equal_scores=True, **SETTINGS)
+    assert workload.call(workload.inputs(CPU))().tolist() == [list(range(100))]
+
+
+@pytest.mark.parametrize("offset", [0, 37])
+def test_flops_count_the_scores_that_the_oracle_needs(offset):
+    workload = Hisa(queries=500, keys=500, heads=16, dim=64, offset=offset, **SETTINGS)
+    oracle = Oracle(workload.inputs(CPU), **SETTINGS)
+    scored = 0
+    for row in range(500):
+        blocks = len(oracle.visible_blocks(row))
+        tokens = len(oracle.candidates(row, oracle.kept_blocks(row)))
+        scored += (blocks - 2) * (blocks > 6) + tokens * (tokens > 100)
+    assert workload.flops() == 2 * 16 * 64 * scored
+
+
+def test_bytes_leave_out_what_need_not_be_read():
+    output_and_windows = 2 * (2048 * 4 + 8)
+    assert Hisa(queries=2, keys=2048).bytes() == output_and_windows
+    assert Hisa(queries=2, keys=2049).bytes() == output_and_windows + (2 * 64 + 2049) * (128 + 4)
+
+
+def test_the_baseline_does_the_same_job():
+    workload = Hisa(queries=8, keys=1000, heads=16, dim=64, offset=37, **SETTINGS)
+    inputs = workload.inputs(CPU)
+    ours, plain = workload.call(inputs)(), workload.others(inputs)["pytorch"]()
+    shared = [torch.isin(a, b).float().mean() for a, b in zip(ours, plain, strict=True)]
+    assert torch.stack(shared).mean() > 0.9  # BF16 scores swap what is near a cut
