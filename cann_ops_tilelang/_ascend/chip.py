@@ -12,7 +12,6 @@ from torch import Tensor
 Program = Any  # a TileLang PrimFunc
 
 _TARGETS = {"auto": "ascend", "ascend": "ascend", "asc": "ascend", "pto": "pto"}
-_DOCS = "see docs/ascend.md"
 
 
 class Chip(Protocol):
@@ -52,7 +51,6 @@ class _Npu:
             raise RuntimeError(
                 f"the Ascend kernels need tensors on an npu device of torch_npu, got {device}"
             )
-        # Unlike get_device_properties, whose fields vary, this is in every torch_npu.
         name = npu.get_device_name(device)
         if not name.startswith("Ascend950"):
             raise RuntimeError(f"the Ascend kernels need an Ascend 950, but {device} is {name}")
@@ -66,7 +64,7 @@ class _Npu:
         return torch.empty(shape, dtype=dtype, device=self._device)
 
     def launch(self, program: Program, *args: Tensor | int) -> None:
-        # TileLang takes the current device's current stream, and doesn't restore the device.
+        # TileLang launches on the current device, wherever the tensors are.
         with self._make_current(self._device):
             _compiled(program, target())(*args)
 
@@ -84,6 +82,6 @@ def _compiled(program: Program, target: str) -> Callable[..., None]:
     except RuntimeError:
         raise RuntimeError(
             "the Ascend kernels need CANN's compiler, bisheng, on PATH or in $BISHENG_HOME/bin: "
-            f"install the CANN toolkit and source its set_env.sh ({_DOCS})"
+            "install CANN 9.2 or later and source its set_env.sh"
         ) from None
     return tilelang.compile(program, target=target, execution_backend="tvm_ffi")

@@ -46,7 +46,12 @@ def on_pipe(pipe: str, *mutexes: Scalar) -> Iterator[None]:
 
 def hardware_loop(count: Scalar) -> Any:
     """A loop inside `T.SimdVF`. Only with a 16-bit counter does it run without branches."""
-    return T.serial(T.uint16(0), T.cast(count, "uint16"))
+    return T.serial(T.uint16(0), short(count))
+
+
+def short(index: Scalar) -> Scalar:
+    """`index` in 16 bits. TileLang computes an address in 64 bits unless it can bound its terms."""
+    return T.cast(index, "uint16")
 
 
 def share(items: Scalar, core: Scalar, cores: Scalar) -> Scalar:

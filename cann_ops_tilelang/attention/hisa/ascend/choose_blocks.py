@@ -18,6 +18,7 @@ from cann_ops_tilelang._ascend.dialect import (
     on_pipe,
     schedule_by_hand,
     share,
+    short,
 )
 from cann_ops_tilelang.attention.hisa.contract import BLOCK_SIZES, MAX_CANDIDATES
 
@@ -82,7 +83,7 @@ def choose_blocks(cores: int) -> Program:
                                 earned = radix.rank_of(S.vld(scores_ub[stage, i * LANES]), True)
                                 rank = S.vsel(earned, always, is_inner)
                                 is_visible = S.vcmps(nth, visible, op="lt")
-                                slot = carried * radix.GROUP + i * LANES
+                                slot = short(carried) * radix.GROUP + i * LANES
                                 S.vsts(ranks[0, slot], S.vsel(rank, zero, is_visible))
                                 S.vsts(blocks[slot], S.vadds(nth, first_block))
 

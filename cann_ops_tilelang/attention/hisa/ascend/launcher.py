@@ -2,14 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
 
 from cann_ops_tilelang._ascend.chip import Chip, Program, chip_of
 from cann_ops_tilelang._ascend.dialect import LANES
-from cann_ops_tilelang.attention.hisa.contract import BLOCK_SIZES, HEAD_COUNTS, HEAD_DIMS, Settings
+from cann_ops_tilelang.attention.hisa.contract import Settings
 
 from .choose_blocks import choose_blocks
 from .plan import FIELDS, plan_rows
@@ -73,19 +72,25 @@ def hisa_indexer(
     return positions
 
 
-def programs(cube_cores: int, vector_cores: int) -> Iterator[tuple[str, Program]]:
-    """Every kernel that `hisa_indexer` can launch, each with a name of its own."""
-    builds: list[tuple[Callable[..., Program], list[Iterable[object]], int]] = [
-        (plan_rows, [(1, 2), (1, 2), BLOCK_SIZES], vector_cores),
-        (pool_keys, [HEAD_DIMS, BLOCK_SIZES], vector_cores),
-        (score_blocks, [HEAD_COUNTS, HEAD_DIMS], cube_cores),
-        (choose_blocks, [], vector_cores),
-        (score_tokens, [HEAD_COUNTS, HEAD_DIMS, BLOCK_SIZES], cube_cores),
-        (select_tokens, [BLOCK_SIZES, VARIANTS], vector_cores),
-    ]
-    for build, choices, cores in builds:
-        for configuration in itertools.product(*choices):
-            yield "-".join([build.__name__, *map(str, configuration)]), build(*configuration, cores)
+def programs(heads: int, dim: int, block_size: int, cube_cores: int) -> dict[str, Program]:
+    """Every kernel that a call may launch, whatever its lengths, windows and other settings."""
+    vector_cores = 2 * cube_cores
+    return {
+        **{
+            f"plan_rows_int{32 * start}_int{32 * end}": plan_rows(
+                start, end, block_size, vector_cores
+            )
+            for start, end in itertools.product((1, 2), repeat=2)
+        },
+        "pool_keys": pool_keys(dim, block_size, vector_cores),
+        "score_blocks": score_blocks(heads, dim, cube_cores),
+        "choose_blocks": choose_blocks(vector_cores),
+        "score_tokens": score_tokens(heads, dim, block_size, cube_cores),
+        **{
+            f"select_tokens_{variant}": select_tokens(block_size, variant, vector_cores)
+            for variant in VARIANTS
+        },
+    }
 
 
 def _chunk_rows(width: int) -> int:

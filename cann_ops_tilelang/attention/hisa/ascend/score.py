@@ -24,6 +24,7 @@ from cann_ops_tilelang._ascend.dialect import (
     hardware_loop,
     on_pipe,
     schedule_by_hand,
+    short,
 )
 
 from .plan import FIELDS
@@ -40,11 +41,12 @@ _RUN = 2 * _STRIP
 # Stages of each buffer. Powers of two, as the scalar unit takes a remainder for each.
 _L1_STAGES = 4  # covers the latency of a load from GM
 _L0_STAGES = 2
+_L0C_STAGES = 4  # covers the latency of the copy to UB, and fills L0C at 64 heads
 _UB_STAGES = 4
 
-# Mutexes, one a stage: the cube core's, then a vector core's.
-_Q_L1, _Q_L0, _K_L0, _DOTS_L0, _K_L1 = range(0, 5 * _L0_STAGES, _L0_STAGES)
-_WEIGHTS, _SCALES, _SCORES = range(0, 3 * _UB_STAGES, _UB_STAGES)
+# Mutexes, one for each of up to four stages: the cube core's, then a vector core's.
+_Q_L1, _Q_L0, _K_L0, _K_L1, _DOTS_L0 = range(0, 20, 4)
+_WEIGHTS, _SCALES, _SCORES = range(0, 12, 4)
 
 # Semaphores between the cores, counting stages of dot products in UB.
 _DOTS_READY, _DOTS_FREE = range(2)
@@ -61,8 +63,8 @@ class _CubeCore:
         self.k_l1 = T.alloc_l1((_L1_STAGES, TILE, dim), k.dtype)
         self.q_l0 = T.alloc_l0a((_L0_STAGES * GROUP, heads, dim), q.dtype)
         self.k_l0 = T.alloc_l0b((_L0_STAGES, TILE, dim), k.dtype)
-        self.dots_l0 = T.alloc_l0c((_L0_STAGES, heads, TILE), "float32")
-        self.folded_l0 = T.view(self.dots_l0, (_L0_STAGES, _FOLD * heads, LANES))
+        self.dots_l0 = T.alloc_l0c((_L0C_STAGES, heads, TILE), "float32")
+        self.folded_l0 = T.view(self.dots_l0, (_L0C_STAGES, _FOLD * heads, LANES))
         T.annotate_layout({self.folded_l0: make_ascend_l0c_layout(self.folded_l0)})
 
     @inline
@@ -82,7 +84,7 @@ class _CubeCore:
                 )
 
     @inline
-    def _copy_keys(self, load: Scalar, offset: int, first: Scalar, count: Scalar) -> None:
+    def _copy_keys(self, load: Scalar, offset: Scalar, first: Scalar, count: Scalar) -> None:
         stage = load % _L1_STAGES
         T.copy(self.k[first : first + count, :], self.k_l1[stage, offset : offset + count, :])
 
@@ -98,7 +100,7 @@ class _CubeCore:
     def score_tile(
         self, turn: Scalar, load: Scalar, step: Scalar, row: Scalar, member: Scalar, tile: Scalar
     ) -> None:
-        q_stage, k_stage, stage = turn % _L0_STAGES, load % _L0_STAGES, step % _L0_STAGES
+        q_stage, k_stage, stage = turn % _L0_STAGES, load % _L0_STAGES, step % _L0C_STAGES
         with on_pipe("M", _Q_L0 + q_stage, _K_L0 + k_stage, _DOTS_L0 + stage):
             T.gemm(
                 self.q_l0[q_stage * GROUP + member, :, :],
@@ -136,7 +138,7 @@ class _VectorCore:
             T.copy(self.weights[first_row : first_row + GROUP, :], self.weights_ub[stage, :, :])
 
     @inline
-    def _copy_scales(self, load: Scalar, offset: int, first: Scalar, count: Scalar) -> None:
+    def _copy_scales(self, load: Scalar, offset: Scalar, first: Scalar, count: Scalar) -> None:
         stage = load % _UB_STAGES
         T.copy(self.k_scale[first : first + count], self.scale_ub[stage, offset : offset + count])
 
@@ -179,7 +181,7 @@ class _VectorCore:
         with on_pipe("V", _WEIGHTS + w_stage, _SCALES + k_stage, _SCORES + stage):
             T.ascend_cross_core_wait_flag(_WITHIN_AI_CORE, "PIPE_V", _DOTS_READY)
             with T.SimdVF():
-                self._sum_heads(w_stage, k_stage, stage, member)
+                self._sum_heads(w_stage, k_stage, stage, short(member))
             self.free_stage()
         with on_pipe("MTE3", _SCORES + stage):
             line, column = tile * _FOLD, self.half * _RUN

@@ -59,11 +59,11 @@ class Tiles:
         if size is None or start >= 0:
             copy(load, 0, start, T.min(TILE, self.keys - start))
         else:
-            for offset in list(range(0, TILE, size)):
-                kept = (tile * TILE + offset) // size
+            for i in T.serial(TILE // size):
+                kept = tile * (TILE // size) + i
                 if kept < self.block_topk:
                     first_key = block_start(self.kept_blocks[row, kept], size)
-                    copy(load, offset, first_key, T.min(size, self.keys - first_key))
+                    copy(load, i * size, first_key, T.min(size, self.keys - first_key))
 
     @inline
     def walk(self, core: Scalar, cores: int, splits: Scalar, visitor: Visitor) -> None:
