@@ -17,7 +17,9 @@ from tilelang import env
 from .results import AscendModelError
 
 _HERE = Path(__file__).parent
-_INCLUDES = (_HERE / "include", Path(env.TILELANG_TEMPLATE_PATH))
+INCLUDES = (_HERE / "include", Path(env.TILELANG_TEMPLATE_PATH))
+MACHINE_SOURCES = sorted(_HERE.glob("src/*.cpp"))
+
 _FLAGS = (
     "-std=c++20",
     "-fPIC",
@@ -28,24 +30,24 @@ _FLAGS = (
     "-w",
 )
 # Vectorised, but rounding wherever the chip does.
-_KERNEL_FLAGS = ("-O2", "-ftree-vectorize", "-fno-trapping-math", "-ffp-contract=off")
-_MACHINE_FLAGS = ("-O3", "-ffp-contract=fast")  # products of narrow floats are exact in FP32
+KERNEL_FLAGS = (*_FLAGS, "-O2", "-ftree-vectorize", "-fno-trapping-math", "-ffp-contract=off")
+MACHINE_FLAGS = (*_FLAGS, "-O3", "-ffp-contract=fast")  # narrow floats multiply exactly in FP32
 
 
 @functools.cache
 def machine() -> ctypes.CDLL:
     # As one unit: the standard headers are parsed once, and the checks are inlined.
-    units = "".join(f'#include "{path}"\n' for path in sorted(_HERE.glob("src/*.cpp")))
-    return ctypes.CDLL(str(_compile(units, _MACHINE_FLAGS)))
+    units = "".join(f'#include "{path}"\n' for path in MACHINE_SOURCES)
+    return ctypes.CDLL(str(_compile(units, MACHINE_FLAGS)))
 
 
 @functools.cache
 def kernel(source: str) -> ctypes.CDLL:
-    return ctypes.CDLL(str(_compile(source, _KERNEL_FLAGS, machine()._name)))
+    return ctypes.CDLL(str(_compile(source, KERNEL_FLAGS, machine()._name)))
 
 
 def _compile(source: str, flags: tuple[str, ...], *libraries: str) -> Path:
-    command = [*_compiler(), *_FLAGS, *flags, *(f"-I{path}" for path in _INCLUDES), "-shared"]
+    command = [*_compiler(), *flags, *(f"-I{path}" for path in INCLUDES), "-shared"]
     key = hashlib.sha256("\0".join([source, *command, *libraries, _stamp()]).encode()).hexdigest()
     library = Path(env.TILELANG_CACHE_DIR, "ascend-model", f"{key[:32]}.so")
     if library.exists():

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 _ENTRY = re.compile(r'extern "C" __global__ (__mix__\(1, ?2\)|__\w+__) void (\w+)\((.*)\) \{')
 _CORES = {"__cube__": range(1), "__vector__": range(1, 2)}  # otherwise all three
-_SIMD_CALL = re.compile(r"^(\s+)(\w+_simd_vf_\d+)\(", re.MULTILINE)
+_SIMD_FUNCTION = re.compile(r"__simd_vf__ inline void (\w+)\(")
 _POINTER_NAME = re.compile(r"__(?:gm|ubuf)__ \w+ ?\* ?(\w+)(?=[,)]| =)")
 _POINTER_TYPE = r"\(__(?:gm|ubuf)__ \w+ ?\*\)"
 
@@ -27,8 +27,10 @@ def translate(ascendc: str) -> Translation:
         f"*reinterpret_cast<{ctype} const*>(arguments + {i})"
         for i, (ctype, _) in enumerate(parameters)
     )
+    source = _check_scalar_accesses(ascendc)
     # A SIMD function is called like any other, but it runs on PIPE_V, later.
-    source = _SIMD_CALL.sub(r"\1model::simd_call<\2>(", _check_scalar_accesses(ascendc))
+    for function in _SIMD_FUNCTION.findall(source):
+        source = source.replace(f"  {function}(", f"  model::simd_call<{function}>(")
     source += 'extern "C" void ascend_model_kernel(const int64_t* arguments) {\n'
     source += f"  {name}({arguments});\n}}\n"
     return Translation(source, tuple(name for _, name in parameters), _CORES.get(kind, range(3)))

@@ -90,7 +90,7 @@ void decode_fixpipe(const char* name, const float* src, int64_t columns, int64_t
   decode(name, kCubeCore);
   if (!is_plain) fault("unknown intrinsic: the model copies L0C only as it is, into rows");
   require_range("n_size", columns, 1, kMaxSide);
-  require_range("m_size", rows, 1, 8192);
+  require_range("m_size", rows, 1, UINT16_MAX);
   require_aligned(src, 64);
 }
 
@@ -115,7 +115,7 @@ void mmad(float* c, const T* a, const T* b, int64_t m, int64_t k, int64_t n, int
     fault("unknown intrinsic: the model has no unit flags, bias table or GEMV mode");
   }
   for (int64_t side : {m, k, n}) require_range("each side of the product", side, 0, kMaxSide);
-  require_aligned(c, 1024);
+  require_aligned(c, 4 * kFractalRows * kStripFloats);
   if (m == 0 || k == 0 || n == 0) return;
   issue(PIPE_M, [=] {
     const int64_t rows = round_up(m, kFractalRows), columns = round_up(n, kStripFloats);
@@ -175,7 +175,7 @@ void asc_copy_l0c2ub(float* dst, const float* src, int64_t columns, int64_t rows
     fault("bad operand: %ld by %ld doesn't split between the vector cores", rows, columns);
   }
   require_aligned(dst, 32);
-  require_aligned(dst + dst_stride, 32);
+  if (columns % 8 || dst_stride % 8) fault("misaligned: rows in UB must be whole blocks");
   issue(PIPE_FIX, [=] {
     const int64_t height = dual == 1 ? rows / 2 : rows, width = dual == 2 ? columns / 2 : columns;
     for (int half = 0; half < (dual ? 2 : 1); ++half) {

@@ -29,8 +29,13 @@ struct Fault {
   std::string message;
 };
 
-// For each pipe, how many of its instructions are known to have finished.
-using Clock = std::array<uint32_t, kPipes>;
+// For each pipe, how many of its instructions are known to have finished. A scalar unit has a
+// second entry for its loads, which end before its next issue. Its stores need a flag.
+using Clock = std::array<uint32_t, kPipes + kCores>;
+constexpr int scalar_loads(int core) { return kPipes + core; }
+constexpr int pipe_of(int entry) {
+  return entry < kPipes ? entry : (entry - kPipes) * kPipesPerCore;
+}
 
 // What a pipe hands on when it sets a flag or releases a mutex.
 struct Signal {
@@ -60,11 +65,11 @@ enum Space { UB, L1, L0A, L0B, L0C, kSpaces };
 struct Memory {
   struct Access {
     uint32_t instruction;  // 0 if there was none
-    uint8_t pipe;
+    uint8_t entry;         // in a clock
   };
   struct Block {
     Access write;
-    Access reads[2];  // no memory has more than two pipes that read it
+    Access reads[3];  // latest first; no memory has more pipes that read it
     // Stores since the last barrier in the running vector function.
     uint32_t store_epoch, stored_bytes;
   };

@@ -15,13 +15,14 @@ constexpr double kScalarAccessCycles = 6;
 Memory::Access this_access() { return {this_pipe().started, uint8_t(machine->running)}; }
 
 bool is_ordered(Memory::Access earlier) {
-  return earlier.instruction <= this_pipe().clock[earlier.pipe] ||
-         (earlier.pipe == machine->running && earlier.instruction == this_pipe().started);
+  const Pipe& pipe = this_pipe();
+  return earlier.instruction <= pipe.clock[earlier.entry] ||
+         (pipe_of(earlier.entry) == machine->running && earlier.instruction == pipe.started);
 }
 
-[[noreturn]] void race(bool is_write, const std::string& where, const char* earlier, int pipe) {
+[[noreturn]] void race(bool is_write, const std::string& where, const char* earlier, int entry) {
   fault("race: nothing orders this %s of %s after a %s by %s", is_write ? "write" : "read",
-        where.c_str(), earlier, pipe_name(pipe).c_str());
+        where.c_str(), earlier, pipe_name(pipe_of(entry)).c_str());
 }
 
 // Writes are remembered, reads are not. A read that a later write overtakes shows under the seeds
@@ -35,7 +36,7 @@ void order_global(uintptr_t first, uintptr_t end, bool is_write, auto where) {
     if (earlier.block != block_idx) {
       fault("race: block %ld also writes %s", earlier.block, where().c_str());
     }
-    if (!is_ordered(earlier.access)) race(is_write, where(), "write", earlier.access.pipe);
+    if (!is_ordered(earlier.access)) race(is_write, where(), "write", earlier.access.entry);
     if (!is_write) {
       ++write;
       continue;
@@ -62,20 +63,23 @@ uint8_t* on_chip(int core, Space space, const void* address, int64_t size, bool 
     fault("out of bounds: %ld bytes at %ld of %s, where the kernel has %ld", size, first,
           kSpaceNames[space], limit);
   }
-  const Memory::Access access = this_access();
+  Memory::Access access = this_access();
+  if (!is_write && machine->running % kPipesPerCore == PIPE_S) access.entry = scalar_loads(core);
   for (int64_t index = first / 32; index * 32 < first + size; ++index) {
     Memory::Block& block = memory.blocks[index];
     auto follow = [&](Memory::Access earlier, const char* kind) {
       if (is_ordered(earlier)) return;
       race(is_write, kSpaceNames[space] + (" at " + std::to_string(index * 32)), kind,
-           earlier.pipe);
+           earlier.entry);
     };
     follow(block.write, "write");
     if (is_write) {
       for (Memory::Access read : block.reads) follow(read, "read");
       block.write = access;
-    } else if (machine->running % kPipesPerCore != PIPE_S) {  // a scalar load ends before any issue
-      if (block.reads[0].pipe != access.pipe) block.reads[1] = block.reads[0];
+    } else {
+      int slot = 0;
+      while (slot < 2 && block.reads[slot].entry != access.entry) ++slot;
+      for (; slot > 0; --slot) block.reads[slot] = block.reads[slot - 1];
       block.reads[0] = access;
     }
   }

@@ -20,6 +20,12 @@ constexpr double kIssueCycles = 6;
 // Priorities last this many instructions, so that one pipe can run far ahead of another.
 constexpr int kLongestStreak = 64;
 
+// The scalar code from one issue to the next counts as one instruction.
+void begin_scalar_code() {
+  Pipe& pipe = this_pipe();
+  pipe.clock[machine->running] = pipe.clock[scalar_loads(core())] = pipe.started++;
+}
+
 void execute(Instruction& instruction) {
   Pipe& pipe = this_pipe();
   machine->instruction = instruction.name;
@@ -42,7 +48,7 @@ bool step(int index) {
   }
   Fiber* scalar = index % kPipesPerCore == PIPE_S ? this_core().scalar.get() : nullptr;
   if (!scalar || scalar->done()) return false;
-  pipe.clock[index] = pipe.started++;  // a stretch of scalar code counts as one instruction
+  begin_scalar_code();
   scalar->resume();
   return true;
 }
@@ -128,11 +134,11 @@ void require_range(const char* operand, int64_t value, int64_t low, int64_t high
 }
 
 void issue(pipe_t target, std::function<void()> run, std::function<bool()> is_ready) {
-  const bool exists = target == PIPE_S || target == PIPE_MTE2 || target == PIPE_MTE3 ||
-                      (target == PIPE_V) == (core() != 0);
+  const bool is_shared = target == PIPE_S || target == PIPE_MTE2;
+  const bool exists = is_shared || (target == PIPE_V || target == PIPE_MTE3) == (core() != 0);
   if (!exists) fault("bad operand: this core has no such pipe");
   occupy(kIssueCycles, 0);
-  // Issue passes on what the scalar unit has waited for, but not its own stores: they need a flag.
+  begin_scalar_code();
   Signal issued{this_pipe().clock, this_pipe().free_at};
   issued.clock[machine->running] = 0;
   machine->pipes[core() * kPipesPerCore + target].queue.push_back(
@@ -156,7 +162,8 @@ Signal signal() {
 
 void receive(const Signal& signal) {
   Pipe& pipe = this_pipe();
-  for (int i = 0; i < kPipes; ++i) pipe.clock[i] = std::max(pipe.clock[i], signal.clock[i]);
+  for (size_t i = 0; i < pipe.clock.size(); ++i)
+    pipe.clock[i] = std::max(pipe.clock[i], signal.clock[i]);
   pipe.free_at = std::max(pipe.free_at, signal.cycle);
 }
 

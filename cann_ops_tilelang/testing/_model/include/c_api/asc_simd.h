@@ -20,4 +20,5 @@
 #include "model/pipes.h"
 #include "model/register_compute.h"
 #include "model/register_convert.h"
+#include "model/register_lanes.h"
 #include "model/register_memory.h"

@@ -55,6 +55,12 @@ void asc_copy_l12l0a(void* dst, const void* src, int64_t m_start, int64_t k_star
 void asc_copy_l12l0b(void* dst, const void* src, int64_t m_start, int64_t k_start, int64_t m_step,
                      int64_t k_step, int64_t src_stride, int64_t dst_stride);
 
+// Not modelled, but TileLang's GEMM header doesn't compile unless they are declared.
+inline void asc_copy_l12l0a_mx(...) {
+  model::fault("unknown intrinsic: the model has no MX scales");
+}
+inline void asc_copy_l12l0b_mx(...) { asc_copy_l12l0a_mx(); }
+
 namespace model {
 
 void copy_gm2ub(void* dst, const void* src, int64_t element_bytes, int64_t bursts,

@@ -1,4 +1,4 @@
-// Instructions from registers to registers. Unless it says otherwise, one zeroes inactive lanes.
+// Instructions that work lane by lane. Unless it says otherwise, one zeroes inactive lanes.
 #pragma once
 
 #include "model/registers.h"
@@ -47,10 +47,6 @@ inline int shift_count(int count) {
   if (count < 0) fault("bad operand: a shift by %d", count);
   return min(count, 32);
 }
-
-template <class T>
-using Widened = std::conditional_t<std::is_signed_v<T>, std::make_signed_t<Unsigned<2 * sizeof(T)>>,
-                                   Unsigned<2 * sizeof(T)>>;
 
 }  // namespace model
 
@@ -169,10 +165,17 @@ MODEL_COMPARE(asc_ge, >=)
 
 namespace model {
 
+// By the manual, a signed value keeps its sign bit.
+template <Integer T>
+T shifted_left(T value, int count) {
+  constexpr uint32_t kSign = std::is_signed_v<T> ? 1u << (8 * sizeof(T) - 1) : 0;
+  return (value & kSign) | (uint64_t(value) << count & ~kSign);
+}
+
 template <Integer T>
 void asc_shiftleft_scalar(Vector<T>& dst, const Vector<T>& src, int16_t count, const Mask& mask) {
   const int bits = shift_count(count);
-  zeroing(dst, mask, kSimple, [&](int i) { return uint64_t(src[i]) << bits; });
+  zeroing(dst, mask, kSimple, [&](int i) { return shifted_left(src[i], bits); });
 }
 
 // Arithmetic for the signed types, logical for the unsigned.
@@ -180,6 +183,27 @@ template <Integer T>
 void asc_shiftright_scalar(Vector<T>& dst, const Vector<T>& src, int16_t count, const Mask& mask) {
   const int bits = shift_count(count);
   zeroing(dst, mask, kSimple, [&](int i) { return int64_t(src[i]) >> bits; });
+}
+
+template <Integer T>
+void asc_shiftleft(Vector<T>& dst, const Vector<T>& src,
+                   const Vector<std::make_signed_t<T>>& counts, const Mask& mask) {
+  zeroing(dst, mask, kSimple, [&](int i) {
+    return shifted_left(src[i], mask.active<T>(i) ? shift_count(counts[i]) : 0);
+  });
+}
+
+template <Integer T>
+void asc_shiftright(Vector<T>& dst, const Vector<T>& src,
+                    const Vector<std::make_signed_t<T>>& counts, const Mask& mask) {
+  zeroing(dst, mask, kSimple, [&](int i) {
+    return int64_t(src[i]) >> (mask.active<T>(i) ? shift_count(counts[i]) : 0);
+  });
+}
+
+inline void asc_exp_sub(vector_f32& dst, const vector_f32& a, const vector_f32& b,
+                        const Mask& mask) {
+  zeroing(dst, mask, kDivide, [&](int i) { return flushed(__builtin_expf(a[i] - b[i])); });
 }
 
 template <Movable T>
@@ -195,130 +219,11 @@ void asc_duplicate_scalar(Vector<T>& dst, Same<T> value, const Mask& mask) {
   zeroing(dst, mask, kSimple, [&](int) { return value; });
 }
 
-template <Movable T>
-void asc_duplicate(Vector<T>& dst, const Vector<T>& src, const Mask& mask) {
-  zeroing(dst, mask, kMultiply, [&](int) { return src[0]; });
-}
-
 template <Signed T>
 void asc_arange(Vector<T>& dst, Same<T> first) {
   vector_work.compute += kMultiply;
   for (int i = 0; i < kLanes<T>; ++i) dst[i] = Wide<T>(first) + i;
 }
-
-// Adds neighbours, then their sums, into lane 0. 16-bit integers are summed in 32 bits.
-template <class Sum, OneOf<int16_t, uint16_t, int32_t, uint32_t, half, float> T>
-void asc_reduce_sum(Vector<Sum>& dst, const Vector<T>& src, const Mask& mask) {
-  vector_work.compute += kCrossLane;
-  Sum sums[kLanes<T>];
-  for (int i = 0; i < kLanes<T>; ++i) sums[i] = mask.active<T>(i) ? Sum(src[i]) : Sum(0);
-  for (int count = kLanes<T> / 2; count > 0; count /= 2) {
-    for (int i = 0; i < count; ++i) sums[i] = Wide<Sum>(sums[2 * i]) + Wide<Sum>(sums[2 * i + 1]);
-  }
-  dst = {};
-  dst[0] = sums[0];
-}
-
-// The maximum in lane 0, and in lane 1 the bits of its lowest index. The first NaN wins.
-template <OneOf<int16_t, uint16_t, int32_t, uint32_t, half, float> T>
-void asc_reduce_max(Vector<T>& dst, const Vector<T>& src, const Mask& mask) {
-  vector_work.compute += kCrossLane;
-  T best;
-  if constexpr (Integer<T>)
-    best = std::is_signed_v<T> ? T(1u << (8 * sizeof(T) - 1)) : T(0);
-  else
-    best = -__builtin_inff();
-  using Bits = Unsigned<sizeof(T)>;
-  int index = -1;
-  for (int i = 0; i < kLanes<T> && best == best; ++i) {
-    if (!mask.active<T>(i)) continue;
-    const T larger = maximum(best, src[i]);
-    if (index < 0 || std::bit_cast<Bits>(larger) != std::bit_cast<Bits>(best)) index = i;
-    best = larger;
-  }
-  dst = {};
-  dst[0] = best;
-  dst[1] = std::bit_cast<T>(Bits(max(index, 0)));
-}
-
-// Packs the active lanes to the bottom.
-template <Number T>
-void asc_squeeze(Vector<T>& dst, const Vector<T>& src, const Mask& mask) {
-  vector_work.compute += kCrossLane;
-  Vector<T> result{};
-  for (int i = 0, count = 0; i < kLanes<T>; ++i) {
-    if (mask.active<T>(i)) result[count++] = src[i];
-  }
-  dst = result;
-}
-
-// In every lane, the number of active lanes below it.
-template <Integer T>
-void asc_unsqueeze(Vector<T>& dst, const Mask& mask) {
-  vector_work.compute += kCrossLane;
-  for (int i = 0, count = 0; i < kLanes<T>; count += mask.active<T>(i++)) dst[i] = count;
-}
-
-template <class T>
-void unpack(Vector<Widened<T>>& dst, const Vector<T>& src, int first) {
-  vector_work.compute += kMultiply;
-  for (int i = 0; i < kLanes<T> / 2; ++i) dst[i] = src[first + i];
-}
-
-template <OneOf<int8_t, uint8_t, int16_t, uint16_t> T>
-void asc_unpack_lower(Vector<Widened<T>>& dst, const Vector<T>& src) {
-  unpack(dst, src, 0);
-}
-
-template <OneOf<int8_t, uint8_t, int16_t, uint16_t> T>
-void asc_unpack_upper(Vector<Widened<T>>& dst, const Vector<T>& src) {
-  unpack(dst, src, kLanes<T> / 2);
-}
-
-template <Movable T>
-void asc_intlv(Vector<T>& low, Vector<T>& high, Vector<T> even, Vector<T> odd) {
-  vector_work.compute += kCrossLane;
-  for (int i = 0; i < kLanes<T>; ++i) {
-    const Vector<T>& src = i % 2 ? odd : even;
-    low[i] = src[i / 2];
-    high[i] = src[(kLanes<T> + i) / 2];
-  }
-}
-
-template <Movable T>
-void asc_deintlv(Vector<T>& even, Vector<T>& odd, Vector<T> low, Vector<T> high) {
-  vector_work.compute += kCrossLane;
-  for (int i = 0; i < kLanes<T>; ++i) {
-    const Vector<T>& src = i < kLanes<T> / 2 ? low : high;
-    even[i] = src[2 * i % kLanes<T>];
-    odd[i] = src[2 * i % kLanes<T> + 1];
-  }
-}
-
-// Adds to bin i the number of active bytes that equal `first + i` or, if cumulative, don't exceed
-// it.
-inline void histogram(vector_u16& bins, const vector_u8& src, const Mask& mask, int first,
-                      bool cumulative) {
-  vector_work.compute += kHistogram;
-  uint16_t counts[256] = {};
-  for (int i = 0; i < kRegisterBytes; ++i) counts[src[i]] += mask.bit[i];
-  for (int i = 1; cumulative && i < first + 128; ++i) counts[i] += counts[i - 1];
-  for (int i = 0; i < 128; ++i) bins[i] += counts[first + i];
-}
-
-}  // namespace model
-
-#define MODEL_HISTOGRAM(name, first, cumulative)                                      \
-  inline void name(vector_u16& bins, const vector_u8& src, const vector_bool& mask) { \
-    model::histogram(bins, src, mask, first, cumulative);                             \
-  }
-MODEL_HISTOGRAM(asc_frequency_histogram_bin0, 0, false)
-MODEL_HISTOGRAM(asc_frequency_histogram_bin1, 128, false)
-MODEL_HISTOGRAM(asc_cumulative_histogram_bin0, 0, true)
-MODEL_HISTOGRAM(asc_cumulative_histogram_bin1, 128, true)
-#undef MODEL_HISTOGRAM
-
-namespace model {
 
 template <class T>
 void fused(Vector<T>& dst, const Vector<T>& a, const Vector<T>& b, const Vector<T>& addend,
@@ -329,6 +234,11 @@ void fused(Vector<T>& dst, const Vector<T>& a, const Vector<T>& b, const Vector<
     merge(dst, result, mask);
   else
     dst = result;
+}
+
+template <Real T>
+void asc_axpy(Vector<T>& dst, const Vector<T>& src, Same<T> factor, const Mask& mask) {
+  fused(dst, src, splat(factor), dst, mask, MODE_ZEROING);
 }
 
 }  // namespace model

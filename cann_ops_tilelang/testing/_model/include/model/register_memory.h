@@ -9,8 +9,6 @@ void asc_mem_bar(MemoryBarrier barrier);
 
 namespace model {
 
-constexpr size_t kBlockBytes = 32;
-
 // The host address of bytes in UB, after every check.
 const void* vector_load(const void* address, size_t size, size_t alignment);
 void* vector_store(void* address, size_t size, size_t alignment);
@@ -46,6 +44,19 @@ void asc_loadalign(Vector<T>& dst, const T* src, int32_t offset) {
 template <Movable T>
 void asc_loadalign_brc_elem(Vector<T>& dst, const T* src, int32_t offset) {
   load_lanes(dst, src + offset, sizeof(T), sizeof(T), [](auto p, int) { return p[0]; });
+}
+
+template <Movable T>
+void asc_loadalign_brc_datablock(Vector<T>& dst, const T* src, int32_t offset) {
+  load_lanes(dst, src + offset, kBlockBytes, kBlockBytes,
+             [](auto p, int i) { return p[i % (kBlockBytes / sizeof(T))]; });
+}
+
+template <Multipliable T>
+void asc_loadalign_brc_elem2datablock(Vector<T>& dst, const T* src, int32_t offset) {
+  constexpr size_t kSize = kRegisterBytes / kBlockBytes * sizeof(T);
+  load_lanes(dst, src + offset, kSize, kSize,
+             [](auto p, int i) { return p[i / (kBlockBytes / sizeof(T))]; });
 }
 
 // Each element goes to the bottom of a lane twice as wide, over zeros.

@@ -6,6 +6,7 @@
 namespace model {
 
 constexpr int kRegisterBytes = 256;
+constexpr int kBlockBytes = 32;
 
 template <class T>
 constexpr int kLanes = kRegisterBytes / sizeof(T);
@@ -105,6 +106,8 @@ using vector_f4e1m2x2 = model::Vector<float4_e1m2x2_t>;
   constexpr std::integral_constant<int, value> name {}
 MODEL_TAG(MODE_ZEROING, 0);
 MODEL_TAG(MODE_MERGING, 1);
+MODEL_TAG(MODE_STORED, 0);
+MODEL_TAG(MODE_NO_STORED, 1);
 MODEL_TAG(LOWER, 0);
 MODEL_TAG(HIGHER, 1);
 MODEL_TAG(POS_LOWEST, 0);
