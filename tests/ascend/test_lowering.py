@@ -1,0 +1,83 @@
+"""Every kernel lowers for both targets and fits on chip. The PTO source is never run."""
+
+import ast
+import itertools
+
+import pytest
+import tilelang.ascend.language as T
+
+from cann_ops_tilelang._ascend.dialect import schedule_by_hand
+from cann_ops_tilelang._ascend.lowering import CAPACITY, lower
+from cann_ops_tilelang.attention.hisa.ascend.launcher import programs
+from cann_ops_tilelang.attention.hisa.contract import BLOCK_SIZES, HEAD_COUNTS, HEAD_DIMS
+from tests.levels import up_to_level
+
+pytestmark = pytest.mark.ascend
+
+# Lengths and the other settings are arguments of the kernels, so level 1 covers all that can be
+# compiled.
+CONFIGURATIONS = dict.fromkeys(
+    up_to_level([(64, 128, 128)], itertools.product(HEAD_COUNTS, HEAD_DIMS, BLOCK_SIZES))
+)
+
+
+@pytest.mark.parametrize(("heads", "dim", "block_size"), CONFIGURATIONS)
+def test_hisa_lowers_and_fits(heads, dim, block_size):
+    for name, program in programs(heads, dim, block_size, cube_cores=32).items():
+        ascendc, pto = lower(program, "ascend"), lower(program, "pto")
+        for lowered in (ascendc, pto):
+            assert lowered.memory["UB"] > 0, name
+            assert all(lowered.memory[key] <= size for key, size in CAPACITY.items()), name
+        vector_functions = ascendc.source.split('extern "C"')[0]
+        assert "int64_t" not in vector_functions, name
+        assert "for (int32_t" not in vector_functions, name
+        defined = [node.name for node in ast.parse(pto.source).body if hasattr(node, "name")]
+        assert f"{pto.name}_kernel" in defined
+
+
+def using(ub=1, l1=1, l0a=1, l0b=1, l0c=1, simt=False):
+    """A kernel with so many KiB of each memory."""
+    ub_floats = ub * 256
+
+    @T.prim_func
+    def hungry(a: T.Tensor((4096, 32), "bfloat16"), x: T.Tensor((ub_floats,), "float32")):
+        schedule_by_hand()
+        with T.Kernel(1):
+            x_ub = T.alloc_shared((ub_floats,), "float32")
+            a_l1 = T.alloc_l1((l1, 16, 32), "bfloat16")
+            a_l0 = T.alloc_l0a((l0a, 16, 32), "bfloat16")
+            b_l0 = T.alloc_l0b((l0b, 16, 32), "bfloat16")
+            c_l0 = T.alloc_l0c((l0c, 16, 16), "float32")
+            with T.Cube():
+                T.copy(a[:16, :], a_l1[0, :, :])
+                T.copy(a_l1[0, :, :], a_l0[0, :, :])
+                T.copy(a_l1[0, :, :], b_l0[0, :, :])
+                T.gemm(a_l0[0, :, :], b_l0[0, :, :], c_l0[0, :, :], False, True, clear_accum=True)
+            with T.Vector():
+                T.copy(x, x_ub)
+                if simt:
+                    with T.SimtVF(threads=32):
+                        x_ub[T.get_thread_binding()] = 0
+
+    return hungry
+
+
+FULL = {"ub": 248, "l1": 512, "l0a": 64, "l0b": 64, "l0c": 256}
+
+
+def test_a_kernel_may_fill_every_memory():
+    assert lower(using(**FULL)).memory == CAPACITY
+
+
+@pytest.mark.parametrize("memory", FULL)
+def test_one_kib_more_is_refused(memory):
+    size = FULL[memory] * 1024
+    message = f"hungry needs {size + 1024} bytes of {memory.upper()}, but a core has {size}"
+    with pytest.raises(ValueError, match=message):
+        lower(using(**{memory: FULL[memory] + 1}))
+
+
+def test_simt_leaves_less_of_ub():
+    assert lower(using(ub=216, simt=True)).memory["UB"] == 216 * 1024
+    with pytest.raises(ValueError, match=f"of UB, but a core has {216 * 1024}"):
+        lower(using(ub=217, simt=True))

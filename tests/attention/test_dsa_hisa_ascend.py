@@ -1,0 +1,318 @@
+"""What is particular to the indexer's Ascend back end. The contract is in test_dsa_hisa.py."""
+
+import contextlib
+import math
+
+import pytest
+import torch
+
+from cann_ops_tilelang import hisa_indexer
+from cann_ops_tilelang._ascend.chip import MODEL
+from cann_ops_tilelang.attention.hisa import reference
+from cann_ops_tilelang.attention.hisa.ascend import launcher
+from cann_ops_tilelang.attention.hisa.ascend.choose_blocks import SEGMENT
+from cann_ops_tilelang.attention.hisa.ascend.pool import pool_keys
+from cann_ops_tilelang.attention.hisa.contract import Settings
+from cann_ops_tilelang.testing import AscendModelError, ascend_model
+from tests.ascend.edits import replacing, without
+from tests.attention.hisa_inputs import FP8, causal, integers, normal, scattered, with_scores
+from tests.attention.hisa_oracle import Oracle
+from tests.backends import MODEL_CORES, needs_npu
+from tests.levels import up_to_level
+
+pytestmark = pytest.mark.ascend
+
+SMALL = {"k_block_size": 64, "block_topk": 6, "topk_tokens": 100}
+
+
+def on_the_model(inputs, seed=0, cores=MODEL_CORES, edit=None, **kwargs):
+    with ascend_model(seed, cores=cores, edit=edit) as model:
+        return hisa_indexer(*inputs, **kwargs), model.estimates
+
+
+def assert_right(inputs, rows=None, cores=MODEL_CORES, **kwargs):
+    out, launches = on_the_model(inputs, cores=cores, **kwargs)
+    Oracle(inputs, **kwargs).assert_equal(out, rows)
+    return launches
+
+
+def small_inputs(windows, keys):
+    return integers(windows, keys, 64, 16, 64)
+
+
+def test_every_order_of_pipes_gives_the_same_bits():
+    inputs = normal(scattered(40, 3000), 3000, 16, 64)
+    first, _ = on_the_model(inputs, **SMALL)
+    Oracle(inputs, **SMALL).assert_close(first)
+    for seed in range(1, 8):
+        assert torch.equal(on_the_model(inputs, seed, **SMALL)[0], first)
+
+
+@pytest.mark.parametrize("rows", [1, 5, 40, 300])
+def test_rows_and_tiles_are_dealt_to_all_the_cores_of_a_950(rows):
+    kwargs = {**SMALL, "block_topk": 128}
+    inputs = small_inputs(scattered(rows, 12_000), 12_000)
+    launches = assert_right(inputs, range(0, rows, math.ceil(rows / 20)), cores=32, **kwargs)
+    # A row has at most 32 tiles, of 64 cycles on the cube. No core has twice its even share.
+    (scorer,) = (launch for launch in launches if launch.kernel == "hisa_score_tokens")
+    assert 0 < scorer.busy["cube M"] / 64 < 2 * max(rows, 4)
+
+
+def test_rows_go_in_chunks(monkeypatch):
+    monkeypatch.setattr(launcher, "_MAX_CHUNK", 16)
+    inputs = small_inputs(scattered(37, 2000), 2000)
+    inputs = inputs._replace(**{inputs._fields[-1]: inputs[-1].long()})
+    launches = assert_right(inputs, **SMALL)
+    assert [launch.kernel for launch in launches].count("hisa_select_tokens") == 3
+
+
+@pytest.mark.parametrize("block_topk", [2, 300, 512])
+def test_the_best_blocks_are_carried_from_segment_to_segment(block_topk):
+    keys = 64 * (2 * SEGMENT + 100)
+    scores = torch.randint(9, (keys // 64,), generator=torch.Generator().manual_seed(0)) * 7.0
+    windows = [(0, keys), (70, 64 * SEGMENT + 64), (70, 64 * SEGMENT + 65), (9000, keys - 1)]
+    # Scores that rise make each segment displace some of the best so far.
+    scores = (scores + 7 * (torch.arange(keys // 64) // SEGMENT)).repeat_interleave(64)
+    inputs = with_scores(windows, scores, 16, 64)
+    kwargs = {"k_block_size": 64, "block_topk": block_topk, "topk_tokens": 8192}
+    assert torch.equal(on_the_model(inputs, **kwargs)[0], hisa_indexer(*inputs, **kwargs))
+
+
+@pytest.mark.parametrize("keys", up_to_level([2**16], [2**21], [2**24]))
+def test_windows_at_the_far_end_of_the_keys(keys):
+    tail = 2**14
+    near = integers([(0, tail), (tail - 3000, tail - 1)], tail)
+    k, k_scale = torch.zeros(keys, 128, dtype=FP8), torch.zeros(keys)
+    k[-tail:], k_scale[-tail:] = near.k, near.k_scale
+    far = (near.q, k, k_scale, near.weights, *(edge + (keys - tail) for edge in near[-2:]))
+    Oracle(near).assert_equal(on_the_model(far)[0])
+
+
+@pytest.mark.parametrize("keys", [1, 64, 1000])
+def test_pooled_keys_have_the_bits_of_the_reference(keys):
+    rng = torch.Generator().manual_seed(keys)
+    # Sums of these are exact in any order, so only the divisions and the last rounding remain.
+    k = torch.randint(-16, 17, (keys, 64), generator=rng).to(FP8)
+    k_scale = torch.randint(1, 64, (keys,), generator=rng) / 32
+    k[64:128] = 0
+    expected = reference.pool(k, k_scale, 64)
+    with ascend_model(cores=MODEL_CORES) as model:
+        pooled = [model.empty(tensor.shape, tensor.dtype) for tensor in expected]
+        model.launch(pool_keys(64, 64, model.vector_cores), *pooled, k, k_scale)
+    for got, wanted in zip(pooled, expected, strict=True):
+        assert torch.equal(got.view(torch.uint8), wanted.view(torch.uint8))
+
+
+@pytest.mark.parametrize(
+    ("keys", "longest", "stages", "scored"),
+    [
+        (100, 100, ["plan_rows", "select_tokens"], []),
+        (384, 384, ["plan_rows", "score_tokens", "select_tokens"], ["score_tokens"]),
+        (2000, 100, None, []),
+        (2000, 384, None, ["score_tokens"]),
+        (2000, 385, None, ["score_blocks", "score_tokens"]),
+    ],
+)
+def test_stages_that_decide_nothing_are_skipped(keys, longest, stages, scored):
+    launches = assert_right(small_inputs(causal(8, longest), keys), **SMALL)
+    names = [launch.kernel.removeprefix("hisa_") for launch in launches]
+    assert names == stages if stages else len(names) == 6
+    assert [
+        n for n, launch in zip(names, launches, strict=True) if "cube M" in launch.busy
+    ] == scored
+
+
+def test_rows_with_the_same_keys_load_them_once():
+    def bytes_read(starts):
+        inputs = small_inputs([(start, start + 256) for start in starts], 384)
+        return assert_right(inputs, **SMALL)[1].bytes_read
+
+    tile = 256 * 64
+    assert bytes_read([0, 0, 0, 0]) < 2 * tile < 4 * tile < bytes_read([0, 64, 0, 64])
+
+
+@pytest.mark.parametrize(
+    ("kwargs", "search"),
+    [({}, "radix4"), ({"topk_tokens": 2047}, "histogram"), ({"block_topk": 65}, "histogram")],
+)
+def test_radix4_takes_2048_of_8192(kwargs, search):
+    sources = []
+    inputs = integers([(0, 2100)], 2100)
+    out, _ = on_the_model(inputs, edit=lambda source: sources.append(source) or source, **kwargs)
+    Oracle(inputs, **kwargs).assert_equal(out)
+    assert ("chistv2" in sources[-1]) == (search == "histogram")
+
+
+class PaperChip:
+    """Records what the launcher asks of a chip, at sizes that nothing here could hold."""
+
+    cube_cores, vector_cores = 32, 64
+
+    def __init__(self):
+        self.sizes, self.programs = [], set()
+
+    def empty(self, shape, dtype):
+        self.sizes.append(math.prod(shape) * dtype.itemsize)
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    def launch(self, program, *args):
+        self.programs.add(program)
+        assert all(arg.is_contiguous() for arg in args if isinstance(arg, torch.Tensor))
+
+    def run(self, rows, keys, settings):
+        """Meta tensors have no values, so a launcher that read one would raise."""
+        with torch.device("meta"):
+            q, k = torch.empty(rows, 64, 128, dtype=FP8), torch.empty(keys, 128, dtype=FP8)
+            windows = torch.empty(2, rows, dtype=torch.int32)
+            launcher.hisa_indexer(
+                q, k, torch.empty(keys), torch.empty(rows, 64), *windows, settings
+            )
+
+
+@pytest.fixture
+def paper_chip(monkeypatch):
+    chip = PaperChip()
+    monkeypatch.setattr(launcher, "chip_of", lambda device: chip)
+    return chip
+
+
+@pytest.mark.parametrize("settings", [Settings(), Settings(32, 1024, 8192), Settings(32, 2, 1)])
+@pytest.mark.parametrize(("rows", "keys"), [(4096, 200_000), (300_000, 2**21), (300_000, 200)])
+def test_workspace_is_bounded(paper_chip, settings, rows, keys):
+    paper_chip.run(rows, keys, settings)
+    output, *workspace = paper_chip.sizes
+    assert output == 4 * rows * settings.topk_tokens
+    assert sum(workspace) < 256 << 20
+
+
+def test_lengths_compile_nothing_new(paper_chip):
+    for step in range(20):
+        paper_chip.run(1 + 997 * step, 1 + 7919 * step**2, Settings())
+    assert len(paper_chip.programs) == 6
+    assert paper_chip.programs <= set(launcher.programs(64, 128, 128, 32).values())
+
+
+def mutexes(first, stages):
+    """The locks and unlocks of `first + stage`, as the scorer's source spells them."""
+    stage = rf"\(\w+ & {stages - 1}\)"
+    return rf"lock\(\w+, \({stage} \+ {first}\), "
+
+
+# Each is an edit of one kernel, and the report that it earns. None means a wrong answer.
+FAULTS = dict(
+    up_to_level(
+        {
+            "removed flag: keys in L1": (without(mutexes(12, 4), "score_tokens"), "race"),
+            "shifted address: scores": (
+                replacing(r"&\(scores\[", "&(scores[32 + ", "score_tokens"),
+                "out of bounds|race",
+            ),
+            "wrong mask: half the lanes of the head sum": (
+                replacing("b32\\(PAT_ALL", "b32(PAT_VL32", "score_tokens"),
+                None,
+            ),
+        }.items(),
+        {
+            "removed flag: keys in L0B": (without(mutexes(8, 2), "score_tokens"), "race: .* L0B"),
+            "removed flag: L0C": (without(mutexes(16, 4), "score_tokens"), "race: .* L0C"),
+            "removed flag: dot products ready": (
+                without(r"(intra_wait\(PIPE_V|intra_arrive\(PIPE_FIX)", "score_tokens"),
+                "race: .* UB",
+            ),
+            "removed flag: one side of a semaphore": (
+                without(r"intra_arrive\(PIPE_FIX, 16", "score_tokens"),
+                "deadlock",
+            ),
+            "removed flag: a barrier": (
+                without(r"mem_bar\(VST_VLD", "select_tokens"),
+                "race: no asc_mem_bar",
+            ),
+            "shifted address: keys": (
+                replacing(r"&\(k\[", "&(k[64 + ", "pool_keys"),
+                "out of bounds",
+            ),
+            "shifted address: one element of UB": (
+                replacing(r"(vsts_norm.*?buf_dyn_shmem\)\[)", r"\g<1>1 + ", "plan_rows"),
+                "misaligned",
+            ),
+            "shifted address: a fractal of the queries": (
+                replacing(r"(l12l0a.*), 0, 1, 2, 4, 1\)", r"\1, 1, 1, 2, 4, 1)", "score_blocks"),
+                None,
+            ),
+            "wrong mask: words for bytes": (
+                replacing("mask_b8", "mask_b32", "select_tokens"),
+                None,
+            ),
+            "wrong mask: every lane is scattered": (
+                replacing(r"(vscatter.*), is_taken", r"\1, words", "choose_blocks"),
+                "race: no asc_mem_bar",
+            ),
+        }.items(),
+    )
+)
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_the_model_catches_a_fault_in_the_generated_source(name):
+    edit, report = FAULTS[name]
+    inputs = small_inputs([(0, 2048), (5, 1500), *causal(6, 384)], 2048)
+    expected, _ = on_the_model(inputs, **SMALL)
+    Oracle(inputs, **SMALL).assert_equal(expected)
+    for seed in range(3):
+        if report is None:
+            assert not torch.equal(on_the_model(inputs, seed, edit=edit, **SMALL)[0], expected)
+        else:
+            with pytest.raises(AscendModelError, match=report):
+                on_the_model(inputs, seed, edit=edit, **SMALL)
+
+
+@pytest.mark.benchmark
+@pytest.mark.parametrize("keys", [8192, 131_072])
+def test_the_fine_scorer_is_estimated_within_one_and_a_half_times_its_cube(keys):
+    inputs = normal([(0, keys - row) for row in range(32)], keys)
+    scorer = on_the_model(inputs)[1][-2]
+    assert scorer.kernel == "hisa_score_tokens"
+    assert scorer.cycles < 1.5 * scorer.busy["cube M"]
+
+
+PATHS = {
+    "all fit": (1500, {}),
+    "radix-4": (8192, {}),
+    "radix-4 after dropping blocks": (20_000, {}),
+    "general": (2000, {"block_topk": 5, "topk_tokens": 333}),
+}
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize(
+    ("device", "compiler"),
+    # The second keeps this test working where there is no NPU. It captures no graph of launches.
+    [pytest.param("npu", "npugraph_ex", marks=needs_npu), ("cpu", "aot_eager")],
+    ids=["npu", "ascend-model"],
+)
+def test_hisa_compile_captures_and_replays(device, compiler, path):
+    keys, kwargs = PATHS[path]
+
+    def draw(seed):
+        return integers(scattered(8, keys, seed), keys, seed=seed)
+
+    def indexer(*tensors):
+        return hisa_indexer(*tensors, **kwargs)
+
+    def check(tensors, seed):
+        Oracle(draw(seed), **kwargs).assert_equal(compiled(*tensors).cpu())
+
+    torch.compiler.reset()
+    compiled = torch.compile(indexer, backend=compiler, fullgraph=True, dynamic=False)
+    with ascend_model(cores=MODEL_CORES) if device == "cpu" else contextlib.nullcontext():
+        tensors = draw(0).to(device)
+        indexer(*tensors)  # kernels compile and load here: capture does no warm-up
+        check(tensors, 0)
+
+        for seed in (1, 2):  # changed values at the same addresses
+            for tensor, fresh in zip(tensors, draw(seed).to(device), strict=True):
+                tensor.copy_(fresh)
+            check(tensors, seed)
+
+        check(draw(3).to(device), 3)  # new addresses, as `tensors` is still alive
+        assert device == "npu" or len(MODEL.get().estimates) >= 5 * 2
