@@ -70,14 +70,18 @@ def main() -> None:
     parser.add_argument("output", type=Path)
     parser.add_argument("--text", type=Path, help="a UTF-8 file; default: Python's own reference")
     parser.add_argument("--tokens", type=int, default=8192, help="default: %(default)s")
-    parser.add_argument("--layer", type=int, choices=range(30), default=15, metavar="0..29")
+    parser.add_argument(
+        "--layer", type=int, choices=range(30), default=15, metavar="0..29", help="default: 15"
+    )
     options = parser.parse_args()
 
     if options.text:
         text = options.text.read_text(encoding="utf-8-sig")
     else:
         text = "\n".join(pydoc_data.topics.topics.values())
-    inputs = indexer_inputs(*queries_and_keys(text, options.tokens, options.layer))
+    q, k = queries_and_keys(text, options.tokens, options.layer)
+    # Softmax ignores what all keys have in common, but ReLU would turn most scores into zero.
+    inputs = indexer_inputs(q, k - k.mean(0))
     torch.save(inputs, options.output)
     print(f"Wrote {len(inputs['k']):,} tokens of layer {options.layer} to {options.output}")
 
