@@ -22,6 +22,9 @@ _PASSES = {
     PassConfigKey.TL_DISABLE_LOOP_UNSWITCHING: True,
 }
 
+# Different settings share most kernels, and TileLang warns when it is asked for one twice.
+_KERNELS: dict[tuple[str, str], Kernel] = {}
+
 
 def fp8_architecture(device: torch.device) -> str:
     """The nvcc architecture of a GPU, which must have FP8 tensor cores."""
@@ -43,18 +46,22 @@ def source(program: Program, arch: str) -> str:
 
 def build(programs: Mapping[str, Program], arch: str) -> dict[str, Kernel]:
     """Compile the programs side by side, or load them from TileLang's disk cache."""
+    with ThreadPoolExecutor(len(programs)) as threads:
+        kernels = threads.map(lambda program: _kernel(program, _target(arch)), programs.values())
+        return dict(zip(programs, kernels, strict=True))
 
-    def build_one(program: Program) -> Kernel:
-        kernel = tilelang.compile(
-            program, target=_target(arch), execution_backend="tvm_ffi", pass_configs=_PASSES
+
+def _kernel(program: Program, target: Mapping[str, str]) -> Kernel:
+    key = program.script(show_meta=True), str(target)
+    if key not in _KERNELS:
+        compiled = tilelang.compile(
+            program, target=target, execution_backend="tvm_ffi", pass_configs=_PASSES
         )
         # The bare entry point, without several microseconds of Python around each launch. It
         # takes torch's current stream, and expects the tensors' device to be current.
-        executable = kernel.adapter.get_exportable_executable()
-        return executable[program.attrs["global_symbol"]]
-
-    with ThreadPoolExecutor(len(programs)) as threads:
-        return dict(zip(programs, threads.map(build_one, programs.values()), strict=True))
+        executable = compiled.adapter.get_exportable_executable()
+        _KERNELS[key] = executable[program.attrs["global_symbol"]]
+    return _KERNELS[key]
 
 
 def _target(arch: str) -> dict[str, str]:
