@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 Program = Any  # a TileLang PrimFunc
+Kernel = Callable[..., None]
 
 _TARGETS = {"auto": "ascend", "ascend": "ascend", "asc": "ascend", "pto": "pto"}
 
@@ -20,8 +21,8 @@ class Chip(Protocol):
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor: ...
 
-    def launch(self, program: Program, *args: Tensor | int) -> None:
-        """Queue `program`, compiled on its first launch, with its parameters in order."""
+    def build(self, program: Program) -> Kernel:
+        """A function that queues `program`, given its parameters in order. It compiles once."""
 
 
 # Set inside `testing.ascend_model`, where it stands in for the CPU.
@@ -63,17 +64,20 @@ class _Npu:
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self._device)
 
-    def launch(self, program: Program, *args: Tensor | int) -> None:
+    def build(self, program: Program) -> Kernel:
+        return functools.partial(self._launch, _compiled(program, target()))
+
+    def _launch(self, kernel: Kernel, *args: Tensor | int) -> None:
         # TileLang launches on the current device, wherever the tensors are.
         with self._make_current(self._device):
-            _compiled(program, target())(*args)
+            kernel(*args)
 
 
 _npu = functools.cache(_Npu)
 
 
 @functools.cache
-def _compiled(program: Program, target: str) -> Callable[..., None]:
+def _compiled(program: Program, target: str) -> Kernel:
     import tilelang
     from tilelang.contrib.bisheng import find_bisheng_path
 

@@ -64,6 +64,11 @@ def as_type(vector: Vector, dtype: str) -> Vector:
     return T.reinterpret(vector, f"{dtype}x{8 * BYTE_LANES // T.dtype(dtype).bits}")
 
 
+def below(first: Scalar, limit: Scalar) -> Vector:
+    """The mask of the 32-bit lanes for which `first + lane < limit`."""
+    return S.vcmps(S.vci(first, "int32"), limit, op="lt")
+
+
 def lane_sum(vector: Vector, mask: Vector = None) -> Vector:
     """The sum of the lanes in `mask`, in every lane."""
     return S.vdupv(S.vcadd(vector, mask))

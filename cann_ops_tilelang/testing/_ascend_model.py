@@ -1,5 +1,6 @@
 """The model as a chip that launchers can use."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from cann_ops_tilelang._arguments import require_integers, require_range
-from cann_ops_tilelang._ascend.chip import MODEL, Program
+from cann_ops_tilelang._ascend.chip import MODEL, Kernel, Program
 from cann_ops_tilelang.testing._model.results import Estimate
 
 # Seeds alternate between them. As floats, 0x7F bytes are huge and 0xFF bytes are NaN. Either alone
@@ -26,6 +27,10 @@ class Model:
         tensor = torch.empty(shape, dtype=dtype, device="cpu")
         tensor.view(-1).view(torch.uint8).fill_(self._poison)
         return tensor
+
+    def build(self, program: Program) -> Kernel:
+        """Unlike an NPU, the model compiles a kernel only if it is launched."""
+        return functools.partial(self.launch, program)
 
     def launch(self, program: Program, *args: Tensor | int | float) -> None:
         """Lower a TileLang program to AscendC and run that, with its parameters in order."""

@@ -47,11 +47,12 @@ def npu(monkeypatch, tmp_path):
 def test_a_kernel_compiles_once_and_launches_on_its_own_device(npu):
     device, program = chip._Npu(DEVICE), object()
     assert (device.cube_cores, device.vector_cores) == (28, 56)
-    device.launch(program, 1)
-    device.launch(program, 2)
+    device.build(program)(1)
+    device.build(program)(2)
     enter, leave = ("enter", DEVICE), ("leave", DEVICE)
     assert npu.log == [
-        *(enter, ("compile", "ascend"), ("launch", (1,)), leave),
+        ("compile", "ascend"),
+        *(enter, ("launch", (1,)), leave),
         *(enter, ("launch", (2,)), leave),
     ]
 
@@ -59,14 +60,14 @@ def test_a_kernel_compiles_once_and_launches_on_its_own_device(npu):
 @pytest.mark.parametrize(("name", "target"), [("auto", "ascend"), ("pto", "pto")])
 def test_the_environment_chooses_the_target(npu, monkeypatch, name, target):
     monkeypatch.setenv("TILELANG_DEFAULT_TARGET", name)
-    chip._Npu(DEVICE).launch(object())
+    chip._Npu(DEVICE).build(object())
     assert ("compile", target) in npu.log
 
 
 def test_another_target_is_refused(npu, monkeypatch):
     monkeypatch.setenv("TILELANG_DEFAULT_TARGET", "cuda")
     with pytest.raises(ValueError, match="must be auto, ascend or pto on an NPU, got 'cuda'"):
-        chip._Npu(DEVICE).launch(object())
+        chip._Npu(DEVICE).build(object())
 
 
 def test_another_chip_is_refused(npu):
@@ -79,7 +80,7 @@ def test_a_missing_cann_is_named(npu, monkeypatch):
     monkeypatch.delenv("BISHENG_HOME")
     monkeypatch.setenv("PATH", "")
     with pytest.raises(RuntimeError, match=r"need CANN's compiler, bisheng.*set_env\.sh"):
-        chip._Npu(DEVICE).launch(object())
+        chip._Npu(DEVICE).build(object())
 
 
 def test_cpu_tensors_need_the_model():

@@ -130,6 +130,22 @@ def test_a_missing_semaphore_between_cores_is_a_race():
         gemm_is_right(edit=without("asc_sync_intra"))
 
 
+def test_small_products_into_one_sum_need_a_barrier():
+    def twice(rows, between=""):
+        product = f"asc_mmad((float*)0, (half*)0, (half*)0, {rows}, 16, 16, 0, true, false, false);"
+        loads = "".join(f"asc_copy_l12l0{side}(0, 0, 0, 0, 10, 1, 10, 10);" for side in "ab")
+        return replacing(
+            r"if ASC_IS_AIC \{",
+            rf"\g<0> asc_fill_l1((uint16_t*)0, 0, {{1, 160, 0}}); asc_sync(); {loads} asc_sync();"
+            f"{product} {between} {product} asc_sync();",
+        )
+
+    with pytest.raises(AscendModelError, match=r"race: .* L0C"):
+        gemm_is_right(edit=twice(144))
+    assert gemm_is_right(edit=twice(144, "asc_sync_pipe(PIPE_M);"))
+    assert gemm_is_right(edit=twice(160))
+
+
 def test_scalar_accesses_are_checked():
     with pytest.raises(AscendModelError, match=r"out of bounds: 4 bytes at 32 of UB"):
         look_up([0, 8])

@@ -155,8 +155,11 @@ class PaperChip:
         self.sizes.append(math.prod(shape) * dtype.itemsize)
         return torch.empty(shape, dtype=dtype, device="meta")
 
-    def launch(self, program, *args):
+    def build(self, program):
         self.programs.add(program)
+        return self.launch
+
+    def launch(self, *args):
         assert all(arg.is_contiguous() for arg in args if isinstance(arg, torch.Tensor))
 
     def run(self, rows, keys, settings):
@@ -188,7 +191,7 @@ def test_workspace_is_bounded(paper_chip, settings, rows, keys):
 def test_lengths_compile_nothing_new(paper_chip):
     for step in range(20):
         paper_chip.run(1 + 997 * step, 1 + 7919 * step**2, Settings())
-    assert len(paper_chip.programs) == 6
+        assert len(paper_chip.programs) == 6
     assert paper_chip.programs <= set(launcher.programs(64, 128, 128, 32).values())
 
 
@@ -213,7 +216,11 @@ FAULTS = dict(
             ),
         }.items(),
         {
-            "removed flag: keys in L0B": (without(mutexes(8, 2), "score_tokens"), "race: .* L0B"),
+            "removed flag: keys in L0B": (
+                without(mutexes(8, 2), "score_tokens"),
+                "race: .* L0B|uninitialised",
+            ),
+            "removed fill": (without("asc_fill_l1", "score_blocks"), "uninitialised"),
             "removed flag: L0C": (without(mutexes(16, 4), "score_tokens"), "race: .* L0C"),
             "removed flag: dot products ready": (
                 without(r"(intra_wait\(PIPE_V|intra_arrive\(PIPE_FIX)", "score_tokens"),
@@ -235,8 +242,8 @@ FAULTS = dict(
                 replacing(r"(vsts_norm.*?buf_dyn_shmem\)\[)", r"\g<1>1 + ", "plan_rows"),
                 "misaligned",
             ),
-            "shifted address: a fractal of the queries": (
-                replacing(r"(l12l0a.*), 0, 1, 2, 4, 1\)", r"\1, 1, 1, 2, 4, 1)", "score_blocks"),
+            "shifted address: scores, by a block of UB": (
+                replacing(r"(vscatter.*?buf_dyn_shmem\)\[)", r"\g<1>8 + ", "score_tokens"),
                 None,
             ),
             "wrong mask: words for bytes": (

@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang._ascend.chip import Chip, Program, chip_of
+from cann_ops_tilelang._ascend.chip import Program, chip_of
 from cann_ops_tilelang._ascend.dialect import LANES
 from cann_ops_tilelang.attention.hisa.contract import Settings
 
@@ -36,6 +36,15 @@ def hisa_indexer(
     (total_rows, heads, dim), keys = q.shape, k.shape[0]
     block_size, block_topk = settings.block_size, settings.block_topk
     topk_tokens = settings.topk_tokens
+    window_words = window_start.itemsize // 4, window_end.itemsize // 4
+
+    # Even those that these lengths don't need, so that no later length waits for the compiler.
+    pool = chip.build(pool_keys(dim, block_size, vector_cores))
+    make_plan = chip.build(plan_rows(*window_words, block_size, vector_cores))
+    score_coarse = chip.build(score_blocks(heads, dim, cube_cores))
+    choose = chip.build(choose_blocks(vector_cores))
+    score_fine = chip.build(score_tokens(heads, dim, block_size, cube_cores))
+    select = chip.build(select_tokens(block_size, variant_for(settings), vector_cores))
 
     blocks, slots = math.ceil(keys / block_size), min(keys, settings.candidates)
     may_drop_blocks, may_drop_keys = blocks > block_topk, slots > topk_tokens
@@ -45,30 +54,28 @@ def hisa_indexer(
     positions = chip.empty((total_rows, topk_tokens), torch.int32)
     all_scores = chip.empty((chunk, width), torch.float32)
     all_kept_blocks = chip.empty((chunk, block_topk), torch.int32)
+    all_plan = chip.empty((FIELDS * chunk,), torch.int32)
 
     if may_drop_blocks:
         pooled = chip.empty((blocks, dim), k.dtype), chip.empty((blocks,), torch.float32)
-        chip.launch(pool_keys(dim, block_size, vector_cores), *pooled, k, k_scale)
+        pool(*pooled, k, k_scale)
 
     for first_row in range(0, total_rows, chunk):
         part, rows = slice(first_row, first_row + chunk), min(chunk, total_rows - first_row)
         scores, kept_blocks = all_scores[:rows], all_kept_blocks[:rows]
-        plan = _plan(chip, window_start[part], window_end[part], keys, settings)
-        scorer_args = (
-            scores.view(rows, -1, LANES),
-            weights[part],
-            q[part].view(-1, dim),
-            plan,
-            kept_blocks,
-            cores_per_group(rows, cube_cores),
-        )
+        plan = all_plan[: FIELDS * rows].view(FIELDS, rows)
+        windows = window_start[part].view(torch.int32), window_end[part].view(torch.int32)
+        queries = weights[part], q[part].view(-1, dim)
+        splits = cores_per_group(rows, cube_cores)
+        scoring = scores.view(rows, -1, LANES), *queries, plan, kept_blocks, splits
+
+        make_plan(plan, *windows, keys, block_topk, topk_tokens)
         if may_drop_blocks:
-            chip.launch(score_blocks(heads, dim, cube_cores), *scorer_args, *pooled)
-            chip.launch(choose_blocks(vector_cores), kept_blocks, scores, plan)
+            score_coarse(*scoring, *pooled)
+            choose(kept_blocks, scores, plan)
         if may_drop_keys:
-            chip.launch(score_tokens(heads, dim, block_size, cube_cores), *scorer_args, k, k_scale)
-        selector = select_tokens(block_size, variant_for(settings), vector_cores)
-        chip.launch(selector, positions[part], scores, plan, kept_blocks)
+            score_fine(*scoring, k, k_scale)
+        select(positions[part], scores, plan, kept_blocks)
     return positions
 
 
@@ -96,17 +103,3 @@ def programs(heads: int, dim: int, block_size: int, cube_cores: int) -> dict[str
 def _chunk_rows(width: int) -> int:
     # A power of two: chunks then start on aligned addresses and divide evenly among the cores.
     return min(1 << (_SCORE_BYTES // (4 * width)).bit_length() - 1, _MAX_CHUNK)
-
-
-def _plan(chip: Chip, start: Tensor, end: Tensor, keys: int, settings: Settings) -> Tensor:
-    plan = chip.empty((FIELDS, len(start)), torch.int32)
-    chip.launch(
-        plan_rows(start.itemsize // 4, end.itemsize // 4, settings.block_size, chip.vector_cores),
-        plan,
-        start.view(torch.int32),
-        end.view(torch.int32),
-        keys,
-        settings.block_topk,
-        settings.topk_tokens,
-    )
-    return plan

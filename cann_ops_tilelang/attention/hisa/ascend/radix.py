@@ -22,7 +22,7 @@ from cann_ops_tilelang._ascend.dialect import (
 )
 
 GROUP = BYTE_LANES
-_REGISTERS = GROUP // LANES
+REGISTERS = GROUP // LANES  # of ranks, in a group
 
 _MAGNITUDE = 0x7FFFFFFF
 _INFINITY = 0x7F800000
@@ -117,7 +117,7 @@ def digit_by_histogram(digits: Buffer, groups: Scalar, wanted: Vector) -> tuple[
             is_enough = S.vcmp(count, wanted, op="ge")
             bins_below = S.vsel(S.vadds(bins_below, T.uint32(1)), bins_below, is_enough)
             above = S.vsel(above, S.vmax(above, count), is_enough)
-    return lane_sum(bins_below), S.vdupv(S.vcmax(above), pos="POS_LOWEST")
+    return lane_sum(bins_below), S.vdupv(S.vcmax(above))
 
 
 @T.macro
@@ -145,7 +145,7 @@ def best_slots(
     for byte in hardware_loop(rank_bytes):
         shift = T.cast(24 - 8 * byte, "int16")
         S.mem_bar("VV_ALL")
-        for i in hardware_loop(groups * _REGISTERS):
+        for i in hardware_loop(groups * REGISTERS):
             # A rank that has parted from the cut gets the digit 0, which no search counts.
             rank = S.vld(ranks[stage, i * LANES])
             is_tied = S.vcmp(S.vand(rank, known), cut, op="eq")
@@ -163,7 +163,7 @@ def best_slots(
     ties = S.vdup(0, "int32")
     taken = S.vdup(0, "int32")
     ones = S.vdup(1, "int32")
-    for i in hardware_loop(groups * _REGISTERS):
+    for i in hardware_loop(groups * REGISTERS):
         rank = S.vld(ranks[stage, i * LANES])
         is_tied = S.vcmp(rank, cut, op="eq")
         is_early = S.vcmp(S.vadd(ties, S.vusqz(is_tied)), as_type(wanted, "int32"), is_tied, "lt")

@@ -68,6 +68,13 @@ class _CubeCore:
         T.annotate_layout({self.folded_l0: make_ascend_l0c_layout(self.folded_l0)})
 
     @inline
+    def clear_tiles(self) -> None:
+        """A short tile is multiplied whole, and a NaN left by another kernel can fault the cube."""
+        for stage in T.serial(_L1_STAGES):
+            T.clear(self.k_l1[stage, :, :])
+        T.ascend_pipe_barrier("PIPE_ALL")  # TileLang and the manual differ on the pipe of a fill
+
+    @inline
     def load_group(self, turn: Scalar, first_row: Scalar) -> None:
         stage, heads = turn % _L0_STAGES, self.heads
         members = T.min(GROUP, self.q.shape[0] // heads - first_row)
@@ -230,6 +237,7 @@ def _scorer(heads: int, dim: int, block_size: int | None, cores: int) -> Program
             tiles = Tiles(plan, kept_blocks, keys, block_size)
 
             with T.Cube():
+                cube.clear_tiles()
                 tiles.walk(core, cores, splits, cube)
                 for _ in T.serial(_UB_STAGES):  # leave the semaphores at zero for the next kernel
                     cube.await_free_stage()

@@ -9,6 +9,7 @@ from cann_ops_tilelang._ascend.chip import Program
 from cann_ops_tilelang._ascend.dialect import (
     LANES,
     as_type,
+    below,
     hardware_loop,
     on_pipe,
     schedule_by_hand,
@@ -75,7 +76,7 @@ def select_tokens(block_size: int, variant: str, cores: int) -> Program:
                         T.copy(score_bits[row, :slots], ranks[stage, :slots])
                     with on_pipe("V", _RANKS + stage, _POSITIONS + stage), T.SimdVF():
                         zero = S.vdup(T.uint32(0), "uint32")
-                        for i in hardware_loop(groups * (radix.GROUP // LANES)):
+                        for i in hardware_loop(groups * radix.REGISTERS):
                             # Unsigned, a slot before the first is also past the last.
                             place = as_type(S.vci(i * LANES - first_slot, "int32"), "uint32")
                             is_candidate = S.vcmps(place, T.cast(candidates, "uint32"), op="lt")
@@ -93,9 +94,9 @@ def select_tokens(block_size: int, variant: str, cores: int) -> Program:
                         T.copy(kept_blocks[row, :], kept[stage, :block_topk])
                     with on_pipe("V", _KEPT + stage, _POSITIONS + stage), T.SimdVF():
                         for i in hardware_loop(T.ceildiv(count, LANES)):
-                            is_chosen = S.vcmps(S.vci(i * LANES, "int32"), count, op="lt")
+                            is_chosen = below(i * LANES, count)
                             slot = S.vld(chosen[stage, i * LANES])
-                            nth = S.vshrs(slot, block_bits)
+                            nth = S.vshrs(slot, block_bits, is_chosen)
                             block = S.vgather2(kept[stage, 0], as_type(nth, "uint32"), is_chosen)
                             dropped = S.vsub(S.vadds(block, -first_block), nth)
                             moved = S.vadd(slot, S.vshls(dropped, block_bits))
@@ -105,7 +106,7 @@ def select_tokens(block_size: int, variant: str, cores: int) -> Program:
                 with on_pipe("V", _POSITIONS + stage), T.SimdVF():
                     padding = S.vdup(-1, "int32")
                     for i in hardware_loop(T.ceildiv(topk_tokens, LANES)):
-                        is_chosen = S.vcmps(S.vci(i * LANES, "int32"), count, op="lt")
+                        is_chosen = below(i * LANES, count)
                         position = S.vadds(S.vld(chosen[stage, i * LANES]), -first_slot)
                         S.vsts(chosen[stage, i * LANES], S.vsel(position, padding, is_chosen))
                 with on_pipe("MTE3", _POSITIONS + stage):

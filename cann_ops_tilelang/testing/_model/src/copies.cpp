@@ -33,7 +33,7 @@ void fill(uint8_t* bytes, int64_t size, uint32_t word) {
 }  // namespace
 
 // Each burst is padded to whole blocks, or only the last if they lie end to end in UB. Padding that
-// wasn't asked for holds no defined value, and is poisoned here.
+// wasn't asked for is a dummy value on the chip, and poison here.
 void copy_gm2ub(void* dst, const void* src, int64_t element_bytes, int64_t bursts,
                 int64_t burst_bytes, int64_t left_padding, int64_t right_padding,
                 bool constant_padding, int64_t src_stride, int64_t dst_stride) {
@@ -42,12 +42,9 @@ void copy_gm2ub(void* dst, const void* src, int64_t element_bytes, int64_t burst
   require_aligned(src, element_bytes);
   require_range("the bytes of left padding", left_padding * element_bytes, 0, kBlock);
   require_range("the bytes of right padding", right_padding * element_bytes, 0, kBlock);
-  if (!constant_padding && left_padding + right_padding > 0) {
-    fault("unknown intrinsic: the model has no padding with a burst's first element");
-  }
   const int64_t left = left_padding * element_bytes, right = right_padding * element_bytes;
-  const uint32_t pad =
-      constant_padding ? this_core().pad_word : machine->launch->poison * 0x01010101u;
+  const bool is_asked_for = constant_padding || left + right > 0;
+  const uint32_t pad = is_asked_for ? this_core().pad_word : machine->launch->poison * 0x01010101u;
   issue(PIPE_MTE2, [=] {
     for (int64_t i = 0; i < bursts; ++i) {
       const int64_t offset = i * dst_stride, end = offset + left + burst_bytes + right;
@@ -69,7 +66,7 @@ void copy_gm2l1(void* dst, const void* src, int64_t src_stride, int64_t rows, in
   decode("asc_copy_gm2l1_nd2nz", kCubeCore);
   if (small_c0) fault("unknown intrinsic: the model has no small C0 mode");
   if (!this_core().nz_parameters) fault("bad operand: asc_set_gm2l1_nz_para was never called");
-  require_range("the number of rows", rows, 0, UINT16_MAX);
+  require_range("the number of rows", rows, 1, UINT16_MAX);
   require_aligned(dst, kBlock);
   issue(PIPE_MTE2, [=, parameters = *this_core().nz_parameters] {
     const auto [matrices, row_stride, strip_stride, matrix_stride] = parameters;

@@ -17,6 +17,10 @@ constexpr int64_t kMaxSide = 4095;
 
 int64_t round_up(int64_t value, int64_t unit) { return (value + unit - 1) / unit * unit; }
 
+Memory::Block& block_at(Space space, const void* address) {
+  return this_core().memory[space].blocks[reinterpret_cast<uintptr_t>(address) / 32];
+}
+
 void load_l0(const char* name, Space space, void* dst, const void* src, int64_t m_start,
              int64_t k_start, int64_t m_step, int64_t k_step, int64_t src_stride,
              int64_t dst_stride) {
@@ -28,10 +32,13 @@ void load_l0(const char* name, Space space, void* dst, const void* src, int64_t 
   issue(PIPE_MTE1, [=] {
     const int64_t size = m_step * kFractalBytes;
     for (int64_t k = 0; k < k_step; ++k) {
-      const int64_t from = ((k_start + k) * src_stride + m_start) * kFractalBytes;
-      memcpy(
-          on_chip(0, space, static_cast<char*>(dst) + k * dst_stride * kFractalBytes, size, true),
-          on_chip(0, L1, static_cast<const char*>(src) + from, size, false), size);
+      auto* from =
+          static_cast<const char*>(src) + ((k_start + k) * src_stride + m_start) * kFractalBytes;
+      auto* to = static_cast<char*>(dst) + k * dst_stride * kFractalBytes;
+      memcpy(on_chip(0, space, to, size, true), on_chip(0, L1, from, size, false), size);
+      for (int64_t byte = 0; byte < size; byte += 32) {
+        block_at(space, to + byte).is_stale = !block_at(L1, from + byte).write.instruction;
+      }
     }
     occupy(3 + k_step * size / 256.0, 5);
   });
@@ -39,7 +46,7 @@ void load_l0(const char* name, Space space, void* dst, const void* src, int64_t 
 
 // An operand in FP32, as [rows / 16][k][16].
 template <class T>
-const float* widen(Space space, const T* address, int64_t rows, int64_t k) {
+const float* widen(Space space, const T* address, int64_t used_rows, int64_t k) {
   static const std::vector<float> values = [] {
     std::vector<float> table;
     if constexpr (sizeof(T) < 4) {
@@ -52,9 +59,19 @@ const float* widen(Space space, const T* address, int64_t rows, int64_t k) {
   static std::vector<float> operands[kSpaces];
 
   constexpr int64_t kStrip = 32 / sizeof(T);
+  const int64_t rows = round_up(used_rows, kFractalRows);
   require_aligned(address, kFractalBytes);
   auto* stored = reinterpret_cast<const T*>(
       on_chip(0, space, address, rows * round_up(k, kStrip) * sizeof(T), false));
+  // What another kernel left may be NaN, and the manual warns that NaN can fault the cube.
+  for (int64_t i = 0; i < k; i += kStrip) {
+    for (int64_t row = 0; row < used_rows; ++row) {
+      const Memory::Block& block = block_at(space, address + i * rows + row * kStrip);
+      if (block.is_stale || !block.write.instruction) {
+        fault("uninitialised: row %ld of an operand was never written", row);
+      }
+    }
+  }
   operands[space].resize(rows * k);
   float* wide = operands[space].data();
   for (int64_t first = 0; first < rows; first += kFractalRows) {
@@ -119,7 +136,10 @@ void mmad(float* c, const T* a, const T* b, int64_t m, int64_t k, int64_t n, int
   if (m == 0 || k == 0 || n == 0) return;
   issue(PIPE_M, [=] {
     const int64_t rows = round_up(m, kFractalRows), columns = round_up(n, kStripFloats);
-    const float *left = widen(L0A, a, rows, k), *right = widen(L0B, b, columns, k);
+    // Products finish in order, except that a small one can overtake the sum that it adds to.
+    if (clear || (m / 16) * (n / 16) >= 10)
+      this_pipe().clock[machine->running] = this_pipe().started - 1;
+    const float *left = widen(L0A, a, m, k), *right = widen(L0B, b, n, k);
     auto* product = reinterpret_cast<float*>(on_chip(0, L0C, c, 4 * rows * columns, true));
     for (int64_t column = 0; column < columns; column += kStripFloats) {
       for (int64_t row = 0; row < rows; row += 4) {

@@ -70,6 +70,7 @@ struct Memory {
   struct Block {
     Access write;
     Access reads[3];  // latest first; no memory has more pipes that read it
+    bool is_stale;    // in L0: a copy of L1 that the kernel never wrote
     // Stores since the last barrier in the running vector function.
     uint32_t store_epoch, stored_bytes;
   };

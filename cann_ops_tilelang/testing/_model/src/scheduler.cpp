@@ -30,8 +30,8 @@ void execute(Instruction& instruction) {
   Pipe& pipe = this_pipe();
   machine->instruction = instruction.name;
   receive(instruction.issue);
-  // The scalar, vector and cube pipes finish in order. The copy pipes need a barrier for that.
-  if (machine->running % kPipesPerCore <= PIPE_M) pipe.clock[machine->running] = pipe.started;
+  // The scalar and vector pipes finish in order. The copy pipes need a barrier for that.
+  if (machine->running % kPipesPerCore <= PIPE_V) pipe.clock[machine->running] = pipe.started;
   ++pipe.started;
   instruction.run();
 }

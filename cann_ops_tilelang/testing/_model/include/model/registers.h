@@ -43,8 +43,8 @@ struct VectorWork {
 };
 extern VectorWork vector_work;
 
-// Adds, compares and logic issue two a cycle, and multiplies one: rates measured on the chip and
-// published with TileLang. No rates are published for the rest, which are guesses.
+// Adds, compares and logic issue two a cycle, and multiplies one: a 950PR's vector core does 211
+// and 106 FP32 elements a nanosecond. The rest are guesses.
 constexpr double kSimple = 0.5;
 constexpr double kMultiply = 1;
 constexpr double kCrossLane = 2;
