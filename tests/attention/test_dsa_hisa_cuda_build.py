@@ -23,7 +23,7 @@ BUILDS = up_to_level(
     [
         (HOPPER, ODD, "score_tokens"),
         (ADA, DEFAULT, "score_tokens"),
-        (ADA, DEFAULT, "pool"),
+        (ADA, DEFAULT, "pool_keys"),
         (BLACKWELL, DEFAULT, "score_tokens"),
     ],
     [(arch, DEFAULT, stage) for arch in (ADA, BLACKWELL, BLACKWELL_RTX) for stage in STAGES]

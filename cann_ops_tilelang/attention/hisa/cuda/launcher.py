@@ -46,7 +46,7 @@ def hisa_indexer(
         if plan.pooled_tiles:
             whole_blocks = keys // settings.block_size
             pooled = k.new_empty(whole_blocks, dim), k_scale.new_empty(whole_blocks)
-            kernels["pool"](k, k_scale, *pooled)
+            kernels["pool_keys"](k, k_scale, *pooled)
 
         for first_row in range(0, all_rows, plan.chunk_rows):
             chunk = *windows, first_row, min(plan.chunk_rows, all_rows - first_row)
@@ -66,7 +66,7 @@ def hisa_indexer(
 def programs(heads: int, dim: int, settings: Settings, arch: str) -> dict[str, _cuda.Program]:
     """Every kernel that a call may launch, whatever its lengths."""
     return {
-        "pool": pool_program(dim, settings.block_size, arch),
+        "pool_keys": pool_program(dim, settings.block_size, arch),
         "route_blocks": route_program(settings, arch, coarse=True),
         "score_blocks": score_program(heads, dim, POOLED_TILE, arch, "hisa_score_blocks"),
         "choose_blocks": choose_program(settings),

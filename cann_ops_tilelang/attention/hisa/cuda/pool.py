@@ -24,7 +24,7 @@ def pool_program(dim: int, block_size: int, arch: str) -> Program:
         pooled: T.Tensor((blocks, dim), T.float8_e4m3fn),
         pooled_scale: T.Tensor((blocks,), T.float32),
     ) -> None:
-        with T.Kernel(blocks, threads=_THREADS, name="hisa_pool") as block:
+        with T.Kernel(blocks, threads=_THREADS, name="hisa_pool_keys") as block:
             follow_previous_kernel(arch)
             packed = T.alloc_local((_VECTOR,), T.float8_e4m3fn)
             values = T.alloc_local((_VECTOR,), T.float32)
