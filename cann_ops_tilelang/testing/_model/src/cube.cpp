@@ -90,11 +90,12 @@ const float* widen(Space space, const T* address, int64_t used_rows, int64_t k) 
 
 // Four rows of one strip of the product, which fit the host's registers.
 void multiply_rows(float* c, const float* a, const float* b, int64_t k, bool clear) {
-  using Eight = float __attribute__((vector_size(32), aligned(4)));
+  using Eight = float __attribute__((vector_size(32)));
   Eight sums[4][2] = {};
   if (!clear) memcpy(sums, c, sizeof sums);
   for (int64_t i = 0; i < k; ++i) {
-    const Eight* columns = reinterpret_cast<const Eight*>(b + i * kStripFloats);
+    Eight columns[2];
+    for (int half : {0, 1}) memcpy(&columns[half], b + i * kStripFloats + 8 * half, sizeof(Eight));
     for (int row = 0; row < 4; ++row) {
       for (int half : {0, 1}) sums[row][half] += a[i * kFractalRows + row] * columns[half];
     }
