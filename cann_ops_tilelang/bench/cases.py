@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,8 @@ TIERS = ("smoke", "production", "stress")
 WORKLOADS: dict[str, Any] = {"hisa_indexer": Hisa}
 
 _FORMAT_VERSION = 1
+# Names are printed, so they may hold no control character, nor half of a surrogate pair.
+_ONE_LINE = re.compile(r"[^\x00-\x1f\x7f-\x9f\ud800-\udfff]+")
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ def load(path: Path = BUILT_IN) -> list[Case]:
 def _case(entry: Any) -> Case:
     _require_fields(entry, "a case", required=("name", "op", "tier", "shape"))
     name = entry["name"]
-    if not (isinstance(name, str) and name and name.isprintable()):
+    if not (isinstance(name, str) and _ONE_LINE.fullmatch(name)):
         raise ValueError(f"name must be one line of text, got {name!r}")
     _require_choice("op", entry["op"], list(WORKLOADS))
     _require_choice("tier", entry["tier"], TIERS)

@@ -104,7 +104,7 @@ def test_an_interrupted_run_keeps_the_finished_cases(bench, monkeypatch, capsys)
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_names_stay_text_in_any_json_encoding(bench, tmp_path, encoding):
-    name = r"größe $\nosuchsymbol$ <b>"
+    name = "größe\N{NO-BREAK SPACE}" + r"$\nosuchsymbol$ <b>"
     code, report = bench([case(name)], "--plot", str(tmp_path / "plot.svg"), encoding=encoding)
     assert (code, report["cases"][0]["name"]) == (0, name)
     assert r"$\nosuchsymbol$ &lt;b&gt;" in (tmp_path / "plot.svg").read_text("utf-8")
@@ -122,6 +122,7 @@ BAD_MANIFESTS = {
     "case 1: a case must be an object": [7],
     "case 1 ('x'): a case lacks the field op": [{"name": "x"}],
     "case 1 (''): name must be one line of text": [case("")],
+    "one line of text, got '\\x1b[31mred'": [case("\x1b[31mred")],
     "case 2 ('tiny'): name is taken": [case(), case()],
     "case 1 ('tiny'): op must be 'hisa_indexer'": [case(op="hisa")],
     "case 1 ('tiny'): tier must be 'smoke' or": [case(tier=["smoke"])],
