@@ -9,7 +9,7 @@ from cann_ops_tilelang import hisa_indexer
 from cann_ops_tilelang.attention.hisa.recall import recall
 from cann_ops_tilelang.cli import main
 from examples.smollm2_inputs import indexer_inputs
-from tests.attention.hisa_inputs import causal, normal, with_scores
+from tests.attention.hisa_inputs import normal, scattered, with_scores
 from tests.attention.hisa_oracle import Oracle
 
 SMALL = ["--k-block-size", "64", "--block-topk", "6", "--topk-tokens", "100"]
@@ -48,7 +48,7 @@ def test_a_file_and_settings_are_used(saved, capsys, device):
 
 
 def test_recall_is_whole_when_no_block_is_dropped():
-    inputs = normal(causal(10, 1000), 1000, 16, 64)
+    inputs = normal(scattered(10, 1000), 1000, 16, 64)
     assert recall(inputs, hisa_indexer(*inputs, topk_tokens=50)) == 1
     assert recall(inputs, hisa_indexer(*inputs)) is None
 

@@ -9,8 +9,8 @@ from cann_ops_tilelang.attention.hisa import reference
 
 SAMPLED_ROWS = 64
 
-# Keys scored at a time, which bounds the FP64 intermediates.
-_STEP = 2**14
+# Scores ranked at a time, and scores computed at a time: each has an FP64 term for every head.
+_RANKED, _COMPUTED = 2**22, 2**16
 
 
 def recall(inputs: Sequence[Tensor], picks: Tensor) -> float | None:
@@ -27,12 +27,14 @@ def recall(inputs: Sequence[Tensor], picks: Tensor) -> float | None:
     sample = torch.linspace(0, len(choosing) - 1, min(SAMPLED_ROWS, len(choosing)))
 
     found = 0
-    for row in choosing[sample.round().long()].tolist():
-        query = q[row : row + 1], weights[row : row + 1]
-        window = slice(int(starts[row]), int(ends[row]))
-        steps = zip(k[window].split(_STEP), k_scale.flatten()[window].split(_STEP), strict=True)
-        scores = torch.cat([reference.score(*query, *keys) for keys in steps], dim=1)
-        positions = torch.arange(scores.shape[1], device=q.device)[None]
-        exact = reference.best(positions, positions >= 0, reference.rank_of(scores), topk)
-        found += int(torch.isin(exact, picks[row]).sum())
+    positions = torch.arange(len(k), device=q.device)
+    for rows in choosing[sample.round().long()].split(max(1, _RANKED // len(k))):
+        queries = q.view(torch.uint8)[rows].view(q.dtype), weights[rows]
+        step = _COMPUTED // len(rows)
+        steps = zip(k.split(step), k_scale.flatten().split(step), strict=True)
+        scores = torch.cat([reference.score(*queries, *keys) for keys in steps], dim=1)
+        start, end = starts[rows, None], ends[rows, None]
+        visible = (start <= positions) & (positions < end)
+        exact = reference.best(positions - start, visible, reference.rank_of(scores), topk)
+        found += sum(int(torch.isin(*pair).sum()) for pair in zip(exact, picks[rows], strict=True))
     return found / (len(sample) * topk)
