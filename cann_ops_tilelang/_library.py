@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ import torch
 from cann_ops_tilelang._ascend.chip import MODEL
 
 _NAMESPACE = "cann_ops_tilelang"
+_AUTOCAST_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 # `Library` rather than `custom_op`: a call costs about a quarter of the host time.
 _LIBRARY = torch.library.Library(_NAMESPACE, "FRAGMENT")
@@ -21,6 +22,7 @@ def define(
     fake: Callable[..., Any],
     run: Callable[..., Any],
     backends: Mapping[str, str],
+    autocast: Collection[int] = (),
 ) -> Callable[..., Any]:
     """Define ``torch.ops.cann_ops_tilelang.<name>`` and return its default overload.
 
@@ -30,6 +32,8 @@ def define(
         run: Called as ``run(backend_function, *args, **kwargs)``. The dispatcher drops keyword
             arguments that equal the schema's default, so it needs the same defaults as ``fake``.
         backends: For each dispatch key, the module to import when that device is first used.
+            Without one for ``PrivateUse1``, the op refuses an NPU's tensors.
+        autocast: The positions of the tensors that `torch.autocast` lowers to its dtype.
     """
     schema = torch.library.infer_schema(fake, mutates_args=(), op_name=name)
     _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
@@ -39,7 +43,49 @@ def define(
         if dispatch_key == "CPU":
             kernel = _or_on_the_model(kernel, run, backends.get("PrivateUse1"), name)
         _LIBRARY.impl(name, kernel, dispatch_key)
-    return getattr(getattr(torch.ops, _NAMESPACE), name).default
+    if "PrivateUse1" not in backends:
+        _LIBRARY.impl(name, functools.partial(_refuse_npu, name), "PrivateUse1")
+    op = getattr(getattr(torch.ops, _NAMESPACE), name).default
+    for device_type in ("cpu", "cuda"):
+        kernel = _autocast_kernel(op, device_type, autocast)
+        _LIBRARY.impl(name, kernel, f"Autocast{device_type.upper()}")
+    return op
+
+
+def define_backward(
+    op: Any, backward: Callable[..., Any], setup_context: Callable[..., None] | None = None
+) -> None:
+    """Give an op its gradient. The arguments are those of `torch.library.register_autograd`."""
+    torch.library.register_autograd(op, backward, setup_context=setup_context, lib=_LIBRARY)
+
+
+def refuse_backward(op: Any) -> None:
+    """Make differentiating an op an error. By itself, PyTorch would only warn."""
+
+    def backward(*_: Any) -> None:
+        raise NotImplementedError(f"{op.name()} is forward only: it has no backward")
+
+    define_backward(op, backward)
+
+
+def _refuse_npu(name: str, *args: Any, **kwargs: Any) -> None:
+    raise NotImplementedError(f"{name} has no Ascend kernels: it runs on NVIDIA GPUs and the CPU")
+
+
+def _autocast_kernel(op: Any, device_type: str, positions: Collection[int]) -> Callable[..., Any]:
+    """Unlike `torch.library.register_autocast`, this follows the dtype that the user chose."""
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        dtype = torch.get_autocast_dtype(device_type)
+        lowered = [
+            arg.to(dtype) if i in positions and arg.dtype in _AUTOCAST_DTYPES else arg
+            for i, arg in enumerate(args)
+        ]
+        # A reference's own matmuls must keep their precision.
+        with torch.autocast(device_type, enabled=False):
+            return op(*lowered, **kwargs)
+
+    return kernel
 
 
 def _kernel(run: Callable[..., Any], module: str, name: str) -> Callable[..., Any]:
@@ -58,7 +104,7 @@ def _or_on_the_model(
         if MODEL.get() is None:
             return cpu_kernel(*args, **kwargs)
         if ascend_module is None:
-            raise NotImplementedError(f"{name} has no Ascend kernels to run on the model")
+            return _refuse_npu(name)
         return run(_backend(ascend_module, name), *args, **kwargs)
 
     return kernel

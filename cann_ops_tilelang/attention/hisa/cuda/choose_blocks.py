@@ -7,17 +7,17 @@ scores that they were made from, and each pass reads them back through L1.
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import Program
-from cann_ops_tilelang.attention.hisa.contract import Settings
-from cann_ops_tilelang.attention.hisa.cuda import radix
-from cann_ops_tilelang.attention.hisa.cuda.geometry import load_window
-from cann_ops_tilelang.attention.hisa.cuda.plan import POOLED_TILE, SCORE_SPAN
-from cann_ops_tilelang.attention.hisa.cuda.primitives import (
+from cann_ops_tilelang._cuda.primitives import (
     Buffer,
     Expr,
     pinned,
     warp_running_sum,
     warp_sum,
 )
+from cann_ops_tilelang.attention.hisa.contract import Settings
+from cann_ops_tilelang.attention.hisa.cuda import radix
+from cann_ops_tilelang.attention.hisa.cuda.geometry import load_window
+from cann_ops_tilelang.attention.hisa.cuda.plan import POOLED_TILE, SCORE_SPAN
 
 _WARPS = 4
 # With 32 warps an SM, a chunk of 4,096 rows is one wave on an H100.

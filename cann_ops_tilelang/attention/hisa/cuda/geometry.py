@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import tilelang.language as T
 
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda.plan import POOLED_TILE
-from cann_ops_tilelang.attention.hisa.cuda.primitives import Buffer, Expr
 
 
 def block_start(block: Expr, block_size: int) -> Expr:

@@ -3,9 +3,9 @@
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import Program
+from cann_ops_tilelang._cuda.primitives import follow_previous_kernel
 from cann_ops_tilelang.attention.hisa.contract import E4M3_MAX, MIN_POOLED_SCALE
 from cann_ops_tilelang.attention.hisa.cuda.geometry import block_start
-from cann_ops_tilelang.attention.hisa.cuda.primitives import follow_previous_kernel
 
 _THREADS = 128
 _VECTOR = 16

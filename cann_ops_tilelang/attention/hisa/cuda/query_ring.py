@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import HOPPER
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, Team
 from cann_ops_tilelang.attention.hisa.cuda.plan import MAX_PIECE_ROWS
-from cann_ops_tilelang.attention.hisa.cuda.primitives import Buffer, Expr, Team
 
 # Heads in one step: one query of 64 heads, or several smaller ones.
 STEP_HEADS = 64

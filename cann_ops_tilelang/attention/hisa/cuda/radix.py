@@ -9,7 +9,7 @@ Two sets are tracked: `above`, already known to beat the cut, and `level`, still
 
 import tilelang.language as T
 
-from cann_ops_tilelang.attention.hisa.cuda.primitives import (
+from cann_ops_tilelang._cuda.primitives import (
     ALL_BITS,
     Buffer,
     Expr,

@@ -3,10 +3,10 @@
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import Program
+from cann_ops_tilelang._cuda.primitives import follow_previous_kernel
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda import work_queue
 from cann_ops_tilelang.attention.hisa.cuda.geometry import load_window
-from cann_ops_tilelang.attention.hisa.cuda.primitives import follow_previous_kernel
 
 _WARPS = 8
 

@@ -14,10 +14,7 @@ import tilelang.language as T
 from tilelang.layout import make_swizzled_layout
 
 from cann_ops_tilelang._cuda import HOPPER, Program
-from cann_ops_tilelang.attention.hisa.cuda import query_ring, work_queue
-from cann_ops_tilelang.attention.hisa.cuda.geometry import block_start
-from cann_ops_tilelang.attention.hisa.cuda.plan import MAX_PIECE_ROWS
-from cann_ops_tilelang.attention.hisa.cuda.primitives import (
+from cann_ops_tilelang._cuda.primitives import (
     Buffer,
     Expr,
     Team,
@@ -25,6 +22,9 @@ from cann_ops_tilelang.attention.hisa.cuda.primitives import (
     join_team,
     pinned,
 )
+from cann_ops_tilelang.attention.hisa.cuda import query_ring, work_queue
+from cann_ops_tilelang.attention.hisa.cuda.geometry import block_start
+from cann_ops_tilelang.attention.hisa.cuda.plan import MAX_PIECE_ROWS
 from cann_ops_tilelang.attention.hisa.cuda.query_ring import STEP_HEADS, Ring
 
 # As many as can have 128 registers each.

@@ -9,11 +9,7 @@ import math
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import Program
-from cann_ops_tilelang.attention.hisa.contract import Settings
-from cann_ops_tilelang.attention.hisa.cuda import radix
-from cann_ops_tilelang.attention.hisa.cuda.geometry import Window, load_window
-from cann_ops_tilelang.attention.hisa.cuda.plan import SCORE_SPAN
-from cann_ops_tilelang.attention.hisa.cuda.primitives import (
+from cann_ops_tilelang._cuda.primitives import (
     Buffer,
     Expr,
     pinned,
@@ -21,6 +17,10 @@ from cann_ops_tilelang.attention.hisa.cuda.primitives import (
     warp_running_sum,
     warp_sum,
 )
+from cann_ops_tilelang.attention.hisa.contract import Settings
+from cann_ops_tilelang.attention.hisa.cuda import radix
+from cann_ops_tilelang.attention.hisa.cuda.geometry import Window, load_window
+from cann_ops_tilelang.attention.hisa.cuda.plan import SCORE_SPAN
 
 # A thread holds runs of 32 scores, and eight threads load a span together.
 _RUNS = tuple(range(SCORE_SPAN // (8 * 32)))

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 
 import tilelang.language as T
 
-from cann_ops_tilelang.attention.hisa.cuda.plan import COUNTER_HEADER, COUNTER_STRIDE
-from cann_ops_tilelang.attention.hisa.cuda.primitives import (
+from cann_ops_tilelang._cuda.primitives import (
     Buffer,
     Expr,
     bits_below,
@@ -18,6 +17,7 @@ from cann_ops_tilelang.attention.hisa.cuda.primitives import (
     pinned,
     popcount,
 )
+from cann_ops_tilelang.attention.hisa.cuda.plan import COUNTER_HEADER, COUNTER_STRIDE
 
 # Long pieces load their keys less often, but would leave SMs idle at the end of a launch. So the
 # last pieces, a few for each team, are handed out in parts.

@@ -11,7 +11,7 @@ from tilelang import PassConfigKey
 Program = Any  # a TileLang PrimFunc
 Kernel = Callable[..., None]
 
-ADA, HOPPER = "sm_89", "sm_90a"
+AMPERE, ADA, HOPPER = "sm_80", "sm_89", "sm_90a"
 
 # The kernels place their own barriers and bounds checks, and manage their own warps.
 _PASSES = {
@@ -28,11 +28,21 @@ _KERNELS: dict[tuple[str, str], Kernel] = {}
 
 def fp8_architecture(device: torch.device) -> str:
     """The nvcc architecture of a GPU, which must have FP8 tensor cores."""
+    return _architecture(device, "FP8", (8, 9), "Ada, Hopper, Blackwell")
+
+
+def bf16_architecture(device: torch.device) -> str:
+    """The nvcc architecture of a GPU, which must have BF16 tensor cores."""
+    return _architecture(device, "BF16", (8, 0), "Ampere, Ada, Hopper, Blackwell")
+
+
+def _architecture(device: torch.device, kind: str, oldest: tuple[int, int], families: str) -> str:
     major, minor = torch.cuda.get_device_capability(device)
-    if torch.version.hip or (major, minor) < (8, 9):
+    if torch.version.hip or (major, minor) < oldest:
         raise RuntimeError(
-            "this op needs an NVIDIA GPU with FP8 tensor cores (compute capability 8.9 or later: "
-            f"Ada, Hopper, Blackwell), got {torch.cuda.get_device_name(device)} ({major}.{minor})"
+            f"this op needs an NVIDIA GPU with {kind} tensor cores (compute capability "
+            f"{oldest[0]}.{oldest[1]} or later: {families}), "
+            f"got {torch.cuda.get_device_name(device)} ({major}.{minor})"
         )
     return f"sm_{major}{minor}{'a' if major >= 9 else ''}"
 

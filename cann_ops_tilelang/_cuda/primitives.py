@@ -5,8 +5,6 @@ from typing import Any
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import ADA
-
 Expr = Any  # a TileLang scalar
 Buffer = Any  # a TileLang tensor, in any memory
 
@@ -19,7 +17,7 @@ def follow_previous_kernel(arch: str) -> None:
 
     The two selection kernels do without: launched this way after the scorer, they measure slower.
     """
-    if arch != ADA:
+    if arch.startswith(("sm_9", "sm_1")):
         T.pdl_sync()
         T.pdl_trigger()
 
