@@ -38,10 +38,15 @@ def has_npu():
 needs_npu = pytest.mark.skipif(not has_npu(), reason="needs an Ascend 950 with CANN and torch_npu")
 
 
-def backends():
+def devices():
     found = [pytest.param(Backend("cpu", max_rows=48, large=False), id="cpu")]
     if torch.cuda.is_available():
         found.append(pytest.param(Backend("cuda", max_rows=2**31, large=True), id="cuda"))
+    return found
+
+
+def backends():
+    found = devices()
     npu = Backend("npu", max_rows=2**31, large=True)
     found.append(pytest.param(npu, id="npu", marks=needs_npu))
     for seed in MODEL_SEEDS:

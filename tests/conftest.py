@@ -1,7 +1,7 @@
 import hypothesis
 import pytest
 
-from tests.backends import backends
+from tests.backends import backends, devices
 from tests.levels import level
 
 hypothesis.settings.register_profile(
@@ -44,6 +44,8 @@ def pytest_report_header():
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         metafunc.parametrize("backend", backends(), indirect=True)
+    elif "device" in metafunc.fixturenames:
+        metafunc.parametrize("device", devices(), indirect=True)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -56,7 +58,8 @@ def pytest_collection_modifyitems(config, items):
 def _applies(item):
     if item.get_closest_marker("benchmark"):
         return item.config.getoption("--run-benchmark")
-    backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    backend = params.get("backend") or params.get("device")
     if backend is None:
         return True
     if item.get_closest_marker("large") and not backend.large:
@@ -68,3 +71,9 @@ def _applies(item):
 def backend(request):
     with request.param.context():
         yield request.param
+
+
+@pytest.fixture
+def device(request):
+    """For the ops that have no Ascend kernels."""
+    return request.param.device
