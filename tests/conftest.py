@@ -1,7 +1,7 @@
 import hypothesis
 import pytest
 
-from tests.backends import backends, devices
+from tests.backends import Backend, backends, devices
 from tests.levels import level
 
 hypothesis.settings.register_profile(
@@ -44,8 +44,6 @@ def pytest_report_header():
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         metafunc.parametrize("backend", backends(), indirect=True)
-    elif "device" in metafunc.fixturenames:
-        metafunc.parametrize("device", devices(), indirect=True)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -60,7 +58,7 @@ def _applies(item):
         return item.config.getoption("--run-benchmark")
     params = item.callspec.params if hasattr(item, "callspec") else {}
     backend = params.get("backend") or params.get("device")
-    if backend is None:
+    if not isinstance(backend, Backend):
         return True
     if item.get_closest_marker("large") and not backend.large:
         return False
@@ -73,7 +71,7 @@ def backend(request):
         yield request.param
 
 
-@pytest.fixture
+@pytest.fixture(params=devices())
 def device(request):
     """For the ops that have no Ascend kernels."""
     return request.param.device
