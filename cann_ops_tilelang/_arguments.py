@@ -1,6 +1,7 @@
 """Argument checks and layout fixes that every op shares."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +20,15 @@ def require_integers(**arguments: object) -> None:
     for name, value in arguments.items():
         if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
             raise TypeError(f"{name} must be an int, got {type(value).__name__}")
+
+
+def require_types(kind: Any, **arguments: object) -> None:
+    """`kind` is a class, or a tuple of them that may include `NoneType`."""
+    for name, value in arguments.items():
+        if isinstance(value, bool) or not isinstance(value, kind):
+            kinds = [each.__name__ for each in (kind if isinstance(kind, tuple) else [kind])]
+            allowed = _either(kinds).replace("NoneType", "None")
+            raise TypeError(f"{name} must be {allowed}, got {type(value).__name__}")
 
 
 def require_dtype(name: str, tensor: Tensor, *allowed: torch.dtype) -> None:

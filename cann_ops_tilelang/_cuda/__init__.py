@@ -7,6 +7,7 @@ from typing import Any
 import tilelang
 import torch
 from tilelang import PassConfigKey
+from tvm.script.ir_builder import IRBuilder
 
 Program = Any  # a TileLang PrimFunc
 Kernel = Callable[..., None]
@@ -49,8 +50,10 @@ def _architecture(device: torch.device, kind: str, oldest: tuple[int, int], fami
 
 def source(program: Program, arch: str) -> str:
     """The CUDA C++ of a program. It takes neither a GPU nor nvcc."""
+    _restore_names(program)
     target = tilelang.tvm.target.Target(_target(arch))
-    with target, tilelang.transform.PassContext(opt_level=3, config=_PASSES):
+    passes = {**program.attrs.get("tilelang_pass_configs", {}), **_PASSES}
+    with target, tilelang.transform.PassContext(opt_level=3, config=passes):
         return tilelang.lower(program, target=target).kernel_source
 
 
@@ -62,6 +65,7 @@ def build(programs: Mapping[str, Program], arch: str) -> dict[str, Kernel]:
 
 
 def _kernel(program: Program, target: Mapping[str, str]) -> Kernel:
+    _restore_names(program)
     key = program.script(show_meta=True), str(target)
     if key not in _KERNELS:
         compiled = tilelang.compile(
@@ -72,6 +76,15 @@ def _kernel(program: Program, target: Mapping[str, str]) -> Kernel:
         executable = compiled.adapter.get_exportable_executable()
         _KERNELS[key] = executable[program.attrs["global_symbol"]]
     return _KERNELS[key]
+
+
+def _restore_names(program: Program) -> None:
+    """Tracing renames a tensor after each macro parameter that it passes through.
+
+    A launch looks sizes up by name, so two arguments that ended up with one would share theirs.
+    """
+    for handle, tensor in program.buffer_map.items():
+        IRBuilder.name(handle.name.removesuffix("_handle"), tensor)
 
 
 def _target(arch: str) -> dict[str, str]:

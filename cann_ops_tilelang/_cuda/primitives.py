@@ -51,6 +51,12 @@ def warp_sum(value: Expr) -> Expr:
     return T.call_extern(value.dtype, "__reduce_add_sync", ALL_BITS, value)
 
 
+def fold(first: Expr, second: Expr, quad: Expr, distance: int) -> Expr:
+    """Sum two values over two lanes with one shuffle: the lower lane gets `first`."""
+    lower = quad & distance == 0
+    return T.Select(lower, first, second) + T.shfl_xor(T.Select(lower, second, first), distance)
+
+
 @T.macro
 def warp_running_sum(value: Expr) -> Expr:
     """The sum over this lane and the lower ones."""
@@ -89,3 +95,13 @@ def join_team(threads: int, count: int) -> Team:
     # The shuffle tells the compiler that the index is uniform, and can live in a uniform register.
     index = pinned(T.shfl_sync(T.get_thread_binding() // threads, 0)) if count > 1 else 0
     return Team(threads, count, index)
+
+
+@T.macro
+def fill_shared(table: Buffer, value: int, threads: int) -> None:
+    """`T.fill`, for a table of any two sizes."""
+    rows, columns = map(int, table.shape)
+    for first in T.unroll(0, rows * columns, threads):
+        index = first + T.get_thread_binding()
+        if index < rows * columns:
+            table[index // columns, index % columns] = value

@@ -18,10 +18,12 @@ from cann_ops_tilelang._cuda.primitives import (
     Buffer,
     Expr,
     Team,
+    fold,
     follow_previous_kernel,
     join_team,
     pinned,
 )
+from cann_ops_tilelang._cuda.tiles import accumulator
 from cann_ops_tilelang.attention.hisa.cuda import query_ring, work_queue
 from cann_ops_tilelang.attention.hisa.cuda.geometry import block_start
 from cann_ops_tilelang.attention.hisa.cuda.plan import MAX_PIECE_ROWS
@@ -69,9 +71,8 @@ def score_program(heads: int, dim: int, tile: int, arch: str, name: str) -> Prog
             shape = cta_teams * slab, dim
             staged_keys = [T.alloc_shared(shape, T.float8_e4m3fn) for _ in range(slabs)]
             slab_keys = [T.alloc_fragment(shape, T.float8_e4m3fn) for _ in range(slabs)]
-            dots = [T.alloc_fragment((shape[0], STEP_HEADS), T.float32) for _ in range(slabs)]
+            dots = [accumulator(shape[0], STEP_HEADS) for _ in range(slabs)]
             T.annotate_layout({staged: make_swizzled_layout(staged) for staged in staged_keys})
-            T.annotate_layout({product: _accumulator_layout(shape[0]) for product in dots})
             offsets = T.alloc_shared((cta_teams, MAX_PIECE_ROWS), T.int32)
             next_ticket = T.alloc_shared((cta_teams,), T.int32)
             ticket = T.alloc_var(T.int32)
@@ -182,28 +183,10 @@ def _sum_heads(dots: Sequence[Buffer], ring: Ring, stage: int, member: int) -> E
         for s, product in enumerate(dots):
             for key in T.unroll(2):
                 for i in T.unroll(2):
+                    # Every thread has its own element in the register of this one.
                     dot = product[key * 8, member * ring.heads + octet * 8 + i]
                     sums[s, key] = T.fma(pair[i], T.max(dot, 0), sums[s, key])
     for s in T.unroll(len(dots)):
-        sums[s, 0] = _fold(sums[s, 0], sums[s, 1], quad, 1)
-    total = _fold(sums[0, 0], sums[len(dots) - 1, 0], quad, 2)
+        sums[s, 0] = fold(sums[s, 0], sums[s, 1], quad, 1)
+    total = fold(sums[0, 0], sums[len(dots) - 1, 0], quad, 2)
     return total
-
-
-def _fold(first: Expr, second: Expr, quad: Expr, distance: int) -> Expr:
-    """Sum two values over two lanes with one shuffle: the lower lane gets `first`."""
-    lower = quad & distance == 0
-    return T.Select(lower, first, second) + T.shfl_xor(T.Select(lower, second, first), distance)
-
-
-def _accumulator_layout(keys: int) -> T.Fragment:
-    """The tensor cores' own layout.
-
-    Stating it lets the epilogue name registers: in every thread, `[8 * key, 8 * octet + i]` stands
-    for one of that thread's own elements.
-    """
-    return T.Fragment(
-        (keys, STEP_HEADS),
-        forward_thread_fn=lambda key, head: key // 16 * 32 + key % 8 * 4 + head % 8 // 2,
-        forward_index_fn=lambda key, head: head // 8 * 4 + key % 16 // 8 * 2 + head % 2,
-    )

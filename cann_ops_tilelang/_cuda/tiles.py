@@ -1,0 +1,208 @@
+"""The tiles of an attention kernel: GEMM operands in shared memory, and accumulators in registers.
+
+A warp has 16 rows of an accumulator. Each thread has two of them, its `half` 0 and 1, and in each
+two of every `octet` of eight columns. The four lanes of a quad share their rows.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import tilelang.language as T
+from tilelang import PassConfigKey
+from tilelang.language.meta import inline
+from tilelang.layout import make_swizzled_layout
+
+from cann_ops_tilelang._cuda import AMPERE, HOPPER
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr
+
+Index = tuple[Expr, ...]
+# For a row of a tile: its index in a global tensor, less the last axis, and whether it exists.
+Locate = Callable[[Expr], tuple[Index, Expr]]
+
+HALVES = (0, 1)
+# 16-bit elements in a 16-byte access.
+VECTOR = 8
+
+
+_PASSES = {
+    # Proofs about swizzled indices would take minutes, and change nothing.
+    PassConfigKey.ARITH_Z3_RLIMIT.value: 1,
+    # Otherwise each statement of an `if` gets a copy of it, and a GEMM is parted from its wait.
+    PassConfigKey.TL_IF_STMT_BINDING_INLINE_REPLAYABLE_BINDS.value: False,
+    # It does not see the writes of `fetch_elements`.
+    PassConfigKey.TL_DISABLE_BUFFER_INIT_CHECK.value: True,
+}
+
+
+@T.macro
+def operand(stages: int, rows: int, columns: int, dtype: str) -> Buffer:
+    """Swizzled for the tensor cores. It also sets the passes that such a kernel needs."""
+    T.annotate_pass_configs(_PASSES)
+    tile = T.alloc_shared((stages, rows, columns), dtype)
+    T.annotate_layout({tile: make_swizzled_layout(tile)})
+    return tile
+
+
+@T.macro
+def accumulator(rows: int, columns: int) -> Buffer:
+    """Its layout is stated, so that a thread can index it with `own`."""
+    fragment = T.alloc_fragment((rows, columns), T.float32)
+    layout = T.Fragment(
+        (rows, columns),
+        forward_thread_fn=lambda row, column: row // 16 * 32 + row % 8 * 4 + column % 8 // 2,
+        forward_index_fn=lambda row, column: column // 8 * 4 + row % 16 // 8 * 2 + column % 2,
+    )
+    T.annotate_layout({fragment: layout})
+    return fragment
+
+
+def own_row(half: int) -> Expr:
+    thread = T.get_thread_binding()
+    return thread // 32 * 16 + half * 8 + thread % 32 // 4
+
+
+def own_column(octet: Expr, i: Expr = 0) -> Expr:
+    return octet * 8 + T.get_thread_binding() % 4 * 2 + i
+
+
+def own(half: int, octet: Expr, i: Expr) -> tuple[Expr, Expr]:
+    return own_row(half), own_column(octet, i)
+
+
+@T.macro
+def fetch(source: Buffer, locate: Locate, tile: Buffer, stage: Expr, threads: int) -> None:
+    """Start to copy rows into a stage of an operand. Rows that do not exist become zeros."""
+    rows, across = int(tile.shape[1]), int(tile.shape[2]) // VECTOR
+    thread = T.get_thread_binding()
+    column = thread % across * VECTOR
+    for first_row in tuple(range(0, rows, threads // across)):
+        row = first_row + thread // across
+        index, exists = locate(row)
+        fetch_elements(source, (*index, column), tile, (stage, row, column), VECTOR, exists)
+
+
+def fetch_elements(
+    source: Buffer, index: Index, target: Buffer, place: Index, count: int, exists: Expr
+) -> Expr:
+    # Told of a write, TileLang would fence before the next GEMM, which reads another stage. The
+    # fence that is needed is in `await_fetches`.
+    pointers = T.access_ptr(target[place], "r", count), T.access_ptr(source[index], "r", count)
+    return T.ptx_cp_async(*pointers, count, predicate=exists)
+
+
+@T.macro
+def await_fetches(arch: str) -> None:
+    """A barrier, after which the tensor cores see everything that any thread has fetched."""
+    T.ptx_commit_group()
+    T.ptx_wait_group(0)
+    publish(arch)
+
+
+@T.macro
+def publish(arch: str) -> None:
+    """A barrier, after which the tensor cores see every thread's writes to shared memory."""
+    if arch == HOPPER:
+        T.fence_proxy_async()
+    T.sync_threads()
+
+
+def stage_count(arch: str) -> int:
+    """Only data-centre GPUs have the shared memory to fetch one step while they work on another."""
+    return 2 if arch in (AMPERE, HOPPER) or arch.startswith("sm_10") else 1
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """Keeps a loop's operands coming. `fetch_next(stage)` fetches the next step, if any."""
+
+    arch: str
+    fetch_next: Callable[[Expr], None]
+    parity: Buffer
+
+    @property
+    def stage(self) -> Expr:
+        return self.parity[0] if stage_count(self.arch) == 2 else 0
+
+    @inline
+    def begin_step(self) -> None:
+        await_fetches(self.arch)
+        if stage_count(self.arch) == 2:
+            self.fetch_next(self.stage ^ 1)
+
+    @inline
+    def end_step(self) -> None:
+        if stage_count(self.arch) == 2:
+            self.parity[0] ^= 1
+        else:
+            T.sync_threads()
+            self.fetch_next(0)
+
+
+@T.macro
+def start_pipeline(arch: str, fetch_next: Callable[[Expr], None]) -> Pipeline:
+    parity = T.alloc_local((1,), T.int32)
+    parity[0] = 0
+    fetch_next(0)
+    return Pipeline(arch, fetch_next, parity)
+
+
+@T.macro
+def start_gemm(a: Buffer, b: Buffer, product: Buffer, arch: str, **options: bool) -> None:
+    """On Hopper it runs in the background, until `finish_gemms`."""
+    gemm = T.wgmma_gemm if arch == HOPPER else T.gemm
+    gemm(a, b, product, policy=T.GemmWarpPolicy.FullRow, **options)
+
+
+@T.macro
+def start_dots(a: Buffer, b: Buffer, dots: Buffer, arch: str) -> None:
+    """Every row of `a` with every row of `b`."""
+    start_gemm(a, b, dots, arch, transpose_B=True, clear_accum=True)
+
+
+@T.macro
+def finish_gemms(arch: str, *products: Buffer, still_running: int = 0) -> None:
+    """Wait for all but the last `still_running` GEMMs, which completes `products`."""
+    if arch == HOPPER:
+        T.wait_wgmma(still_running)
+        for product in products:
+            T.warpgroup_fence_operand(product, num_regs=int(product.shape[1]) // 2)
+
+
+@T.macro
+def store(
+    values: Buffer,
+    factors: tuple[Expr, Expr],
+    tile: Buffer,
+    target: Buffer,
+    locate: Locate,
+    sync: Callable[[], Expr] = T.sync_threads,
+    add: bool = False,
+) -> None:
+    """Write an accumulator's scaled rows. They pass through `tile`, to leave in 16-byte pieces."""
+    rows, columns = map(int, values.shape)
+    pair = T.alloc_local((2,), T.float32)
+    # A loop without steps leaves its fetches in flight.
+    T.ptx_commit_group()
+    T.ptx_wait_group(0)
+    sync()
+    for half in HALVES:
+        factor = factors[half]
+        for octet in T.unroll(columns // 8):
+            for i in T.unroll(2):
+                pair[i] = values[own(half, octet, i)] * factor
+            for i in T.vectorized(2):
+                tile[0, own_row(half), own_column(octet, i)] = pair[i]
+    sync()
+    across = columns // VECTOR
+    thread = T.get_thread_binding()
+    column = thread % across * VECTOR
+    for first_row in tuple(range(0, rows, 2 * rows // across)):
+        row = first_row + thread // across
+        index, exists = locate(row)
+        if exists:
+            for i in T.vectorized(VECTOR):
+                place = *index, column + i
+                if add:
+                    target[place] += tile[0, row, column + i]
+                else:
+                    target[place] = tile[0, row, column + i]
