@@ -1,7 +1,12 @@
 """Sparse-attention operators in TileLang, for Ascend 950 NPUs and NVIDIA GPUs."""
 
 from cann_ops_tilelang.attention.hisa.op import hisa_indexer
+from cann_ops_tilelang.attention.xattention.op import (
+    block_sparse_attention,
+    xattention_prefill,
+    xattn_estimate,
+)
 
 __version__ = "0.1.0"
 
-__all__ = ["hisa_indexer"]
+__all__ = ["block_sparse_attention", "hisa_indexer", "xattention_prefill", "xattn_estimate"]

@@ -1,0 +1,1 @@
+"""XAttention's TileLang kernels for NVIDIA GPUs."""

@@ -1,0 +1,256 @@
+"""Block-sparse attention: a CTA has one block of queries, and visits the key blocks that it keeps.
+
+On Hopper one warp loads by TMA. Each warpgroup keeps two GEMMs in flight, the next block's scores
+and the last block's output, and takes the softmax under the second. Other GPUs use `cp.async`.
+"""
+
+from dataclasses import dataclass
+
+import tilelang.language as T
+
+from cann_ops_tilelang._cuda import HOPPER, Program, softmax, tiles
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, Team, pinned
+from cann_ops_tilelang._cuda.softmax import Softmax
+from cann_ops_tilelang.attention.xattention.cuda import kept_blocks, ring, states
+from cann_ops_tilelang.attention.xattention.cuda.kept_blocks import Cursor
+
+
+@dataclass(frozen=True)
+class _Source:
+    """One head of Q, K or V, and the stages that its blocks pass through."""
+
+    states: Buffer
+    batch: Expr
+    head: Expr
+    staged: Buffer
+
+    def locator(self, block: Expr) -> tiles.Locate:
+        length, first = self.states.shape[2], block * self.staged.shape[1]
+        return lambda row: (
+            (self.batch, self.head, T.min(first + row, length - 1)),
+            first + row < length,
+        )
+
+
+@dataclass(frozen=True)
+class _Work:
+    q: _Source
+    k: _Source
+    v: _Source
+    out: _Source
+    q_block: Expr
+    cursor: Cursor
+    scale: Expr
+    diagonal: Expr  # the last key that the block's first query sees
+
+    @property
+    def size(self) -> int:
+        return int(self.q.staged.shape[1])
+
+    @property
+    def threads(self) -> int:
+        """Those that multiply: a warp for every 16 queries."""
+        return 2 * self.size
+
+    def visible(self, block: Expr) -> softmax.Visible:
+        ends = (self.diagonal + tiles.own_row(half) + 1 for half in tiles.HALVES)
+        first = block * self.size
+        return [(T.int32(0), T.min(end, self.k.states.shape[2]) - first) for end in ends]
+
+
+@dataclass(frozen=True)
+class _Registers:
+    scores: Buffer
+    weights: Buffer  # the scores after the softmax, as the second GEMM's operand
+    out: Buffer
+    rows: Softmax
+
+
+def attention_program(dtype: str, dim: int, block_size: int, arch: str) -> Program:
+    batch, heads, key_heads = T.dynamic("batch, heads, key_heads")
+    q_length, k_length, all_rows, k_blocks = T.dynamic("q_length, k_length, all_rows, k_blocks")
+    math_threads = 2 * block_size
+    threads = math_threads + ring.LOADER_THREADS * (arch == HOPPER)
+    stages = 2 if arch == HOPPER else 1
+
+    @T.prim_func
+    def xattn_attention(
+        q: states.parameter("q", (batch, heads, q_length, dim), dtype),
+        k: states.parameter("k", (batch, key_heads, k_length, dim), dtype),
+        v: states.parameter("v", (batch, key_heads, k_length, dim), dtype),
+        mask: T.Tensor((all_rows, k_blocks), T.uint8),
+        out: T.Tensor((batch, heads, q_length, dim), dtype),
+        scale: T.float32,
+        offset: T.int32,  # the last key that the first query sees
+    ) -> None:
+        with T.Kernel(all_rows, threads=threads) as cta:
+            softmax.fast_exponentials()
+            T.annotate_min_blocks_per_sm(128 // block_size)
+            # Head by head, so that keys stay in L2, and in each the longest rows first.
+            q_blocks = T.ceildiv(q_length, block_size)
+            any_head = pinned(T.truncdiv(cta, q_blocks))
+            q_block = pinned((any_head + 1) * q_blocks - 1 - cta)
+            item, head, key_head = states.split_head(any_head, q, k)
+            last_query = T.min((q_block + 1) * block_size, q_length) - 1
+            seen_blocks = pinned(T.min((offset + last_query) // block_size + 1, k_blocks))
+
+            queries = tiles.operand(1, block_size, dim, dtype)
+            keys = tiles.operand(stages, block_size, dim, dtype)
+            values = tiles.operand(stages, block_size, dim, dtype)
+            work = _Work(
+                _Source(states.aligned(q), item, head, queries),
+                _Source(states.aligned(k), item, key_head, keys),
+                _Source(states.aligned(v), item, key_head, values),
+                _Source(out, item, head, queries),
+                q_block,
+                kept_blocks.start(mask, pinned(any_head * q_blocks + q_block), seen_blocks),
+                scale,
+                offset + q_block * block_size,
+            )
+            if arch == HOPPER:
+                rings = [ring.allocate(count, math_threads) for count in (1, stages, stages)]
+                if T.get_thread_binding() < math_threads:
+                    T.set_max_nreg(232, 1)
+                    _attend_from_rings(work, *rings)
+                else:
+                    T.set_max_nreg(24, 0)
+                    if T.get_thread_binding() < math_threads + 32:
+                        _fill_rings(work, *rings)
+            else:
+                _fetch_and_attend(work, arch)
+
+    return xattn_attention
+
+
+@T.macro
+def _allocate(work: _Work) -> _Registers:
+    scores = tiles.accumulator(work.size, work.size)
+    weights = T.alloc_fragment((work.size, work.size), work.q.staged.dtype)
+    out = tiles.accumulator(work.size, int(work.q.staged.shape[2]))
+    T.clear(out)
+    rows = softmax.start(work.scale)
+    return _Registers(scores, weights, out, rows)
+
+
+@T.macro
+def _start_scores(work: _Work, own: _Registers, stage: Expr, arch: str) -> None:
+    tiles.start_dots(work.q.staged[0, :, :], work.k.staged[stage, :, :], own.scores, arch)
+
+
+@T.macro
+def _start_output(work: _Work, own: _Registers, stage: Expr, arch: str) -> None:
+    tiles.start_gemm(own.weights, work.v.staged[stage, :, :], own.out, arch)
+
+
+@T.macro
+def _weigh_and_advance(work: _Work, own: _Registers) -> None:
+    softmax.update(own.rows, own.scores, work.visible(work.cursor.block))
+    # Held ahead of the cursor's loop, the exponentials stay ahead of any wait that follows it.
+    # The compiler would otherwise wait for the output's GEMM first.
+    T.warpgroup_fence_operand(own.scores, num_regs=work.size // 2)
+    kept_blocks.advance(work.cursor)
+
+
+@T.macro
+def _store(work: _Work, own: _Registers) -> None:
+    factors = tuple(softmax.finish(own.rows, half)[0] for half in tiles.HALVES)
+    # Its barrier is the one after those of `_take_turn`.
+    locate, team = work.out.locator(work.q_block), Team(work.threads, count=1, index=2)
+    tiles.store(own.out, factors, work.out.staged, work.out.states, locate, team.sync)
+
+
+@T.macro
+def _fill_rings(work: _Work, queries: ring.Ring, keys: ring.Ring, values: ring.Ring) -> None:
+    _load(work.q, work.q_block, queries)
+    kept_blocks.advance(work.cursor)
+    while work.cursor.block >= 0:
+        _load(work.k, work.cursor.block, keys)
+        _load(work.v, work.cursor.block, values)
+        kept_blocks.advance(work.cursor)
+
+
+@T.macro
+def _load(source: _Source, block: Expr, slots: ring.Ring) -> None:
+    size = source.staged.shape[1]
+    stage = ring.wait_for_room(slots)
+    tokens = source.states[source.batch, source.head, block * size : (block + 1) * size, :]
+    ring.load(slots, stage, tokens, source.staged)
+    ring.publish(slots, stage)
+
+
+@T.macro
+def _attend_from_rings(work: _Work, queries: ring.Ring, keys: ring.Ring, values: ring.Ring) -> None:
+    own = _allocate(work)
+    kept_blocks.advance(work.cursor)
+    ring.wait_for_data(queries)
+    if work.cursor.block >= 0:
+        _start_scores(work, own, ring.wait_for_data(keys), HOPPER)
+        tiles.finish_gemms(HOPPER, own.scores)
+        ring.release(keys)
+        _weigh_and_advance(work, own)
+        T.copy(own.scores, own.weights)
+
+        _pass_turn(work, only_group=1)
+        while work.cursor.block >= 0:
+            stage = ring.wait_for_data(keys)
+            _take_turn(work)
+            _start_scores(work, own, stage, HOPPER)
+            _start_output(work, own, ring.wait_for_data(values), HOPPER)
+            _pass_turn(work)
+            tiles.finish_gemms(HOPPER, own.scores, still_running=1)
+            ring.release(keys)
+            _weigh_and_advance(work, own)
+            tiles.finish_gemms(HOPPER, own.out)
+            ring.release(values)
+            softmax.rescale(own.rows, own.out)
+            T.copy(own.scores, own.weights)
+        _take_turn(work, only_group=0)
+
+        _start_output(work, own, ring.wait_for_data(values), HOPPER)
+        tiles.finish_gemms(HOPPER, own.out)
+    _store(work, own)
+
+
+@T.macro
+def _take_turn(work: _Work, only_group: int | None = None) -> None:
+    """Two warpgroups start their GEMMs in turn, so that one's softmax meets the other's GEMMs."""
+    group = T.get_thread_binding() // 128
+    if work.threads == 256 and (only_group is None or group == only_group):
+        Team(work.threads, count=2, index=group).sync()
+
+
+@T.macro
+def _pass_turn(work: _Work, only_group: int | None = None) -> None:
+    group = T.get_thread_binding() // 128
+    if work.threads == 256 and (only_group is None or group == only_group):
+        T.named_barrier_arrive(1 + (group ^ 1), work.threads)
+
+
+@T.macro
+def _fetch_and_attend(work: _Work, arch: str) -> None:
+    """Values arrive during the scores' GEMM, and the next keys during the output's."""
+    own = _allocate(work)
+    _fetch(work.q, work.q_block)
+    kept_blocks.advance(work.cursor)
+    if work.cursor.block >= 0:
+        _fetch(work.k, work.cursor.block)
+    tiles.await_fetches(arch)
+    while work.cursor.block >= 0:
+        _fetch(work.v, work.cursor.block)
+        _start_scores(work, own, 0, arch)
+        softmax.update(own.rows, own.scores, work.visible(work.cursor.block))
+        softmax.rescale(own.rows, own.out)
+        T.copy(own.scores, own.weights)
+        kept_blocks.advance(work.cursor)
+        tiles.await_fetches(arch)
+        if work.cursor.block >= 0:
+            _fetch(work.k, work.cursor.block)
+        _start_output(work, own, 0, arch)
+        tiles.await_fetches(arch)
+    _store(work, own)
+
+
+@T.macro
+def _fetch(source: _Source, block: Expr) -> None:
+    threads = 2 * int(source.staged.shape[1])
+    tiles.fetch(source.states, source.locator(block), source.staged, 0, threads)

@@ -1,0 +1,36 @@
+"""Queries, keys and values as kernels see them: where they lie, with the strides they have."""
+
+from collections.abc import Sequence
+
+import tilelang.language as T
+
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned
+from cann_ops_tilelang._cuda.tiles import VECTOR
+
+
+def parameter(name: str, shape: Sequence[Expr], dtype: str) -> Buffer:
+    """A kernel's `[batch, heads, length, D]` argument, with any strides but a dense D."""
+    steps = T.dynamic(f"{name}_batch_stride, {name}_head_stride, {name}_token_stride", T.int64)
+    return T.StridedTensor(tuple(shape), (*steps, 1), dtype)
+
+
+def strides(states: Buffer) -> list[Expr]:
+    """Those of batch, head and token. An axis of one has any stride, which TMA might refuse."""
+    return [T.max(stride // VECTOR, 1) * VECTOR for stride in states.strides[:3]]
+
+
+def view(states: Buffer, shape: Sequence[Expr], steps: Sequence[Expr]) -> Buffer:
+    return T.Buffer(tuple(shape), states.dtype, data=states.data, strides=(*steps, 1))
+
+
+def aligned(states: Buffer) -> Buffer:
+    return view(states, states.shape, strides(states))
+
+
+@T.macro
+def split_head(index: Expr, q: Buffer, k: Buffer) -> tuple[Expr, Expr, Expr]:
+    """The batch, query head and key head of a head that is counted through the batch."""
+    batch = pinned(T.truncdiv(index, q.shape[1]))
+    head = pinned(index - batch * q.shape[1])
+    key_head = pinned(T.truncdiv(head, T.truncdiv(q.shape[1], k.shape[1])))
+    return batch, head, key_head

@@ -1,0 +1,216 @@
+"""XAttention in plain PyTorch, which is also the CPU back end.
+
+The estimate works in FP64 and rounds each stage's result to FP32, so that no result depends on how
+a matrix product happens to be blocked. Each function fills the outputs that it is given first.
+"""
+
+import functools
+import itertools
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from cann_ops_tilelang.attention.xattention import contract, prefill
+
+# Strided rows in progress at once: the least that `chunk_size` can ask for.
+_STEP = 128
+
+
+def xattn_estimate(
+    sums: Tensor,
+    mask: Tensor,
+    q: Tensor,
+    k: Tensor,
+    block_size: int,
+    stride: int,
+    norm: float,
+    threshold: float,
+    head_thresholds: Tensor | None,
+    chunk_size: int,
+    causal: bool,
+    keep_sink: bool,
+    keep_recent: bool,
+) -> None:
+    size, offset = block_size // stride, k.shape[2] - q.shape[2]
+    scale = contract.logit_scale(q.shape[3], stride, norm)
+    sums.zero_()
+    for head, key_head in _heads(q, k):
+        queries, keys = _strided(q[head], stride, backwards=True), _strided(k[key_head], stride)
+        for top in range(0, len(queries), _STEP):
+            diagonal = offset // stride + top if causal else len(keys)
+            scores = (queries[top : top + _STEP] @ keys[: diagonal + _STEP].T).float()
+            logits = _logits(scores, scale, diagonal)
+            part = _block_sums(logits, *_stats(logits), size, len(logits), diagonal)
+            sums[head][top // size :, : part.shape[1]][: len(part)] = part
+
+    thresholds = contract.head_thresholds(sums, threshold, head_thresholds)
+    _choose(mask, sums, offset // block_size, thresholds, None, causal)
+    if keep_sink:
+        mask[..., 0] = True
+    if keep_recent:
+        mask.diagonal(offset // block_size, 2, 3).fill_(True)
+
+
+def flat_group_gemm_fuse_reshape(
+    scores: Tensor, q: Tensor, k: Tensor, stride: int, chunk_start: int, causal: bool
+) -> None:
+    for head, key_head in _heads(q, k):
+        scores[head] = _strided(q[head], stride, backwards=True) @ _strided(k[key_head], stride).T
+    scores.tril_(contract.diagonal(chunk_start, causal, *scores.shape[2:]))
+
+
+def softmax_compute_partial_stats(
+    maxima: Tensor,
+    totals: Tensor,
+    scores: Tensor,
+    block_rows: int,
+    scale: float,
+    chunk_start: int,
+    kv_offset: int,
+    causal: bool,
+) -> None:
+    diagonal = contract.diagonal(chunk_start - kv_offset, causal, *scores.shape[2:])
+    for head, _ in _heads(scores, scores):
+        maxima[head], totals[head] = _stats(_logits(scores[head], scale, diagonal))
+
+
+def merge_softmax_stats(
+    maxima: Tensor, totals: Tensor, m_chunks: list[Tensor], l_chunks: list[Tensor]
+) -> None:
+    chunk_maxima, chunk_totals = torch.stack(m_chunks, -1), torch.stack(l_chunks, -1)
+    maxima.copy_(_maximum(chunk_maxima))
+    totals.copy_((chunk_totals * _weights(chunk_maxima, maxima)).sum(-1))
+
+
+def softmax_normalize_and_block_sum(
+    sums: Tensor,
+    scores: Tensor,
+    maxima: Tensor,
+    totals: Tensor,
+    block_rows: int,
+    chunk_start: int,
+    real_q_len: int,
+    scale: float,
+    kv_offset: int,
+    causal: bool,
+) -> None:
+    diagonal = contract.diagonal(chunk_start - kv_offset, causal, *scores.shape[2:])
+    real_rows = max(real_q_len - chunk_start, 0)
+    for head, _ in _heads(scores, scores):
+        logits = _logits(scores[head], scale, diagonal)
+        sums[head] = _block_sums(
+            logits, maxima[head], totals[head], block_rows, real_rows, diagonal
+        )
+
+
+def find_blocks_chunked(
+    mask: Tensor,
+    sums: Tensor,
+    current_index: int,
+    threshold: float,
+    head_thresholds: Tensor | None,
+    num_to_choose: int | None,
+    decoding: bool,
+    mode: str,
+    causal: bool,
+) -> None:
+    count, causal = contract.choice(sums.shape[3], num_to_choose, decoding, mode, causal)
+    thresholds = contract.head_thresholds(sums, threshold, head_thresholds)
+    _choose(mask, sums, current_index, thresholds, count, causal)
+
+
+def block_sparse_attention(
+    out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor,
+    block_size: int,
+    causal: bool,
+    softmax_scale: float | None,
+) -> None:
+    (q_length, dim), k_length = q.shape[2:], k.shape[2]
+    scale = softmax_scale or dim**-0.5
+    offset = k_length - q_length if causal else k_length
+    key_positions = torch.arange(k_length, device=q.device)
+    for head, key_head in _heads(q, k):
+        keys, values = k[key_head].float(), v[key_head].float()
+        for top, kept in zip(range(0, q_length, block_size), mask[head], strict=True):
+            queries = q[head][top : top + block_size].float()
+            last_seen = offset + top + torch.arange(len(queries), device=q.device)[:, None]
+            chosen = key_positions[kept[key_positions // block_size]]
+            chosen = chosen[chosen <= last_seen[-1]]
+            hidden = chosen > last_seen
+            scores = (queries @ keys[chosen].T).mul_(scale).masked_fill_(hidden, -math.inf)
+            rows = scores.softmax(-1) @ values[chosen]
+            out[head][top : top + block_size] = rows.masked_fill_(hidden.all(-1, True), 0)
+
+
+xattention_prefill = functools.partial(prefill.run, xattn_estimate, block_sparse_attention)
+
+
+def _heads(q: Tensor, k: Tensor) -> list[tuple[tuple[int, int], tuple[int, int]]]:
+    """The index of each query head, and of its key head."""
+    group = q.shape[1] // k.shape[1]
+    pairs = itertools.product(range(q.shape[0]), range(q.shape[1]))
+    return [((batch, head), (batch, head // group)) for batch, head in pairs]
+
+
+def _strided(states: Tensor, stride: int, backwards: bool = False) -> Tensor:
+    rows = pad(states, (0, 0, 0, -len(states) % stride)).unflatten(0, (-1, stride))
+    return (rows.flip(1) if backwards else rows).flatten(1).double()
+
+
+def _future(matrix: Tensor, diagonal: int) -> Tensor:
+    return matrix.new_ones(matrix.shape, dtype=torch.bool).triu_(diagonal + 1)
+
+
+def _logits(scores: Tensor, scale: float, diagonal: int) -> Tensor:
+    return (scores.float() * scale).masked_fill_(_future(scores, diagonal), -math.inf)
+
+
+def _maximum(values: Tensor) -> Tensor:
+    """-inf for an empty row. As on a GPU, NaN is passed over here, and shows in the row's sum."""
+    return pad(values.masked_fill(values.isnan(), -math.inf), (0, 1), value=-math.inf).amax(-1)
+
+
+def _weights(logits: Tensor, maxima: Tensor) -> Tensor:
+    return (logits.double() - maxima.masked_fill(maxima == -math.inf, 0)[..., None]).exp2_()
+
+
+def _stats(logits: Tensor) -> tuple[Tensor, Tensor]:
+    maxima = _maximum(logits)
+    return maxima, _weights(logits, maxima).sum(-1).float()
+
+
+def _block_sums(
+    logits: Tensor, maxima: Tensor, totals: Tensor, size: int, real_rows: int, diagonal: int
+) -> Tensor:
+    shares = _weights(logits, maxima) / totals.masked_fill(totals == 0, math.inf)[:, None]
+    shares.tril_(diagonal)[real_rows:] = 0
+    shares = pad(shares, (0, -shares.shape[1] % size, 0, -shares.shape[0] % size))
+    return shares.unflatten(1, (-1, size)).unflatten(0, (-1, size)).sum((1, 3))
+
+
+def _choose(
+    mask: Tensor, sums: Tensor, first: int, thresholds: Tensor, count: int | None, causal: bool
+) -> None:
+    """A block is dropped if it and all that rank after it fit into the slack, total less target."""
+    rows, blocks = sums.shape[2:]
+    block = torch.arange(blocks, device=sums.device)
+    diagonal = first + torch.arange(rows, device=sums.device)[:, None]
+    visible = (block <= diagonal) | (not causal)
+    competes = ((block > 0) & (block < diagonal)) | (not causal)
+    for head, _ in _heads(sums, sums):
+        row_sums = sums[head].double()
+        masses = row_sums.where(row_sums > 0, 0)
+        if count is None:
+            total, future = row_sums.sum(-1, True), row_sums.where(~visible, 0).sum(-1, True)
+            weights, slack = masses, total - thresholds[head[1]] * total - future
+        else:
+            weights, slack = torch.ones_like(masses), visible.sum(-1, True) - count
+        lightest_first = masses.argsort(dim=-1, descending=True, stable=True).flip(-1)
+        fits = weights.where(competes, 0).gather(-1, lightest_first).cumsum(-1) <= slack
+        mask[head] = visible & ~(competes & fits.scatter(-1, lightest_first, fits))
