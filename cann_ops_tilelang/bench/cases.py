@@ -11,10 +11,15 @@ from typing import Any
 from cann_ops_tilelang._errors import UserError
 from cann_ops_tilelang.bench.hisa import Hisa
 from cann_ops_tilelang.bench.workload import Workload
+from cann_ops_tilelang.bench.xattention import BlockSparse, Estimate
 
 BUILT_IN = Path(__file__).with_name("cases.json")
 TIERS = ("smoke", "production", "stress")
-WORKLOADS: dict[str, Any] = {"hisa_indexer": Hisa}
+WORKLOADS: dict[str, Any] = {
+    "hisa_indexer": Hisa,
+    "xattn_estimate": Estimate,
+    "block_sparse_attention": BlockSparse,
+}
 
 _FORMAT_VERSION = 1
 # Names are printed, so they may hold no control character, nor half of a surrogate pair.
