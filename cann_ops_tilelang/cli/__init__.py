@@ -2,21 +2,19 @@
 
 import argparse
 import logging
-import sys
 from collections.abc import Sequence
 
 from cann_ops_tilelang._errors import UserError
-from cann_ops_tilelang.cli import bench, demo
-
-_PROGRAM = "cann-ops-tilelang"
+from cann_ops_tilelang.cli import bench, demo, xattn_check
+from cann_ops_tilelang.cli._messages import PROGRAM, print_error
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
-        _PROGRAM, description="Sparse-attention operators in TileLang.", allow_abbrev=False
+        PROGRAM, description="Sparse-attention operators in TileLang.", allow_abbrev=False
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, command in {"demo": demo, "bench": bench}.items():
+    for name, command in {"demo": demo, "bench": bench, "xattn-check": xattn_check}.items():
         subparser = commands.add_parser(
             name, help=command.__doc__, description=command.__doc__, allow_abbrev=False
         )
@@ -27,10 +25,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # TileLang would print two lines for each kernel that it compiles.
     logging.getLogger("tilelang.jit.kernel").setLevel(logging.WARNING)
     try:
-        options.run(options)
+        return options.run(options) or 0
     except (UserError, OSError) as error:
-        print(f"{_PROGRAM}: error: {error}", file=sys.stderr)
+        print_error(error)
         return 1
     except KeyboardInterrupt:
         return 130
-    return 0

@@ -1,5 +1,6 @@
-"""Opens the tensor files that users give to a command."""
+"""The files that users give to a command, to read or to write."""
 
+import importlib.util
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -22,3 +23,24 @@ def load_dictionary(path: Path) -> Mapping[str, Any]:
     if not isinstance(saved, Mapping):
         raise UserError(f"{path} must hold a dictionary of tensors, got {type(saved).__name__}")
     return saved
+
+
+def check_destinations(
+    inputs: Mapping[Path, str], plot: Path | None, output: Path | None = None
+) -> None:
+    """Before the run, rather than after it. `inputs` names the argument that gave each."""
+    taken = {path.resolve(): argument for path, argument in inputs.items()}
+    for flag, path in (("--output", output), ("--plot", plot)):
+        if path is None:
+            continue
+        if path.is_dir() or not path.parent.is_dir():
+            raise UserError(f"{flag} must be a file in a folder that exists, got {path}")
+        if (other := taken.setdefault(path.resolve(), flag)) != flag:
+            raise UserError(f"{flag} would overwrite {path}, the file of {other}")
+    if plot:
+        if importlib.util.find_spec("matplotlib") is None:
+            raise UserError("--plot needs matplotlib: pip install matplotlib")
+        from cann_ops_tilelang.bench.plot import formats
+
+        if plot.suffix[1:].lower() not in formats():
+            raise UserError(f"--plot must end in {', '.join(formats())}, got {plot}")

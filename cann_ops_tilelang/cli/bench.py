@@ -1,7 +1,6 @@
 """Time the ops beside plain PyTorch and any installed peer."""
 
 import argparse
-import importlib.util
 import json
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from cann_ops_tilelang import _devices
 from cann_ops_tilelang._errors import UserError
 from cann_ops_tilelang.bench import cases, driver
 from cann_ops_tilelang.bench.table import table
+from cann_ops_tilelang.cli._files import check_destinations
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +42,7 @@ def run(options: argparse.Namespace) -> None:
     if not selected:
         of_op = f" of {options.op}" if options.op else ""
         raise UserError(f"{options.cases} has no case{of_op} in the {options.tier} tier")
-    _check_destinations(options)
+    check_destinations({options.cases: "--cases"}, options.plot, options.output)
 
     tune = options.tune == "on"
     report = driver.new_report(device, options.tier, tune)
@@ -62,22 +62,3 @@ def run(options: argparse.Namespace) -> None:
                 from cann_ops_tilelang.bench import plot
 
                 plot.draw(report, options.plot)
-
-
-def _check_destinations(options: argparse.Namespace) -> None:
-    """Before the run, rather than after it."""
-    taken = {options.cases.resolve(): "--cases"}
-    for flag, path in (("--output", options.output), ("--plot", options.plot)):
-        if path is None:
-            continue
-        if path.is_dir() or not path.parent.is_dir():
-            raise UserError(f"{flag} must be a file in a folder that exists, got {path}")
-        if (other := taken.setdefault(path.resolve(), flag)) != flag:
-            raise UserError(f"{flag} would overwrite {path}, the file of {other}")
-    if options.plot:
-        if importlib.util.find_spec("matplotlib") is None:
-            raise UserError("--plot needs matplotlib: pip install matplotlib")
-        from cann_ops_tilelang.bench import plot
-
-        if options.plot.suffix[1:].lower() not in plot.formats():
-            raise UserError(f"--plot must end in {', '.join(plot.formats())}, got {options.plot}")

@@ -1,0 +1,110 @@
+"""Make a real model's prefill sparse with XAttention, and see what that costs in perplexity.
+
+    pip install transformers
+    python examples/smollm2_xattention.py --threshold 0.9 0.8
+
+`--save FOLDER` also writes each layer's Q and K, for `cann-ops-tilelang xattn-check FOLDER/*.pt`.
+"""
+
+import argparse
+import pydoc_data.topics
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cann_ops_tilelang import xattention_prefill, xattn_estimate
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def register(name: str, observe: Callable[..., None] | None = None, **settings: Any) -> None:
+    """Offer `attn_implementation=name`. `settings` are keywords of `xattention_prefill`."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    def attention(
+        module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **kwargs: Any
+    ) -> tuple[Tensor, None]:
+        # Decoding steps, and batches with padding, which is when there is a mask, stay dense.
+        if mask is not None or q.shape[2] != k.shape[2]:
+            return AttentionInterface()["sdpa"](module, q, k, v, mask, **kwargs)
+        if observe:
+            observe(module.layer_idx, q, k)
+        out = xattention_prefill(q, k, v, softmax_scale=kwargs.get("scaling"), **settings)
+        return out.transpose(1, 2), None
+
+    AttentionInterface.register(name, attention)
+    AttentionMaskInterface.register(name, AttentionMaskInterface()["sdpa"])
+
+
+@torch.no_grad()
+def perplexity(model: Any, ids: Tensor) -> float:
+    hidden = model.model(ids[None], use_cache=False).last_hidden_state[0, :-1]
+    losses = [
+        torch.nn.functional.cross_entropy(model.lm_head(rows).float(), targets, reduction="none")
+        for rows, targets in zip(hidden.split(512), ids[1:].split(512), strict=True)
+    ]
+    return float(torch.cat(losses).mean().exp())
+
+
+def sparse_run(
+    model: Any, ids: Tensor, folder: Path | None, **settings: Any
+) -> tuple[float, float]:
+    """The mean density over the layers, and the perplexity."""
+    densities = []
+
+    def observe(layer: int, q: Tensor, k: Tensor) -> None:
+        mask = xattn_estimate(q, k, **settings)[1]
+        densities.append(int(mask.sum()) / int(torch.ones_like(mask).tril().sum()))
+        if folder:
+            saved = {"Q": q.bfloat16(), "K": k.bfloat16(), "layer_id": layer, **settings}
+            torch.save(saved, folder / f"layer_{layer:02}.pt")
+
+    register("xattention", observe, **settings)
+    model.set_attn_implementation("xattention")
+    result = perplexity(model, ids)
+    return statistics.mean(densities), result
+
+
+def main() -> None:
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--text", type=Path, help="a UTF-8 file; default: Python's own reference")
+    parser.add_argument("--tokens", type=int, default=8192, help="default: %(default)s")
+    parser.add_argument("--threshold", type=float, nargs="+", default=[0.9], help="default: 0.9")
+    parser.add_argument("--block-size", type=int, choices=(64, 128), default=128)
+    parser.add_argument("--stride", type=int, choices=(4, 8, 16), default=8)
+    parser.add_argument("--save", type=Path, metavar="FOLDER", help="for the last threshold's run")
+    options = parser.parse_args()
+    if not all(0 <= threshold <= 1 for threshold in options.threshold):
+        parser.error("--threshold must be from 0 to 1")
+
+    if options.text:
+        text = options.text.read_text(encoding="utf-8-sig")
+    else:
+        text = "\n".join(pydoc_data.topics.topics.values())
+    ids = AutoTokenizer.from_pretrained(MODEL)(text, verbose=False).input_ids[: options.tokens]
+    if options.tokens < 2 or len(ids) < 2:
+        parser.error("perplexity needs at least 2 tokens")
+    if options.save:
+        options.save.mkdir(parents=True, exist_ok=True)
+    device, dtype = (
+        ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
+    )
+    model = AutoModelForCausalLM.from_pretrained(MODEL, attn_implementation="sdpa", dtype=dtype)
+    model, ids = model.to(device), torch.tensor(ids, device=device)
+
+    print(f"{len(ids):,} tokens, {dtype} on {device}\n{'attention':<16}density  perplexity")
+    print(f"{'dense':<16}{1:7.1%}{perplexity(model, ids):12.3f}", flush=True)
+    settings = {"block_size": options.block_size, "stride": options.stride}
+    for threshold in options.threshold:
+        density, result = sparse_run(model, ids, options.save, threshold=threshold, **settings)
+        print(f"{f'threshold {threshold:g}':<16}{density:7.1%}{result:12.3f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
