@@ -8,7 +8,6 @@ from cann_ops_tilelang._arguments import (
     require_dtype,
     require_integers,
     require_one_of,
-    require_range,
     require_shape,
     require_tensors,
 )
@@ -146,7 +145,8 @@ def _allocate_estimate(
     require_one_of("stride", stride, contract.STRIDES)
     contract.require_factor("norm", norm)
     contract.check_threshold("query_states", q, threshold, head_thresholds)
-    require_range("chunk_size", chunk_size, 1, 2**63 - 1)
+    if chunk_size < 1:
+        raise ValueError(f"chunk_size must be positive, got {int(chunk_size)}")
     if causal or keep_recent:
         why = "causal=True" if causal else "keep_recent=True"
         contract.require_last_positions("query_states", q, k, why, block_size)

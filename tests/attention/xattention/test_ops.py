@@ -63,7 +63,7 @@ BAD_ARGUMENTS = {
     "threshold must have shape [], [1] or [H] = [4], got [2]": ("estimate", "threshold", [1, 1]),
     "threshold must have dtype": ("estimate", "threshold", torch.ones(4, dtype=torch.int32)),
     "norm must be positive": ("estimate", "norm", 0),
-    "chunk_size must be from 1 to": ("estimate", "chunk_size", 0),
+    "chunk_size must be positive, got 0": ("estimate", "chunk_size", 0),
     "causal must be True or False, got str": ("estimate", "causal", "no"),
     "query_states must be a torch.Tensor, got NoneType": ("estimate", "query_states", None),
     "query_states must have dtype torch.bfloat16": (
@@ -154,7 +154,7 @@ def test_compile_opcheck(device, name):
 def test_the_estimate_is_a_constant_and_the_attention_refuses_a_backward(device):
     q, k, v = (x.requires_grad_() for x in states(device, 300))
     assert not xattn_estimate(q, k)[0].requires_grad
-    with pytest.raises(NotImplementedError, match="block_sparse_attention is forward only"):
+    with pytest.raises(NotImplementedError, match="xattention_prefill is forward only"):
         xattention_prefill(q, k, v).sum().backward()
 
 

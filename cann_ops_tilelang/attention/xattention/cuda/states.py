@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import tilelang.language as T
+from tilelang.language.proxy import BaseTensorProxy
 
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned
 from cann_ops_tilelang._cuda.tiles import VECTOR
@@ -20,7 +21,7 @@ def strides(states: Buffer) -> list[Expr]:
 
 
 def view(states: Buffer, shape: Sequence[Expr], steps: Sequence[Expr]) -> Buffer:
-    return T.Buffer(tuple(shape), states.dtype, data=states.data, strides=(*steps, 1))
+    return BaseTensorProxy()(tuple(shape), states.dtype, data=states.data, strides=(*steps, 1))
 
 
 def aligned(states: Buffer) -> Buffer:
