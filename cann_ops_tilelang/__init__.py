@@ -1,6 +1,11 @@
 """Sparse-attention operators in TileLang, for Ascend 950 NPUs and NVIDIA GPUs."""
 
 from cann_ops_tilelang.attention.hisa.op import hisa_indexer
+from cann_ops_tilelang.attention.nsa import (
+    NativeSparseAttention,
+    native_sparse_attention,
+    selected_attention,
+)
 from cann_ops_tilelang.attention.xattention.op import (
     block_sparse_attention,
     xattention_prefill,
@@ -9,4 +14,12 @@ from cann_ops_tilelang.attention.xattention.op import (
 
 __version__ = "0.1.0"
 
-__all__ = ["block_sparse_attention", "hisa_indexer", "xattention_prefill", "xattn_estimate"]
+__all__ = [
+    "NativeSparseAttention",
+    "block_sparse_attention",
+    "hisa_indexer",
+    "native_sparse_attention",
+    "selected_attention",
+    "xattention_prefill",
+    "xattn_estimate",
+]

@@ -1,6 +1,6 @@
 """Argument checks and layout fixes that every op shares."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -57,9 +57,8 @@ def require_shape(name: str, tensor: Tensor, axes: str, *sizes: int) -> None:
 
     if tensor.dim() != len(sizes):
         raise ValueError(message())
-    # While tracing, a size may depend on data. `_check_value` copes with that; `if` does not.
     for got, expected in zip(tensor.shape, sizes, strict=True):
-        torch._check_value(got == expected, message)
+        _check(got == expected, message)
 
 
 def require_one_of(name: str, value: int, allowed: Sequence[int]) -> None:
@@ -69,9 +68,18 @@ def require_one_of(name: str, value: int, allowed: Sequence[int]) -> None:
 
 def require_range(name: str, value: int, low: int, high: int, reason: str = "") -> None:
     if (inside := (value >= low) & (value <= high)) is not True:
-        torch._check_value(
+        _check(
             inside, lambda: f"{name} must be from {low} to {int(high)}{reason}, got {int(value)}"
         )
+
+
+def _check(holds: bool, message: Callable[[], str]) -> None:
+    # In a fake, a size may depend on data. `_check_value` copes with that, and `if` does not. But
+    # outside an op, Dynamo can't trace its message.
+    if not torch.compiler.is_dynamo_compiling():
+        torch._check_value(holds, message)
+    elif not holds:
+        raise ValueError(message())
 
 
 def dense(tensor: Tensor) -> Tensor:

@@ -52,11 +52,37 @@ def define(
     return op
 
 
-def define_backward(
-    op: Any, backward: Callable[..., Any], setup_context: Callable[..., None] | None = None
-) -> None:
-    """Give an op its gradient. The arguments are those of `torch.library.register_autograd`."""
-    torch.library.register_autograd(op, backward, setup_context=setup_context, lib=_LIBRARY)
+def define_backward(op: Any, save: Callable[..., None], backward: Callable[..., Any]) -> None:
+    """Give a first derivative to an op whose schema has no defaults and no keyword arguments.
+
+    `save` and `backward` are the `setup_context` and `backward` of a `torch.autograd.Function`.
+    `torch.library.register_autograd` does the same, but rereads the schema at every call, which
+    takes longer than some of the kernels.
+    """
+
+    def below_autograd(keyset: Any, *args: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return op.redispatch(keyset & torch._C._after_autograd_keyset, *args)
+
+    class Differentiable(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, keyset: Any, *args: Any) -> Any:
+            outputs = below_autograd(keyset, *args)
+            save(ctx, args, outputs)
+            return outputs
+
+        @staticmethod
+        def backward(ctx: Any, *grads: Any) -> Any:
+            if torch.is_grad_enabled():
+                raise NotImplementedError(f"{op.name()} has no second derivative (create_graph)")
+            return None, *backward(ctx, *grads)
+
+    def kernel(keyset: Any, *args: Any) -> Any:
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
+            return Differentiable.apply(keyset, *args)
+        return below_autograd(keyset, *args)
+
+    _LIBRARY.impl(op, kernel, "Autograd", with_keyset=True)
 
 
 def refuse_backward(op: Any) -> None:
@@ -65,7 +91,7 @@ def refuse_backward(op: Any) -> None:
     def backward(*_: Any) -> None:
         raise NotImplementedError(f"{op.name()} is forward only: it has no backward")
 
-    define_backward(op, backward)
+    torch.library.register_autograd(op, backward, lib=_LIBRARY)
 
 
 def _refuse_npu(name: str, *args: Any, **kwargs: Any) -> None:

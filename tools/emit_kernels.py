@@ -12,6 +12,9 @@ from cann_ops_tilelang._ascend.lowering import lower
 from cann_ops_tilelang.attention.hisa.ascend import launcher as hisa_ascend
 from cann_ops_tilelang.attention.hisa.contract import BLOCK_SIZES, HEAD_COUNTS, HEAD_DIMS, Settings
 from cann_ops_tilelang.attention.hisa.cuda import launcher as hisa_cuda
+from cann_ops_tilelang.attention.nsa.contract import DEFAULTS
+from cann_ops_tilelang.attention.nsa.cuda import kernels as nsa_cuda
+from cann_ops_tilelang.attention.nsa.cuda.plan import Blocks, Heads
 from cann_ops_tilelang.attention.xattention.cuda import launcher as xattention_cuda
 from cann_ops_tilelang.testing._model import build as model
 from cann_ops_tilelang.testing._model.translate import translate
@@ -25,7 +28,15 @@ def ascend_programs(args: argparse.Namespace) -> dict[str, Any]:
 def cuda_programs(args: argparse.Namespace) -> dict[str, Any]:
     hisa = hisa_cuda.programs(args.heads, args.dim, Settings(args.block_size), args.cuda_arch)
     xattention = xattention_cuda.programs("bfloat16", args.dim, 128, 8, args.cuda_arch)
-    by_op = {"hisa": hisa, "xattn": xattention}
+    heads = Heads(kv=8, group=4, dim=args.dim, dtype="bfloat16")
+    nsa = (
+        nsa_cuda.native_forward(heads, DEFAULTS, args.cuda_arch)
+        | nsa_cuda.native_backward(
+            heads, Blocks(DEFAULTS.block_size, DEFAULTS.topk), args.cuda_arch
+        )
+        | nsa_cuda.compression(heads.dim, heads.dtype, args.cuda_arch)
+    )
+    by_op = {"hisa": hisa, "nsa": nsa, "xattn": xattention}
     return {f"{op}_{name}": each for op in by_op for name, each in by_op[op].items()}
 
 

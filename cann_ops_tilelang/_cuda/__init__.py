@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from typing import Any
 
 import tilelang
@@ -46,6 +47,11 @@ def _architecture(device: torch.device, kind: str, oldest: tuple[int, int], fami
             f"got {torch.cuda.get_device_name(device)} ({major}.{minor})"
         )
     return f"sm_{major}{minor}{'a' if major >= 9 else ''}"
+
+
+def on_device_of(tensor: torch.Tensor) -> AbstractContextManager[None]:
+    """Kernels launch on the current device."""
+    return torch.accelerator.device_index(tensor.get_device())
 
 
 def source(program: Program, arch: str) -> str:

@@ -105,3 +105,11 @@ def fill_shared(table: Buffer, value: int, threads: int) -> None:
         index = first + T.get_thread_binding()
         if index < rows * columns:
             table[index // columns, index % columns] = value
+
+
+def store_streaming(target: Buffer, index: tuple[Expr, ...], piece: Buffer) -> Expr:
+    """Write 16 bytes that L2 should evict first, so that it keeps what will be read again."""
+    count = int(piece.shape[0])
+    address = T.call_extern("handle", "(uint4*)", T.access_ptr(target[index], "w", count))
+    value = T.reinterpret(piece[T.Ramp(0, 1, count)], "uint32x4")
+    return T.call_extern("handle", "__stcs", address, value)

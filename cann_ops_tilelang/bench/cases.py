@@ -10,6 +10,7 @@ from typing import Any
 
 from cann_ops_tilelang._errors import UserError
 from cann_ops_tilelang.bench.hisa import Hisa
+from cann_ops_tilelang.bench.nsa import Layer, Selected
 from cann_ops_tilelang.bench.workload import Workload
 from cann_ops_tilelang.bench.xattention import BlockSparse, Estimate
 
@@ -17,6 +18,8 @@ BUILT_IN = Path(__file__).with_name("cases.json")
 TIERS = ("smoke", "production", "stress")
 WORKLOADS: dict[str, Any] = {
     "hisa_indexer": Hisa,
+    "selected_attention": Selected,
+    "NativeSparseAttention": Layer,
     "xattn_estimate": Estimate,
     "block_sparse_attention": BlockSparse,
 }

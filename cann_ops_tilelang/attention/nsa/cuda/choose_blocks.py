@@ -1,0 +1,241 @@
+"""Chooses each token's blocks from its compressed probabilities, which never leave the SM.
+
+Entries lie on the GEMM's M axis, and tokens on N head by head, so the sum over a group's heads
+stays within a thread. Each step pools its sums into block scores. A few lanes keep a token's best
+blocks in their registers, sorted, and insert the scores that beat the worst.
+"""
+
+from dataclasses import dataclass
+
+import tilelang.language as T
+
+from cann_ops_tilelang._cuda import Program, softmax, tiles
+from cann_ops_tilelang._cuda.primitives import (
+    Buffer,
+    Expr,
+    bits_below,
+    fill_shared,
+    highest_bit,
+    pinned,
+)
+from cann_ops_tilelang._cuda.softmax import INFINITY, LOG2_E
+from cann_ops_tilelang._cuda.tiles import HALVES, Locate, own, own_column, own_row
+from cann_ops_tilelang.attention.nsa.contract import Settings
+from cann_ops_tilelang.attention.nsa.cuda.geometry import (
+    Band,
+    Packing,
+    QueryTile,
+    find_query_tile,
+    locate_keys,
+)
+from cann_ops_tilelang.attention.nsa.cuda.plan import TILE, Heads
+
+_THREADS = 128
+# The sums of this step and the one before, since a block's first entries may lie there.
+_RING = 2 * TILE
+# Spreads both the writes by entry and the reads by block over the banks.
+_RING_PADDING = 5
+
+
+def choose_program(heads: Heads, settings: Settings, arch: str) -> Program:
+    tokens, key_rows, bounds, ends = T.dynamic("tokens, key_rows, bounds, ends")
+    band = Band(settings.kernel_size, settings.kernel_stride.bit_length() - 1)
+    # About 128 columns, and a multiple of 16.
+    tile = 32 if heads.group <= 4 else 16 if heads.group <= 8 else 8
+    members = heads.group + heads.group % 2 * (tile == 8)
+    columns = members * tile
+    step_blocks = TILE * settings.kernel_stride // settings.block_size
+
+    @T.prim_func
+    def nsa_choose_blocks(
+        q: T.Tensor((tokens, heads.query, heads.dim), heads.dtype),
+        k: T.Tensor((key_rows, heads.kv, heads.dim), heads.dtype),
+        lse: T.Tensor((tokens, heads.query), T.float32),
+        cu_seqlens: T.Tensor((bounds,), T.int32),
+        cu_seqlens_k: T.Tensor((bounds,), T.int32),
+        key_ends: T.Tensor((ends,), T.int32),
+        scale: T.float32,
+        block_indices: T.Tensor((heads.kv, tokens, settings.topk), T.int32),
+    ) -> None:
+        packing = Packing(cu_seqlens, cu_seqlens_k, key_ends, tokens, key_rows, band)
+        with T.Kernel(packing.slots(tile), heads.kv, threads=_THREADS) as (cta, kv_head):
+            softmax.fast_exponentials()
+            q_tile = tiles.operand(1, columns, heads.dim, heads.dtype)
+            k_tile = tiles.operand(1, TILE, heads.dim, heads.dtype)
+            scores = tiles.accumulator(TILE, columns)
+            shifts = T.alloc_local((columns // 8, 2), T.float32)
+            sums = T.alloc_shared((tile, _RING + _RING_PADDING), T.float32)
+            picks = T.alloc_shared((tile, settings.topk), T.int32)
+            step = T.alloc_var(T.int32)
+
+            queries = find_query_tile(packing, cta, tile)
+            if queries.tokens > 0:
+                sequence = queries.sequence
+                locate = _locate_queries(queries, tile, kv_head, heads.group)
+                tiles.fetch(q, locate, q_tile, 0, _THREADS)
+                tiles.fetch(
+                    k, locate_keys(sequence.first_key, sequence.keys, kv_head), k_tile, 0, _THREADS
+                )
+                for octet in T.unroll(columns // 8):
+                    for i in T.unroll(2):
+                        index, exists = locate(own_column(octet, i))
+                        shifts[octet, i] = T.if_then_else(exists, -lse[index], -INFINITY)
+                fill_shared(sums, 0, _THREADS)
+                best = _start_ranking(_THREADS // tile, settings.topk)
+                tiles.await_fetches(arch)
+
+                last_block = pinned(queries.position(queries.tokens - 1) // settings.block_size)
+                step = 0
+                while step * step_blocks <= last_block:
+                    tiles.start_dots(k_tile[0, :, :], q_tile[0, :, :], scores, arch)
+                    tiles.finish_gemms(arch, scores)
+                    T.sync_threads()
+                    first = (step + 1) * TILE
+                    upcoming = locate_keys(
+                        sequence.first_key + first, sequence.keys - first, kv_head
+                    )
+                    tiles.fetch(k, upcoming, k_tile, 0, _THREADS)
+                    _sum_heads(scores, shifts, scale, sums, step * TILE, queries, band)
+                    T.sync_threads()
+                    _offer_blocks(sums, best, step, step_blocks, queries, settings)
+                    tiles.await_fetches(arch)
+                    step += 1
+                _write_sorted(best, picks, block_indices, kv_head, queries)
+
+    return nsa_choose_blocks
+
+
+def _locate_queries(queries: QueryTile, tile: int, kv_head: Expr, group: int) -> Locate:
+    def locate(column: Expr) -> tuple[tuple[Expr, Expr], Expr]:
+        member, token = column // tile, column % tile
+        index = queries.first_token + token, kv_head * group + member
+        return index, (token < queries.tokens) & (member < group)
+
+    return locate
+
+
+@T.macro
+def _sum_heads(
+    scores: Buffer,
+    shifts: Buffer,
+    scale: Expr,
+    sums: Buffer,
+    first_entry: Expr,
+    queries: QueryTile,
+    band: Band,
+) -> None:
+    tile = int(sums.shape[0])
+    total = T.alloc_var(T.float32)
+    for octet in T.unroll(tile // 8):
+        for i in T.unroll(2):
+            token = own_column(octet, i)
+            for half in HALVES:
+                total = 0
+                for member in T.unroll(scores.shape[1] // tile):
+                    at = member * (tile // 8) + octet
+                    total += T.exp2(T.fma(scores[own(half, at, i)], scale * LOG2_E, shifts[at, i]))
+                entry = first_entry + own_row(half)
+                visible = band.last_token(entry) <= queries.position(token)
+                sums[token, entry % _RING] = T.Select(visible, total, 0.0)
+
+
+@dataclass(frozen=True)
+class _Ranking:
+    """One token's best blocks so far, in descending order across `lanes` neighbouring lanes."""
+
+    lanes: int
+    scores: Buffer
+    blocks: Buffer
+
+    @property
+    def token(self) -> Expr:
+        return T.get_thread_binding() // self.lanes
+
+    @property
+    def lane(self) -> Expr:
+        return T.get_thread_binding() % self.lanes
+
+    @property
+    def last(self) -> int:
+        return int(self.scores.shape[0]) - 1
+
+
+@T.macro
+def _start_ranking(lanes: int, topk: int) -> _Ranking:
+    places = -(-topk // lanes)
+    scores, blocks = T.alloc_local((places,), T.float32), T.alloc_local((places,), T.int32)
+    for place in tuple(range(places)):
+        scores[place] = -1
+        blocks[place] = -1
+    return _Ranking(lanes, scores, blocks)
+
+
+@T.macro
+def _offer_blocks(
+    sums: Buffer,
+    best: _Ranking,
+    step: Expr,
+    step_blocks: int,
+    queries: QueryTile,
+    settings: Settings,
+) -> None:
+    """In ascending order, so that of two equal scores the lower block's is there first."""
+    score, waiting = T.alloc_var(T.float32), T.alloc_var(T.uint32)
+    own_block = queries.position(best.token) // settings.block_size
+    first_lane = T.cast(T.get_thread_binding() & (32 - best.lanes), T.uint32)
+    for first_offer in T.unroll(0, step_blocks, best.lanes):
+        first_block = step * step_blocks + first_offer
+        block = first_block + best.lane
+        score = 0
+        for offset, weight in settings.pooling.items():
+            entry = block * (settings.block_size // settings.kernel_stride) + offset
+            score += weight * sums[best.token, pinned(entry & (_RING - 1))]
+        forced = (block < settings.init_blocks) | (own_block - block < settings.local_blocks)
+        # The maximum turns NaN into 0.
+        score = T.Select(forced, INFINITY, T.max(score, 0.0))
+        worst = pinned(T.shfl_sync(best.scores[best.last], best.lanes - 1, best.lanes))
+        offered = (first_offer + best.lane < step_blocks) & (block <= own_block) & (score > worst)
+        waiting = T.cast(T.ballot(offered), T.uint32) >> first_lane & bits_below(best.lanes)
+        while T.any_sync(waiting) != 0:
+            source = pinned(highest_bit(waiting & (~waiting + 1)))
+            offer = pinned(T.shfl_sync(score, source, best.lanes))
+            _insert(best, pinned(T.Select(waiting != 0, offer, -1.0)), first_block + source)
+            waiting &= waiting - 1
+
+
+@T.macro
+def _insert(best: _Ranking, score: Expr, block: Expr) -> None:
+    shifted = [pinned(T.shfl_up(x[best.last], 1, best.lanes)) for x in (best.scores, best.blocks)]
+    lower_lane = T.Select(best.lane == 0, INFINITY, shifted[0]), shifted[1]
+    for place in tuple(range(best.last, -1, -1)):
+        above = (best.scores[place - 1], best.blocks[place - 1]) if place > 0 else lower_lane
+        changes = pinned(score > best.scores[place])
+        best.blocks[place] = T.Select(
+            changes, T.Select(score > above[0], above[1], block), best.blocks[place]
+        )
+        best.scores[place] = T.Select(changes, T.min(score, above[0]), best.scores[place])
+
+
+@T.macro
+def _write_sorted(
+    best: _Ranking, picks: Buffer, block_indices: Buffer, kv_head: Expr, queries: QueryTile
+) -> None:
+    topk = int(picks.shape[1])
+    for own_place in tuple(range(best.last + 1)):
+        rank = best.lane * (best.last + 1) + own_place
+        if rank < topk:
+            picks[best.token, rank] = best.blocks[own_place]
+    T.sync_threads()
+    entry, place = T.alloc_var(T.int32), T.alloc_var(T.int32)
+    entry = T.get_thread_binding()
+    while entry < queries.tokens * topk:
+        token, slot = entry // topk, entry % topk
+        block = pinned(picks[token, slot])
+        place = 0
+        for other in T.serial(topk):
+            place += T.cast((picks[token, other] >= 0) & (picks[token, other] < block), T.int32)
+        # Empty places are already at the end.
+        block_indices[kv_head, queries.first_token + token, T.Select(block < 0, slot, place)] = (
+            block
+        )
+        entry += _THREADS

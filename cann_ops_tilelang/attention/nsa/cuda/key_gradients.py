@@ -1,0 +1,353 @@
+"""The gradients of keys and values: a CTA holds a tile of them, and their queries stream past.
+
+Keys lie on the M axis of the GEMMs, so the probabilities feed the next GEMM from registers.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import tilelang.language as T
+
+from cann_ops_tilelang._cuda import Program, softmax, tiles
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned
+from cann_ops_tilelang._cuda.softmax import LOG2_E
+from cann_ops_tilelang._cuda.tiles import HALVES, VECTOR, Locate, own, own_column, own_row
+from cann_ops_tilelang.attention.nsa.cuda import partials, routing
+from cann_ops_tilelang.attention.nsa.cuda.geometry import (
+    Band,
+    Packing,
+    locate_keys,
+    read_sequence,
+    search,
+)
+from cann_ops_tilelang.attention.nsa.cuda.plan import TILE, Blocks, Heads
+from cann_ops_tilelang.attention.nsa.cuda.routing import THREADS
+from cann_ops_tilelang.attention.nsa.cuda.stream import Stream
+
+
+def blocks_gradient_program(heads: Heads, blocks: Blocks, arch: str) -> Program:
+    """Adds each piece's share to FP32 `sums`, atomically, and in a fixed order if `ordered`.
+
+    If `with_queries`, it also writes partial rows of the queries' gradient.
+    """
+    tokens, sum_heads, route_slots = T.dynamic("tokens, sum_heads, route_slots")
+    list_rows, list_words, pieces, route_rows = T.dynamic(
+        "list_rows, list_words, pieces, route_rows"
+    )
+
+    @T.prim_func
+    def nsa_blocks_key_gradients(
+        q: T.Tensor((tokens, heads.query, heads.dim), heads.dtype),
+        k: T.Tensor((tokens, heads.kv, heads.dim), heads.dtype),
+        v: T.Tensor((tokens, heads.kv, heads.dim), heads.dtype),
+        grad_out: T.Tensor((tokens, heads.query, heads.dim), heads.dtype),
+        lse: T.Tensor((tokens, heads.query), T.float32),
+        delta: T.Tensor((tokens, heads.query), T.float32),
+        scale: T.float32,
+        first_head: T.int32,
+        first_token: T.int32,
+        chunk_tokens: T.int32,
+        piece_tokens: T.int32,
+        head_tiles: T.int32,
+        lists: T.Tensor((list_rows, list_words), T.int32),
+        queue: T.Tensor((pieces, 4), T.int32),
+        routes: T.Tensor((route_rows, blocks.slots), T.int32),
+        ordered: T.int32,
+        with_queries: T.int32,
+        partial_grad_q: T.Tensor((route_slots, heads.group * heads.dim), heads.dtype),
+        sums: T.Tensor((2, tokens, sum_heads, heads.dim), T.float32),
+    ) -> None:
+        chunk = routing.Chunk(
+            first_head, first_token, chunk_tokens, piece_tokens, head_tiles, lists, queue, routes
+        )
+        with T.Kernel(pieces, threads=THREADS) as cta:
+            if cta < chunk.pieces:
+                piece = routing.take_piece(chunk, cta)
+                locate = locate_keys(piece.first_key, piece.keys, piece.kv_head)
+                keys = _hold_keys(k, v, locate, piece.keys, piece.diagonal, Band(), heads)
+                stream = Stream(
+                    piece.token, routing.read_entries(piece), heads.group, piece.kv_head
+                )
+                after_step = functools.partial(
+                    _store_query_gradient,
+                    with_queries,
+                    keys,
+                    piece,
+                    stream,
+                    scale,
+                    partial_grad_q,
+                    arch,
+                )
+                _accumulate(
+                    keys, stream, _Queries(q, grad_out, lse, delta), scale, arch, after_step
+                )
+
+                if ordered != 0:
+                    routing.await_turn(piece)
+                _add_to_sums(keys.grad_k, scale, sums, 0, piece)
+                _add_to_sums(keys.grad_v, 1.0, sums, 1, piece)
+                if ordered != 0:
+                    routing.pass_turn(piece)
+
+    return nsa_blocks_key_gradients
+
+
+def narrow_program(dim: int, dtype: str) -> Program:
+    """Rounds some heads' `sums` into the gradients."""
+    tokens, sum_heads, kv_heads = T.dynamic("tokens, sum_heads, kv_heads")
+    across = dim // VECTOR
+
+    @T.prim_func
+    def nsa_narrow_sums(
+        sums: T.Tensor((2, tokens, sum_heads, dim), T.float32),
+        first_head: T.int32,
+        chunk_heads: T.int32,
+        grad_k: T.Tensor((tokens, kv_heads, dim), dtype),
+        grad_v: T.Tensor((tokens, kv_heads, dim), dtype),
+    ) -> None:
+        with T.Kernel(T.ceildiv(tokens, THREADS // across), chunk_heads, threads=THREADS) as (
+            cta,
+            head,
+        ):
+            token = cta * (THREADS // across) + T.get_thread_binding() // across
+            column = T.get_thread_binding() % across * VECTOR
+            if token < tokens:
+                for i in T.vectorized(VECTOR):
+                    grad_k[token, first_head + head, column + i] = sums[0, token, head, column + i]
+                for i in T.vectorized(VECTOR):
+                    grad_v[token, first_head + head, column + i] = sums[1, token, head, column + i]
+
+    return nsa_narrow_sums
+
+
+def band_gradient_program(heads: Heads, arch: str) -> Program:
+    """A tile's queries are cut into `splits`, whose gradients the caller adds up."""
+    tokens, key_rows, bounds, splits = T.dynamic("tokens, key_rows, bounds, splits")
+
+    @T.prim_func
+    def nsa_band_key_gradients(
+        q: T.Tensor((tokens, heads.query, heads.dim), heads.dtype),
+        k: T.Tensor((key_rows, heads.kv, heads.dim), heads.dtype),
+        v: T.Tensor((key_rows, heads.kv, heads.dim), heads.dtype),
+        grad_out: T.Tensor((tokens, heads.query, heads.dim), heads.dtype),
+        lse: T.Tensor((tokens, heads.query), T.float32),
+        delta: T.Tensor((tokens, heads.query), T.float32),
+        cu_seqlens: T.Tensor((bounds,), T.int32),
+        size: T.int32,
+        stride_bits: T.int32,
+        window: T.int32,
+        scale: T.float32,
+        grad_k: T.Tensor((splits, key_rows, heads.kv, heads.dim), heads.dtype),
+        grad_v: T.Tensor((splits, key_rows, heads.kv, heads.dim), heads.dtype),
+    ) -> None:
+        band = Band(size, stride_bits, window)
+        packing = Packing(cu_seqlens, cu_seqlens, cu_seqlens, tokens, key_rows, band)
+        slots = key_rows // TILE + packing.sequences
+        # The first tiles have the most queries, and start first.
+        with T.Kernel(slots * heads.kv * splits, threads=THREADS) as cta:
+            kv_head = cta % heads.kv
+            split, slot = pinned(cta // heads.kv % splits), pinned(cta // heads.kv // splits)
+            s = search(
+                packing.sequences,
+                lambda s: (packing.first_token(s) >> stride_bits) // TILE + s,
+                slot,
+            )
+            sequence = read_sequence(packing, s)
+            # The sequence's rows include the unused ones after its keys, whose gradient is zero.
+            first_row = sequence.first_token >> stride_bits
+            first_key = pinned((slot - s - first_row // TILE) * TILE)
+            rows = pinned(
+                T.min(sequence.end_token >> stride_bits, key_rows) - first_row - first_key
+            )
+            if rows > 0:
+                count = pinned(T.min(sequence.keys - first_key, rows))
+                locate = locate_keys(pinned(first_row + first_key), count, kv_head)
+                diagonal = pinned(sequence.first_token + (first_key << stride_bits))
+                keys = _hold_keys(k, v, locate, count, diagonal, band, heads)
+
+                begin = diagonal + band.last_token(0)
+                reach = T.min(band.last_token(TILE - 1) + window + 1, sequence.end_token - diagonal)
+                end = T.Select(count > 0, diagonal + reach, begin)
+                share = pinned(T.ceildiv(T.ceildiv(end - begin, splits), 16) * 16)
+                first = pinned(begin + split * share)
+                entries = pinned(T.min(share, end - first))
+                stream = Stream(lambda entry: first + entry, entries, heads.group, kv_head)
+                _accumulate(keys, stream, _Queries(q, grad_out, lse, delta), scale, arch, None)
+
+                place = locate_keys(first_row + first_key, rows, kv_head, split)
+                tiles.store(keys.grad_k, (scale, scale), keys.k, grad_k, place)
+                tiles.store(keys.grad_v, (1.0, 1.0), keys.v, grad_v, place)
+
+    return nsa_band_key_gradients
+
+
+@dataclass(frozen=True)
+class _Keys:
+    k: Buffer
+    v: Buffer
+    grad_k: Buffer
+    grad_v: Buffer
+    count: Expr
+    diagonal: Expr  # the first token that the first key stands for
+    band: Band
+
+    def sees(self, token: Expr, key: Expr) -> Expr:
+        distance = token - self.diagonal - self.band.last_token(key)
+        return (distance >= 0) & (distance <= self.band.window) & (key < self.count)
+
+
+@dataclass(frozen=True)
+class _Queries:
+    """In global memory, or a pipeline's stages of them."""
+
+    q: Buffer
+    grad_out: Buffer
+    lse: Buffer
+    delta: Buffer
+
+
+@T.macro
+def _hold_keys(
+    k: Buffer, v: Buffer, locate: Locate, count: Expr, diagonal: Expr, band: Band, heads: Heads
+) -> _Keys:
+    k_tile = tiles.operand(1, TILE, heads.dim, heads.dtype)
+    v_tile = tiles.operand(1, TILE, heads.dim, heads.dtype)
+    tiles.fetch(k, locate, k_tile, 0, THREADS)
+    tiles.fetch(v, locate, v_tile, 0, THREADS)
+    grad_k, grad_v = tiles.accumulator(TILE, heads.dim), tiles.accumulator(TILE, heads.dim)
+    return _Keys(k_tile, v_tile, grad_k, grad_v, count, diagonal, band)
+
+
+@T.macro
+def _accumulate(
+    keys: _Keys,
+    stream: Stream,
+    queries: _Queries,
+    scale: Expr,
+    arch: str,
+    after_step: Callable[[Buffer, Expr], None] | None,
+) -> None:
+    """Rows past the stream's end are zeros, `lse` and `delta` included, and so add nothing."""
+    softmax.fast_exponentials()
+    stages, dim, dtype = tiles.stage_count(arch), int(keys.k.shape[2]), keys.k.dtype
+    staged = _Queries(
+        tiles.operand(stages, TILE, dim, dtype),
+        tiles.operand(stages, TILE, dim, dtype),
+        T.alloc_shared((stages, TILE), T.float32),
+        T.alloc_shared((stages, TILE), T.float32),
+    )
+    scores, grad_scores = tiles.accumulator(TILE, TILE), tiles.accumulator(TILE, TILE)
+    probabilities = T.alloc_fragment((TILE, TILE), dtype)
+    narrow_grad_scores = T.alloc_fragment((TILE, TILE), dtype)
+    pair = T.alloc_local((2,), T.float32)
+    upcoming = T.alloc_local((1,), T.int32)
+
+    T.clear(keys.grad_k)
+    T.clear(keys.grad_v)
+    upcoming[0] = 0
+    pipeline = tiles.start_pipeline(
+        arch, functools.partial(_fetch_queries, queries, staged, stream, upcoming)
+    )
+    while upcoming[0] < stream.rows:
+        first_row = pinned(upcoming[0])
+        upcoming[0] += TILE
+        pipeline.begin_step()
+        stage = pipeline.stage
+        tiles.start_dots(keys.k[0, :, :], staged.q[stage, :, :], scores, arch)
+        tiles.start_dots(keys.v[0, :, :], staged.grad_out[stage, :, :], grad_scores, arch)
+        tiles.finish_gemms(arch, scores, still_running=1)
+        for octet in T.unroll(TILE // 8):
+            for i in T.vectorized(2):
+                pair[i] = staged.lse[stage, own_column(octet, i)]
+            for half in HALVES:
+                for i in T.unroll(2):
+                    at = own(half, octet, i)
+                    scores[at] = T.exp2(T.fma(scores[at], scale * LOG2_E, -pair[i]))
+        tiles.finish_gemms(arch, grad_scores)
+        _mask(keys, stream, first_row, scores)
+        T.copy(scores, probabilities)
+        tiles.start_gemm(probabilities, staged.grad_out[stage, :, :], keys.grad_v, arch)
+        for octet in T.unroll(TILE // 8):
+            for i in T.vectorized(2):
+                pair[i] = staged.delta[stage, own_column(octet, i)]
+            for half in HALVES:
+                for i in T.unroll(2):
+                    at = own(half, octet, i)
+                    grad_scores[at] = scores[at] * (grad_scores[at] - pair[i])
+        T.copy(grad_scores, narrow_grad_scores)
+        tiles.start_gemm(narrow_grad_scores, staged.q[stage, :, :], keys.grad_k, arch)
+        tiles.finish_gemms(arch, keys.grad_v, keys.grad_k)
+        if after_step is not None:
+            after_step(narrow_grad_scores, first_row)
+        pipeline.end_step()
+
+
+@T.macro
+def _fetch_queries(
+    queries: _Queries, staged: _Queries, stream: Stream, upcoming: Buffer, stage: Expr
+) -> None:
+    if upcoming[0] < stream.rows:
+        locate = stream.step_from(upcoming[0])
+        tiles.fetch(queries.q, locate, staged.q, stage, THREADS)
+        tiles.fetch(queries.grad_out, locate, staged.grad_out, stage, THREADS)
+        row = T.get_thread_binding()
+        if row < TILE:
+            index, exists = locate(row)
+            tiles.fetch_elements(queries.lse, index, staged.lse, (stage, row), 1, exists)
+            tiles.fetch_elements(queries.delta, index, staged.delta, (stage, row), 1, exists)
+
+
+@T.macro
+def _mask(keys: _Keys, stream: Stream, first_row: Expr, probabilities: Buffer) -> None:
+    """Tokens ascend, so if both far corners of a step are visible, all of it is."""
+    first, last = stream.token(first_row), stream.token(first_row + TILE - 1)
+    if not (keys.sees(first, TILE - 1) & keys.sees(last, 0)):
+        for octet in T.unroll(TILE // 8):
+            for i in T.unroll(2):
+                token = pinned(stream.token(first_row + own_column(octet, i)))
+                for half in HALVES:
+                    if not keys.sees(token, own_row(half)):
+                        probabilities[own(half, octet, i)] = 0
+
+
+@T.macro
+def _store_query_gradient(
+    wanted: Expr,
+    keys: _Keys,
+    piece: routing.Piece,
+    stream: Stream,
+    scale: Expr,
+    partial_grad_q: Buffer,
+    arch: str,
+    grad_scores: Buffer,
+    first_row: Expr,
+) -> None:
+    # This GEMM needs the scores' gradient transposed, which only shared memory offers.
+    staged = tiles.operand(1, TILE, TILE, keys.k.dtype)
+    grad_q = tiles.accumulator(TILE, int(keys.k.shape[2]))
+    if wanted != 0:
+        T.copy(grad_scores, staged[0, :, :])
+        tiles.publish(arch)
+        options = {"transpose_A": True, "clear_accum": True}
+        tiles.start_gemm(staged[0, :, :], keys.k[0, :, :], grad_q, arch, **options)
+        tiles.finish_gemms(arch, grad_q)
+        for half in HALVES:
+            row = first_row + own_row(half)
+            if row < stream.rows:
+                route = pinned(piece.route(row // stream.group))
+                partials.store(grad_q, half, scale, partial_grad_q, route, row % stream.group)
+
+
+@T.macro
+def _add_to_sums(
+    values: Buffer, factor: Expr, sums: Buffer, which: int, piece: routing.Piece
+) -> None:
+    pair = T.alloc_local((2,), T.float32)
+    for half in HALVES:
+        if own_row(half) < piece.keys:
+            key = pinned(piece.first_key + own_row(half))
+            for octet in T.unroll(values.shape[1] // 8):
+                for i in T.unroll(2):
+                    pair[i] = values[own(half, octet, i)] * factor
+                T.atomic_addx2(sums[which, key, piece.head, own_column(octet)], pair[0:2])

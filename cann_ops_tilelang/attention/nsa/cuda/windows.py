@@ -1,0 +1,72 @@
+"""Gathers the tokens that each compressed entry stands for, and scatters their gradients back."""
+
+import tilelang.language as T
+
+from cann_ops_tilelang._cuda import Program
+from cann_ops_tilelang._cuda.primitives import pinned
+from cann_ops_tilelang._cuda.tiles import VECTOR
+
+_THREADS = 128
+
+
+def unfold_program(dim: int, dtype: str) -> Program:
+    tokens, heads, entries, size = T.dynamic("tokens, heads, entries, size")
+    across = dim // VECTOR
+
+    @T.prim_func
+    def nsa_unfold(
+        x: T.Tensor((tokens, heads, dim), dtype),
+        starts: T.Tensor((entries,), T.int32),
+        windows: T.Tensor((entries, heads, size, dim), dtype),
+    ) -> None:
+        with T.Kernel(entries, heads, threads=_THREADS) as (entry, head):
+            piece = T.alloc_local((VECTOR,), dtype)
+            tap = T.alloc_var(T.int32)
+            column = T.get_thread_binding() % across * VECTOR
+            start = starts[entry]
+            tap = T.get_thread_binding() // across
+            while tap < size:
+                T.clear(piece)
+                if (start >= 0) & (start <= tokens - size):
+                    for i in T.vectorized(VECTOR):
+                        piece[i] = x[start + tap, head, column + i]
+                for i in T.vectorized(VECTOR):
+                    windows[entry, head, tap, column + i] = piece[i]
+                tap += _THREADS // across
+
+    return nsa_unfold
+
+
+def fold_program(dim: int, dtype: str) -> Program:
+    """Entry `c` must start in `[c * stride, (c + 1) * stride)`: that is how a token finds it."""
+    tokens, heads, entries, size = T.dynamic("tokens, heads, entries, size")
+    across = dim // VECTOR
+
+    @T.prim_func
+    def nsa_fold(
+        windows: T.Tensor((entries, heads, size, dim), dtype),
+        starts: T.Tensor((entries,), T.int32),
+        stride: T.int32,
+        x: T.Tensor((tokens, heads, dim), dtype),
+    ) -> None:
+        with T.Kernel(T.ceildiv(tokens, _THREADS // across), heads, threads=_THREADS) as (
+            cta,
+            head,
+        ):
+            total = T.alloc_local((VECTOR,), T.float32)
+            entry = T.alloc_var(T.int32)
+            token = pinned(cta * (_THREADS // across) + T.get_thread_binding() // across)
+            column = T.get_thread_binding() % across * VECTOR
+            if token < tokens:
+                T.clear(total)
+                entry = T.max(token - size, 0) // stride
+                while entry <= T.min(token // stride, entries - 1):
+                    start = starts[entry]
+                    if (start >= 0) & (start <= token) & (token - start < size):
+                        for i in T.vectorized(VECTOR):
+                            total[i] += windows[entry, head, token - start, column + i]
+                    entry += 1
+                for i in T.vectorized(VECTOR):
+                    x[token, head, column + i] = total[i]
+
+    return nsa_fold

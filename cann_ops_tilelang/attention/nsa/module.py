@@ -1,0 +1,169 @@
+"""NSA as a layer: projections, RoPE, learned compression and gates."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from cann_ops_tilelang._arguments import (
+    require_device,
+    require_dtype,
+    require_integers,
+    require_one_of,
+    require_range,
+    require_rank,
+    require_shape,
+    require_tensors,
+    require_types,
+)
+from cann_ops_tilelang.attention.nsa import contract, native, positions
+from cann_ops_tilelang.attention.nsa.cache import NSACache, Windows
+from cann_ops_tilelang.attention.nsa.compression import compress_windows
+from cann_ops_tilelang.attention.nsa.contract import BRANCHES, DEFAULTS, Settings
+
+
+class NativeSparseAttention(nn.Module):
+    """A causal self-attention layer built on `native_sparse_attention`, which has the settings.
+
+    Args:
+        hidden_size: The width of the input and the output.
+        num_q_heads: 1 to 32 times ``num_kv_heads``.
+        num_kv_heads: The branches share one key and one value projection.
+        head_dim: 64 or 128.
+        rope_theta: The base of Llama-style RoPE, or None for none.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        num_q_heads: int,
+        num_kv_heads: int,
+        head_dim: int,
+        *,
+        rope_theta: float | None = None,
+        kernel_size: int = DEFAULTS.kernel_size,
+        kernel_stride: int = DEFAULTS.kernel_stride,
+        block_size: int = DEFAULTS.block_size,
+        topk: int = DEFAULTS.topk,
+        init_blocks: int = DEFAULTS.init_blocks,
+        local_blocks: int = DEFAULTS.local_blocks,
+        window_size: int = DEFAULTS.window_size,
+        softmax_scale: float | None = None,
+        schedule: str = "auto",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        settings = Settings(
+            kernel_size, kernel_stride, block_size, topk, init_blocks, local_blocks, window_size
+        )
+        require_integers(
+            hidden_size=hidden_size, num_q_heads=num_q_heads, num_kv_heads=num_kv_heads
+        )
+        require_integers(head_dim=head_dim, **settings._asdict())
+        require_types((float, int, type(None)), rope_theta=rope_theta)
+        contract.check_option_types(softmax_scale, schedule, None)
+        require_range("hidden_size", hidden_size, 1, 2**31 - 1)
+        contract.check_heads("num_q_heads", num_q_heads, "num_kv_heads", num_kv_heads)
+        require_one_of("head_dim", head_dim, contract.HEAD_DIMS)
+        contract.check_positive("rope_theta", rope_theta)
+        contract.check_options(softmax_scale, schedule)
+        contract.check_settings(settings)
+        self.schedule = schedule
+        self._settings, self._rope_theta, self._softmax_scale = settings, rope_theta, softmax_scale
+        self._head_dim = head_dim
+
+        def linear(inputs: int, outputs: int) -> nn.Linear:
+            return nn.Linear(inputs, outputs, bias=False, device=device, dtype=dtype)
+
+        def parameter(rows: int) -> nn.Parameter:
+            return nn.Parameter(
+                torch.empty(num_kv_heads, rows, head_dim, device=device, dtype=dtype)
+            )
+
+        self.q_proj = linear(hidden_size, num_q_heads * head_dim)
+        self.k_proj = linear(hidden_size, num_kv_heads * head_dim)
+        self.v_proj = linear(hidden_size, num_kv_heads * head_dim)
+        self.gate_proj = linear(hidden_size, num_q_heads * BRANCHES)
+        self.o_proj = linear(num_q_heads * head_dim, hidden_size)
+        self.k_compress_weight = parameter(kernel_size * head_dim)
+        self.v_compress_weight = parameter(kernel_size * head_dim)
+        self.k_compress_position = parameter(kernel_size)
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Start compression as the mean of its tokens. The projections reset themselves."""
+        size = self._settings.kernel_size
+        for weight in (self.k_compress_weight, self.v_compress_weight):
+            weight.copy_(torch.eye(self._head_dim, device=weight.device).repeat(size, 1) / size)
+        self.k_compress_position.zero_()
+
+    def new_cache(
+        self, sequences: int, max_length: int, *, dtype: torch.dtype | None = None
+    ) -> NSACache:
+        """An empty cache on this layer's device. Under autocast, give that as the `dtype`."""
+        row = self.k_compress_position.detach()[:, 0]
+        return NSACache(sequences, max_length, self._settings, row.to(dtype or row.dtype))
+
+    def forward(self, x: Tensor, cu_seqlens: Tensor, cache: NSACache | None = None) -> Tensor:
+        """Map ``[T, hidden_size]`` packed tokens to the same shape.
+
+        With a cache, each sequence continues the one in its place there, by any number of tokens
+        or by none, and the cache grows. That form records no gradient.
+        """
+        require_tensors(x=x, cu_seqlens=cu_seqlens)
+        require_types((NSACache, type(None)), cache=cache)
+        require_rank("x", x, "T", "hidden_size")
+        require_shape("x", x, "[T, hidden_size]", x.shape[0], self.q_proj.in_features)
+        require_device("the module", self.k_compress_position, x=x, cu_seqlens=cu_seqlens)
+        if not contract.autocasts(x):
+            require_dtype("x", x, self.k_compress_position.dtype)
+        contract.check_bounds(cu_seqlens)
+        if cache is None:
+            return self._attend(x, cu_seqlens)
+        with torch.no_grad():
+            return self._attend_with_cache(x, cu_seqlens, cache)
+
+    def _attend(self, x: Tensor, cu_seqlens: Tensor) -> Tensor:
+        q, k, v, gates = self._project(x)
+        starts, entry_positions = positions.entry_windows(cu_seqlens, x.shape[0], *self._kernel)
+        entries = self._compress(Windows(k, starts, v, starts, entry_positions))
+        if self._rope_theta is not None:
+            _, position, _ = positions.owners(cu_seqlens, positions.count(x.shape[0], x))
+            q, k = positions.rotate(position, self._rope_theta, q, k)
+        return self._mix(q, k, v, *entries, gates, cu_seqlens, None, None)
+
+    def _attend_with_cache(self, x: Tensor, cu_seqlens: Tensor, cache: NSACache) -> Tensor:
+        q, unrotated_k, v, gates = self._project(x)
+        cache._check(cu_seqlens, v, self._kernel)
+        chunk = cache._place(cu_seqlens, x.shape[0])
+        q, k = positions.rotate(chunk.position, self._rope_theta, q, unrotated_k)
+        cache._append(chunk, unrotated_k, k, v, self._compress)
+        out = self._mix(q, *cache._contents(), gates, chunk.cu_seqlens, *cache._bounds())
+        overflowed = chunk.inside & (cache.lengths > cache.max_length)[chunk.sequence]
+        return out.masked_fill_(overflowed[:, None], math.nan)
+
+    @property
+    def _kernel(self) -> tuple[int, int]:
+        return self._settings.kernel_size, self._settings.kernel_stride
+
+    def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        q, k, v = (
+            projection(x).unflatten(1, (-1, self._head_dim))
+            for projection in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        contract.check_packed("x", q, "T", "Hq", "D")
+        return q, k, v, self.gate_proj(x).unflatten(1, (-1, BRANCHES)).sigmoid()
+
+    def _compress(self, windows: Windows) -> tuple[Tensor, Tensor]:
+        key_map = self.k_compress_weight, self.k_compress_position
+        k = compress_windows(windows.keys, windows.key_starts, *key_map, *self._kernel)
+        v = compress_windows(
+            windows.values, windows.value_starts, self.v_compress_weight, None, *self._kernel
+        )
+        return positions.rotate(windows.positions, self._rope_theta, k)[0], v
+
+    def _mix(self, *tensors: Tensor | None) -> Tensor:
+        out, *_ = native.FORWARD(*tensors, list(self._settings), self._softmax_scale, self.schedule)
+        return self.o_proj(out.flatten(1))

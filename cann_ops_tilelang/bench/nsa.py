@@ -1,0 +1,223 @@
+"""NSA's selected branch, and the whole layer, as benchmark workloads."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from cann_ops_tilelang import NativeSparseAttention, selected_attention
+from cann_ops_tilelang._arguments import require_integers, require_one_of, require_range
+from cann_ops_tilelang.attention.nsa import contract, positions
+from cann_ops_tilelang.attention.nsa.contract import BRANCHES, DEFAULTS
+from cann_ops_tilelang.attention.nsa.cuda.plan import Blocks, Heads, Shape
+from cann_ops_tilelang.attention.nsa.cuda.schedule import prefers_key_major
+from cann_ops_tilelang.bench.workload import Call
+
+_PASSES = ("forward", "backward", "both")
+_ROPE_THETA = 10_000.0
+# cuDNN's is the fastest dense attention on Hopper, but PyTorch does not always pick it.
+_DENSE_BACKENDS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
+
+
+@dataclass(frozen=True)
+class _Batch:
+    """`sequences` packed sequences of `tokens` each, in BF16."""
+
+    tokens: int
+    sequences: int = 1
+    heads: int = 32
+    kv_heads: int = 8
+    dim: int = 128
+    block_size: int = DEFAULTS.block_size
+    topk: int = DEFAULTS.topk
+    passes: str = "forward"
+
+    def __post_init__(self) -> None:
+        sizes = dataclasses.asdict(self)
+        if sizes.pop("passes") not in _PASSES:
+            raise ValueError(f"passes must be 'forward', 'backward' or 'both', got {self.passes!r}")
+        require_integers(**sizes)
+        contract.check_heads("heads", self.heads, "kv_heads", self.kv_heads)
+        most = min(contract.MAX_TOKENS, contract.MAX_ROWS // self.heads)
+        require_range("tokens", self.tokens, 1, most)
+        require_range("sequences", self.sequences, 1, most // self.tokens)
+        require_one_of("dim", self.dim, contract.HEAD_DIMS)
+        require_one_of("block_size", self.block_size, contract.BLOCK_SIZES)
+        forced = DEFAULTS.init_blocks + DEFAULTS.local_blocks
+        require_range("topk", self.topk, forced, contract.MAX_TOPK)
+
+    @property
+    def _all_tokens(self) -> int:
+        return self.sequences * self.tokens
+
+    def _cu_seqlens(self, device: torch.device) -> Tensor:
+        return torch.arange(self.sequences + 1, dtype=torch.int32, device=device) * self.tokens
+
+    def _selected_keys(self) -> Tensor:
+        """For each position."""
+        position = torch.arange(self.tokens)
+        whole = (position // self.block_size).clamp(max=self.topk - 1)
+        return whole * self.block_size + position % self.block_size + 1
+
+    def _in_passes(self, forward: int, backward: int) -> int:
+        return forward * (self.passes != "backward") + backward * (self.passes != "forward")
+
+    def _attention_flops(self, keys: Tensor) -> int:
+        """Two GEMMs forward and five backward."""
+        return 2 * self.dim * self.heads * self.sequences * int(keys.sum()) * self._in_passes(2, 5)
+
+    def _timed(self, forward: Callable[[], Tensor], leaves: Sequence[Tensor], grad: Tensor) -> Call:
+        if self.passes == "forward":
+            return torch.no_grad()(forward)
+        if self.passes == "both":
+            return lambda: torch.autograd.grad(forward(), leaves, grad)
+        # The graph is built by the first call, which is never timed.
+        out = functools.cache(forward)
+        return lambda: torch.autograd.grad(out(), leaves, grad, retain_graph=True)
+
+    def _dense(self, *qkv: Tensor) -> Tensor:
+        q, k, v = (x.unflatten(0, (self.sequences, -1)).transpose(1, 2) for x in qkv)
+        with sdpa_kernel(_DENSE_BACKENDS, set_priority=True):
+            out = scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        return out.transpose(1, 2).flatten(0, 1)
+
+    def configuration(self, device: torch.device) -> Mapping[str, int]:
+        if device.type != "cuda":
+            return {}
+        heads = Heads(self.kv_heads, self.heads // self.kv_heads, self.dim, "bfloat16")
+        blocks = Blocks(self.block_size, self.topk)
+        shape = Shape(heads, blocks, self._all_tokens, self._all_tokens, self.sequences)
+        return {
+            "key_major_forward": int(prefers_key_major(shape, backward=False)),
+            "key_major_backward": int(prefers_key_major(shape, backward=True)),
+        }
+
+    def tunings(self, inputs: object) -> list[tuple[Mapping[str, int], Call]]:
+        return []
+
+
+class SelectedInputs(NamedTuple):
+    qkv: tuple[Tensor, Tensor, Tensor]
+    block_indices: Tensor
+    cu_seqlens: Tensor
+    grad: Tensor
+
+
+@dataclass(frozen=True)
+class Selected(_Batch):
+    """Each token keeps the first block, its own, the one before, and random others."""
+
+    def inputs(self, device: torch.device) -> SelectedInputs:
+        rng = torch.Generator(device).manual_seed(0)
+        normal = functools.partial(torch.randn, generator=rng, device=device, dtype=torch.bfloat16)
+        q, k, v, grad = (
+            normal(self._all_tokens, heads, self.dim)
+            for heads in (self.heads, self.kv_heads, self.kv_heads, self.heads)
+        )
+        block = torch.arange(max(self.tokens // self.block_size + 1, self.topk), device=device)
+        rows = torch.arange(self.kv_heads * self._all_tokens, device=device)
+        listed = []
+        for own in (rows[:, None] % self.tokens // self.block_size).split(2**26 // len(block)):
+            priority = torch.rand(len(own), len(block), generator=rng, device=device)
+            priority.masked_fill_((block == 0) | (own - block < 2), 2).masked_fill_(block > own, -1)
+            best, picks = priority.topk(self.topk)
+            listed.append(picks.masked_fill_(best < 0, -1).int())
+        block_indices = torch.cat(listed).unflatten(0, (self.kv_heads, -1))
+        qkv = q.requires_grad_(), k.requires_grad_(), v.requires_grad_()
+        return SelectedInputs(qkv, block_indices, self._cu_seqlens(device), grad)
+
+    def flops(self) -> int:
+        return self._attention_flops(self._selected_keys())
+
+    def bytes(self) -> int:
+        states, indices = 4 * (self.heads + self.kv_heads) * self.dim, 4 * self.kv_heads * self.topk
+        return self._all_tokens * self._in_passes(states + indices, 2 * states + indices)
+
+    def call(self, inputs: SelectedInputs, schedule: str = "auto") -> Call:
+        arguments = *inputs.qkv, inputs.block_indices, self.block_size, inputs.cu_seqlens
+        forward = functools.partial(selected_attention, *arguments, schedule=schedule)
+        return self._timed(forward, inputs.qkv, inputs.grad)
+
+    def others(self, inputs: SelectedInputs) -> dict[str, Call]:
+        dense = self._timed(lambda: self._dense(*inputs.qkv), inputs.qkv, inputs.grad)
+        schedules = ("nsa", "fsa") if inputs.grad.is_cuda else ()
+        return {name: self.call(inputs, name) for name in schedules} | {"pytorch (dense)": dense}
+
+
+class LayerInputs(NamedTuple):
+    layer: NativeSparseAttention
+    x: Tensor
+    cu_seqlens: Tensor
+    grad: Tensor
+
+
+@dataclass(frozen=True)
+class Layer(_Batch):
+    """With RoPE, run eagerly. Its dense rival has the same projections and RoPE."""
+
+    hidden: int = 4096
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range("hidden", self.hidden, 1, 2**16)
+
+    def inputs(self, device: torch.device) -> LayerInputs:
+        rng = torch.Generator(device).manual_seed(0)
+        layer = NativeSparseAttention(
+            *(self.hidden, self.heads, self.kv_heads, self.dim),
+            rope_theta=_ROPE_THETA,
+            block_size=self.block_size,
+            topk=self.topk,
+            device=device,
+            dtype=torch.bfloat16,
+        )
+        for parameter in layer.parameters():
+            torch.nn.init.normal_(parameter, std=parameter.shape[1] ** -0.5, generator=rng)
+        normal = functools.partial(torch.randn, generator=rng, device=device, dtype=torch.bfloat16)
+        x, grad = normal(self._all_tokens, self.hidden), normal(self._all_tokens, self.hidden)
+        return LayerInputs(layer, x.requires_grad_(), self._cu_seqlens(device), grad)
+
+    def _weights(self) -> tuple[int, int]:
+        """Those of the projections, and those of the compression."""
+        outputs = 2 * (self.heads + self.kv_heads) * self.dim + BRANCHES * self.heads
+        return self.hidden * outputs, 2 * self.kv_heads * DEFAULTS.kernel_size * self.dim**2
+
+    def flops(self) -> int:
+        """Those of the three branches, the projections and the compression."""
+        seen = torch.arange(1, self.tokens + 1)
+        entries = ((seen - DEFAULTS.kernel_size) // DEFAULTS.kernel_stride + 1).clamp(min=0)
+        keys = entries + self._selected_keys() + seen.clamp(max=DEFAULTS.window_size + 1)
+        projections, compression = self._weights()
+        linear = self.sequences * (self.tokens * projections + int(entries[-1]) * compression)
+        return self._attention_flops(keys) + 2 * linear * self._in_passes(1, 2)
+
+    def bytes(self) -> int:
+        weights, states = sum(self._weights()), self._all_tokens * self.hidden
+        return 2 * self._in_passes(weights + 2 * states, 2 * weights + 3 * states)
+
+    def call(self, inputs: LayerInputs, schedule: str = "auto") -> Call:
+        def forward() -> Tensor:
+            inputs.layer.schedule = schedule
+            return inputs.layer(inputs.x, inputs.cu_seqlens)
+
+        return self._timed(forward, [inputs.x, *inputs.layer.parameters()], inputs.grad)
+
+    def others(self, inputs: LayerInputs) -> dict[str, Call]:
+        layer, x = inputs.layer, inputs.x
+        projections = layer.q_proj, layer.k_proj, layer.v_proj
+
+        def forward() -> Tensor:
+            q, k, v = (each(x).unflatten(1, (-1, self.dim)) for each in projections)
+            rotated = positions.rotate(positions.count(len(x), x) % self.tokens, _ROPE_THETA, q, k)
+            return layer.o_proj(self._dense(*rotated, v).flatten(1))
+
+        leaves = [x, layer.o_proj.weight, *(each.weight for each in projections)]
+        dense = self._timed(forward, leaves, inputs.grad)
+        schedules = ("nsa", "fsa") if x.is_cuda else ()
+        return {name: self.call(inputs, name) for name in schedules} | {"pytorch (dense)": dense}

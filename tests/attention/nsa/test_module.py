@@ -1,0 +1,193 @@
+"""`NativeSparseAttention` and its cache."""
+
+import copy
+import math
+from pathlib import Path
+
+import pytest
+import torch
+
+from cann_ops_tilelang.attention.nsa import NativeSparseAttention
+from tests.attention.nsa import oracle
+from tests.attention.nsa.inputs import SCHEDULES, SMALL, normal, offsets
+from tests.attention.nsa.test_native import settings_of
+
+HIDDEN = 48
+OPTIONS = settings_of(SMALL)
+KERNEL = {name: OPTIONS[name] for name in ("kernel_size", "kernel_stride")}
+
+
+def make_layer(device, dtype=None, **options):
+    """On the CPU it is FP32, which makes those tests strict."""
+    dtype = dtype or (torch.float32 if device == "cpu" else SMALL.dtype)
+    heads = SMALL.kv_heads * SMALL.group, SMALL.kv_heads, SMALL.dim
+    layer = NativeSparseAttention(HIDDEN, *heads, **OPTIONS | {"rope_theta": 1e4} | options)
+    with torch.no_grad():
+        for seed, parameter in enumerate(layer.parameters()):
+            noise = normal(*parameter.shape, like=(torch.float32, "cpu"), seed=seed)
+            parameter.copy_(noise / parameter.shape[1] ** 0.5)
+    return layer.to(device, dtype)
+
+
+def tokens(count, layer, seed=0):
+    weight = layer.q_proj.weight
+    return normal(count, HIDDEN, like=(weight.dtype, weight.device), seed=seed)
+
+
+def rope(x, position, theta):
+    if theta is None:
+        return x
+    half = x.shape[2] // 2
+    frequency = theta ** -(torch.arange(half, dtype=torch.float64, device=x.device) / half)
+    turn = torch.polar(torch.ones_like(frequency), position[:, None, None] * frequency)
+    turned = torch.complex(*x.double().split(half, 2)) * turn
+    return torch.cat((turned.real, turned.imag), 2).to(x.dtype)
+
+
+def definition(x, weights, cu_seqlens, theta):
+    """For sequences short enough to keep every block."""
+    q, k, v = (
+        (x @ weights[f"{name}_proj.weight"].T).unflatten(1, (-1, SMALL.dim)) for name in "qkv"
+    )
+    gates = (x @ weights["gate_proj.weight"].T).sigmoid().unflatten(1, (-1, 3))
+    key_map = weights["k_compress_weight"], weights["k_compress_position"]
+    k_compressed = oracle.compress(k, cu_seqlens, *key_map, **KERNEL)
+    v_compressed = oracle.compress(v, cu_seqlens, weights["v_compress_weight"], **KERNEL)
+    position, entry_position = (
+        torch.zeros(len(each), device=x.device) for each in (k, k_compressed)
+    )
+    for rows, keys, places in oracle.spans(cu_seqlens):
+        position[rows] = places[:, 0]
+        entries, mask = oracle.visible_entries(keys, places, OPTIONS)
+        entry_position[entries] = (
+            torch.arange(mask.shape[1], device=x.device) * KERNEL["kernel_stride"]
+        )
+    rotated = rope(q, position, theta), rope(k, position, theta)
+    entries = rope(k_compressed, entry_position, theta), v_compressed
+    picks = torch.arange(SMALL.topk, device=x.device).expand(SMALL.kv_heads, len(x), -1)
+    out = oracle.native(*rotated, v, *entries, gates, cu_seqlens, picks, OPTIONS)
+    return out.flatten(1) @ weights["o_proj.weight"].T
+
+
+@pytest.mark.parametrize("theta", [None, 1e4])
+def test_output_and_every_gradient(device, theta):
+    layer, cu_seqlens = make_layer(device, rope_theta=theta), offsets([70, 0, 3, 150], device)
+    names, parameters = zip(*layer.named_parameters(), strict=True)
+
+    def named(values):
+        return dict(zip(names, values, strict=True))
+
+    oracle.assert_matches(
+        lambda x, *values: torch.func.functional_call(layer, named(values), (x, cu_seqlens)),
+        lambda x, *values: definition(x, named(values), cu_seqlens, theta),
+        [tokens(223, layer), *parameters],
+        " ".join(["x", *names]),
+    )
+
+
+def assert_same_rows(got, expected):
+    """In 16 bits, a matmul's rounding depends on its row count, and may tip a choice of blocks."""
+    error = (got - expected).float().norm(dim=1) / expected.float().norm(dim=1)
+    if got.dtype == torch.float32:
+        assert error.max() < 1e-4
+    else:
+        assert (error < 4 * torch.finfo(got.dtype).eps).float().mean() >= 0.98
+        assert error.isfinite().all()
+
+
+def feed(layer, cache, sequences, steps, padding=0):
+    """Each sequence's outputs, when it arrives `steps[i][sequence]` tokens at a time."""
+    outputs, done = [[] for _ in sequences], [0] * len(sequences)
+    for counts in steps:
+        parts = [x[at : at + n] for x, at, n in zip(sequences, done, counts, strict=True)]
+        x = torch.cat([*parts, sequences[0][:padding]])
+        *results, padded = layer(x, offsets(counts, x.device), cache).split([*counts, padding])
+        assert not padded.any()
+        for i, result in enumerate(results):
+            outputs[i].append(result)
+            done[i] += counts[i]
+    return torch.cat([result for each in outputs for result in each])
+
+
+def dirty_cache(layer, sequences, max_length):
+    """One whose every row holds NaN from an earlier use."""
+    cache = layer.new_cache(sequences, max_length)
+    x = tokens(sequences * max_length, layer).fill_(math.nan)
+    layer(x, offsets([max_length] * sequences, x.device), cache)
+    cache.reset()
+    return cache
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize(
+    ("steps", "padding"),
+    [
+        pytest.param([(1, 1)] * 230, 0, id="token by token"),
+        pytest.param(
+            [(200, 0), (1, 3), (0, 0), (11, 12), (4, 177), (90, 1), (1, 1)], 2, id="chunks"
+        ),
+    ],
+)
+def test_decoding_matches_prefill(device, schedule, steps, padding):
+    layer, lengths = make_layer(device, schedule=schedule), list(map(sum, zip(*steps, strict=True)))
+    sequences = [tokens(length, layer, seed) for seed, length in enumerate(lengths)]
+    cache = dirty_cache(layer, 2, max(lengths))
+    decoded = feed(layer, cache, sequences, steps, padding)
+    assert_same_rows(decoded, layer(torch.cat(sequences), offsets(lengths, device)))
+    assert cache.lengths.tolist() == lengths
+    assert not decoded.requires_grad
+
+
+def test_a_full_sequence_gives_nan_until_it_is_reset_and_harms_no_other(device):
+    layer = make_layer(device)
+    cache, a, b = layer.new_cache(2, 50), tokens(60, layer), tokens(40, layer, seed=1)
+    out = feed(layer, cache, [a, b], [(50, 30), (1, 5), (9, 5)])
+    assert out[50:60].isnan().all()
+    assert_same_rows(
+        torch.cat((out[:50], out[60:])), layer(torch.cat((a[:50], b)), offsets([50, 40], device))
+    )
+    cache.reset([0])
+    assert cache.lengths.tolist() == [0, 40]
+    assert_same_rows(feed(layer, cache, [b, a], [(40, 0)]), out[60:])
+
+
+def test_a_step_allocates_nothing_that_grows_with_the_cache(device):
+    layer = make_layer(device)
+
+    def largest_new_tensor(max_length):
+        sizes, cache = [], layer.new_cache(2, max_length)
+
+        class Watch(torch.utils._python_dispatch.TorchDispatchMode):
+            def __torch_dispatch__(self, op, types, args, kwargs=None):
+                result = op(*args, **kwargs or {})
+                if not any(each.alias_info for each in op._schema.returns):
+                    sizes.extend(x.numel() for x in torch.utils._pytree.tree_leaves(result))
+                return result
+
+        x, cu_seqlens = tokens(2, layer), offsets([1, 1], device)
+        with Watch():
+            layer(x, cu_seqlens, cache)
+        return max(sizes)
+
+    assert largest_new_tensor(100) == largest_new_tensor(50_000)
+
+
+def test_compression_starts_as_the_mean():
+    layer = NativeSparseAttention(8, 2, 2, 64)
+    x, cu_seqlens = normal(70, 2, 64, like=(torch.float32, "cpu"), seed=0), offsets([70], "cpu")
+    learned = oracle.compress(x, cu_seqlens, layer.k_compress_weight, layer.k_compress_position)
+    torch.testing.assert_close(learned, oracle.compress(x, cu_seqlens))
+    assert torch.equal(layer.k_compress_weight, layer.v_compress_weight)
+
+
+def test_it_can_be_copied_and_made_on_the_meta_device():
+    layer = NativeSparseAttention(8, 4, 2, 64, device="meta", dtype=torch.bfloat16)
+    x = torch.empty(40, 8, device="meta", dtype=torch.bfloat16)
+    assert copy.deepcopy(layer)(x, offsets([40], "meta")).shape == (40, 8)
+
+
+def test_a_state_dict_of_the_first_release_gives_its_output():
+    saved = torch.load(Path(__file__).with_name("layer_v1.pt"), weights_only=True)
+    layer = NativeSparseAttention(**saved["arguments"])
+    layer.load_state_dict(saved["state_dict"])
+    torch.testing.assert_close(layer(saved["x"], saved["cu_seqlens"]), saved["out"])
