@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from cann_ops_tilelang._ascend.chip import MODEL
 
@@ -78,6 +79,9 @@ def define_backward(op: Any, save: Callable[..., None], backward: Callable[..., 
             return None, *backward(ctx, *grads)
 
     def kernel(keyset: Any, *args: Any) -> Any:
+        # Left alone, forward-mode differentiation would take the op for a constant.
+        if forward_ad._current_level >= 0 and any(map(_has_tangent, args)):
+            raise NotImplementedError(f"{op.name()} has no forward-mode derivative")
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
             return Differentiable.apply(keyset, *args)
         return below_autograd(keyset, *args)
@@ -91,7 +95,13 @@ def refuse_backward(op: Any) -> None:
     def backward(*_: Any) -> None:
         raise NotImplementedError(f"{op.name()} is forward only: it has no backward")
 
-    torch.library.register_autograd(op, backward, lib=_LIBRARY)
+    define_backward(op, lambda *_: None, backward)
+
+
+def _has_tangent(argument: object) -> bool:
+    return (
+        isinstance(argument, torch.Tensor) and forward_ad.unpack_dual(argument).tangent is not None
+    )
 
 
 def _refuse_npu(name: str, *args: Any, **kwargs: Any) -> None:

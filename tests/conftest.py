@@ -1,5 +1,6 @@
 import hypothesis
 import pytest
+import torch
 
 from tests.backends import Backend, backends, devices
 from tests.levels import level
@@ -74,4 +75,6 @@ def backend(request):
 @pytest.fixture(params=devices())
 def device(request):
     """For the ops that have no Ascend kernels."""
-    return request.param.device
+    yield request.param.device
+    # Test processes share the GPU.
+    torch.cuda.empty_cache()

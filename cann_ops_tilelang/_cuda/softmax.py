@@ -111,4 +111,4 @@ def finish(softmax: Softmax, half: int) -> tuple[Expr, Expr]:
     total = softmax.partial_sum[half]
     for distance in (1, 2):
         total += T.shfl_xor(total, distance)
-    return T.Select(total == 0, 0.0, 1 / total), softmax.shift[half] + T.log2(total)
+    return T.Select(total == 0, 0.0, 1 / total), softmax.shift[half] + T.__log2(total)

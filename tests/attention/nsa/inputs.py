@@ -3,12 +3,14 @@
 import itertools
 from typing import NamedTuple
 
+import pytest
 import torch
 
 from tests.attention.nsa.oracle import spans
 from tests.levels import up_to_level
 
-SCHEDULES = ("nsa", "fsa", "auto")
+# The CPU has one way to do them all.
+SCHEDULES = ("nsa", *(pytest.param(name, marks=pytest.mark.cuda) for name in ("fsa", "auto")))
 RAGGED = (1, 0, 70, 31, 333, 64, 0)
 
 

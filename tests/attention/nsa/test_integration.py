@@ -141,6 +141,12 @@ def test_the_cached_form_and_second_derivatives_refuse_a_backward(device):
         torch.autograd.grad(selected_attention(*arguments).sum(), q, create_graph=True)
 
 
+def test_forward_mode_is_refused():
+    (q, k, v, _), listed, cu_seqlens = draw([50], "cpu")
+    with pytest.raises(NotImplementedError, match="has no forward-mode derivative"):
+        torch.func.jvp(lambda q: selected_attention(q, k, v, listed, 32, cu_seqlens), (q,), (q,))
+
+
 def test_an_npu_is_refused():
     (q, k, v, _), listed, cu_seqlens = draw([50], "cpu")
     layer = make_layer("cpu")

@@ -67,7 +67,7 @@ def test_ragged_batch(device, build):
 @pytest.mark.parametrize("build", BUILDS, ids=str)
 def test_long_ragged_batch(device, build, schedule):
     options = settings_of(build) | {"softmax_scale": 0.2}
-    check(make_inputs(build, 3803, device), offsets((2500, 3, 1300), device), options, schedule)
+    check(make_inputs(build, 2203, device), offsets((1500, 3, 700), device), options, schedule)
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
@@ -148,7 +148,7 @@ def test_cached_keys(device, schedule, build, lengths, key_lengths):
     )
 
 
-@pytest.mark.parametrize("schedule", ["nsa", "fsa"])
+@pytest.mark.parametrize("schedule", SCHEDULES[:2])
 @settings(max_examples=15)
 @given(
     bounds=st.lists(

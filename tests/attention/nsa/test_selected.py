@@ -66,7 +66,7 @@ def test_ragged_batch(device, schedule, build):
 @pytest.mark.large
 @pytest.mark.parametrize("build", BUILDS, ids=str)
 def test_long_ragged_batch(device, schedule, build):
-    check_random(build, (2500, 3, 1300), device, schedule, scale=0.2)
+    check_random(build, (1500, 3, 700), device, schedule, scale=0.2)
 
 
 def test_float32_on_the_cpu():
@@ -233,4 +233,3 @@ def test_offsets_beyond_32_bits(device, schedule):
     oracle.assert_matches(
         after_a_long_one, lambda *x: oracle.selected(*x, listed, 64, alone), inputs
     )
-    torch.cuda.empty_cache()

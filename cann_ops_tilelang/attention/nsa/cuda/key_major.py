@@ -1,7 +1,8 @@
 """Key-major attention (FSA): a CTA holds a tile of keys, and the queries that chose it stream past.
 
 Every row of every GEMM is needed, whatever the group size. Each partial row has its own softmax
-shift, so no tile's scores can overflow another's.
+shift, so no tile's scores can overflow another's. A token's own block is never routed here, so
+nothing needs a causal mask.
 """
 
 import functools
@@ -75,11 +76,9 @@ def partial_forward_program(heads: Heads, blocks: Blocks, arch: str) -> Program:
                     upcoming[0] += TILE
                     pipeline.begin_step()
                     tiles.start_dots(q_tiles[pipeline.stage, :, :], k_tile[0, :, :], scores, arch)
-                    ends = [stream.token(row) + 1 - piece.diagonal for row in rows]
-                    visible = [(0, T.min(end, blocks.span)) for end in ends]
                     tiles.finish_gemms(arch, scores)
                     state = softmax.start(scale * LOG2_E)
-                    softmax.update(state, scores, visible)
+                    softmax.update(state, scores, [(T.int32(0), T.int32(blocks.span))] * 2)
                     T.copy(scores, probabilities)
                     tiles.start_gemm(probabilities, v_tile[0, :, :], values, arch, clear_accum=True)
                     results = [softmax.finish(state, half) for half in HALVES]

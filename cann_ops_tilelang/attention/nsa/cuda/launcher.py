@@ -77,14 +77,14 @@ def _native_sparse_attention(
     entries = _at_least_one(k_compressed), _at_least_one(v_compressed)
     with _cuda.on_device_of(q):
         gpu.kernels["band_forward"](
-            q, *entries, *bounds, None, *_compressed_band(settings), scale, *compressed
+            q, *entries, *bounds, None, 0, *_compressed_band(settings), scale, *compressed
         )
         gpu.kernels["choose_blocks"](q, entries[0], compressed[1], *bounds, scale, block_indices)
         selected_launcher.attend(
             gpu, shape, schedule, (q, k, v), block_indices, bounds, scale, *selected
         )
         gpu.kernels["band_forward"](
-            q, k, v, *bounds, None, *_sliding_band(settings), scale, *sliding
+            q, k, v, *bounds, None, 0, *_sliding_band(settings), scale, *sliding
         )
         gpu.kernels["mix"](branches, gates, out)
     return out, branches, lse, block_indices

@@ -37,7 +37,10 @@ def store(
 
 
 def merge_program(heads: Heads, blocks: Blocks, *, weighted: bool) -> Program:
-    """Outputs are `weighted` by their share of the softmax. Gradients are plain sums."""
+    """Outputs are `weighted` by their share of the softmax. Gradients are plain sums.
+
+    For outputs, `out` and `shared_lse` come with the result for the shared blocks.
+    """
     tokens, route_rows, route_slots = T.dynamic("tokens, route_rows, route_slots")
     across, slots = heads.group * heads.dim // VECTOR, blocks.slots
     batch = min(_BATCH, slots)
@@ -47,6 +50,7 @@ def merge_program(heads: Heads, blocks: Blocks, *, weighted: bool) -> Program:
         routes: T.Tensor((route_rows, slots), T.int32),
         partials: T.Tensor((route_slots, heads.group * heads.dim), heads.dtype),
         partial_lse: T.Tensor((route_slots, heads.group), T.float32),
+        shared_lse: T.Tensor((tokens, heads.query), T.float32),
         first_head: T.int32,
         chunk_heads: T.int32,
         first_token: T.int32,
@@ -62,15 +66,22 @@ def merge_program(heads: Heads, blocks: Blocks, *, weighted: bool) -> Program:
             weights = T.alloc_local((batch,), T.float32)
             total = T.alloc_local((VECTOR,), T.float32)
             peak, weight_sum = T.alloc_var(T.float32), T.alloc_var(T.float32)
-            thread = pinned(cta * _THREADS + T.get_thread_binding())
+            # The last tokens' rows were written last, so some of them are still in L2.
+            thread = pinned((grid[0] - 1 - cta) * _THREADS + T.get_thread_binding())
             token, piece = thread // across, thread % across
             part, member, lane = piece // 4 // heads.group, piece // 4 % heads.group, piece % 4
             if token < chunk_tokens:
                 route = pinned(head * chunk_tokens + token)
-
-                T.clear(total)
-                peak = -INFINITY
-                weight_sum = 0
+                index = first_token + token, (first_head + head) * heads.group + member
+                column = part * 32 + lane * 2
+                if weighted:
+                    for octet in T.unroll(4):
+                        for j in T.vectorized(2):
+                            total[2 * octet + j] = out[(*index, column + 8 * octet + j)]
+                    peak = shared_lse[index]
+                    weight_sum = 1
+                else:
+                    T.clear(total)
                 for first_slot in T.unroll(0, slots, batch, unroll_factor=1):
                     for i in T.unroll(batch):
                         slot = first_slot + i
@@ -100,7 +111,6 @@ def merge_program(heads: Heads, blocks: Blocks, *, weighted: bool) -> Program:
                                 weights[i] if weighted else 1
                             )
 
-                index = first_token + token, (first_head + head) * heads.group + member
                 if weighted:
                     factor = pinned(T.Select(weight_sum == 0, 0.0, 1 / weight_sum))
                     for j in T.unroll(VECTOR):
@@ -108,8 +118,7 @@ def merge_program(heads: Heads, blocks: Blocks, *, weighted: bool) -> Program:
                     if (part == 0) & (lane == 0):
                         lse[index] = peak + T.log2(weight_sum)
                 for octet in T.unroll(4):
-                    column = part * 32 + octet * 8 + lane * 2
                     for j in T.vectorized(2):
-                        out[(*index, column + j)] = total[2 * octet + j]
+                        out[(*index, column + 8 * octet + j)] = total[2 * octet + j]
 
     return nsa_merge

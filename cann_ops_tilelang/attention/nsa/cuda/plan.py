@@ -13,7 +13,7 @@ MAX_CHUNK_TOKENS = 32_768
 # In a row of `lists`, these words come before the bitmap.
 LIST_HEADER = 4
 
-WORKSPACE_BYTES = 480 * 2**20
+WORKSPACE_BYTES = 496 * 2**20
 # Chunks keep this much when the lengths alone use up the workspace.
 _LEAST_CHUNK_BYTES = 64 * 2**20
 

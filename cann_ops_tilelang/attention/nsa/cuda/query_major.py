@@ -32,7 +32,7 @@ from cann_ops_tilelang.attention.nsa.cuda.walks import (
 
 
 def forward_program(heads: Heads, blocks: Blocks | None, arch: str) -> Program:
-    """Attention to the listed blocks or, without `blocks`, to a band."""
+    """Attention to the listed blocks, or `only_shared` ones. Without `blocks`, to a band."""
     tokens, key_rows, bounds, ends = T.dynamic("tokens, key_rows, bounds, ends")
     rows = min(
         2 * TILE if blocks is None else forward_rows(heads.group), TILE * tiles.stage_count(arch)
@@ -48,6 +48,7 @@ def forward_program(heads: Heads, blocks: Blocks | None, arch: str) -> Program:
         cu_seqlens_k: T.Tensor((bounds,), T.int32),
         key_ends: T.Tensor((ends,), T.int32),
         block_indices: T.Tensor((heads.kv, tokens, topk), T.int32),
+        only_shared: T.int32,
         size: T.int32,
         stride_bits: T.int32,
         window: T.int32,
@@ -70,7 +71,7 @@ def forward_program(heads: Heads, blocks: Blocks | None, arch: str) -> Program:
             if queries.tokens > 0:
                 tile = _Rows(queries, heads, kv_head, rows)
                 tiles.fetch(q, tile.locate, q_tile, 0, tile.threads)
-                keys = _open_keys(tile, k, v, block_indices, blocks, band, arch)
+                keys = _open_keys(tile, k, v, block_indices, blocks, only_shared, band, arch)
                 pipeline = tiles.start_pipeline(arch, keys.fetch_upcoming)
                 state = softmax.start(pinned(scale * LOG2_E))
                 T.clear(values)
@@ -142,7 +143,7 @@ def query_gradient_program(heads: Heads, blocks: Blocks | None, arch: str) -> Pr
                     index, exists = tile.locate(own_row(half))
                     row_lse[half] = T.if_then_else(exists, lse[index], 0.0)
                     row_delta[half] = T.if_then_else(exists, delta[index], 0.0)
-                keys = _open_keys(tile, k, v, block_indices, blocks, band, arch)
+                keys = _open_keys(tile, k, v, block_indices, blocks, T.int32(0), band, arch)
                 pipeline = tiles.start_pipeline(arch, keys.fetch_upcoming)
                 T.clear(total)
                 while keys.walk.upcoming[0] != DONE:
@@ -214,6 +215,7 @@ def _open_keys(
     v: Buffer,
     block_indices: Buffer,
     blocks: Blocks | None,
+    only_shared: Expr,
     band: Band,
     arch: str,
 ) -> _Keys:
@@ -221,7 +223,9 @@ def _open_keys(
     shape = tiles.stage_count(arch), blocks.span if blocks is not None else TILE, heads.dim
     k_tiles, v_tiles = tiles.operand(*shape, heads.dtype), tiles.operand(*shape, heads.dtype)
     walk = (
-        walk_union(block_indices, blocks, rows.kv_head, rows.queries, heads, rows.count)
+        walk_union(
+            block_indices, blocks, only_shared, rows.kv_head, rows.queries, heads, rows.count
+        )
         if blocks is not None
         else walk_band(band, rows.queries, heads)
     )

@@ -31,7 +31,7 @@ from cann_ops_tilelang.attention.nsa.cuda.plan import (
     MAX_PIECE_TOKENS,
     Blocks,
 )
-from cann_ops_tilelang.attention.nsa.cuda.walks import listed_tile
+from cann_ops_tilelang.attention.nsa.cuda.walks import is_shared, listed_tile
 
 # The header: a list's tokens, and how many of its pieces have been taken and finished.
 _COUNT, _TAKEN, _FINISHED = range(3)
@@ -54,6 +54,7 @@ def route_program(blocks: Blocks) -> Program:
         cu_seqlens_k: T.Tensor((bounds,), T.int32),
         key_ends: T.Tensor((ends,), T.int32),
         key_count: T.int32,
+        skip_shared: T.int32,
         first_head: T.int32,
         chunk_heads: T.int32,
         first_token: T.int32,
@@ -88,7 +89,8 @@ def route_program(blocks: Blocks) -> Program:
                 if slot < blocks.slots:
                     tile = pinned(listed[lane, slot])
                     joined = -1
-                    if in_chunk & (tile >= 0) & (tile * blocks.span <= last_key):
+                    skipped = (skip_shared != 0) & is_shared(tile, token - sequence.origin, blocks)
+                    if in_chunk & ~skipped & (tile >= 0) & (tile * blocks.span <= last_key):
                         joined = head * head_tiles + sequence.first_key // blocks.span + s + tile
                         for other in T.serial(blocks.slots):
                             repeats = (other < slot) & (listed[lane, other] == tile)

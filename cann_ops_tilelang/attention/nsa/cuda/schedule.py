@@ -14,13 +14,15 @@ _SHARED_BLOCKS = 3
 _SAMPLES = 16
 
 # The GPU's time for one step of a query-major CTA, by its rows, and how long the CTA itself takes.
-_FORWARD_STEP = {TILE: 0.0047, 2 * TILE: 0.0067}
-_BACKWARD_STEP = 0.0052
+_FORWARD_STEP = {TILE: 0.0043, 2 * TILE: 0.0069}
+_BACKWARD_STEP = 0.004
 _STEP_LATENCY = 0.7
+# Steps take this much longer once a head's keys and values outgrow one half of L2.
+_L2_BYTES, _L2_MISSES = 25 * 2**20, 1.1
 # What a query-major CTA's start and end are worth, in steps.
 _CTA_STEPS = 3
 # What a key-major step adds, its merge included, and what the further launches do.
-_KEY_MAJOR_FORWARD, _KEY_MAJOR_BACKWARD = 0.0155, 0.012
+_KEY_MAJOR_FORWARD, _KEY_MAJOR_BACKWARD = 0.0148, 0.0116
 _KEY_MAJOR_LAUNCHES = 40
 
 
@@ -45,7 +47,8 @@ def prefers_key_major(shape: Shape, *, backward: bool) -> bool:
     # Each list costs about one more step, for its keys and its last, partly empty one.
     lists = heads.kv * shape.sequences * union(queries)
     key_major = _KEY_MAJOR_FORWARD * (listed + lists) + _KEY_MAJOR_LAUNCHES
-    return key_major < steps * max(_FORWARD_STEP[rows] * ctas, _STEP_LATENCY)
+    step = _FORWARD_STEP[rows] * (_L2_MISSES if 4 * length * heads.dim > _L2_BYTES else 1)
+    return key_major < steps * max(step * ctas, _STEP_LATENCY)
 
 
 def _union(visible: float, topk: int, tokens: float) -> float:

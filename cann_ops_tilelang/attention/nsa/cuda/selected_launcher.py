@@ -37,17 +37,23 @@ def attend(
     out: Tensor,
     lse: Tensor,
 ) -> None:
-    if not _is_key_major(schedule, shape, backward=False):
-        gpu.kernels["blocks_forward"](*qkv, *bounds, block_indices, *_NO_BAND, scale, out, lse)
+    key_major = _is_key_major(schedule, shape, backward=False)
+    # On either schedule, the blocks that neighbours share are visited query-major.
+    first_lse = torch.empty_like(lse) if key_major else lse
+    listed = block_indices, int(key_major), *_NO_BAND
+    gpu.kernels["blocks_forward"](*qkv, *bounds, *listed, scale, out, first_lse)
+    if not key_major:
         return
     chunking = make_chunking(shape, gpu.sms, partials=True, sums=False)
     slots, group = chunking.partial_slots, shape.heads.group
     partials = out.new_empty(slots, group * shape.heads.dim), lse.new_empty(slots, group)
-    router = _Router(gpu, shape, chunking, block_indices, bounds)
+    router = _Router(gpu, shape, chunking, block_indices, bounds, skip_shared=True)
     for heads in _ranges(shape.heads.kv, chunking.heads):
         for tokens in _ranges(shape.tokens, chunking.tokens):
             gpu.kernels["partial_forward"](*qkv, scale, *router.route(heads, tokens), *partials)
-            gpu.kernels["merge_outputs"](router.routes, *partials, *heads, *tokens, out, lse)
+            gpu.kernels["merge_outputs"](
+                router.routes, *partials, first_lse, *heads, *tokens, out, lse
+            )
 
 
 def differentiate(
@@ -70,9 +76,7 @@ def differentiate(
     chunking = make_chunking(shape, gpu.sms, partials=key_major, sums=True)
     partials = grad_q.new_empty(chunking.partial_slots, shape.heads.group * shape.heads.dim)
     sums = inputs.lse.new_empty(2, shape.tokens, chunking.heads, shape.heads.dim)
-    router = _Router(
-        gpu, shape, chunking, block_indices, Bounds(cu_seqlens, cu_seqlens, cu_seqlens)
-    )
+    router = _Router(gpu, shape, chunking, block_indices, Bounds.of(cu_seqlens), skip_shared=False)
     flags = int(torch.are_deterministic_algorithms_enabled()), int(key_major)
     for heads in _ranges(shape.heads.kv, chunking.heads):
         sums.zero_()
@@ -81,7 +85,7 @@ def differentiate(
             gpu.kernels["blocks_key_gradients"](*inputs, scale, *chunk, *flags, partials, sums)
             if key_major:
                 gpu.kernels["merge_gradients"](
-                    router.routes, partials, None, *heads, *tokens, grad_q, None
+                    router.routes, partials, None, None, *heads, *tokens, grad_q, None
                 )
         gpu.kernels["narrow_sums"](sums, *heads, grad_k, grad_v)
     return grad_q, grad_k, grad_v
@@ -89,10 +93,16 @@ def differentiate(
 
 class _Router:
     def __init__(
-        self, gpu: Gpu, shape: Shape, chunking: Chunking, block_indices: Tensor, bounds: Bounds
+        self,
+        gpu: Gpu,
+        shape: Shape,
+        chunking: Chunking,
+        block_indices: Tensor,
+        bounds: Bounds,
+        skip_shared: bool,
     ) -> None:
         self._kernel = gpu.kernels["route"]
-        self._inputs = block_indices, *bounds, shape.key_rows
+        self._inputs = block_indices, *bounds, shape.key_rows, int(skip_shared)
         self._lists = block_indices.new_empty(
             chunking.heads * chunking.head_tiles + 1, chunking.list_words
         )

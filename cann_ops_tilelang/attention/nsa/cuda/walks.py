@@ -29,6 +29,14 @@ def listed_tile(block_indices: Buffer, row: tuple[Expr, Expr], slot: Expr, block
     return T.max(block, -1) * blocks.parts + slot % blocks.parts
 
 
+def is_shared(tile: Expr, position: Expr, blocks: Blocks) -> Expr:
+    """Whether it is in the first block, the position's own or the one before.
+
+    Neighbouring tokens nearly always choose those, so query-major is the cheaper way to visit them.
+    """
+    return (tile < blocks.parts) | (tile >= (position // blocks.size - 1) * blocks.parts)
+
+
 @dataclass(frozen=True)
 class BandWalk:
     """The consecutive tiles that hold the queries' bands."""
@@ -115,6 +123,7 @@ def _lane_token(word: int) -> Expr:
 def walk_union(
     block_indices: Buffer,
     blocks: Blocks,
+    only_shared: Expr,
     kv_head: Expr,
     queries: QueryTile,
     heads: Heads,
@@ -124,7 +133,7 @@ def walk_union(
     words = -(-rows // (32 * heads.group))
     tokens, slots, threads = 32 * words, blocks.slots, 2 * rows
     lists = T.alloc_shared((tokens, slots + 1), T.int32)
-    _sort_lists(block_indices, blocks, kv_head, queries, lists, threads)
+    _sort_lists(block_indices, blocks, only_shared, kv_head, queries, lists, threads)
     upcoming, current = T.alloc_local((1,), T.int32), T.alloc_local((1,), T.int32)
     cursors, fronts = T.alloc_local((words,), T.int32), T.alloc_local((words,), T.int32)
     choosers = T.alloc_local((words,), T.uint32)
@@ -142,6 +151,7 @@ def walk_union(
 def _sort_lists(
     block_indices: Buffer,
     blocks: Blocks,
+    only_shared: Expr,
     kv_head: Expr,
     queries: QueryTile,
     lists: Buffer,
@@ -156,14 +166,19 @@ def _sort_lists(
         token, slot = entry // blocks.slots, entry % blocks.slots
         row = kv_head, pinned(queries.first_token + token)
         tile = pinned(listed_tile(block_indices, row, slot, blocks))
-        last_key = T.min(queries.position(token), queries.sequence.keys - 1)
-        if (tile >= 0) & (tile * blocks.span <= last_key):
+        position = pinned(queries.position(token))
+        last_key = T.min(position, queries.sequence.keys - 1)
+        if _is_wanted(tile, position, blocks, only_shared) & (tile * blocks.span <= last_key):
             place = T.alloc_var(T.int32)
             place = 0
             for other_slot in T.serial(blocks.slots):
-                other = listed_tile(block_indices, row, other_slot, blocks)
+                other = pinned(listed_tile(block_indices, row, other_slot, blocks))
                 earlier = (other < tile) | ((other == tile) & (other_slot < slot))
-                place += T.cast((other >= 0) & earlier, T.int32)
+                place += T.cast(_is_wanted(other, position, blocks, only_shared) & earlier, T.int32)
             lists[token, place] = tile
         entry += threads
     T.sync_threads()
+
+
+def _is_wanted(tile: Expr, position: Expr, blocks: Blocks, only_shared: Expr) -> Expr:
+    return (tile >= 0) & ((only_shared == 0) | is_shared(tile, position, blocks))
