@@ -1,4 +1,4 @@
-"""Sparse-attention operators in TileLang, for Ascend 950 NPUs and NVIDIA GPUs."""
+"""Sparse-attention and mHC operators in TileLang, for Ascend 950 NPUs and NVIDIA GPUs."""
 
 from cann_ops_tilelang.attention.hisa.op import hisa_indexer
 from cann_ops_tilelang.attention.nsa import (
@@ -11,6 +11,7 @@ from cann_ops_tilelang.attention.xattention.op import (
     xattention_prefill,
     xattn_estimate,
 )
+from cann_ops_tilelang.mhc.op import mhc_post
 
 __version__ = "0.1.0"
 
@@ -18,6 +19,7 @@ __all__ = [
     "NativeSparseAttention",
     "block_sparse_attention",
     "hisa_indexer",
+    "mhc_post",
     "native_sparse_attention",
     "selected_attention",
     "xattention_prefill",

@@ -16,13 +16,17 @@ from cann_ops_tilelang.attention.nsa.contract import DEFAULTS
 from cann_ops_tilelang.attention.nsa.cuda import kernels as nsa_cuda
 from cann_ops_tilelang.attention.nsa.cuda.plan import Blocks, Heads
 from cann_ops_tilelang.attention.xattention.cuda import launcher as xattention_cuda
+from cann_ops_tilelang.mhc.ascend import launcher as mhc_ascend
+from cann_ops_tilelang.mhc.cuda import launcher as mhc_cuda
 from cann_ops_tilelang.testing._model import build as model
 from cann_ops_tilelang.testing._model.translate import translate
+
+MHC_STREAMS, MHC_CHANNELS = 4, 7168
 
 
 def ascend_programs(args: argparse.Namespace) -> dict[str, Any]:
     hisa = hisa_ascend.programs(args.heads, args.dim, args.block_size, args.cube_cores)
-    return {f"hisa_{name}": program for name, program in hisa.items()}
+    return named(hisa=hisa, mhc=mhc_ascend.programs(MHC_STREAMS, args.cube_cores))
 
 
 def cuda_programs(args: argparse.Namespace) -> dict[str, Any]:
@@ -36,7 +40,11 @@ def cuda_programs(args: argparse.Namespace) -> dict[str, Any]:
         )
         | nsa_cuda.compression(heads.dim, heads.dtype, args.cuda_arch)
     )
-    by_op = {"hisa": hisa, "nsa": nsa, "xattn": xattention}
+    mhc = mhc_cuda.programs(MHC_STREAMS, MHC_CHANNELS, args.cuda_arch)
+    return named(hisa=hisa, nsa=nsa, xattn=xattention, mhc=mhc)
+
+
+def named(**by_op: dict[str, Any]) -> dict[str, Any]:
     return {f"{op}_{name}": each for op in by_op for name, each in by_op[op].items()}
 
 

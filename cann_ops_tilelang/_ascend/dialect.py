@@ -54,6 +54,14 @@ def short(index: Scalar) -> Scalar:
     return T.cast(index, "uint16")
 
 
+@T.macro
+def pinned(value: Scalar) -> Scalar:
+    """`value`, computed here and once. TileLang would inline it, even into vector loops."""
+    register = T.alloc_var(value.dtype)
+    register = value
+    return register
+
+
 def share(items: Scalar, core: Scalar, cores: Scalar) -> Scalar:
     """How many of `items` fall to `core` when they are dealt out in turn."""
     return (items + (cores - 1 - core)) // cores

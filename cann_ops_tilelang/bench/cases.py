@@ -10,6 +10,7 @@ from typing import Any
 
 from cann_ops_tilelang._errors import UserError
 from cann_ops_tilelang.bench.hisa import Hisa
+from cann_ops_tilelang.bench.mhc import Post
 from cann_ops_tilelang.bench.nsa import Layer, Selected
 from cann_ops_tilelang.bench.workload import Workload
 from cann_ops_tilelang.bench.xattention import BlockSparse, Estimate
@@ -22,6 +23,7 @@ WORKLOADS: dict[str, Any] = {
     "NativeSparseAttention": Layer,
     "xattn_estimate": Estimate,
     "block_sparse_attention": BlockSparse,
+    "mhc_post": Post,
 }
 
 _FORMAT_VERSION = 1

@@ -8,8 +8,9 @@ import tilelang.ascend.language as T
 
 from cann_ops_tilelang._ascend.dialect import schedule_by_hand
 from cann_ops_tilelang._ascend.lowering import CAPACITY, lower
-from cann_ops_tilelang.attention.hisa.ascend.launcher import programs
+from cann_ops_tilelang.attention.hisa.ascend import launcher as hisa
 from cann_ops_tilelang.attention.hisa.contract import BLOCK_SIZES, HEAD_COUNTS, HEAD_DIMS
+from cann_ops_tilelang.mhc.ascend import launcher as mhc
 from tests.levels import up_to_level
 
 pytestmark = pytest.mark.ascend
@@ -21,9 +22,8 @@ CONFIGURATIONS = dict.fromkeys(
 )
 
 
-@pytest.mark.parametrize(("heads", "dim", "block_size"), CONFIGURATIONS)
-def test_hisa_lowers_and_fits(heads, dim, block_size):
-    for name, program in programs(heads, dim, block_size, cube_cores=32).items():
+def assert_lower_and_fit(programs):
+    for name, program in programs.items():
         ascendc, pto = lower(program, "ascend"), lower(program, "pto")
         for lowered in (ascendc, pto):
             assert lowered.memory["UB"] > 0, name
@@ -33,6 +33,16 @@ def test_hisa_lowers_and_fits(heads, dim, block_size):
         assert "for (int32_t" not in vector_functions, name
         defined = [node.name for node in ast.parse(pto.source).body if hasattr(node, "name")]
         assert f"{pto.name}_kernel" in defined
+
+
+@pytest.mark.parametrize(("heads", "dim", "block_size"), CONFIGURATIONS)
+def test_hisa_lowers_and_fits(heads, dim, block_size):
+    assert_lower_and_fit(hisa.programs(heads, dim, block_size, cube_cores=32))
+
+
+@pytest.mark.parametrize("streams", up_to_level([4], [8], [1, 2, 3, 5, 6, 7]))
+def test_mhc_post_lowers_and_fits(streams):
+    assert_lower_and_fit(mhc.programs(streams, cube_cores=32))
 
 
 def using(ub=1, l1=1, l0a=1, l0b=1, l0c=1, simt=False):

@@ -1,0 +1,1 @@
+"""mHC post on the Ascend 950."""

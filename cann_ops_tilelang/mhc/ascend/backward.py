@@ -1,0 +1,113 @@
+"""The backward pass. A token stays on one vector core, which sums over its tiles in order."""
+
+import functools
+
+import tilelang.ascend.language as T
+
+from cann_ops_tilelang._ascend.chip import Program
+from cann_ops_tilelang._ascend.dialect import (
+    KEEP_IN_L2,
+    Buffer,
+    on_pipe,
+    schedule_by_hand,
+    share,
+)
+
+from . import tiles
+from .tiles import STAGES
+
+_INPUTS, _OUTPUTS, _TOTALS = 0, STAGES, 2 * STAGES  # mutexes, one a stage
+
+
+@functools.cache
+def backward_program(streams: int, mixes: bool, cores: int) -> Program:
+    tokens, channels = T.dynamic("tokens"), T.dynamic("channels")
+
+    @T.prim_func
+    def mhc_post_backward(
+        grad_out: T.Tensor((tokens, streams, channels), "bfloat16"),
+        x: T.Tensor((tokens, channels), "bfloat16"),
+        grad_x: T.Tensor((tokens, channels), "bfloat16"),
+        post: T.Tensor((tokens, streams), "float32"),
+        grad_post: T.Tensor((tokens, streams), "float32"),
+        residual: T.Tensor((tokens, streams, channels), "bfloat16"),
+        grad_residual: T.Tensor((tokens, streams, channels), "bfloat16"),
+        comb: T.Tensor((tokens, streams**2), "float32"),
+        grad_comb: T.Tensor((tokens, streams**2), "float32"),
+    ) -> None:
+        of_mixing = residual, grad_residual, comb, grad_comb
+        _backward(streams, cores, grad_out, x, grad_x, post, grad_post, *of_mixing)
+
+    @T.prim_func
+    def mhc_post_identity_backward(
+        grad_out: T.Tensor((tokens, streams, channels), "bfloat16"),
+        x: T.Tensor((tokens, channels), "bfloat16"),
+        grad_x: T.Tensor((tokens, channels), "bfloat16"),
+        post: T.Tensor((tokens, streams), "float32"),
+        grad_post: T.Tensor((tokens, streams), "float32"),
+    ) -> None:
+        _backward(streams, cores, grad_out, x, grad_x, post, grad_post)
+
+    return mhc_post_backward if mixes else mhc_post_identity_backward
+
+
+@T.macro
+def _backward(
+    streams: int,
+    cores: int,
+    grad_out: Buffer,
+    x: Buffer,
+    grad_x: Buffer,
+    post: Buffer,
+    grad_post: Buffer,
+    residual: Buffer = None,
+    grad_residual: Buffer = None,
+    comb: Buffer = None,
+    grad_comb: Buffer = None,
+) -> None:
+    tokens, channels = x.shape
+    mixes = comb is not None
+    schedule_by_hand()
+    with T.Kernel(cores) as core:
+        grads = tiles.alloc_rows(streams)
+        sources = tiles.alloc_rows(1 + streams * mixes)
+        grad_sources = tiles.alloc_rows(1 + streams * mixes)
+        weights, totals = tiles.alloc_weights(streams), tiles.alloc_weights(streams)
+        tiling = tiles.Tiling(channels)
+
+        for turn in T.serial(share(tokens, core, cores)):
+            token, totals_stage = turn * cores + core, turn % STAGES
+            for tile in T.serial(tiling.count):
+                stage = (turn * tiling.count + tile) % STAGES
+                first, width = tiling.span(tile)
+                part = slice(first, first + width)
+
+                with on_pipe("MTE2", _INPUTS + stage):
+                    T.copy(post[token, :], tiles.post_part(weights, stage, streams))
+                    T.copy(grad_out[token, :, part], grads[stage, :, :width])
+                    T.copy(x[token, part], sources[stage, 0, :width])
+                    if mixes:
+                        T.copy(comb[token, :], tiles.comb_part(weights, stage, streams))
+                        T.copy(residual[token, :, part], sources[stage, 1:, :width])
+
+                mutexes = _INPUTS + stage, _OUTPUTS + stage, _TOTALS + totals_stage
+                with on_pipe("V", *mutexes), T.SimdVF():
+                    tiles.mix(grad_sources, grads, weights, _transposed(streams), stage, width)
+                    tiles.add_dot_products(totals, totals_stage, sources, grads, stage, tile, width)
+
+                with on_pipe("MTE3", _OUTPUTS + stage):
+                    _write(grad_sources[stage, 0, :width], grad_x[token, part])
+                    if mixes:
+                        _write(grad_sources[stage, 1:, :width], grad_residual[token, :, part])
+
+            with on_pipe("MTE3", _TOTALS + totals_stage):
+                _write(tiles.post_part(totals, totals_stage, streams), grad_post[token, :])
+                if mixes:
+                    _write(tiles.comb_part(totals, totals_stage, streams), grad_comb[token, :])
+
+
+def _transposed(streams: int) -> tiles.Slot:
+    return lambda out, source: tiles.weight_slot(streams, source, out)
+
+
+_write = functools.partial(T.copy, l2_cache_ctrl=KEEP_IN_L2)

@@ -1,0 +1,155 @@
+"""A tile is some channels of all of a token's rows, in UB. The maths here runs in `T.SimdVF`."""
+
+from collections.abc import Callable
+
+import tilelang.ascend.language as T
+from tilelang.ascend.language import simd as S
+
+from cann_ops_tilelang._ascend.dialect import (
+    LANES,
+    Buffer,
+    Scalar,
+    Vector,
+    below,
+    hardware_loop,
+    pinned,
+)
+
+# Two stages of the backward pass with eight streams take 210 of UB's 248 KiB.
+STAGES, MAX_WIDTH = 2, 2048
+
+# Of a core's 32 vector registers, those that may hold weights and sums through a loop.
+_REGISTERS = 24
+_COMB = 8  # where `comb` follows `post` among a token's weights: a DMA starts at 32 bytes
+
+Slot = Callable[[int, int], int]
+
+
+class Tiling:
+    """Cuts a row into the fewest tiles. They are near equal, so that the cores' shares are."""
+
+    def __init__(self, channels: Scalar) -> None:
+        self.channels = channels
+        self.count = T.ceildiv(channels, MAX_WIDTH)
+        self.pitch = pinned(T.ceildiv(channels, self.count * LANES) * LANES)
+
+    def span(self, tile: Scalar) -> tuple[Scalar, Scalar]:
+        """A tile's first channel, and how many it has."""
+        first = pinned(tile * self.pitch)
+        return first, pinned(T.min(self.pitch, self.channels - first))
+
+
+def alloc_rows(rows: int) -> Buffer:
+    return T.alloc_shared((STAGES, rows, MAX_WIDTH), "bfloat16")
+
+
+def alloc_weights(streams: int) -> Buffer:
+    """Room for a token's `post` and `comb`, or for their gradients."""
+    return T.alloc_shared((STAGES, _COMB * (1 + streams)), "float32")
+
+
+def post_part(weights: Buffer, stage: Scalar, streams: int) -> Buffer:
+    return weights[stage, :streams]
+
+
+def comb_part(weights: Buffer, stage: Scalar, streams: int) -> Buffer:
+    return weights[stage, _COMB : _COMB + streams**2]
+
+
+def weight_slot(streams: int, source: int, out: int) -> int:
+    """Where the weight of a source in a new stream lies. Source 0 is `x`, then come the streams."""
+    return _COMB + (source - 1) * streams + out if source else out
+
+
+@T.macro
+def mix(
+    targets: Buffer, rows: Buffer, weights: Buffer, slot: Slot, stage: Scalar, width: Scalar
+) -> None:
+    """`targets[t]` is the sum over `r` of `weights[slot(r, t)] * rows[r]`."""
+    terms, words = _each_row(rows), S.pset(32)
+    for group in _groups(_each_row(targets), registers_each=len(terms) + 1):
+        factors = S.alloc_local((len(group) * len(terms),), "float32")
+        sums = S.alloc_local((len(group),), "float32")
+        for k, target in tuple(enumerate(group)):
+            for row in terms:
+                factors[k * len(terms) + row] = S.vld(weights[stage, slot(row, target)], "BRC_B32")
+        for i in hardware_loop(T.ceildiv(width, LANES)):
+            for row in terms:
+                values = _widened(rows[stage, row, i * LANES])
+                for k in tuple(range(len(group))):
+                    if row == 0:
+                        sums[k] = S.vmul(values, factors[k * len(terms)])
+                    else:
+                        S.vmula(sums[k], values, factors[k * len(terms) + row])
+            for k, target in tuple(enumerate(group)):
+                _store(targets[stage, target, i * LANES], sums[k], words)
+
+
+@T.macro
+def add_to_streams(
+    targets: Buffer, sources: Buffer, weights: Buffer, stage: Scalar, width: Scalar
+) -> None:
+    """`mix` for the identity: `targets[t]` is `weights[t] * sources[0] + sources[1 + t]`."""
+    streams, words = _each_row(targets), S.pset(32)
+    factors = S.alloc_local((len(streams),), "float32")
+    total = S.alloc_var("float32")
+    for stream in streams:
+        factors[stream] = S.vld(weights[stage, stream], "BRC_B32")
+    for i in hardware_loop(T.ceildiv(width, LANES)):
+        x = _widened(sources[stage, 0, i * LANES])
+        for stream in streams:
+            total = _widened(sources[stage, 1 + stream, i * LANES])
+            S.vmula(total, x, factors[stream])
+            _store(targets[stage, stream, i * LANES], total, words)
+
+
+@T.macro
+def add_dot_products(
+    totals: Buffer,
+    totals_stage: Scalar,
+    sources: Buffer,
+    grads: Buffer,
+    stage: Scalar,
+    tile: Scalar,
+    width: Scalar,
+) -> None:
+    """Add each source's dot product with each row of `grads` to its slot. Tile 0 starts at zero."""
+    streams = len(_each_row(grads))
+    zero = S.vdup(0.0, "float32")
+    carried = below(0, T.min(tile, 1))  # one lane takes the total so far
+    for group in _groups(_each_row(sources), registers_each=streams + 1):
+        slots = [weight_slot(streams, source, out) for source in group for out in range(streams)]
+        sums = S.alloc_local((len(slots),), "float32")
+        values = S.alloc_local((len(group),), "float32")
+        for k, slot in tuple(enumerate(slots)):
+            sums[k] = S.vsel(S.vld(totals[totals_stage, slot], "BRC_B32"), zero, carried)
+        for i in hardware_loop(T.ceildiv(width, LANES)):
+            inside = below(i * LANES, width)
+            for k, source in tuple(enumerate(group)):
+                values[k] = _widened(sources[stage, source, i * LANES], inside)
+            for out in _each_row(grads):
+                grad = _widened(grads[stage, out, i * LANES], inside)
+                for k in tuple(range(len(group))):
+                    S.vmula(sums[k * streams + out], values[k], grad)
+        for k, slot in tuple(enumerate(slots)):
+            S.vsts(totals[totals_stage, slot], S.vcadd(sums[k]), dist="ONEPT_B32")
+
+
+def _each_row(rows: Buffer) -> tuple[int, ...]:
+    return tuple(range(int(rows.shape[1])))
+
+
+def _groups(rows: tuple[int, ...], registers_each: int) -> tuple[tuple[int, ...], ...]:
+    """The rows, in as few loops over the channels as the registers allow."""
+    size = _REGISTERS // registers_each
+    return tuple(rows[first : first + size] for first in range(0, len(rows), size))
+
+
+def _widened(address: Buffer, mask: Vector = None) -> Vector:
+    """64 BF16 values as FP32, and zero outside `mask`."""
+    return S.vcvt(S.vld(address, "UNPK_B16"), "float32", mask)
+
+
+def _store(address: Buffer, sums: Vector, words: Vector) -> Vector:
+    # Saturation would turn NaN into 0, and infinity into a number.
+    return S.vsts(address, S.vcvt(sums, "bfloat16", words, sat=False), words, "PK_B32")

@@ -1,0 +1,1 @@
+"""mHC post on NVIDIA GPUs."""

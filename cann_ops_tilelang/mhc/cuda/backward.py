@@ -1,0 +1,104 @@
+"""The backward pass. A CTA has a whole token, so its sums need no atomics and have one order."""
+
+import math
+
+import tilelang.language as T
+
+from cann_ops_tilelang._cuda import Program
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, fold, follow_previous_kernel
+
+from .pieces import VECTOR, Pieces, load_rows, load_weights, store_rows
+
+# Up to here, the weights, their gradients and 16 bytes of every row fit in 128 registers.
+_NARROW = 4
+_RESIDENT = 512  # threads on an SM, at 128 registers each
+_FEWEST_THREADS = 128
+
+
+def threads_for(streams: int, mixes: bool, channels: int) -> int:
+    """The most that a row keeps busy. With fewer tokens in flight, memory is walked more in order.
+
+    The number of tokens has no say, so a token's gradients are the same in any batch.
+    """
+    if mixes and streams <= _NARROW and channels % VECTOR == 0:
+        pieces = channels // VECTOR
+        for threads in (_RESIDENT, _RESIDENT // 2):
+            if pieces >= 7 / 8 * threads * math.ceil(pieces / threads):
+                return threads
+    return _FEWEST_THREADS
+
+
+def backward_program(streams: int, mixes: bool, aligned: bool, threads: int, arch: str) -> Program:
+    """Unless it `mixes`, the kernel takes None for `residual`, `comb` and their gradients."""
+    is_lean = aligned and (streams <= _NARROW or not mixes)
+    pieces = Pieces.of(VECTOR if is_lean else VECTOR // 2, aligned)
+    tokens, channels = T.dynamic("tokens"), pieces.channels
+    rows = 1 + streams * mixes
+    slots = 32 * math.ceil(rows * streams / 32)
+
+    @T.prim_func
+    def mhc_post_backward(
+        x: T.Tensor((tokens, channels), T.bfloat16),
+        post: T.Tensor((tokens, streams), T.float32),
+        residual: T.Tensor((tokens, streams, channels), T.bfloat16),
+        comb: T.Tensor((tokens, streams, streams), T.float32),
+        grad_out: T.Tensor((tokens, streams, channels), T.bfloat16),
+        grad_x: T.Tensor((tokens, channels), T.bfloat16),
+        grad_post: T.Tensor((tokens, streams), T.float32),
+        grad_residual: T.Tensor((tokens, streams, channels), T.bfloat16),
+        grad_comb: T.Tensor((tokens, streams, streams), T.float32),
+    ) -> None:
+        with T.Kernel(tokens, threads=threads) as token:
+            T.annotate_min_blocks_per_sm(_RESIDENT // threads if is_lean else 1)
+            thread = T.get_thread_binding()
+            grad_sources = T.alloc_local((rows, pieces.width), T.float32)
+            grad_weights = T.alloc_local((slots,), T.float32)
+            T.clear(grad_weights)
+            follow_previous_kernel(arch)
+            weights = load_weights(token, post, comb if mixes else None)
+
+            piece = T.alloc_var(T.int32)
+            piece = thread
+            while piece < pieces.count:
+                grads = load_rows(pieces, token, piece, streams=grad_out)
+                sources = load_rows(pieces, token, piece, x, residual if mixes else None)
+                for row in T.unroll(rows):
+                    for i in T.unroll(pieces.width):
+                        grad_sources[row, i] = 0
+                        for target in T.unroll(streams):
+                            grad_sources[row, i] += weights[row, target] * grads[target, i]
+                            grad_weights[row * streams + target] += (
+                                sources[row, i] * grads[target, i]
+                            )
+                store_rows(
+                    pieces, token, piece, grad_sources, grad_x, grad_residual if mixes else None
+                )
+                piece += threads
+
+            total = _sum_over_cta(grad_weights, threads)
+            if thread < streams:
+                grad_post[token, thread] = total
+            elif mixes and thread < rows * streams:
+                grad_comb[token, thread // streams - 1, thread % streams] = total
+
+    return mhc_post_backward
+
+
+@T.macro
+def _sum_over_cta(values: Buffer, threads: int) -> Expr:
+    """Thread `i` gets the sum of every thread's `values[i]`."""
+    thread, slots = T.get_thread_binding(), int(values.shape[0])
+    by_warp = T.alloc_shared((threads // 32, slots), T.float32)
+    for first in tuple(range(0, slots, 32)):
+        # Each round halves the values that a lane holds: 31 shuffles for 32 sums.
+        for distance in (16, 8, 4, 2, 1):
+            for i in T.unroll(first, first + distance):
+                values[i] = fold(values[i], values[i + distance], thread, distance)
+        by_warp[thread // 32, first + thread % 32] = values[first]
+    T.sync_threads()
+    total = T.alloc_var(T.float32)
+    total = 0
+    if thread < slots:
+        for warp in T.unroll(threads // 32):
+            total += by_warp[warp, thread]
+    return total

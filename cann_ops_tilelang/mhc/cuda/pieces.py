@@ -1,0 +1,96 @@
+"""A piece is the few channels of each of a token's rows that one thread holds in registers."""
+
+from dataclasses import dataclass
+
+import tilelang.language as T
+
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr
+
+VECTOR = 8  # BF16 values in 16 bytes
+
+Row = tuple[Expr, ...]  # a tensor's indices but the last
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """How rows of `channels` are cut into pieces of `width`.
+
+    If `aligned`, a piece is one vector access. Otherwise rows start anywhere, so a piece's channels
+    lie `count` apart, and the accesses of neighbouring threads still coalesce.
+    """
+
+    width: int
+    aligned: bool
+    channels: Expr
+
+    @classmethod
+    def of(cls, width: int, aligned: bool) -> "Pieces":
+        channels = T.dynamic("vectors") * VECTOR if aligned else T.dynamic("channels")
+        return cls(width, aligned, channels)
+
+    @property
+    def count(self) -> Expr:
+        return T.ceildiv(self.channels, self.width)
+
+
+@T.macro
+def load_rows(
+    pieces: Pieces, token: Expr, piece: Expr, first: Buffer = None, streams: Buffer = None
+) -> Buffer:
+    """A piece of the token's row of `first`, then of each of its rows of `streams`, in FP32."""
+    rows = _rows(token, first, streams)
+    values = T.alloc_local((len(rows), pieces.width), T.float32)
+    for r, (tensor, row) in tuple(enumerate(rows)):
+        narrow = T.alloc_local((pieces.width,), T.bfloat16)
+        if pieces.aligned:
+            for i in T.vectorized(pieces.width):
+                narrow[i] = tensor[(*row, piece * pieces.width + i)]
+        else:
+            for i in T.unroll(pieces.width):
+                channel = piece + i * pieces.count
+                narrow[i] = T.if_then_else(channel < pieces.channels, tensor[(*row, channel)], 0)
+        for i in T.unroll(pieces.width):
+            values[r, i] = narrow[i]
+    return values
+
+
+@T.macro
+def store_rows(
+    pieces: Pieces,
+    token: Expr,
+    piece: Expr,
+    values: Buffer,
+    first: Buffer = None,
+    streams: Buffer = None,
+) -> None:
+    """The reverse of `load_rows`."""
+    for r, (tensor, row) in tuple(enumerate(_rows(token, first, streams))):
+        narrow = T.alloc_local((pieces.width,), T.bfloat16)
+        for i in T.vectorized(pieces.width):
+            narrow[i] = values[r, i]
+        if pieces.aligned:
+            for i in T.vectorized(pieces.width):
+                tensor[(*row, piece * pieces.width + i)] = narrow[i]
+        else:
+            for i in T.unroll(pieces.width):
+                channel = piece + i * pieces.count
+                if channel < pieces.channels:
+                    tensor[(*row, channel)] = narrow[i]
+
+
+@T.macro
+def load_weights(token: Expr, post: Buffer, comb: Buffer = None) -> Buffer:
+    """The token's `post`, then its rows of `comb`: the weight of each source in each new stream."""
+    rows, streams = _rows(token, post, comb), int(post.shape[1])
+    weights = T.alloc_local((len(rows), streams), T.float32)
+    for r, (tensor, row) in tuple(enumerate(rows)):
+        for target in T.unroll(streams) if streams % 2 else T.vectorized(streams):
+            weights[r, target] = tensor[(*row, target)]
+    return weights
+
+
+def _rows(token: Expr, first: Buffer, streams: Buffer) -> list[tuple[Buffer, Row]]:
+    rows: list[tuple[Buffer, Row]] = [] if first is None else [(first, (token,))]
+    if streams is not None:
+        rows += [(streams, (token, stream)) for stream in range(int(streams.shape[1]))]
+    return rows

@@ -1,0 +1,155 @@
+"""What `mhc_post` computes, on every back end."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from cann_ops_tilelang import mhc_post
+from tests import baselines
+from tests.levels import up_to_level
+from tests.mhc import oracle
+from tests.mhc.inputs import assert_identical, make
+
+both_forms = pytest.mark.parametrize("mixes", [True, False], ids=["comb", "identity"])
+
+
+def run(inputs, grad_out):
+    return oracle.results(mhc_post, inputs, grad_out)
+
+
+def check(inputs, grad_out):
+    oracle.check(run(inputs, grad_out), inputs, grad_out)
+
+
+def test_an_example_worked_by_hand(backend):
+    def tensor(values, dtype=torch.bfloat16):
+        return torch.tensor(values, dtype=dtype, device=backend.device)
+
+    x, residual = tensor([1]), tensor([[1], [2], [3], [4]])
+    post = tensor([10, 20, 30, 40], torch.float32)
+    # Stream 0 goes to streams 1 and 3, stream 1 to stream 0, and stream 3 is doubled.
+    comb = tensor([[0, 1, 0, 1], [1, 0, 0, 0], [0, 0, 0, 0], [0, 0, 0, 2]], torch.float32)
+    got = run([x, residual, post, comb], tensor([[1], [0], [0], [2]]))
+    assert [each.flatten().tolist() for each in got] == [
+        [12, 21, 30, 49],
+        [90],
+        [2, 1, 0, 4],
+        [1, 0, 0, 2],
+        [1, 0, 0, 2, 2, 0, 0, 4, 3, 0, 0, 6, 4, 0, 0, 8],
+    ]
+
+
+@both_forms
+@pytest.mark.parametrize("channels", [1, 7, 8, 63, 65, 1000, 2048, 2049, 4096, 7168, 7171, 20_488])
+def test_four_streams_match_fp64(backend, channels, mixes):
+    check(*make([backend.rows(37)], 4, channels, backend.device, mixes))
+
+
+@pytest.mark.parametrize(
+    ("streams", "channels", "mixes"),
+    up_to_level(
+        [(1, 2051, True), (8, 4104, True)],
+        [(3, 2056, True)],
+        [(2, 2056, True), (5, 2053, True), (6, 2056, True), (7, 2049, True), (8, 2051, False)],
+    ),
+)
+def test_other_numbers_of_streams_match_fp64(backend, streams, channels, mixes):
+    check(*make([backend.rows(37)], streams, channels, backend.device, mixes))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(("tokens", "channels"), [(512, 7168), (70_001, 24), (3, 1_000_001)])
+def test_large_shapes_match_fp64(backend, tokens, channels):
+    check(*make([tokens], 4, channels, backend.device))
+
+
+@settings(max_examples=30)
+@given(
+    leading=st.lists(st.integers(0, 3), max_size=3),
+    channels=st.integers(0, 140) | st.integers(2040, 4200),
+    mixes=st.booleans(),
+    seed=st.integers(0, 99),
+)
+def test_small_integers_come_out_exactly(backend, leading, channels, mixes, seed):
+    inputs, grad_out = make(leading, 4, channels, backend.device, mixes, seed)
+    *inputs, grad_out = (tensor.mul(3).round() for tensor in (*inputs, grad_out))
+    got = run(inputs, grad_out)
+    expected = oracle.exact(inputs, grad_out)
+    assert_identical(got, [right.to(ours.dtype) for ours, right in zip(got, expected, strict=True)])
+
+
+@both_forms
+@pytest.mark.parametrize(
+    ("leading", "channels"), [([], 8), ([2, 1, 3], 8), ([0], 8), ([2, 0], 8), ([3], 0)]
+)
+def test_any_leading_dimensions_and_empty_tensors(backend, leading, channels, mixes):
+    check(*make(leading, 4, channels, backend.device, mixes))
+
+
+@pytest.mark.parametrize("layout", ["transposed", "sliced", "shifted", "broadcast"])
+@pytest.mark.parametrize("leading", [[2, 3], [1]], ids=str)
+def test_any_layout(backend, leading, layout):
+    def laid_out(tensor):
+        if layout == "transposed":
+            return tensor.transpose(0, -1).contiguous().transpose(0, -1)
+        if layout == "sliced":
+            return torch.cat([tensor, tensor], -1)[..., : tensor.shape[-1]]
+        if layout == "shifted":
+            return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
+        return tensor[:1].expand(tensor.shape)
+
+    inputs, grad_out = make(leading, 4, 72, backend.device)
+    check([*map(laid_out, inputs)], laid_out(grad_out))
+
+
+@both_forms
+@pytest.mark.parametrize("channels", [4104, 4099])
+def test_a_token_has_the_same_bits_in_any_batch(backend, channels, mixes):
+    inputs, grad_out = make([backend.rows(600)], 4, channels, backend.device, mixes)
+    before = [tensor.clone() for tensor in (*inputs, grad_out)]
+    whole = run(inputs, grad_out)
+    assert_identical([*inputs, grad_out], before)
+    assert_identical(run(inputs, grad_out), whole)
+    part = run([tensor[5:8] for tensor in inputs], grad_out[5:8])
+    assert_identical(part, [tensor[5:8] for tensor in whole])
+
+
+@both_forms
+@pytest.mark.parametrize("channels", [2056, 2051])
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_nan_and_infinity_go_where_the_formula_sends_them(backend, value, channels, mixes):
+    inputs, grad_out = make([13], 4, channels, backend.device, mixes)
+    x, residual, post = inputs[:3]
+    x[0, 0] = residual[1, 2, -1] = post[2, 3] = grad_out[3, 1, -1] = value
+    for ours, right in zip(run(inputs, grad_out), oracle.exact(inputs, grad_out), strict=True):
+        special = [each.cpu().double().where(~each.cpu().isfinite(), 0) for each in (ours, right)]
+        assert_identical(special[:1], special[1:])
+
+
+def test_the_weights_and_sums_are_fp32(backend):
+    (x, residual, post, comb), _ = make([1], 4, 8, backend.device)
+    x.fill_(1024), residual.fill_(1024), post.fill_(1 + 2**-20), comb.fill_(-0.25)
+    assert (mhc_post(x, residual, post, comb) == 2**-10).all()
+
+
+def test_overflow_is_infinity(backend):
+    (x, residual, post), _ = make([1], 4, 8, backend.device, mixes=False)
+    largest = torch.finfo(torch.bfloat16).max
+    # The sum is still finite in FP32.
+    x.fill_(largest), residual.fill_(largest), post.fill_(0.003)
+    assert (mhc_post(x, residual, post) == math.inf).all()
+
+
+def test_none_is_the_identity(backend):
+    inputs, grad_out = make([5], 4, 72, backend.device, mixes=False)
+    identity = torch.eye(4, device=backend.device).expand(5, 4, 4)
+    oracle.check(run([*inputs, identity], grad_out)[:4], inputs, grad_out)
+
+
+@pytest.mark.benchmark
+@pytest.mark.parametrize("case", baselines.benchmark_cases("mhc_post"), ids=lambda case: case.name)
+def test_time_and_memory_have_not_regressed(case, request):
+    baselines.check_against_baseline(case, request.config)
