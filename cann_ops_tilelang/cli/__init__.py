@@ -5,8 +5,10 @@ import logging
 from collections.abc import Sequence
 
 from cann_ops_tilelang._errors import UserError
-from cann_ops_tilelang.cli import bench, demo, xattn_check
+from cann_ops_tilelang.cli import bench, demo, traffic, xattn_check
 from cann_ops_tilelang.cli._messages import PROGRAM, print_error
+
+_COMMANDS = {"demo": demo, "bench": bench, "xattn-check": xattn_check, "traffic": traffic}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -14,7 +16,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         PROGRAM, description="Sparse-attention operators in TileLang.", allow_abbrev=False
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, command in {"demo": demo, "bench": bench, "xattn-check": xattn_check}.items():
+    for name, command in _COMMANDS.items():
         subparser = commands.add_parser(
             name, help=command.__doc__, description=command.__doc__, allow_abbrev=False
         )
