@@ -10,6 +10,7 @@ import torch
 
 from cann_ops_tilelang import hisa_indexer
 from cann_ops_tilelang.testing import ascend_model
+from cann_ops_tilelang.traffic import ASCEND_950PR
 
 CYCLES_PER_US = 1650
 HEADS, DIM = 64, 128
@@ -22,7 +23,7 @@ PIPES = [
 def print_table(rows: int, keys: int) -> None:
     """For the last `rows` queries of one causal sequence of `keys`, at the default settings."""
     torch.manual_seed(0)
-    with ascend_model() as model:
+    with ascend_model(cores=ASCEND_950PR.cube_cores) as model:
         hisa_indexer(
             torch.randn(rows, HEADS, DIM).to(torch.float8_e4m3fn),
             torch.randn(keys, DIM).to(torch.float8_e4m3fn),
@@ -55,10 +56,13 @@ def print_table(rows: int, keys: int) -> None:
         print("|", " | ".join(cells), "|")
     total = sum(stage["cycles"] for stage in stages.values()) / CYCLES_PER_US
     print(f"\nIn all, {total:,.0f} µs in {len(model.estimates)} launches.")
-    if cube := stages["score_tokens"]["cube M"]:
-        print(
-            f"The fine scorer takes {stages['score_tokens']['cycles'] / cube:.2f} times its cube."
-        )
+    scorer = stages["score_tokens"]
+    if cube := scorer["cube M"]:
+        print(f"The fine scorer takes {scorer['cycles'] / cube:.2f} times its cube.")
+        # The model gives each core its own bandwidth, but they share one L2.
+        l2_us = scorer["read"] / ASCEND_950PR.l2_bytes_per_second * 1e6
+        if (l2_cycles := l2_us * CYCLES_PER_US) > scorer["cycles"]:
+            print(f"Held to L2's rate, it takes {l2_us:,.0f} µs, {l2_cycles / cube:.2f} times.")
 
 
 def main() -> None:

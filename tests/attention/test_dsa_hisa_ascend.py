@@ -1,6 +1,7 @@
 """What is particular to the indexer's Ascend back end. The contract is in test_dsa_hisa.py."""
 
 import contextlib
+import dataclasses
 import math
 
 import pytest
@@ -186,6 +187,27 @@ def test_workspace_is_bounded(paper_chip, settings, rows, keys):
     output, *workspace = paper_chip.sizes
     assert output == 4 * rows * settings.topk_tokens
     assert sum(workspace) < 256 << 20
+
+
+@pytest.mark.parametrize(
+    ("keys", "settings", "l2_mib", "rows", "width"),
+    [
+        (8192, Settings(), 128, 2048, 8192),  # the scores take half of L2
+        (131_072, Settings(), 128, 2048, 8192),
+        (131_072, Settings(), 64, 1024, 8192),
+        (2**20, Settings(), 128, 1024, 8192),  # the keys take the other half, so queries count
+        (2048, Settings(128, 64, 512), 128, 4096, 2048),  # 8,192 queries would take it too
+        (200, Settings(), 128, 8192, 256),
+        (2**24, Settings(32, 1024, 8192), 128, 16, 2**19),  # the widest scores there are
+    ],
+)
+def test_a_chunks_scores_stay_in_l2(paper_chip, monkeypatch, keys, settings, l2_mib, rows, width):
+    chip = dataclasses.replace(launcher.ASCEND_950PR, l2_bytes=l2_mib << 20)
+    monkeypatch.setattr(launcher, "ASCEND_950PR", chip)
+    paper_chip.run(10_000, keys, settings)
+    _, score_bytes, *_ = paper_chip.sizes
+    assert score_bytes == 4 * rows * width
+    assert score_bytes + rows * 64 * 132 + min(keys * 132, chip.l2_bytes // 2) <= chip.l2_bytes
 
 
 def test_lengths_compile_nothing_new(paper_chip):

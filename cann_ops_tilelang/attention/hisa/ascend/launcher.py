@@ -9,6 +9,7 @@ from torch import Tensor
 from cann_ops_tilelang._ascend.chip import Program, chip_of
 from cann_ops_tilelang._ascend.dialect import LANES
 from cann_ops_tilelang.attention.hisa.contract import Settings
+from cann_ops_tilelang.traffic import ASCEND_950PR
 
 from .choose_blocks import choose_blocks
 from .plan import FIELDS, plan_rows
@@ -17,8 +18,6 @@ from .score import score_blocks, score_tokens
 from .select_tokens import VARIANTS, select_tokens, variant_for
 from .tiles import TILE, cores_per_group
 
-# Scores of one chunk of rows: half of L2, so that selection finds them there beside the keys.
-_SCORE_BYTES = 64 << 20
 _MAX_CHUNK = 8192  # rows; bounds the plan and the kept blocks when the scores are narrow
 
 
@@ -50,7 +49,7 @@ def hisa_indexer(
     may_drop_blocks, may_drop_keys = blocks > block_topk, slots > topk_tokens
     # Token scores take the place of block scores, which are dead by then.
     width = TILE * math.ceil(max(blocks, slots) / TILE)
-    chunk = min(_chunk_rows(width), total_rows)
+    chunk = min(_chunk_rows(width, heads, dim, keys, block_topk), total_rows)
     positions = chip.empty((total_rows, topk_tokens), torch.int32)
     all_scores = chip.empty((chunk, width), torch.float32)
     all_kept_blocks = chip.empty((chunk, block_topk), torch.int32)
@@ -100,6 +99,16 @@ def programs(heads: int, dim: int, block_size: int, cube_cores: int) -> dict[str
     }
 
 
-def _chunk_rows(width: int) -> int:
+def _chunk_rows(width: int, heads: int, dim: int, keys: int, block_topk: int) -> int:
+    """As many as leave their scores in L2 from scoring to selection.
+
+    The scores get at most half of L2, and must fit beside all that is read in between. Keys that
+    would not fit in the other half stream through it. The output bypasses L2.
+    """
+    l2_bytes = ASCEND_950PR.l2_bytes
+    score_bytes, vector_bytes = 4 * width, dim + 4  # a key and its scale, or a head and its weight
+    row_bytes = score_bytes + heads * vector_bytes + 4 * (FIELDS + block_topk)
+    room = l2_bytes - min(keys * vector_bytes, l2_bytes // 2)
+    rows = min(l2_bytes // 2 // score_bytes, room // row_bytes, _MAX_CHUNK)
     # A power of two: chunks then start on aligned addresses and divide evenly among the cores.
-    return min(1 << (_SCORE_BYTES // (4 * width)).bit_length() - 1, _MAX_CHUNK)
+    return 1 << rows.bit_length() - 1
