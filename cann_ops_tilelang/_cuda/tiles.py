@@ -25,7 +25,7 @@ VECTOR = 8
 
 
 _PASSES = {
-    # Proofs about swizzled indices would take minutes, and change nothing.
+    # Proofs about swizzled or shifted indices would take minutes, and change nothing.
     PassConfigKey.ARITH_Z3_RLIMIT.value: 1,
     # Otherwise each statement of an `if` gets a copy of it, and a GEMM is parted from its wait.
     PassConfigKey.TL_IF_STMT_BINDING_INLINE_REPLAYABLE_BINDS.value: False,
@@ -35,9 +35,14 @@ _PASSES = {
 
 
 @T.macro
+def set_passes() -> None:
+    T.annotate_pass_configs(_PASSES)
+
+
+@T.macro
 def operand(stages: int, rows: int, columns: int, dtype: str) -> Buffer:
     """Swizzled for the tensor cores. It also sets the passes that such a kernel needs."""
-    T.annotate_pass_configs(_PASSES)
+    set_passes()
     tile = T.alloc_shared((stages, rows, columns), dtype)
     T.annotate_layout({tile: make_swizzled_layout(tile)})
     return tile

@@ -211,10 +211,11 @@ class Layer(_Batch):
     def others(self, inputs: LayerInputs) -> dict[str, Call]:
         layer, x = inputs.layer, inputs.x
         projections = layer.q_proj, layer.k_proj, layer.v_proj
+        position = torch.arange(len(x), dtype=torch.int32, device=x.device) % self.tokens
 
         def forward() -> Tensor:
             q, k, v = (each(x).unflatten(1, (-1, self.dim)) for each in projections)
-            rotated = positions.rotate(positions.count(len(x), x) % self.tokens, _ROPE_THETA, q, k)
+            rotated = (positions.rotate(each, position, _ROPE_THETA) for each in (q, k))
             return layer.o_proj(self._dense(*rotated, v).flatten(1))
 
         leaves = [x, layer.o_proj.weight, *(each.weight for each in projections)]

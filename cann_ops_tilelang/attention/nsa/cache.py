@@ -14,7 +14,6 @@ from cann_ops_tilelang._arguments import (
     require_shape,
 )
 from cann_ops_tilelang.attention.nsa.contract import MAX_SEQUENCES, MAX_TOKENS, Settings
-from cann_ops_tilelang.attention.nsa.positions import count, owners
 
 
 class Chunk(NamedTuple):
@@ -62,7 +61,7 @@ class NSACache:
         self._v_compressed = row.new_empty(rows // stride, *row.shape)
         # Compression comes before RoPE, so it needs each sequence's last keys as they were.
         self._recent_keys = row.new_zeros(sequences, size, *row.shape)
-        self._starts = count(sequences + 1, row) * self._capacity
+        self._starts = _count(sequences + 1, row) * self._capacity
         self.lengths = row.new_zeros(sequences, dtype=torch.int32)
 
     def reset(self, sequences: Sequence[int] | Tensor | None = None) -> None:
@@ -82,7 +81,7 @@ class NSACache:
 
     def _place(self, cu_seqlens: Tensor, tokens: int) -> Chunk:
         cu_seqlens = cu_seqlens.clamp(0, tokens).cummax(0).values
-        sequence, place, inside = owners(cu_seqlens, count(tokens, cu_seqlens))
+        sequence, place, inside = _owners(cu_seqlens, _count(tokens, cu_seqlens))
         return Chunk(cu_seqlens, sequence, self.lengths[sequence] + place, inside)
 
     def _append(
@@ -100,8 +99,8 @@ class NSACache:
         lengths = (self.lengths + chunk.cu_seqlens.diff()).clamp(max=self.max_length + 1)
 
         # A sequence completes at most one entry for each stride of its new tokens, begun or whole.
-        slots = chunk.cu_seqlens // stride + count(len(self._starts), k)
-        sequence, slot, inside = owners(slots, count(k.shape[0] // stride + len(lengths), k))
+        slots = chunk.cu_seqlens // stride + _count(len(self._starts), k)
+        sequence, slot, inside = _owners(slots, _count(k.shape[0] // stride + len(lengths), k))
         known = ((self.lengths - size) // stride + 1).clamp(min=0)
         position = (known[sequence] + slot) * stride
         complete = inside & (position + size <= lengths.clamp(max=self.max_length)[sequence])
@@ -117,10 +116,10 @@ class NSACache:
         """Each sequence's recent keys followed by its new ones, and where the new ones start."""
         sequences, size = self._recent_keys.shape[:2]
         history = k.new_empty(k.shape[0] + sequences * size + 1, *k.shape[1:])
-        gaps, recent = (count(sequences, k) + 1) * size, count(size, k) - size
+        gaps, recent = (_count(sequences, k) + 1) * size, _count(size, k) - size
         starts, ends = chunk.cu_seqlens[:-1] + gaps, chunk.cu_seqlens[1:] + gaps
         history[starts[:, None] + recent] = self._recent_keys
-        history[torch.where(chunk.inside, count(k.shape[0], k) + gaps[chunk.sequence], -1)] = k
+        history[torch.where(chunk.inside, _count(k.shape[0], k) + gaps[chunk.sequence], -1)] = k
         self._recent_keys.copy_(history[ends[:, None] + recent])
         return history, starts
 
@@ -129,3 +128,14 @@ class NSACache:
 
     def _bounds(self) -> tuple[Tensor, Tensor]:
         return self._starts, self._starts[:-1] + self.lengths.clamp(max=self.max_length)
+
+
+def _owners(offsets: Tensor, index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For each index: its range, its place in it, and whether it lies in one or only near it."""
+    owner = (torch.searchsorted(offsets, index, right=True) - 1).clamp(0, offsets.shape[0] - 2)
+    place = index - offsets[owner]
+    return owner, place, (place >= 0) & (index < offsets[owner + 1])
+
+
+def _count(length: int, like: Tensor) -> Tensor:
+    return torch.arange(length, dtype=torch.int32, device=like.device)

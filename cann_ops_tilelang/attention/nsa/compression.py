@@ -40,7 +40,7 @@ def compress(
     require_types((Tensor, type(None)), weight=weight, position=position)
     require_integers(kernel_size=kernel_size, kernel_stride=kernel_stride)
     contract.check_compression(x, cu_seqlens, weight, position, kernel_size, kernel_stride)
-    starts, _ = positions.entry_windows(cu_seqlens, x.shape[0], kernel_size, kernel_stride)
+    starts = positions.locate(cu_seqlens, x.shape[0], kernel_size, kernel_stride).entry_starts
     return compress_windows(x, starts, weight, position, kernel_size, kernel_stride)
 
 
@@ -52,7 +52,7 @@ def compress_windows(
     size: int,
     stride: int,
 ) -> Tensor:
-    """An entry for each of `starts`, or zeros for -1. Only `entry_windows`' have a gradient."""
+    """An entry for each of `starts`, or zeros for -1. Only those of `locate` give a gradient."""
     entries = _map(_UNFOLD(x, starts, size, stride), weight)
     if position is not None:
         # The map is linear, so the position term goes through it once, and not with each window.

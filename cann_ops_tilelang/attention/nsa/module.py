@@ -127,18 +127,16 @@ class NativeSparseAttention(nn.Module):
 
     def _attend(self, x: Tensor, cu_seqlens: Tensor) -> Tensor:
         q, k, v, gates = self._project(x)
-        starts, entry_positions = positions.entry_windows(cu_seqlens, x.shape[0], *self._kernel)
+        position, starts, entry_positions = positions.locate(cu_seqlens, x.shape[0], *self._kernel)
         entries = self._compress(Windows(k, starts, v, starts, entry_positions))
-        if self._rope_theta is not None:
-            _, position, _ = positions.owners(cu_seqlens, positions.count(x.shape[0], x))
-            q, k = positions.rotate(position, self._rope_theta, q, k)
+        q, k = self._rotate(q, position), self._rotate(k, position)
         return self._mix(q, k, v, *entries, gates, cu_seqlens, None, None)
 
     def _attend_with_cache(self, x: Tensor, cu_seqlens: Tensor, cache: NSACache) -> Tensor:
         q, unrotated_k, v, gates = self._project(x)
         cache._check(cu_seqlens, v, self._kernel)
         chunk = cache._place(cu_seqlens, x.shape[0])
-        q, k = positions.rotate(chunk.position, self._rope_theta, q, unrotated_k)
+        q, k = self._rotate(q, chunk.position), self._rotate(unrotated_k, chunk.position)
         cache._append(chunk, unrotated_k, k, v, self._compress)
         out = self._mix(q, *cache._contents(), gates, chunk.cu_seqlens, *cache._bounds())
         overflowed = chunk.inside & (cache.lengths > cache.max_length)[chunk.sequence]
@@ -156,13 +154,16 @@ class NativeSparseAttention(nn.Module):
         contract.check_packed("x", q, "T", "Hq", "D")
         return q, k, v, self.gate_proj(x).unflatten(1, (-1, BRANCHES)).sigmoid()
 
+    def _rotate(self, x: Tensor, position: Tensor) -> Tensor:
+        return positions.rotate(x, position, self._rope_theta)
+
     def _compress(self, windows: Windows) -> tuple[Tensor, Tensor]:
         key_map = self.k_compress_weight, self.k_compress_position
         k = compress_windows(windows.keys, windows.key_starts, *key_map, *self._kernel)
         v = compress_windows(
             windows.values, windows.value_starts, self.v_compress_weight, None, *self._kernel
         )
-        return positions.rotate(windows.positions, self._rope_theta, k)[0], v
+        return self._rotate(k, windows.positions), v
 
     def _mix(self, *tensors: Tensor | None) -> Tensor:
         out, *_ = native.FORWARD(*tensors, list(self._settings), self._softmax_scale, self.schedule)

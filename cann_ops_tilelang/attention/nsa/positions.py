@@ -1,40 +1,66 @@
-"""Positions within packed sequences, and their rotary embedding. Nothing here reads on the host."""
+"""Positions within packed sequences, and their rotary embedding.
+
+In plain PyTorch these would be some seventy small launches a call, more than the rest of the layer.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-
-def owners(cu_seqlens: Tensor, index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """For each index: its sequence, its place in it, and whether it lies in one at all.
-
-    An index in none is given the nearest sequence. There must be at least one.
-    """
-    sequence = torch.searchsorted(cu_seqlens.contiguous(), index, right=True) - 1
-    sequence = sequence.clamp(0, cu_seqlens.shape[0] - 2)
-    place = index - cu_seqlens[sequence]
-    return sequence, place, (place >= 0) & (index < cu_seqlens[sequence + 1])
+from cann_ops_tilelang import _library
+from cann_ops_tilelang._arguments import dense
+from cann_ops_tilelang.attention.nsa.contract import BACKENDS
 
 
-def count(length: int, like: Tensor) -> Tensor:
-    return torch.arange(length, dtype=torch.int32, device=like.device)
+class Places(NamedTuple):
+    token_positions: Tensor
+    entry_starts: Tensor  # the first token of each compressed row, or -1 if it is unused
+    entry_positions: Tensor  # that token's
 
 
-def entry_windows(cu_seqlens: Tensor, tokens: int, size: int, stride: int) -> tuple[Tensor, Tensor]:
-    """The first token of each compressed row, or -1 if it is unused, and that token's position."""
-    sequence, entry, inside = owners(cu_seqlens // stride, count(tokens // stride, cu_seqlens))
-    start = cu_seqlens[sequence] + entry * stride
-    used = inside & (start + size <= cu_seqlens[sequence + 1])
-    return torch.where(used, start, -1), entry * stride
+def locate(cu_seqlens: Tensor, tokens: int, size: int, stride: int) -> Places:
+    places, entries = _LOCATE(cu_seqlens, tokens, size, stride), tokens // stride
+    return Places(*places.split_with_sizes([tokens, entries, entries]))
 
 
-def rotate(positions: Tensor, theta: float | None, *tensors: Tensor) -> list[Tensor]:
-    """RoPE on `[rows, heads, D]` tensors, pairing dimension `i` with `i + D / 2`."""
-    if theta is None:
-        return list(tensors)
-    half, dtype = tensors[0].shape[2] // 2, tensors[0].dtype
-    # In FP32, an angle would be off by 0.01 at 131,072 tokens.
-    exponents = torch.arange(half, dtype=torch.float64, device=positions.device) / -half
-    angles = (positions[:, None, None] * theta**exponents).remainder(2 * torch.pi).float()
-    cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
-    cos, sin = torch.cat((cos, cos), 2), torch.cat((-sin, sin), 2)
-    return [x * cos + x.roll(half, 2) * sin for x in tensors]
+def rotate(x: Tensor, positions: Tensor, theta: float | None) -> Tensor:
+    """RoPE on `[rows, heads, D]`, pairing dimension `i` with `i + D / 2`."""
+    return x if theta is None else _ROTATE(x, positions, theta, False)
+
+
+def _fake_locate(cu_seqlens: Tensor, tokens: int, size: int, stride: int) -> Tensor:
+    return cu_seqlens.new_empty(tokens + 2 * (tokens // stride))
+
+
+def _locate(
+    backend: Callable[..., Tensor], cu_seqlens: Tensor, tokens: int, *kernel: int
+) -> Tensor:
+    if tokens == 0:
+        return _fake_locate(cu_seqlens, tokens, *kernel)
+    return backend(cu_seqlens.contiguous(), tokens, *kernel)
+
+
+def _fake_rotate(x: Tensor, positions: Tensor, theta: float, backwards: bool) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def _rotate(backend: Callable[..., Tensor], x: Tensor, positions: Tensor, *options: Any) -> Tensor:
+    if x.numel() == 0:
+        return torch.empty_like(x)
+    return backend(dense(x), positions.contiguous(), *options)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, positions, ctx.theta, ctx.backwards = inputs
+    ctx.save_for_backward(positions)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return _ROTATE(grad, *ctx.saved_tensors, ctx.theta, not ctx.backwards), None, None, None
+
+
+_LOCATE = _library.define("_nsa_locate", fake=_fake_locate, run=_locate, backends=BACKENDS)
+_ROTATE = _library.define("_nsa_rotate", fake=_fake_rotate, run=_rotate, backends=BACKENDS)
+_library.define_backward(_ROTATE, _save, _backward)

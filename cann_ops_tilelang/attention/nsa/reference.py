@@ -234,3 +234,24 @@ def _nsa_fold(windows: Tensor, starts: Tensor, tokens: int, stride: int) -> Tens
 def _window_tokens(starts: Tensor, size: int, tokens: int) -> tuple[Tensor, Tensor]:
     used = (starts >= 0) & (starts <= tokens - size)
     return used, starts[used, None] + torch.arange(size)
+
+
+def _nsa_locate(cu_seqlens: Tensor, tokens: int, size: int, stride: int) -> Tensor:
+    places = cu_seqlens.new_zeros(tokens + 2 * (tokens // stride))
+    token_positions, starts, entry_positions = places.split([tokens, *[tokens // stride] * 2])
+    starts.fill_(-1)
+    for first, end in itertools.pairwise(cu_seqlens.clamp(0, tokens).tolist()):
+        positions = torch.arange(max(end - first, 0))
+        token_positions[first:end] = positions
+        entries = positions[: max(end - first - size + 1, 0) : stride]
+        rows = slice(first // stride, first // stride + len(entries))
+        starts[rows], entry_positions[rows] = first + entries, entries
+    return places
+
+
+def _nsa_rotate(x: Tensor, positions: Tensor, theta: float, backwards: bool) -> Tensor:
+    half = x.shape[2] // 2
+    angles = positions[:, None, None] * theta ** -(torch.arange(half, dtype=torch.float64) / half)
+    cos, sin = angles.cos().float(), angles.sin().float() * (-1 if backwards else 1)
+    low, high = x.split(half, 2)
+    return torch.cat((low * cos - high * sin, high * cos + low * sin), 2).to(x.dtype)

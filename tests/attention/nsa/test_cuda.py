@@ -23,11 +23,12 @@ from tests.levels import up_to_level
 HEADS, WIDE, BLOCKS = Heads(8, 4, 128, "bfloat16"), Heads(4, 16, 128, "bfloat16"), Blocks(64, 16)
 FORWARD = "blocks_forward", "partial_forward", "band_forward", "choose_blocks"
 BACKWARD = "blocks_key_gradients", "blocks_query_gradient", "band_key_gradients"
-SMALL = "route", "merge_outputs", "mix", "delta", "merge_gradients", "narrow_sums", "unfold", "fold"
+SMALL = "route", "merge_outputs", "mix", "delta", "merge_gradients", "narrow_sums"
+ROWS = "unfold", "fold", "locate", "rotate"
 BUILDS = up_to_level(
     [(HOPPER, "blocks_forward"), (HOPPER, "blocks_key_gradients")],
     [(HOPPER, "partial_forward"), (HOPPER, "choose_blocks"), (HOPPER, "route"), (ADA, BACKWARD[0])],
-    [(HOPPER, stage) for stage in FORWARD + BACKWARD + SMALL]
+    [(HOPPER, stage) for stage in FORWARD + BACKWARD + SMALL + ROWS]
     + [
         (arch, stage)
         for arch in (AMPERE, "sm_100a", "sm_120a")
@@ -37,8 +38,9 @@ BUILDS = up_to_level(
 
 
 def program(stage, arch, heads=HEADS, blocks=BLOCKS):
-    if stage in ("unfold", "fold"):
-        return kernels.compression(heads.dim, heads.dtype, arch)[stage]
+    if stage in ROWS:
+        row = heads.dim, heads.dtype, arch
+        return (kernels.compression(*row) | kernels.rotation(*row) | kernels.locating(arch))[stage]
     if stage in FORWARD + SMALL[:3]:
         chosen = DEFAULTS._replace(block_size=blocks.size, topk=blocks.topk)
         return kernels.native_forward(heads, chosen, arch)[stage]

@@ -62,6 +62,8 @@ def test_opcheck(device):
     for op, arguments in (
         (OPS.selected_attention, (*inputs[:3], listed, 32, cu_seqlens, None, "auto", None)),
         (OPS._native_sparse_attention, (*inputs, cu_seqlens, None, None, settings, 0.1, "fsa")),
+        (OPS._nsa_locate, (cu_seqlens, 90, 12, 4)),
+        (OPS._nsa_rotate, (inputs[3], starts, 1e4, False)),
         (OPS._nsa_unfold, (inputs[1], starts, 12, 4)),
     ):
         assert set(torch.library.opcheck(op, arguments, rtol=2e-3, atol=1e-3).values()) == {

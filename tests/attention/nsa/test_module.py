@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from cann_ops_tilelang.attention.nsa import NativeSparseAttention
+from cann_ops_tilelang.attention.nsa import NativeSparseAttention, positions
 from tests.attention.nsa import oracle
-from tests.attention.nsa.inputs import SCHEDULES, SMALL, normal, offsets
+from tests.attention.nsa.inputs import DEFAULT, SCHEDULES, SMALL, normal, offsets, qkv
 from tests.attention.nsa.test_native import settings_of
 
 HIDDEN = 48
@@ -82,6 +82,17 @@ def test_output_and_every_gradient(device, theta):
         lambda x, *values: definition(x, named(values), cu_seqlens, theta),
         [tokens(223, layer), *parameters],
         " ".join(["x", *names]),
+    )
+
+
+@pytest.mark.parametrize("build", [DEFAULT, SMALL], ids=str)
+def test_rope_is_exact_at_any_position(device, build):
+    position = torch.tensor([0, 1, 77, 131_071, 2**24 - 1], dtype=torch.int32, device=device)
+    oracle.assert_matches(
+        lambda x: positions.rotate(x, position, 5e5),
+        lambda x: rope(x, position, 5e5),
+        qkv(build, 5, device)[:1],
+        "x",
     )
 
 

@@ -8,7 +8,13 @@ import torch
 
 from cann_ops_tilelang import _cuda
 from cann_ops_tilelang.attention.nsa.contract import Settings
-from cann_ops_tilelang.attention.nsa.cuda import gates, key_gradients, query_major, windows
+from cann_ops_tilelang.attention.nsa.cuda import (
+    gates,
+    key_gradients,
+    positions,
+    query_major,
+    windows,
+)
 from cann_ops_tilelang.attention.nsa.cuda.choose_blocks import choose_program
 from cann_ops_tilelang.attention.nsa.cuda.key_major import partial_forward_program
 from cann_ops_tilelang.attention.nsa.cuda.partials import merge_program
@@ -56,6 +62,14 @@ def native_backward(heads: Heads, blocks: Blocks, arch: str) -> Programs:
 
 def compression(dim: int, dtype: str, arch: str) -> Programs:
     return {"unfold": windows.unfold_program(dim, dtype), "fold": windows.fold_program(dim, dtype)}
+
+
+def locating(arch: str) -> Programs:
+    return {"locate": positions.locate_program()}
+
+
+def rotation(dim: int, dtype: str, arch: str) -> Programs:
+    return {"rotate": positions.rotate_program(dim, dtype)}
 
 
 class Gpu(NamedTuple):

@@ -1,5 +1,7 @@
 """The NSA ops on a GPU, stage by stage."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -154,6 +156,22 @@ def _nsa_fold(windows: Tensor, starts: Tensor, tokens: int, stride: int) -> Tens
     with _cuda.on_device_of(x):
         gpu.kernels["fold"](windows, starts, stride, x)
     return x
+
+
+def _nsa_locate(cu_seqlens: Tensor, tokens: int, size: int, stride: int) -> Tensor:
+    places = cu_seqlens.new_empty(tokens + 2 * (tokens // stride))
+    gpu = kernels.load(places.device, kernels.locating)
+    with _cuda.on_device_of(places):
+        gpu.kernels["locate"](cu_seqlens, tokens, size, stride.bit_length() - 1, places)
+    return places
+
+
+def _nsa_rotate(x: Tensor, positions: Tensor, theta: float, backwards: bool) -> Tensor:
+    out = torch.empty_like(x)
+    gpu = kernels.load(x.device, kernels.rotation, x.shape[2], _DTYPES[x.dtype])
+    with _cuda.on_device_of(x):
+        gpu.kernels["rotate"](x, positions, math.log2(theta), -1.0 if backwards else 1.0, out)
+    return out
 
 
 def _shape(q: Tensor, k: Tensor, cu_seqlens: Tensor, block_size: int, topk: int) -> Shape:
