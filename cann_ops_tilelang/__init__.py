@@ -1,5 +1,6 @@
 """Sparse-attention and mHC operators in TileLang, for Ascend 950 NPUs and NVIDIA GPUs."""
 
+from cann_ops_tilelang import traffic
 from cann_ops_tilelang.attention.hisa.op import hisa_indexer
 from cann_ops_tilelang.attention.nsa import (
     NativeSparseAttention,
@@ -22,6 +23,7 @@ __all__ = [
     "mhc_post",
     "native_sparse_attention",
     "selected_attention",
+    "traffic",
     "xattention_prefill",
     "xattn_estimate",
 ]
