@@ -39,6 +39,8 @@ def cuda_programs(args: argparse.Namespace) -> dict[str, Any]:
             heads, Blocks(DEFAULTS.block_size, DEFAULTS.topk), args.cuda_arch
         )
         | nsa_cuda.compression(heads.dim, heads.dtype, args.cuda_arch)
+        | nsa_cuda.rotation(heads.dim, heads.dtype, args.cuda_arch)
+        | nsa_cuda.locating(args.cuda_arch)
     )
     mhc = mhc_cuda.programs(MHC_STREAMS, MHC_CHANNELS, args.cuda_arch)
     return named(hisa=hisa, nsa=nsa, xattn=xattention, mhc=mhc)
