@@ -73,6 +73,12 @@ def require_range(name: str, value: int, low: int, high: int, reason: str = "") 
         )
 
 
+def require_factor(name: str, value: float | None) -> None:
+    """These bounds keep the factor that kernels derive from it well inside FP32."""
+    if value is not None and not 1e-30 <= value <= 1e30:
+        raise ValueError(f"{name} must be positive, from 1e-30 to 1e30, got {value}")
+
+
 def _check(holds: bool, message: Callable[[], str]) -> None:
     # In a fake, a size may depend on data. `_check_value` copes with that, and `if` does not. But
     # outside an op, Dynamo can't trace its message.

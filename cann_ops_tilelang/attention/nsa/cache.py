@@ -12,6 +12,7 @@ from cann_ops_tilelang._arguments import (
     require_integers,
     require_range,
     require_shape,
+    require_types,
 )
 from cann_ops_tilelang.attention.nsa.contract import MAX_SEQUENCES, MAX_TOKENS, Settings
 
@@ -42,8 +43,8 @@ class NSACache:
     what is new, and its shapes never change.
 
     Attributes:
-        lengths: ``[sequences]`` int32 tokens so far. It is above `max_length` for a sequence that
-            did not fit, whose outputs are NaN until it is reset.
+        lengths: ``[sequences]`` int32 tokens so far, to be read and not written. It is above
+            `max_length` for a sequence that did not fit, whose outputs are NaN until it is reset.
     """
 
     def __init__(self, sequences: int, max_length: int, settings: Settings, row: Tensor) -> None:
@@ -65,8 +66,26 @@ class NSACache:
         self.lengths = row.new_zeros(sequences, dtype=torch.int32)
 
     def reset(self, sequences: Sequence[int] | Tensor | None = None) -> None:
-        """Empty those sequences, or all, so that new ones can take their places."""
-        self.lengths[slice(None) if sequences is None else sequences] = 0
+        """Empty some sequences, so that new ones can take their places.
+
+        Args:
+            sequences: Their indices, or a ``[sequences]`` bool mask on the cache's device, which
+                can be captured in a graph. The default is all.
+        """
+        require_types((Sequence, Tensor, type(None)), sequences=sequences)
+        if sequences is None:
+            self.lengths.zero_()
+        elif isinstance(sequences, Tensor):
+            require_dtype("sequences", sequences, torch.bool)
+            require_shape("sequences", sequences, "[cache's sequences]", len(self.lengths))
+            require_device("the cache", self.lengths, sequences=sequences)
+            self.lengths.masked_fill_(sequences, 0)
+        else:
+            for index in sequences:
+                require_integers(**{"each of sequences": index})
+                require_range("each of sequences", index, 0, len(self.lengths) - 1)
+            for index in sequences:
+                self.lengths[index].zero_()
 
     def _check(self, cu_seqlens: Tensor, v: Tensor, kernel: tuple[int, int]) -> None:
         require_shape("cu_seqlens", cu_seqlens, "[cache's sequences + 1]", len(self._starts))

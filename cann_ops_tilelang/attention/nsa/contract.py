@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ from torch import Tensor
 from cann_ops_tilelang._arguments import (
     require_device,
     require_dtype,
+    require_factor,
     require_one_of,
     require_range,
     require_rank,
@@ -119,13 +119,8 @@ def check_settings(settings: Settings) -> None:
     require_range("window_size", settings.window_size, 0, MAX_TOKENS)
 
 
-def check_positive(name: str, value: float | None) -> None:
-    if value is not None and not 0 < value < math.inf:
-        raise ValueError(f"{name} must be positive and finite, got {value}")
-
-
 def check_options(softmax_scale: float | None, schedule: str) -> None:
-    check_positive("softmax_scale", softmax_scale)
+    require_factor("softmax_scale", softmax_scale)
     if schedule not in SCHEDULES:
         raise ValueError(f"schedule must be 'auto', 'nsa' or 'fsa', got {schedule!r}")
 

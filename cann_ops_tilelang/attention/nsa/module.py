@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from cann_ops_tilelang._arguments import (
     require_device,
     require_dtype,
+    require_factor,
     require_integers,
     require_one_of,
     require_range,
@@ -66,7 +67,7 @@ class NativeSparseAttention(nn.Module):
         require_range("hidden_size", hidden_size, 1, 2**31 - 1)
         contract.check_heads("num_q_heads", num_q_heads, "num_kv_heads", num_kv_heads)
         require_one_of("head_dim", head_dim, contract.HEAD_DIMS)
-        contract.check_positive("rope_theta", rope_theta)
+        require_factor("rope_theta", rope_theta)
         contract.check_options(softmax_scale, schedule)
         contract.check_settings(settings)
         self.schedule = schedule
@@ -103,6 +104,7 @@ class NativeSparseAttention(nn.Module):
         self, sequences: int, max_length: int, *, dtype: torch.dtype | None = None
     ) -> NSACache:
         """An empty cache on this layer's device. Under autocast, give that as the `dtype`."""
+        require_types((torch.dtype, type(None)), dtype=dtype)
         row = self.k_compress_position.detach()[:, 0]
         return NSACache(sequences, max_length, self._settings, row.to(dtype or row.dtype))
 

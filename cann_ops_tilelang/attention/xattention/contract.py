@@ -74,12 +74,6 @@ def as_float(name: str, value: object, allowed: str = "a number") -> float:
     return torch.sym_float(value)
 
 
-def require_factor(name: str, value: float) -> None:
-    """These bounds keep the factor that kernels derive from it well inside FP32."""
-    if not 1e-30 <= value <= 1e30:
-        raise ValueError(f"{name} must be positive, from 1e-30 to 1e30, got {value}")
-
-
 def split_threshold(threshold: Threshold, device: torch.device) -> tuple[float, Tensor | None]:
     """`threshold` as an op takes it: a number, and a tensor that overrides it."""
     if isinstance(threshold, (list, tuple)):

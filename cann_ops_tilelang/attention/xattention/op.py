@@ -6,6 +6,7 @@ from torch import Tensor
 from cann_ops_tilelang._arguments import (
     require_device,
     require_dtype,
+    require_factor,
     require_integers,
     require_one_of,
     require_shape,
@@ -143,7 +144,7 @@ def _allocate_estimate(
     contract.check_states("query_states", q, "key_states", k)
     require_one_of("block_size", block_size, contract.BLOCK_SIZES)
     require_one_of("stride", stride, contract.STRIDES)
-    contract.require_factor("norm", norm)
+    require_factor("norm", norm)
     contract.check_threshold("query_states", q, threshold, head_thresholds)
     if chunk_size < 1:
         raise ValueError(f"chunk_size must be positive, got {int(chunk_size)}")
@@ -200,8 +201,7 @@ def _check_attention(
     require_dtype("v", v, q.dtype)
     require_shape("v", v, "[batch, Hkv, Lk, D]", *k.shape)
     require_one_of("block_size", block_size, contract.BLOCK_SIZES)
-    if softmax_scale is not None:
-        contract.require_factor("softmax_scale", softmax_scale)
+    require_factor("softmax_scale", softmax_scale)
 
 
 _ESTIMATE = define("xattn_estimate", _allocate_estimate, autocast=(0, 1))

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from cann_ops_tilelang._arguments import (
+    require_factor,
     require_integers,
     require_one_of,
     require_range,
@@ -276,7 +277,7 @@ def _allocate_mask(
 def _check_scores(scores: Tensor, block_rows: int, scale: float) -> None:
     contract.check_matrix("attn_weights_slice", scores)
     require_one_of("reshaped_block_size", block_rows, contract.BLOCK_ROWS)
-    contract.require_factor("scale", scale)
+    require_factor("scale", scale)
 
 
 def _pair(like: Tensor, shape: Sequence[int]) -> tuple[Tensor, Tensor]:

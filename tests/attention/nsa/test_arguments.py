@@ -88,8 +88,10 @@ SHARED = [
     ),
     ({"cu_seqlens_k": 40}, TypeError, "cu_seqlens_k must be Tensor or None, got int"),
     ({"softmax_scale": "1"}, TypeError, "softmax_scale must be float, int or None, got str"),
-    ({"softmax_scale": 0}, ValueError, "softmax_scale must be positive and finite, got 0"),
-    ({"softmax_scale": math.nan}, ValueError, "softmax_scale must be positive and finite, got nan"),
+    ({"softmax_scale": 0}, ValueError, "softmax_scale must be positive, from 1e-30 to 1e30, got 0"),
+    ({"softmax_scale": 1e-50}, ValueError, "from 1e-30 to 1e30, got 1e-50"),
+    ({"softmax_scale": 1e39}, ValueError, "from 1e-30 to 1e30, got 1e+39"),
+    ({"softmax_scale": math.nan}, ValueError, "from 1e-30 to 1e30, got nan"),
     ({"schedule": None}, TypeError, "schedule must be str, got NoneType"),
     ({"schedule": "FSA"}, ValueError, "schedule must be 'auto', 'nsa' or 'fsa', got 'FSA'"),
     ({"block_size": 48}, ValueError, "block_size must be 32, 64 or 128, got 48"),
@@ -159,7 +161,11 @@ BAD = {
         ({"num_q_heads": 33}, ValueError, "num_q_heads must be 1 to 32 times num_kv_heads (2)"),
         ({"head_dim": 32}, ValueError, "head_dim must be 64 or 128, got 32"),
         ({"hidden_size": 0}, ValueError, "hidden_size must be from 1 to"),
-        ({"rope_theta": -1.0}, ValueError, "rope_theta must be positive and finite, got -1.0"),
+        (
+            {"rope_theta": -1.0},
+            ValueError,
+            "rope_theta must be positive, from 1e-30 to 1e30, got -1",
+        ),
         ({"schedule": "dense"}, ValueError, "schedule must be 'auto', 'nsa' or 'fsa', got 'dense'"),
     ],
 }
@@ -213,8 +219,30 @@ def test_bad_arguments_of_the_layer():
             TypeError,
             "cache must have",
         ),
+        (lambda: layer.new_cache(1, 9, dtype="cpu"), TypeError, "dtype must be dtype or None"),
         (lambda: layer.new_cache(0, 9), ValueError, "sequences must be from 1 to"),
         (lambda: layer.new_cache(2, 2**23), ValueError, "max_length must be from 1 to 8388592"),
     ]:
         with pytest.raises(error, match=re.escape(message)):
             call()
+
+
+@pytest.mark.parametrize(
+    ("sequences", "error", "message"),
+    [
+        (0, TypeError, "sequences must be Sequence, Tensor or None, got int"),
+        ([0, 2], ValueError, "each of sequences must be from 0 to 1, got 2"),
+        ([-1], ValueError, "each of sequences must be from 0 to 1, got -1"),
+        ([True, False], TypeError, "each of sequences must be an int, got bool"),
+        (torch.tensor([99]), TypeError, "sequences must have dtype torch.bool, got torch.int64"),
+        (torch.tensor([True]), ValueError, "[cache's sequences] = [2], got [1]"),
+        (torch.ones(2, dtype=torch.bool, device="meta"), ValueError, "sequences must be on cpu"),
+    ],
+)
+def test_a_bad_reset_empties_nothing(sequences, error, message):
+    layer = NativeSparseAttention(8, 4, 2, 64)
+    cache = layer.new_cache(2, 9)
+    layer(torch.zeros(5, 8), torch.tensor([0, 2, 5], dtype=torch.int32), cache)
+    with pytest.raises(error, match=re.escape(message)):
+        cache.reset(sequences)
+    assert cache.lengths.tolist() == [2, 3]

@@ -162,6 +162,20 @@ def test_a_full_sequence_gives_nan_until_it_is_reset_and_harms_no_other(device):
     assert_same_rows(feed(layer, cache, [b, a], [(40, 0)]), out[60:])
 
 
+def test_reset_takes_indices_or_a_mask(device):
+    layer = make_layer(device)
+    cache = layer.new_cache(4, 9)
+    layer(tokens(10, layer), offsets([1, 2, 3, 4], device), cache)
+    for sequences, lengths in [
+        ([], [1, 2, 3, 4]),
+        (cache.lengths == 2, [1, 0, 3, 4]),
+        ((0, 3), [0, 0, 3, 0]),
+        (None, [0, 0, 0, 0]),
+    ]:
+        cache.reset(sequences)
+        assert cache.lengths.tolist() == lengths
+
+
 def test_a_step_allocates_nothing_that_grows_with_the_cache(device):
     layer = make_layer(device)
 
