@@ -51,6 +51,23 @@ def warp_sum(value: Expr) -> Expr:
     return T.call_extern(value.dtype, "__reduce_add_sync", ALL_BITS, value)
 
 
+@T.macro
+def sum_over_lanes(total: T.Ref, lanes: int) -> None:
+    """In place, over each aligned run of `lanes`, which is a power of two."""
+    for distance in _distances(lanes):
+        total += T.shfl_xor(total, distance)
+
+
+@T.macro
+def max_over_lanes(peak: T.Ref, lanes: int) -> None:
+    for distance in _distances(lanes):
+        peak = T.max(peak, T.shfl_xor(peak, distance))
+
+
+def _distances(lanes: int) -> tuple[int, ...]:
+    return tuple(1 << step for step in range(lanes.bit_length() - 1))
+
+
 def fold(first: Expr, second: Expr, quad: Expr, distance: int) -> Expr:
     """Sum two values over two lanes with one shuffle: the lower lane gets `first`."""
     lower = quad & distance == 0

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, max_over_lanes, pinned, sum_over_lanes
 from cann_ops_tilelang._cuda.tiles import HALVES, own, own_column
 
 LOG2_E = math.log2(math.e)
@@ -71,8 +71,7 @@ def update(softmax: Softmax, scores: Buffer, visible: Visible) -> None:
         for octet in T.unroll(octets):
             for i in T.unroll(2):
                 peak[half] = T.max(peak[half], scores[own(half, octet, i)])
-        for distance in (1, 2):
-            peak[half] = T.max(peak[half], T.shfl_xor(peak[half], distance))
+        max_over_lanes(peak[half], 4)
         peak[half] = T.Select(sees[half], peak[half] * softmax.scale, -INFINITY)
         rises = peak[half] > softmax.shift[half] + _SLACK
         softmax.decay[half] = T.Select(rises, T.exp2(softmax.shift[half] - peak[half]), 1.0)
@@ -109,6 +108,5 @@ def finish(softmax: Softmax, half: int) -> tuple[Expr, Expr]:
     """A row's normalising factor and base-2 log-sum-exp: 0 and -inf if it saw no key."""
     total = T.alloc_var(T.float32)
     total = softmax.partial_sum[half]
-    for distance in (1, 2):
-        total += T.shfl_xor(total, distance)
+    sum_over_lanes(total, 4)
     return T.Select(total == 0, 0.0, 1 / total), softmax.shift[half] + T.__log2(total)

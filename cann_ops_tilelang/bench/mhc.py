@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cann_ops_tilelang import mhc_post
 from cann_ops_tilelang._arguments import require_integers, require_range
-from cann_ops_tilelang.bench.workload import Call
+from cann_ops_tilelang.bench.workload import Call, backward_only
 from cann_ops_tilelang.mhc import contract
 
 _PASSES = ("forward", "backward")
@@ -85,9 +85,7 @@ class Post:
         if self.passes == "forward":
             return lambda: forward(*inputs.arguments)
         leaves = [tensor.detach().requires_grad_() for tensor in inputs.arguments]
-        # The graph is built by the first call, which is never timed.
-        out = functools.cache(lambda: forward(*leaves))
-        return lambda: torch.autograd.grad(out(), leaves, inputs.grad_out, retain_graph=True)
+        return backward_only(lambda: forward(*leaves), leaves, inputs.grad_out)
 
     def _tile_kernels(self, inputs: Inputs) -> dict[str, Call]:
         """The peer has no identity, and is written for four streams and whole tiles."""

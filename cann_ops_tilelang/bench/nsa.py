@@ -17,7 +17,7 @@ from cann_ops_tilelang.attention.nsa import contract, positions
 from cann_ops_tilelang.attention.nsa.contract import BRANCHES, DEFAULTS
 from cann_ops_tilelang.attention.nsa.cuda.plan import Blocks, Heads, Shape
 from cann_ops_tilelang.attention.nsa.cuda.schedule import prefers_key_major
-from cann_ops_tilelang.bench.workload import Call
+from cann_ops_tilelang.bench.workload import Call, backward_only
 
 _PASSES = ("forward", "backward", "both")
 _ROPE_THETA = 10_000.0
@@ -77,9 +77,7 @@ class _Batch:
             return torch.no_grad()(forward)
         if self.passes == "both":
             return lambda: torch.autograd.grad(forward(), leaves, grad)
-        # The graph is built by the first call, which is never timed.
-        out = functools.cache(forward)
-        return lambda: torch.autograd.grad(out(), leaves, grad, retain_graph=True)
+        return backward_only(forward, leaves, grad)
 
     def _dense(self, *qkv: Tensor) -> Tensor:
         q, k, v = (x.unflatten(0, (self.sequences, -1)).transpose(1, 2) for x in qkv)

@@ -1,9 +1,11 @@
 """What the driver needs to know about an op."""
 
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
+from torch import Tensor
 
 Call = Callable[[], object]
 
@@ -35,3 +37,9 @@ class Workload(Protocol):
 
     def others(self, inputs: Any) -> dict[str, Call]:
         """A plain PyTorch baseline, and every peer that is installed."""
+
+
+def backward_only(forward: Callable[[], Tensor], leaves: Sequence[Tensor], grad: Tensor) -> Call:
+    """The graph is built by the first call, which is never timed."""
+    out = functools.cache(forward)
+    return lambda: torch.autograd.grad(out(), leaves, grad, retain_graph=True)

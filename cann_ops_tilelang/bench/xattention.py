@@ -13,8 +13,8 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 from cann_ops_tilelang import block_sparse_attention, xattn_estimate
 from cann_ops_tilelang._arguments import require_integers, require_one_of, require_range
+from cann_ops_tilelang._sizes import ceil_div
 from cann_ops_tilelang.attention.xattention import contract
-from cann_ops_tilelang.attention.xattention.contract import ceil_div
 from cann_ops_tilelang.bench.workload import Call
 
 Inputs = tuple[Tensor, ...]

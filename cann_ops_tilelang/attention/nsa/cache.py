@@ -14,6 +14,7 @@ from cann_ops_tilelang._arguments import (
     require_shape,
     require_types,
 )
+from cann_ops_tilelang._sizes import ceil_div
 from cann_ops_tilelang.attention.nsa.contract import MAX_SEQUENCES, MAX_TOKENS, Settings
 
 
@@ -54,7 +55,7 @@ class NSACache:
         require_range("sequences", sequences, 1, min(MAX_TOKENS // stride - 1, MAX_SEQUENCES))
         require_range("max_length", max_length, 1, (MAX_TOKENS // stride - 1) // sequences * stride)
         self.max_length = max_length
-        self._capacity = -(-max_length // stride) * stride
+        self._capacity = ceil_div(max_length, stride) * stride
         # Tokens and entries that belong nowhere are written to the last row.
         rows = sequences * self._capacity + stride
         self._k, self._v = row.new_empty(rows, *row.shape), row.new_empty(rows, *row.shape)

@@ -66,9 +66,8 @@ def native_sparse_attention(
     require_tensors(**tensors)
     require_integers(**settings._asdict())
     contract.check_option_types(softmax_scale, schedule, cu_seqlens_k)
-    return FORWARD(*tensors.values(), cu_seqlens_k, None, list(settings), softmax_scale, schedule)[
-        0
-    ]
+    options = list(settings), softmax_scale, schedule
+    return FORWARD(*tensors.values(), cu_seqlens_k, None, *options)[0]
 
 
 def _fake(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from cann_ops_tilelang._sizes import ceil_div
 from cann_ops_tilelang.attention.xattention import contract, stages
 from cann_ops_tilelang.attention.xattention.contract import Threshold
 
@@ -42,7 +43,7 @@ def estimate_in_stages(
 
     `chunk_size` is a multiple of `block_size`.
     """
-    blocks = contract.ceil_div(k.shape[2], block_size)
+    blocks = ceil_div(k.shape[2], block_size)
     start = k.shape[2] - q.shape[2]
     all_sums, masks = [], []
     for queries in q.split(min(chunk_size, q.shape[2]), 2):
@@ -57,7 +58,7 @@ def estimate_in_stages(
 def _last_rows(q: Tensor, k: Tensor, size: int, stride: int, chunk_size: int) -> Tensor:
     """The block sums of one chunk of queries. Each chunk of keys is scored twice."""
     scale = contract.logit_scale(q.shape[3], stride, 1)
-    row, end = (k.shape[2] - q.shape[2]) // stride, contract.ceil_div(k.shape[2], stride)
+    row, end = (k.shape[2] - q.shape[2]) // stride, ceil_div(k.shape[2], stride)
     columns = range(0, end, chunk_size // stride)
 
     def scores(column: int) -> Tensor:

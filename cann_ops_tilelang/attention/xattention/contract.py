@@ -15,6 +15,7 @@ from cann_ops_tilelang._arguments import (
     require_rank,
     require_shape,
 )
+from cann_ops_tilelang._sizes import ceil_div
 
 HEAD_DIMS = (64, 128)
 BLOCK_SIZES = (64, 128)
@@ -31,10 +32,6 @@ MAX_TOKENS = MAX_ROWS * min(STRIDES)
 Threshold = float | Sequence[float] | Tensor
 
 _HALF_DTYPES = (torch.bfloat16, torch.float16)
-
-
-def ceil_div(count: int, size: int) -> int:
-    return (count + size - 1) // size
 
 
 def mask_shape(q: Tensor, k: Tensor, block_size: int) -> tuple[int, ...]:

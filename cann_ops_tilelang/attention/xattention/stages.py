@@ -18,8 +18,9 @@ from cann_ops_tilelang._arguments import (
     require_rank,
     require_tensors,
 )
+from cann_ops_tilelang._sizes import ceil_div
 from cann_ops_tilelang.attention.xattention import contract
-from cann_ops_tilelang.attention.xattention.contract import Threshold, ceil_div
+from cann_ops_tilelang.attention.xattention.contract import Threshold
 from cann_ops_tilelang.attention.xattention.registration import define
 
 

@@ -6,8 +6,9 @@ import tilelang.language as T
 
 from cann_ops_tilelang._cuda import Program
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, fold, follow_previous_kernel
+from cann_ops_tilelang._cuda.tiles import VECTOR
 
-from .pieces import VECTOR, Pieces, load_rows, load_weights, store_rows
+from .pieces import Pieces, load_rows, load_weights, store_rows
 
 # Up to here, the weights, their gradients and 16 bytes of every row fit in 128 registers.
 _NARROW = 4

@@ -4,8 +4,9 @@ import tilelang.language as T
 
 from cann_ops_tilelang._cuda import Program
 from cann_ops_tilelang._cuda.primitives import follow_previous_kernel, pinned
+from cann_ops_tilelang._cuda.tiles import VECTOR
 
-from .pieces import VECTOR, Pieces, load_rows, load_weights, store_rows
+from .pieces import Pieces, load_rows, load_weights, store_rows
 
 # Small CTAs in address order run at the speed of a copy. Cache hints gained nothing.
 _THREADS = 128

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from cann_ops_tilelang import _cuda
+from cann_ops_tilelang._cuda.tiles import VECTOR
 
 from .backward import backward_program, threads_for
 from .forward import forward_program
-from .pieces import VECTOR
 
 
 def mhc_post(x: Tensor, residual: Tensor, post: Tensor, comb: Tensor | None) -> Tensor:

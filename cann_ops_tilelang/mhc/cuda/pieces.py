@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr
-
-VECTOR = 8  # BF16 values in 16 bytes
+from cann_ops_tilelang._cuda.tiles import VECTOR
 
 Row = tuple[Expr, ...]  # a tensor's indices but the last
 

@@ -3,6 +3,7 @@
 import functools
 from dataclasses import dataclass
 
+from cann_ops_tilelang._sizes import ceil_div
 from cann_ops_tilelang.attention.hisa.contract import Settings
 
 # The coarse stage scores pooled keys in tiles of this many.
@@ -48,37 +49,33 @@ class Plan:
 
 @functools.lru_cache(maxsize=64)
 def make_plan(rows: int, keys: int, settings: Settings, schedule: Schedule) -> Plan:
-    blocks = _ceil(keys, settings.block_size)
+    blocks = ceil_div(keys, settings.block_size)
     kept = min(blocks, settings.block_topk)
-    pooled_tiles = _ceil(blocks, POOLED_TILE) if blocks > kept else 0
-    width = SCORE_SPAN * _ceil(
+    pooled_tiles = ceil_div(blocks, POOLED_TILE) if blocks > kept else 0
+    width = SCORE_SPAN * ceil_div(
         max(kept * settings.block_size, pooled_tiles * POOLED_TILE), SCORE_SPAN
     )
     counters = COUNTER_HEADER + blocks * COUNTER_STRIDE
 
     # In words. Any row may land in every block's list, and every list may end in a short piece.
-    pieces_per_row = _ceil(max(kept, pooled_tiles), schedule.piece_rows)
+    pieces_per_row = ceil_div(max(kept, pooled_tiles), schedule.piece_rows)
     row_words = width + settings.block_topk + blocks + pieces_per_row
     group_words = 2 * counters + blocks
     budget = schedule.chunk_mib * 2**20 // 4
 
     # A warp routes 32 rows of one group.
     fitting_rows = max(32, (budget - group_words) // row_words // 32 * 32)
-    group_rows = min(schedule.group_rows, fitting_rows, 32 * _ceil(rows, 32))
+    group_rows = min(schedule.group_rows, fitting_rows, 32 * ceil_div(rows, 32))
     fitting_groups = max(1, min(budget // (group_rows * row_words + group_words), _MAX_GROUPS))
-    all_groups = _ceil(rows, group_rows)
-    chunks = _ceil(all_groups, fitting_groups)
+    all_groups = ceil_div(rows, group_rows)
+    chunks = ceil_div(all_groups, fitting_groups)
     return Plan(
         blocks=blocks,
         pooled_tiles=pooled_tiles,
         scores_tokens=min(keys, settings.candidates) > settings.topk_tokens,
         width=width,
-        groups=_ceil(all_groups, chunks),
+        groups=ceil_div(all_groups, chunks),
         group_rows=group_rows,
         counters=counters,
         slots=group_rows * (blocks + pieces_per_row) + blocks,
     )
-
-
-def _ceil(value: int, divisor: int) -> int:
-    return -(-value // divisor)

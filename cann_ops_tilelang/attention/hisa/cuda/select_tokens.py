@@ -17,6 +17,7 @@ from cann_ops_tilelang._cuda.primitives import (
     warp_running_sum,
     warp_sum,
 )
+from cann_ops_tilelang._sizes import ceil_div
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda import radix
 from cann_ops_tilelang.attention.hisa.cuda.geometry import Window, load_window
@@ -61,7 +62,7 @@ def select_program(settings: Settings) -> Program:
 
 
 def _warps(settings: Settings) -> int:
-    return -(-settings.candidates // _WARP_SLOTS)
+    return ceil_div(settings.candidates, _WARP_SLOTS)
 
 
 def _store_width(settings: Settings) -> int:

@@ -20,6 +20,7 @@ from cann_ops_tilelang._cuda.primitives import (
 )
 from cann_ops_tilelang._cuda.softmax import INFINITY, LOG2_E
 from cann_ops_tilelang._cuda.tiles import HALVES, Locate, own, own_column, own_row
+from cann_ops_tilelang._sizes import ceil_div
 from cann_ops_tilelang.attention.nsa.contract import Settings
 from cann_ops_tilelang.attention.nsa.cuda.geometry import (
     Band,
@@ -162,7 +163,7 @@ class _Ranking:
 
 @T.macro
 def _start_ranking(lanes: int, topk: int) -> _Ranking:
-    places = -(-topk // lanes)
+    places = ceil_div(topk, lanes)
     scores, blocks = T.alloc_local((places,), T.float32), T.alloc_local((places,), T.int32)
     for place in tuple(range(places)):
         scores[place] = -1

@@ -3,7 +3,7 @@
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import Program
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned, sum_over_lanes
 from cann_ops_tilelang._cuda.tiles import VECTOR
 from cann_ops_tilelang.attention.nsa.contract import BRANCHES
 
@@ -100,6 +100,5 @@ def _dot(a: Buffer, b: Buffer, lanes: int) -> Expr:
     total = 0
     for i in T.unroll(VECTOR):
         total += T.cast(a[i], T.float32) * T.cast(b[i], T.float32)
-    for bit in tuple(range(lanes.bit_length() - 1)):
-        total += T.shfl_xor(total, 1 << bit)
+    sum_over_lanes(total, lanes)
     return total

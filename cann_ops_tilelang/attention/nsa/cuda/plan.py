@@ -3,6 +3,8 @@
 import functools
 from typing import NamedTuple
 
+from cann_ops_tilelang._sizes import ceil_div, even_share
+
 # The rows of one warpgroup's GEMM, and the most keys in one step.
 TILE = 64
 # A key-major CTA takes at most this many of a list's tokens, and this many of their rows. Pieces
@@ -68,7 +70,7 @@ class Chunking(NamedTuple):
 
     @property
     def list_words(self) -> int:
-        return LIST_HEADER + _ceil_div(self.tokens, 32)
+        return LIST_HEADER + ceil_div(self.tokens, 32)
 
 
 @functools.lru_cache(maxsize=256)
@@ -81,8 +83,8 @@ def make_chunking(shape: Shape, sms: int, *, partials: bool, sums: bool) -> Chun
     token_bytes = slots * (5 + partials * heads.group * (2 * heads.dim + 4)) + head_tiles // 8 + 1
     room = WORKSPACE_BYTES - row_statistics
     most_tokens = max(max(room - head_bytes, _LEAST_CHUNK_BYTES) // token_bytes, 1)
-    tokens = _even_share(shape.tokens, min(most_tokens, MAX_CHUNK_TOKENS))
-    chunk_heads = _even_share(heads.kv, max(room // (head_bytes + tokens * token_bytes), 1))
+    tokens = even_share(shape.tokens, min(most_tokens, MAX_CHUNK_TOKENS))
+    chunk_heads = even_share(heads.kv, max(room // (head_bytes + tokens * token_bytes), 1))
 
     entries = chunk_heads * tokens * slots
     # Several pieces for each CTA that the GPU can hold. `route` needs at least a warp's tokens.
@@ -105,12 +107,4 @@ def forward_rows(group: int) -> int:
 
 def band_splits(shape: Shape, entries: int, sms: int) -> int:
     """Into how many shares to cut the queries of each tile of compressed keys, to fill the GPU."""
-    return min(_ceil_div(8 * sms, shape.heads.kv * (entries // TILE + shape.sequences)), 16)
-
-
-def _even_share(total: int, most: int) -> int:
-    return _ceil_div(total, _ceil_div(total, most))
-
-
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+    return min(ceil_div(8 * sms, shape.heads.kv * (entries // TILE + shape.sequences)), 16)

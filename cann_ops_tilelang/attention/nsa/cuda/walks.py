@@ -16,6 +16,7 @@ from cann_ops_tilelang._cuda.primitives import (
     pinned,
 )
 from cann_ops_tilelang._cuda.tiles import HALVES, own_row
+from cann_ops_tilelang._sizes import ceil_div
 from cann_ops_tilelang.attention.nsa.cuda.geometry import Band, QueryTile
 from cann_ops_tilelang.attention.nsa.cuda.plan import TILE, Blocks, Heads
 
@@ -130,7 +131,7 @@ def walk_union(
     rows: int,
 ) -> UnionWalk:
     # Rounded up, so that even a row beyond the last whole token has a bit, which is never set.
-    words = -(-rows // (32 * heads.group))
+    words = ceil_div(rows, 32 * heads.group)
     tokens, slots, threads = 32 * words, blocks.slots, 2 * rows
     lists = T.alloc_shared((tokens, slots + 1), T.int32)
     _sort_lists(block_indices, blocks, only_shared, kv_head, queries, lists, threads)

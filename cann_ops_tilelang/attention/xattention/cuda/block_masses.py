@@ -9,7 +9,14 @@ import functools
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import Program, softmax, tiles
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, fold, pinned
+from cann_ops_tilelang._cuda.primitives import (
+    Buffer,
+    Expr,
+    fold,
+    max_over_lanes,
+    pinned,
+    sum_over_lanes,
+)
 from cann_ops_tilelang.attention.xattention.cuda import states, strided_gemm, weights
 from cann_ops_tilelang.attention.xattention.cuda.plan import TILE_COLUMNS, Grid
 from cann_ops_tilelang.attention.xattention.cuda.strided_gemm import OCTETS, Product, Tile
@@ -71,8 +78,7 @@ def _reduce(
                 mass = pinned(fold(low, high, quad, 2))
                 masses[(*place, 4 * group + quad)] = mass
                 total += mass
-        for distance in (1, 2):
-            total += T.shfl_xor(total, distance)
+        sum_over_lanes(total, 4)
         if quad < 2:
             stats[(*place, quad)] = T.Select(quad == 0, peak, total)
 
@@ -100,8 +106,7 @@ def _maximum(logits: Buffer, half: int) -> Expr:
     peak = weights.HIDDEN
     for octet in T.unroll(OCTETS):
         peak = T.max(peak, T.max(logits[half, octet, 0], logits[half, octet, 1]))
-    for distance in (1, 2):
-        peak = T.max(peak, T.shfl_xor(peak, distance))
+    max_over_lanes(peak, 4)
     return peak
 
 

@@ -3,7 +3,7 @@
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import Program, softmax
-from cann_ops_tilelang._cuda.primitives import pinned
+from cann_ops_tilelang._cuda.primitives import max_over_lanes, pinned, sum_over_lanes
 from cann_ops_tilelang.attention.xattention.cuda import weights
 from cann_ops_tilelang.attention.xattention.cuda.plan import TILE_COLUMNS
 
@@ -41,22 +41,19 @@ def block_sums_program(block_rows: int) -> Program:
 
             # A few lanes merge the statistics of each row's tiles.
             row = top + thread // row_lanes
-            distances = tuple(1 << bit for bit in range(row_lanes.bit_length() - 1))
             peak = weights.HIDDEN
             index = thread % row_lanes
             while index < seen_tiles:
                 peak = T.max(peak, stats[head, row, index, 0])
                 index += row_lanes
-            for distance in distances:
-                peak = T.max(peak, T.shfl_xor(peak, distance))
+            max_over_lanes(peak, row_lanes)
             peak = weights.origin_of(peak)
             total = 0
             index = thread % row_lanes
             while index < seen_tiles:
                 total += stats[head, row, index, 1] * T.exp2(stats[head, row, index, 0] - peak)
                 index += row_lanes
-            for distance in distances:
-                total += T.shfl_xor(total, distance)
+            sum_over_lanes(total, row_lanes)
             if thread % row_lanes == 0:
                 origins[thread // row_lanes] = peak
                 factors[thread // row_lanes] = weights.reciprocal(total)

@@ -11,7 +11,14 @@ from dataclasses import dataclass
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import Program
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, bits_below, pinned, popcount
+from cann_ops_tilelang._cuda.primitives import (
+    Buffer,
+    Expr,
+    bits_below,
+    pinned,
+    popcount,
+    sum_over_lanes,
+)
 
 _THREADS = 128
 _WARPS = _THREADS // 32
@@ -106,8 +113,7 @@ def _weight_below(row: _Row, cut: Expr) -> Expr:
 def _over_warp(value: Expr) -> Expr:
     total = T.alloc_var(T.float64)
     total = value
-    for distance in (1, 2, 4, 8, 16):
-        total += T.shfl_xor(total, distance)
+    sum_over_lanes(total, 32)
     return total
 
 

@@ -11,8 +11,8 @@ from cann_ops_tilelang import _cuda
 from cann_ops_tilelang._arguments import dense
 from cann_ops_tilelang._cuda.softmax import LOG2_E
 from cann_ops_tilelang._cuda.tiles import VECTOR
+from cann_ops_tilelang._sizes import ceil_div
 from cann_ops_tilelang.attention.xattention import contract, prefill
-from cann_ops_tilelang.attention.xattention.contract import ceil_div
 from cann_ops_tilelang.attention.xattention.cuda.attention import attention_program
 from cann_ops_tilelang.attention.xattention.cuda.block_masses import block_masses_program
 from cann_ops_tilelang.attention.xattention.cuda.block_sums import block_sums_program

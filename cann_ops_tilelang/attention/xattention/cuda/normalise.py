@@ -3,7 +3,7 @@
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import Program, softmax
-from cann_ops_tilelang._cuda.primitives import pinned
+from cann_ops_tilelang._cuda.primitives import pinned, sum_over_lanes
 from cann_ops_tilelang.attention.xattention.cuda import weights
 
 _THREADS = 128
@@ -53,8 +53,7 @@ def normalise_program(block_rows: int) -> Program:
                         share = T.exp2(weights.logit(loaded[i], scale) - origins[i]) * factors[i]
                         counts = top + i < real_rows and column <= diagonal + top + i
                         total += T.Select(counts, share, T.float32(0))
-                for distance in tuple(1 << bit for bit in range(block_rows.bit_length() - 1)):
-                    total += T.shfl_xor(total, distance)
+                sum_over_lanes(total, block_rows)
                 if column < columns and thread % block_rows == 0:
                     sums[head, q_block, column // block_rows] = total
                 first += _THREADS

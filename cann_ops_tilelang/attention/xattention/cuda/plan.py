@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from cann_ops_tilelang.attention.xattention.contract import ceil_div
+from cann_ops_tilelang._sizes import ceil_div, even_share
 
 TILE_ROWS, TILE_COLUMNS = 128, 256
 
@@ -59,8 +59,4 @@ def make_plan(heads: int, rows: int, columns: int, block_rows: int, chunk_rows: 
     room = _WORKSPACE_BYTES // (TILE_ROWS * row_bytes)
     wanted = min(ceil_div(rows, TILE_ROWS), max(chunk_rows // TILE_ROWS, 1), _MOST_ROW_TILES)
     row_tiles = min(wanted, room)
-    return Plan(_equal_share(heads, room // row_tiles), row_tiles * TILE_ROWS, column_tiles)
-
-
-def _equal_share(count: int, most: int) -> int:
-    return ceil_div(count, ceil_div(count, most))
+    return Plan(even_share(heads, room // row_tiles), row_tiles * TILE_ROWS, column_tiles)

@@ -1,0 +1,10 @@
+"""Whole-number arithmetic on sizes, which may be symbolic."""
+
+
+def ceil_div(count: int, size: int) -> int:
+    return (count + size - 1) // size
+
+
+def even_share(total: int, most: int) -> int:
+    """The largest share, when `total` is cut evenly into the fewest that stay within `most`."""
+    return ceil_div(total, ceil_div(total, most))
