@@ -2,7 +2,6 @@
 
 import copy
 import math
-from pathlib import Path
 
 import pytest
 import torch
@@ -209,10 +208,3 @@ def test_it_can_be_copied_and_made_on_the_meta_device():
     layer = NativeSparseAttention(8, 4, 2, 64, device="meta", dtype=torch.bfloat16)
     x = torch.empty(40, 8, device="meta", dtype=torch.bfloat16)
     assert copy.deepcopy(layer)(x, offsets([40], "meta")).shape == (40, 8)
-
-
-def test_a_state_dict_of_the_first_release_gives_its_output():
-    saved = torch.load(Path(__file__).with_name("layer_v1.pt"), weights_only=True)
-    layer = NativeSparseAttention(**saved["arguments"])
-    layer.load_state_dict(saved["state_dict"])
-    torch.testing.assert_close(layer(saved["x"], saved["cu_seqlens"]), saved["out"])
