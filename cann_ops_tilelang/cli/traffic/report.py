@@ -5,7 +5,7 @@ import io
 import json
 from collections.abc import Mapping, Sequence
 
-from cann_ops_tilelang.cli._traffic_cases import COLUMNS, Case
+from cann_ops_tilelang.cli.traffic.cases import COLUMNS, Case
 from cann_ops_tilelang.traffic import ASCEND_950PR, MatmulPlan
 
 Results = Sequence[tuple[Case, MatmulPlan]]

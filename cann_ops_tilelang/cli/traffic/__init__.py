@@ -6,10 +6,9 @@ import functools
 from pathlib import Path
 
 from cann_ops_tilelang._errors import UserError
-from cann_ops_tilelang.cli import _traffic_cases
 from cann_ops_tilelang.cli._files import check_destinations
-from cann_ops_tilelang.cli._traffic_cases import COLUMNS, EXAMPLE
-from cann_ops_tilelang.cli._traffic_report import FORMATS
+from cann_ops_tilelang.cli.traffic.cases import COLUMNS, EXAMPLE, from_file, from_name
+from cann_ops_tilelang.cli.traffic.report import FORMATS
 from cann_ops_tilelang.traffic import ASCEND_950PR, plan_matmul
 
 
@@ -68,9 +67,9 @@ def run(options: argparse.Namespace) -> None:
         "cube_cores": chip.cube_cores,
     }
 
-    cases = [_traffic_cases.from_name(name) for name in options.names]
+    cases = [from_name(name) for name in options.names]
     for path in options.cases:
-        cases += _traffic_cases.from_file(path, settings)
+        cases += from_file(path, settings)
     results = []
     for case in cases:
         try:

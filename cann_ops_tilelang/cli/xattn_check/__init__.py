@@ -11,10 +11,9 @@ from cann_ops_tilelang import _devices, xattn_estimate
 from cann_ops_tilelang._errors import UserError
 from cann_ops_tilelang.attention.xattention import agreement
 from cann_ops_tilelang.attention.xattention.agreement import Comparison
-from cann_ops_tilelang.cli import _xattn_file
 from cann_ops_tilelang.cli._files import check_destinations, load_dictionary
 from cann_ops_tilelang.cli._messages import print_error
-from cann_ops_tilelang.cli._xattn_file import Layer
+from cann_ops_tilelang.cli.xattn_check.layer import Layer, read_layer
 
 # Of the largest sum. Sums that were saved in a narrower dtype may be off by its epsilon instead.
 _SUMS_TOLERANCE = 1e-4
@@ -66,9 +65,9 @@ def run(options: argparse.Namespace) -> int:
     if len(options.files) > 1:
         print(f"{passed} of {len(options.files)} files pass")
     if options.plot and pictures:
-        from cann_ops_tilelang.cli import _xattn_plot
+        from cann_ops_tilelang.cli.xattn_check import plot
 
-        _xattn_plot.draw(pictures, options.plot)
+        plot.draw(pictures, options.plot)
     return int(passed < len(options.files))
 
 
@@ -76,7 +75,7 @@ def _check(
     path: Path, device: torch.device | None, chunk_size: int | None, strict: bool
 ) -> tuple[bool, dict[str, Tensor]]:
     """Prints a file's report. Returns whether it passes, and its masks by name."""
-    layer = _xattn_file.read(load_dictionary(path), chunk_size)
+    layer = read_layer(load_dictionary(path), chunk_size)
     if device is None:
         on_gpu = torch.cuda.is_available() and layer.q.dtype != torch.float32
         device = torch.device("cuda" if on_gpu else "cpu")

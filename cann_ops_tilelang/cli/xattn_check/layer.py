@@ -28,7 +28,7 @@ class Layer:
     sums: Tensor | None
 
 
-def read(saved: Mapping[str, Any], chunk_size: int | None) -> Layer:
+def read_layer(saved: Mapping[str, Any], chunk_size: int | None) -> Layer:
     """Raises `TypeError` or `ValueError` in the file's own words. `chunk_size` overrides its."""
     given = {key: value for key, value in saved.items() if value is not None}
     long_form = ("query" in given or "key" in given) and not ("Q" in given and "K" in given)
