@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cann_ops_tilelang.cli._files import atomic_write
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FEWEST_HEADS = 16
 
@@ -82,7 +84,8 @@ def main() -> None:
     q, k = queries_and_keys(text, options.tokens, options.layer)
     # Softmax ignores what all keys have in common, but ReLU would turn most scores into zero.
     inputs = indexer_inputs(q, k - k.mean(0))
-    torch.save(inputs, options.output)
+    with atomic_write(options.output) as file:
+        torch.save(inputs, file)
     print(f"Wrote {len(inputs['k']):,} tokens of layer {options.layer} to {options.output}")
 
 

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from cann_ops_tilelang import xattention_prefill, xattn_estimate
+from cann_ops_tilelang.cli._files import atomic_write
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -61,7 +62,8 @@ def sparse_run(
         densities.append(int(mask.sum()) / int(torch.ones_like(mask).tril().sum()))
         if folder:
             saved = {"Q": q.bfloat16(), "K": k.bfloat16(), "layer_id": layer, **settings}
-            torch.save(saved, folder / f"layer_{layer:02}.pt")
+            with atomic_write(folder / f"layer_{layer:02}.pt") as file:
+                torch.save(saved, file)
 
     register("xattention", observe, **settings)
     model.set_attn_implementation("xattention")

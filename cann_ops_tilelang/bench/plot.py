@@ -1,7 +1,5 @@
 """A report as a picture."""
 
-from pathlib import Path
-
 from matplotlib.figure import Figure
 
 from cann_ops_tilelang.bench.driver import Record, measurements
@@ -11,7 +9,7 @@ def formats() -> list[str]:
     return list(Figure().canvas.get_supported_filetypes())
 
 
-def draw(report: Record, path: Path) -> None:
+def draw(report: Record) -> Figure:
     """One row for each case, and on it a dot for each implementation's median time."""
     records = report["cases"]
     results = [measurements(record) for record in records]
@@ -42,4 +40,4 @@ def draw(report: Record, path: Path) -> None:
     for row in range(1, len(records), 2):
         axes.axhspan(row - 0.5, row + 0.5, color="0.95", zorder=0)
     figure.legend(loc="outside lower center", ncols=len(names), frameon=False)
-    figure.savefig(path, dpi=120)
+    return figure

@@ -1,13 +1,20 @@
 """The files that users give to a command, to read or to write."""
 
+import contextlib
 import importlib.util
-from collections.abc import Mapping
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import torch
 
 from cann_ops_tilelang._errors import UserError
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 def load_dictionary(path: Path) -> Mapping[str, Any]:
@@ -44,3 +51,37 @@ def check_destinations(
 
         if plot.suffix[1:].lower() not in formats():
             raise UserError(f"--plot must end in {', '.join(formats())}, got {plot}")
+
+
+@contextlib.contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once it is whole. Until then, `path` stays as it is."""
+    try:
+        if path.exists() and not path.is_file():  # a pipe or a device, such as /dev/stdout
+            with path.open("wb") as file:
+                yield file
+            return
+        target = path.resolve()  # a link stays a link
+        if target.exists() and not os.access(target, os.W_OK):
+            raise PermissionError("it is read-only")
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.parent) as folder:
+            draft = Path(folder, target.name)
+            with draft.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            if target.exists():
+                shutil.copymode(target, draft)
+            draft.replace(target)
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def save_text(path: Path, text: str) -> None:
+    with atomic_write(path) as file:
+        file.write(text.encode())
+
+
+def save_figure(path: Path, figure: "Figure") -> None:
+    with atomic_write(path) as file:
+        figure.savefig(file, format=path.suffix[1:].lower(), dpi=120)

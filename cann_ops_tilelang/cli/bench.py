@@ -10,7 +10,7 @@ from cann_ops_tilelang import _devices
 from cann_ops_tilelang._errors import UserError
 from cann_ops_tilelang.bench import cases, driver
 from cann_ops_tilelang.bench.table import table
-from cann_ops_tilelang.cli._files import check_destinations
+from cann_ops_tilelang.cli._files import check_destinations, save_figure, save_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,11 +54,11 @@ def run(options: argparse.Namespace) -> None:
                 report["complete"] = len(report["cases"]) == len(selected)
                 if options.output:
                     # After every case, so that a run which is stopped keeps what it has.
-                    options.output.write_text(json.dumps(report, indent=2) + "\n", "utf-8")
+                    save_text(options.output, json.dumps(report, indent=2) + "\n")
     finally:
         if report["cases"]:
             print(table(report))
             if options.plot:
                 from cann_ops_tilelang.bench import plot
 
-                plot.draw(report, options.plot)
+                save_figure(options.plot, plot.draw(report))

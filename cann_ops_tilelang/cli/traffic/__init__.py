@@ -6,7 +6,7 @@ import functools
 from pathlib import Path
 
 from cann_ops_tilelang._errors import UserError
-from cann_ops_tilelang.cli._files import check_destinations
+from cann_ops_tilelang.cli._files import check_destinations, save_text
 from cann_ops_tilelang.cli.traffic.cases import COLUMNS, EXAMPLE, from_file, from_name
 from cann_ops_tilelang.cli.traffic.report import FORMATS
 from cann_ops_tilelang.traffic import ASCEND_950PR, plan_matmul
@@ -85,5 +85,5 @@ def run(options: argparse.Namespace) -> None:
         raise UserError(
             f"--output must end in .csv or .json, or come with --format, got {options.output}"
         )
-    options.output.write_text(write(results, settings), "utf-8")
+    save_text(options.output, write(results, settings))
     print(FORMATS["table"](results, settings), end="")

@@ -11,7 +11,7 @@ from cann_ops_tilelang import _devices, xattn_estimate
 from cann_ops_tilelang._errors import UserError
 from cann_ops_tilelang.attention.xattention import agreement
 from cann_ops_tilelang.attention.xattention.agreement import Comparison
-from cann_ops_tilelang.cli._files import check_destinations, load_dictionary
+from cann_ops_tilelang.cli._files import check_destinations, load_dictionary, save_figure
 from cann_ops_tilelang.cli._messages import print_error
 from cann_ops_tilelang.cli.xattn_check.layer import Layer, read_layer
 
@@ -67,7 +67,7 @@ def run(options: argparse.Namespace) -> int:
     if options.plot and pictures:
         from cann_ops_tilelang.cli.xattn_check import plot
 
-        plot.draw(pictures, options.plot)
+        save_figure(options.plot, plot.draw(pictures))
     return int(passed < len(options.files))
 
 

@@ -1,7 +1,6 @@
 """Block masks as a picture."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from matplotlib.figure import Figure
 from torch import Tensor
@@ -10,7 +9,7 @@ from torch import Tensor
 Row = tuple[str, Mapping[str, Tensor]]
 
 
-def draw(rows: Sequence[Row], path: Path) -> None:
+def draw(rows: Sequence[Row]) -> Figure:
     columns = max(len(panels) for _, panels in rows)
     figure = Figure(figsize=(1 + 3 * columns, 3.4 * len(rows)), layout="constrained")
     strips = figure.subfigures(len(rows), squeeze=False).flat
@@ -23,4 +22,4 @@ def draw(rows: Sequence[Row], path: Path) -> None:
             axes.locator_params(integer=True, min_n_ticks=1)
         all_axes[0].set_ylabel("query block")
         strip.colorbar(image, ax=all_axes, label="share of heads")
-    figure.savefig(path, dpi=120)
+    return figure
