@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import importlib.metadata
+import math
 import platform
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 
 from cann_ops_tilelang import __version__, _devices
+from cann_ops_tilelang._errors import is_out_of_memory
 from cann_ops_tilelang.bench import timing
 from cann_ops_tilelang.bench.cases import Case
 from cann_ops_tilelang.bench.workload import Call
@@ -56,18 +58,18 @@ def run_case(
     }
     try:
         inputs = workload.inputs(device)
-    except RuntimeError as error:
+    except (MemoryError, RuntimeError) as error:
         return record | {"fixed": _out_of_memory(error)}
 
     def measure(call: Call, configuration: Mapping[str, int] | None = None) -> Record:
         try:
             return _measure(call, device, record["flops"], record["bytes"], configuration)
-        except RuntimeError as error:
+        except (MemoryError, RuntimeError) as error:
             return _out_of_memory(error)
 
     record["fixed"] = measure(workload.call(inputs), workload.configuration(device))
     if tune and record["fixed"]["status"] == "ok" and (tunings := workload.tunings(inputs)):
-        configuration, call = min(tunings, key=lambda each: timing.elapsed(each[1], device).median)
+        configuration, call = min(tunings, key=lambda each: _median(each[1], device))
         # Measured afresh: the least of many noisy times is too low.
         record["tuned"] = measure(call, configuration)
     if others:
@@ -96,9 +98,18 @@ def _measure(
     }
 
 
-def _out_of_memory(error: RuntimeError) -> Record:
-    # The CPU's allocator raises a plain RuntimeError.
-    if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+def _median(call: Call, device: torch.device) -> float:
+    """A tuning that does not fit in memory loses to any that does."""
+    try:
+        return timing.elapsed(call, device).median
+    except (MemoryError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            return math.inf
+        raise
+
+
+def _out_of_memory(error: Exception) -> Record:
+    if is_out_of_memory(error):
         return {"status": "out of memory"}
     raise error
 

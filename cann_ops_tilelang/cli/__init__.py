@@ -2,19 +2,35 @@
 
 import argparse
 import logging
+import subprocess
+import sys
 from collections.abc import Sequence
 
+from cann_ops_tilelang import __version__
 from cann_ops_tilelang._errors import UserError
 from cann_ops_tilelang.cli import bench, demo, traffic, xattn_check
-from cann_ops_tilelang.cli._messages import PROGRAM, print_error
+from cann_ops_tilelang.cli._messages import PROGRAM, one_line, print_error
 
 _COMMANDS = {"demo": demo, "bench": bench, "xattn-check": xattn_check, "traffic": traffic}
+
+# PyTorch and TileLang have no narrower classes for a lack of memory, a compiler or a library.
+_FAILURES = (
+    UserError,
+    ImportError,
+    MemoryError,
+    OSError,
+    RuntimeError,
+    ValueError,
+    subprocess.SubprocessError,
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         PROGRAM, description="Sparse-attention operators in TileLang.", allow_abbrev=False
     )
+    parser.add_argument("--version", action="version", version=f"{PROGRAM} {__version__}")
+    parser.add_argument("--traceback", action="store_true", help="show all of an error")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, command in _COMMANDS.items():
         subparser = commands.add_parser(
@@ -27,9 +43,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # TileLang would print two lines for each kernel that it compiles.
     logging.getLogger("tilelang.jit.kernel").setLevel(logging.WARNING)
     try:
-        return options.run(options) or 0
-    except (UserError, OSError) as error:
-        print_error(error)
+        status = options.run(options) or 0
+        sys.stdout.flush()  # a full disk or a closed pipe may show only now
+        return status
+    except _FAILURES as error:
+        if options.traceback:
+            raise
+        print_error(one_line(error))
         return 1
     except KeyboardInterrupt:
         return 130

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import torch
 
-from cann_ops_tilelang._errors import UserError
+from cann_ops_tilelang._errors import UserError, is_out_of_memory
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -19,10 +19,16 @@ if TYPE_CHECKING:
 
 def load_dictionary(path: Path) -> Mapping[str, Any]:
     """What `torch.save` wrote, on the CPU wherever it was saved. No code in the file is run."""
-    with path.open("rb") as file:
+    try:
+        file = path.open("rb")
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from error
+    with file:
         try:
             saved = torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:  # a damaged pickle can raise nearly anything
+            if is_out_of_memory(error):
+                raise
             raise UserError(
                 f"cannot load {path}: it is cut short, was not written by torch.save, or holds "
                 f"objects other than tensors and plain values ({type(error).__name__})"

@@ -61,6 +61,13 @@ def test_tuned_results_are_kept_apart(bench, monkeypatch):
     assert record["fixed"]["configuration"] == {}
 
 
+def test_a_tuning_that_runs_out_of_memory_loses(bench, monkeypatch):
+    tunings = [({"size": size}, lambda size=size: bytearray(size)) for size in (2**60, 2**20)]
+    monkeypatch.setattr(Hisa, "tunings", lambda self, inputs: tunings)
+    (record,) = bench([case()], "--tune", "on")[1]["cases"]
+    assert record["tuned"]["configuration"] == {"size": 2**20}
+
+
 @pytest.mark.parametrize("method", ["inputs", "call"])
 def test_a_case_that_runs_out_of_memory_is_recorded(bench, monkeypatch, capsys, method):
     def too_much():

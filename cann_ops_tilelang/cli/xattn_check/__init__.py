@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from cann_ops_tilelang import _devices, xattn_estimate
-from cann_ops_tilelang._errors import UserError
+from cann_ops_tilelang._errors import UserError, is_out_of_memory
 from cann_ops_tilelang.attention.xattention import agreement
 from cann_ops_tilelang.attention.xattention.agreement import Comparison
 from cann_ops_tilelang.cli._files import check_destinations, load_dictionary, save_figure
-from cann_ops_tilelang.cli._messages import print_error
+from cann_ops_tilelang.cli._messages import one_line, print_error
 from cann_ops_tilelang.cli.xattn_check.layer import Layer, read_layer
 
 # Of the largest sum. Sums that were saved in a narrower dtype may be off by its epsilon instead.
@@ -52,12 +52,10 @@ def run(options: argparse.Namespace) -> int:
     for path in options.files:
         try:
             passes, masks = _check(path, device, options.chunk_size, options.strict)
-        except (UserError, OSError) as error:
-            print_error(error)
-        except (TypeError, ValueError) as error:
-            print_error(f"{path}: {error}")
-        except torch.OutOfMemoryError:
-            print_error(f"{path}: out of GPU memory; try a smaller --chunk-size, or --device cpu")
+        except Exception as error:
+            if options.traceback or (complaint := _complaint(path, error)) is None:
+                raise
+            print_error(complaint)
         else:
             passed += passes
             shares = {name: mask.float().mean((0, 1)).cpu() for name, mask in masks.items()}
@@ -69,6 +67,19 @@ def run(options: argparse.Namespace) -> int:
 
         save_figure(options.plot, plot.draw(pictures))
     return int(passed < len(options.files))
+
+
+def _complaint(path: Path, error: Exception) -> str | None:
+    """None if the file is not the cause, so that the next would fail too."""
+    if isinstance(error, UserError):
+        return str(error)
+    if isinstance(error, (TypeError, ValueError)):
+        return f"{path}: {one_line(error)}"
+    if isinstance(error, torch.OutOfMemoryError):
+        return f"{path}: out of GPU memory; try a smaller --chunk-size, or --device cpu"
+    if is_out_of_memory(error):
+        return f"{path}: out of memory; try a smaller --chunk-size"
+    return None
 
 
 def _check(

@@ -20,6 +20,8 @@ _HERE = Path(__file__).parent
 INCLUDES = (_HERE / "include", Path(env.TILELANG_TEMPLATE_PATH))
 MACHINE_SOURCES = sorted(_HERE.glob("src/*.cpp"))
 
+_NEEDS_COMPILER = "the Ascend model needs a C++20 compiler, as c++ or in $CXX"
+
 _FLAGS = (
     "-std=c++20",
     "-fPIC",
@@ -56,16 +58,16 @@ def _compile(source: str, flags: tuple[str, ...], *libraries: str) -> Path:
     with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
         unit, built = Path(scratch, "kernel.cpp"), Path(scratch, "kernel.so")
         unit.write_text(source)
-        result = subprocess.run(
-            [*command, unit, *libraries, "-o", built],
-            capture_output=True,
-            text=True,
-            env={**os.environ, "LC_ALL": "C"},
-        )
+        result = _run(*command, unit, *libraries, "-o", built)
         if result.returncode:
             raise AscendModelError(_explain(result.stderr))
         built.replace(library)  # in one step, as other processes may be looking
     return library
+
+
+def _run(*command: str | Path) -> subprocess.CompletedProcess[str]:
+    environment = {**os.environ, "LC_ALL": "C"}
+    return subprocess.run(command, capture_output=True, errors="replace", env=environment)
 
 
 def _explain(diagnostics: str) -> str:
@@ -77,23 +79,20 @@ def _explain(diagnostics: str) -> str:
 
 @functools.cache
 def _compiler() -> list[str]:
-    command = shlex.split(os.environ.get("CXX") or "c++")
+    command = shlex.split(os.environ.get("CXX", "")) or ["c++"]
     if shutil.which(command[0]) is None:
-        raise RuntimeError(
-            f"the Ascend model needs a C++20 compiler, as c++ or in $CXX: {command[0]} is missing"
-        )
+        raise RuntimeError(f"{_NEEDS_COMPILER}: {command[0]} is missing")
     return command
 
 
 @functools.cache
 def _stamp() -> str:
     """All else that a binary depends on: the model, TileLang, the compiler and the processor."""
-    macros = subprocess.run(
-        [*_compiler(), "-march=native", "-dM", "-E", "-xc++", os.devnull],
-        capture_output=True,
-        text=True,
-    ).stdout
+    macros = _run(*_compiler(), *_FLAGS, "-dM", "-E", "-xc++", os.devnull)
+    if macros.returncode:
+        cause = macros.stderr.strip() or f"exit status {macros.returncode}"
+        raise RuntimeError(f"{_NEEDS_COMPILER}: {_compiler()[0]} failed: {cause}")
     files = sorted([*_HERE.rglob("*.h"), *_HERE.rglob("*.cpp")])
     return "".join(
-        [tilelang.__version__, *sorted(macros.splitlines()), *map(Path.read_text, files)]
+        [tilelang.__version__, *sorted(macros.stdout.splitlines()), *map(Path.read_text, files)]
     )
