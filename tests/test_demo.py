@@ -19,13 +19,15 @@ def printed_recall(text):
     return float(re.search(r"Recall: +([\d.]+)%", text)[1])
 
 
-def test_the_demo_finds_the_planted_tokens():
+def test_the_demo_says_what_its_input_is_and_shows_both_recalls():
     command = [sys.executable, "-m", "cann_ops_tilelang", "demo"]
     text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert re.search(r"Device: .+\nInput: .+ 32,768 keys\n", text)
+    assert re.search(r"Device: .+\nInput: .+ 32,768 keys, synthetic\n", text)
     assert re.search(r"Time: +[\d,.]+ ms\n", text)
     assert ("Waiting for the kernels" in text) != ("CPU" in text)
-    assert printed_recall(text) > 95
+    recalls = {kind: float(x) for x, kind in re.findall(r"([\d.]+)% .+ on (\w+) input", text)}
+    assert recalls["planted"] > 95
+    assert 25 < recalls["random"] < 40  # a quarter of the blocks are kept
 
 
 @pytest.fixture
@@ -43,7 +45,8 @@ def saved(tmp_path):
 def test_a_file_and_settings_are_used(saved, capsys, device):
     assert main(["demo", "--device", device, "--input", str(saved), *SMALL]) == 0
     text = capsys.readouterr().out
-    assert "2 queries of 16 x 64, on 1,280 keys" in text
+    assert f"2 queries of 16 x 64, on 1,280 keys, from {saved}\n" in text
+    assert "planted" not in text
     assert printed_recall(text) == 25
 
 

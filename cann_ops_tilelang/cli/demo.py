@@ -1,4 +1,4 @@
-"""Run the HISA indexer once, and compare its picks with the exact top-k."""
+"""Run the HISA indexer, and compare its picks with the exact top-k."""
 
 import argparse
 import contextlib
@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--input",
         type=Path,
         metavar="FILE",
-        help=f"a torch.save dictionary of {', '.join(_TENSORS)}; default: seeded input",
+        help=f"a torch.save dictionary of {', '.join(_TENSORS)}; default: synthetic input",
     )
     for flag, default, meaning in (
         ("--k-block-size", Settings.block_size, "keys in a block"),
@@ -49,9 +49,10 @@ def run(options: argparse.Namespace) -> None:
     device = _devices.pick("cpu" if on_model else options.device)
     settings = Settings(options.k_block_size, options.block_topk, options.topk_tokens)
     if options.input is None:
-        inputs = _planted(rows=64 if device.type == "cpu" else 2048)
+        rows = 64 if device.type == "cpu" else 2048
+        source, inputs = "synthetic", _synthetic(rows, planted=True)
     else:
-        inputs = _load(options.input)
+        source, inputs = f"from {options.input}", _load(options.input)
     q, k, k_scale, weights, window_start, window_end = inputs.values()
     try:
         require_tensors(**inputs)
@@ -61,30 +62,41 @@ def run(options: argparse.Namespace) -> None:
 
     rows, heads, dim = q.shape
     print(f"Device:  {'Ascend 950, modelled on the CPU' if on_model else _devices.name(device)}")
-    print(f"Input:   {rows:,} queries of {heads} x {dim}, on {len(k):,} keys")
+    print(f"Input:   {rows:,} queries of {heads} x {dim}, on {len(k):,} keys, {source}")
     print(
         f"Keeps:   {settings.block_topk:,} blocks of {settings.block_size}, "
         f"then {settings.topk_tokens:,} tokens"
     )
 
-    tensors = [tensor.to(device) for tensor in inputs.values()]
     with ascend_model() if on_model else contextlib.nullcontext():
         if on_model or device.type != "cpu":
             print("Waiting for the kernels to compile; later runs find them cached.", flush=True)
-            _timed(tensors, settings)
-        picks, seconds = _timed(tensors, settings)
-    print(f"Time:    {seconds * 1e3:,.2f} ms" + " (of the model, not of a chip)" * on_model)
+            _timed(inputs, device, settings)
+        picks, seconds = _timed(inputs, device, settings)
+        print(f"Time:    {seconds * 1e3:,.2f} ms" + " (of the model, not of a chip)" * on_model)
+        if options.input is not None:
+            print(f"Recall:  {_recall(inputs, picks)}")
+            return
+        print(f"Recall:  {_recall(inputs, picks)} on planted input, whose best keys lie together")
+        inputs = _synthetic(rows, planted=False)
+        picks, _ = _timed(inputs, device, settings)
+        print(f"         {_recall(inputs, picks)} on random input, whose best keys lie apart")
+    print("A real model's recall depends on its keys: measure it with --input.")
 
-    if device.type == "npu":  # the exact scores need FP64
-        tensors, picks = list(inputs.values()), picks.cpu()
-    found = recall(tensors, picks)
+
+def _recall(inputs: dict[str, Tensor], picks: Tensor) -> str:
+    if picks.device.type == "npu":  # the exact scores need FP64
+        picks = picks.cpu()
+    found = recall([tensor.to(picks.device) for tensor in inputs.values()], picks)
     if found is None:
-        print("Recall:  100%, as no query sees more keys than it keeps")
-    else:
-        print(f"Recall:  {found:.1%} of the exact top {settings.topk_tokens:,}")
+        return "100% (no query sees more keys than it keeps)"
+    return f"{found:.1%} of the exact top {picks.shape[1]:,}"
 
 
-def _timed(tensors: list[Tensor], settings: Settings) -> tuple[Tensor, float]:
+def _timed(
+    inputs: dict[str, Tensor], device: torch.device, settings: Settings
+) -> tuple[Tensor, float]:
+    tensors = [tensor.to(device) for tensor in inputs.values()]
     block_size, block_topk, topk_tokens = dataclasses.astuple(settings)
     started = time.perf_counter()
     picks = hisa_indexer(
@@ -101,11 +113,14 @@ def _load(path: Path) -> dict[str, Tensor]:
     return {name: saved[name] for name in _TENSORS}
 
 
-def _planted(rows: int) -> dict[str, Tensor]:
-    """The last queries of a long text. Each cares for one topic, whose passages lie scattered."""
+def _synthetic(rows: int, planted: bool) -> dict[str, Tensor]:
+    """The last queries of a long text, as seeded noise.
+
+    If `planted`, each query also cares for one topic, which some passages of the keys share.
+    """
     keys, heads, dim, topics, passages, passage_length = 32_768, 64, 128, 4, 20, 100
     rng = torch.Generator().manual_seed(0)
-    directions = torch.randn(topics, dim, generator=rng)
+    directions = torch.randn(topics, dim, generator=rng) * planted
     k = torch.randn(keys, dim, generator=rng)
     places = torch.randperm(keys // passage_length, generator=rng)[: topics * passages]
     for index, place in enumerate(places.tolist()):
