@@ -1,3 +1,4 @@
+import cProfile
 import csv
 import io
 import json
@@ -20,8 +21,11 @@ def traffic(capsys, tmp_path, monkeypatch):
         Path("cases.csv").write_bytes(file.encode() if isinstance(file, str) else file)
         assert main(["traffic", *arguments]) == status
         out, error = capsys.readouterr()
-        assert (error == "") if status == 0 else (out == "" and error.count("\n") == 1)
-        return out + error
+        if status == 0:
+            assert all(note.startswith("cases.csv") for note in error.splitlines())
+            return out
+        assert (out, error.count("\n")) == ("", 1)
+        return error
 
     return run
 
@@ -115,6 +119,9 @@ SAVED = {
     "notes in GBK": NOTED.format("投影", "预填充").encode("gbk"),
     "notes in Windows-1252": NOTED.format("café", "½ µs").encode("cp1252"),
     "a total": NOTED.format("sum", "total") + "Total,136,139264,16384,15360,\n",
+    "a total in words": NOTED.format("up", "") + "Grand total (2):,136,139264,16384,15360,\n",
+    "a total in Chinese": NOTED.format("up", "") + "合计,136,139264,16384,15360,\n",
+    "zeros in front": "batch,m,n,k\n0128,008192,8192,7168\n008,131072,8192,8192\n",
     "thousands commas": 'batch,m,n,k\n128,"8,192","8,192.00",7168.0\n8,"131,072",8192,8192\n',
     "thousands points": "batch;m;n;k\n128,0;8.192;8.192,00;7168\n8;131.072;8192;8192\n",
     "thousands spaces": "batch;m;n;k\n128;8\u00a0192;8 192,0;7'168\n8;131\u202f072;8192;8192\n",
@@ -128,9 +135,58 @@ def test_a_file_as_a_spreadsheet_saves_it_gives_the_same_result(traffic, way):
     assert traffic("--cases", "cases.csv", "--format", "csv", file=SAVED[way]) == expected
 
 
-def test_a_case_that_is_the_sum_of_those_above_is_kept(traffic):
-    file = "batch,m,n,k\n1,2,3,4\n1,2,3,4\n2,4,6,8\n"
-    assert "b2_m4_n6_k8" in traffic("--cases", "cases.csv", file=file)
+def planned(traffic, file):
+    """The names of the cases in the table, and the notes under it."""
+    table, _, notes = traffic("--cases", "cases.csv", file=file).partition("\n\n")
+    return [line.split()[0] for line in table.splitlines()[2:]], notes.splitlines()
+
+
+@pytest.mark.parametrize("label", ["summarizer", "reduce_sum", "consumer", "total_proj", ""])
+def test_a_label_that_only_looks_like_a_total_is_a_case(traffic, label):
+    first = "layer,batch,m,n,k\nfirst,2,512,512,512\n"
+    assert planned(traffic, f"{first}{label},2,512,512,512\n")[0] == ["b2_m512_n512_k512"] * 2
+    names, notes = planned(traffic, f"{first}second,1,1,1,1\n{label},3,513,513,513\n")
+    assert names[2] == "b3_m513_n513_k513"
+    assert notes[1] == "cases.csv, line 4: planned as a case, though it may be a total"
+
+
+def test_the_report_names_all_that_was_ignored(traffic):
+    file = "layer,batch,m,n,k,,\nup,1,2,3,4,x,\nDecoder\n\nsum,5,6,7,8\nSum,6,8,10,12\n"
+    assert planned(traffic, file) == (
+        ["b1_m2_n3_k4", "b5_m6_n7_k8"],
+        [
+            "cases.csv: ignored the columns 'layer', number 6",
+            "cases.csv, line 3: ignored, as it has no sizes",
+            "cases.csv, line 5: planned as a case, though it may be a total",
+            "cases.csv, line 6: ignored, as the total of the cases above",
+        ],
+    )
+
+
+def test_a_row_that_fits_the_header_is_shown_as_it_was_read(traffic, capsys):
+    note = "cases.csv: ignored the column 'note'"
+    file = "batch,m,n,k,note\n32,8,192,4096,7168\n"
+    assert planned(traffic, file) == (["b32_m8_n192_k4096"], [note])
+    assert main(["traffic", "--cases", "cases.csv", "--format", "json"]) == 0
+    out, error = capsys.readouterr()
+    assert (json.loads(out)[0]["n"], error) == (192, f"{note}\n")
+
+
+def test_a_columns_name_is_printed_as_text_in_any_encoding(traffic, monkeypatch):
+    stdout = io.TextIOWrapper(io.BytesIO(), "ascii")
+    monkeypatch.setattr("sys.stdout", stdout)
+    traffic("--cases", "cases.csv", file="batch,m,n,k,\x1b[31m层\n1,2,3,4,x\n")
+    assert stdout.buffer.getvalue().endswith(rb"the column '\x1b[31m\u5c42'" + b"\n")
+
+
+def test_the_work_grows_no_faster_than_the_file(traffic):
+    def calls(rows):
+        file = "layer,batch,m,n,k\n" + "".join(f"sum,1,2,3,{k + 1}\n" for k in range(rows))
+        with cProfile.Profile() as profile:
+            traffic("--cases", "cases.csv", file=file)
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls(800) < 5 * calls(200)
 
 
 BAD_FILES = {
@@ -152,8 +208,14 @@ BAD_FILES = {
     "m is '131.072', where '.' could mark thousands or": CLEAN.replace("131072", "131.072"),
     "m is '32.000', where '.' could": "batch;m;n;k\n1;32.000;3;4\n",
     "m is '32,000', where ',' could": "batch;m;n;k\n1;32,000;3;4\n",
-    "line 3: 5 cells, but the header has 4": CLEAN.replace("131072", "131,072"),
-    "line 3: 7 cells, but the header has 6": NOTED.replace("131072", "131,072"),
+    "line 3: 5 cells, but the header has 4": CLEAN.replace("131072", "131,172"),
+    "line 3: 7 cells, but the header has 6": NOTED.replace("131072", "131,172"),
+    "line 3: 131,072 has an unquoted thousands mark": CLEAN.replace("131072", "131,072"),
+    '4,096 has an unquoted thousands mark, which makes two cells of it; write 4096 or "4,096"': (
+        "batch,m,n,k,note\n32,4,096,4096,7168\n"
+    ),
+    "line 2: 1,024 has an unquoted": "batch,m,n,k,note\n32,4096,4096,1,024\n",
+    "line 2: 2,048 has an unquoted": "tokens,batch,m,n,k,note\n2,048,32,4096,4096,7168\n",
     "line 2: a quote is out of place": NOTED.format("up", '"never closed'),
     "line 3: element_bytes is 1, but this run's is 2": (
         "batch,m,n,k,element_bytes\n1,2,3,4,\n1,2,3,4,1\n"

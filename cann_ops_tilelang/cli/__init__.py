@@ -1,6 +1,7 @@
 """The command line: a module or a subpackage for each command."""
 
 import argparse
+import io
 import logging
 import subprocess
 import sys
@@ -40,6 +41,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         subparser.set_defaults(run=command.run)
     options = parser.parse_args(arguments)
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # users' names may not fit its encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     # TileLang would print two lines for each kernel that it compiles.
     logging.getLogger("tilelang.jit.kernel").setLevel(logging.WARNING)
     try:

@@ -3,12 +3,13 @@
 import argparse
 import dataclasses
 import functools
+import sys
 from pathlib import Path
 
 from cann_ops_tilelang._errors import UserError
 from cann_ops_tilelang.cli._files import check_destinations, save_text
 from cann_ops_tilelang.cli.traffic.cases import COLUMNS, EXAMPLE, from_file, from_name
-from cann_ops_tilelang.cli.traffic.report import FORMATS
+from cann_ops_tilelang.cli.traffic.report import FORMATS, as_table
 from cann_ops_tilelang.traffic import ASCEND_950PR, plan_matmul
 
 
@@ -68,8 +69,11 @@ def run(options: argparse.Namespace) -> None:
     }
 
     cases = [from_name(name) for name in options.names]
+    notes: list[str] = []
     for path in options.cases:
-        cases += from_file(path, settings)
+        its_cases, its_notes = from_file(path, settings)
+        cases += its_cases
+        notes += its_notes
     results = []
     for case in cases:
         try:
@@ -77,13 +81,15 @@ def run(options: argparse.Namespace) -> None:
         except ValueError as error:
             raise UserError(f"{case.source}: {error}") from error
 
-    if options.output is None:
-        print(FORMATS[options.format or "table"](results, settings), end="")
-        return
-    write = FORMATS.get(options.format or options.output.suffix[1:].lower())
-    if write is None:
-        raise UserError(
-            f"--output must end in .csv or .json, or come with --format, got {options.output}"
-        )
-    save_text(options.output, write(results, settings))
-    print(FORMATS["table"](results, settings), end="")
+    if options.output is not None:
+        write = FORMATS.get(options.format or options.output.suffix[1:].lower())
+        if write is None:
+            raise UserError(
+                f"--output must end in .csv or .json, or come with --format, got {options.output}"
+            )
+        save_text(options.output, write(results, settings))
+    if options.output is None and options.format in ("csv", "json"):
+        print(FORMATS[options.format](results, settings), end="")
+        sys.stderr.writelines(f"{note}\n" for note in notes)
+    else:
+        print(as_table(results, settings), *notes, sep="\n", end="\n" if notes else "")

@@ -3,8 +3,10 @@
 import contextlib
 import csv
 import io
+import itertools
+import operator
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from decimal import Decimal
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +18,9 @@ EXAMPLE = "b32_m8192_n4096_k7168"
 
 _DIGITS = r"\d{1,20}"
 _NAME = re.compile("_".join(f"{column[0]}({_DIGITS})" for column in COLUMNS), re.IGNORECASE)
-_TOTAL = re.compile("total|sum|合计|总计|汇总", re.IGNORECASE)
+_TOTAL = re.compile(r"\b(total[es]?|subtotal|sum|summe|summary)\b|合计|总计|汇总", re.IGNORECASE)
+# Two cells, such as 4 and 096, that an unquoted thousands mark made of one number.
+_CUT_NUMBER = re.compile(r"[1-9]\d{0,2},0\d\d(\.0+)?")
 
 # Each delimiter, and the mark for thousands in the locales whose spreadsheets write it.
 _THOUSANDS = {",": ",", ";": ".", "\t": None}
@@ -40,8 +44,8 @@ def from_name(name: str) -> Case:
     raise UserError(f"CASE must be a name like {EXAMPLE}, got {name!r}{hint}")
 
 
-def from_file(path: Path, settings: Mapping[str, int]) -> list[Case]:
-    """Other columns are ignored, but one that is named after a setting must agree with it."""
+def from_file(path: Path, settings: Mapping[str, int]) -> tuple[list[Case], list[str]]:
+    """The cases, and notes on what was ignored. A setting's column must agree with the setting."""
     # Only the header and the sizes are read, so a note in another encoding does no harm.
     text = path.read_text("utf-8-sig", errors="replace")
     delimiter, header, rows = _find_header(path, text)
@@ -50,33 +54,70 @@ def from_file(path: Path, settings: Mapping[str, int]) -> list[Case]:
         raise UserError(f"{path} has more than one column named {repeated[0]}")
 
     cases: list[Case] = []
+    notes: list[str] = []
+    filled: set[int] = set()
+    sums = (0,) * len(COLUMNS)
     for line, row in rows:
         source = f"{path}, line {line}"
-        cells = {name: row[place] if place < len(row) else "" for name, place in places.items()}
-        if not any(cells.values()) or _names(row) == header:
+        if not any(row) or _names(row) == header:
             continue
-        if len(row) > len(header) and any(row[max(places.values()) + 1 :]):
-            raise UserError(
-                f"{source}: {len(row)} cells, but the header has {len(header)}; "
-                f"is there a {delimiter!r} inside a number or a note?"
-            )
-        values = {
-            name: _whole_number(f"{source}: {name}", cell, _THOUSANDS[delimiter])
-            for name, cell in cells.items()
-            if cell or name in COLUMNS
-        }
-        for name, value in settings.items():
-            if values.get(name, value) != value:
-                raise UserError(
-                    f"{source}: {name} is {values[name]}, but this run's is {value}; "
-                    "flags set it, for all cases at once"
-                )
-        sizes = tuple(values[name] for name in COLUMNS)
-        if not _is_total(row, sizes, cases):
-            cases.append(Case(sizes, source))
+        cells = {name: row[place] if place < len(row) else "" for name, place in places.items()}
+        if not any(cells.values()):
+            notes.append(f"{source}: ignored, as it has no sizes")
+            continue
+        _check_alignment(source, row, len(header), places.values(), delimiter)
+        sizes = _sizes(source, cells, settings, _THOUSANDS[delimiter])
+        labelled = any(map(_TOTAL.search, row))
+        if labelled and sizes == sums:
+            notes.append(f"{source}: ignored, as the total of the cases above")
+            continue
+        if labelled or (sizes == sums and len(cases) > 1):
+            notes.append(f"{source}: planned as a case, though it may be a total")
+        cases.append(Case(sizes, source))
+        sums = tuple(map(operator.add, sums, sizes))
+        filled.update(place for place, cell in enumerate(row) if cell)
     if not cases:
         raise UserError(f"{path} has no cases under its header")
-    return cases
+
+    if ignored := sorted(filled - set(places.values())):
+        names = [repr(header[i][:40]) if header[i] else f"number {i + 1}" for i in ignored]
+        notes.insert(0, f"{path}: ignored the column{'s' * (len(names) > 1)} {', '.join(names)}")
+    return cases, notes
+
+
+def _check_alignment(
+    source: str, row: list[str], width: int, places: Collection[int], delimiter: str
+) -> None:
+    """An unquoted delimiter inside a cell moves every later cell into the wrong column."""
+    for second, pair in enumerate(map(",".join, itertools.pairwise(row)), start=1):
+        is_read = second in places or second - 1 in places
+        if delimiter == "," and is_read and _CUT_NUMBER.fullmatch(pair):
+            raise UserError(
+                f"{source}: {pair} has an unquoted thousands mark, which makes two cells of it; "
+                f'write {pair.replace(",", "")} or "{pair}"'
+            )
+    if len(row) > width and any(row[max(places) + 1 :]):
+        raise UserError(
+            f"{source}: {len(row)} cells, but the header has {width}; "
+            f"is there an unquoted {delimiter!r} inside a number or a note?"
+        )
+
+
+def _sizes(
+    source: str, cells: Mapping[str, str], settings: Mapping[str, int], thousands: str | None
+) -> tuple[int, ...]:
+    values = {
+        name: _whole_number(f"{source}: {name}", cell, thousands)
+        for name, cell in cells.items()
+        if cell or name in COLUMNS
+    }
+    for name, value in settings.items():
+        if values.get(name, value) != value:
+            raise UserError(
+                f"{source}: {name} is {values[name]}, but this run's is {value}; "
+                "flags set it, for all cases at once"
+            )
+    return tuple(values[name] for name in COLUMNS)
 
 
 def _find_header(path: Path, text: str) -> tuple[str, list[str], _Rows]:
@@ -111,12 +152,6 @@ def _rows(path: Path, lines: Iterable[str], delimiter: str, first_line: int) -> 
 
 def _names(row: list[str]) -> list[str]:
     return [cell.strip().lower() for cell in row]
-
-
-def _is_total(row: list[str], sizes: tuple[int, ...], above: list[Case]) -> bool:
-    if not any(map(_TOTAL.search, row)):
-        return False
-    return sizes == tuple(map(sum, zip(*(case.sizes for case in above), strict=True)))
 
 
 def _whole_number(what: str, cell: str, thousands: str | None) -> int:
