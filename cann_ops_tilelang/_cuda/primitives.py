@@ -1,6 +1,6 @@
-"""Small pieces of CUDA that TileLang has no word for."""
+"""Warp-level and bit-level operations that TileLang has no word for."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import tilelang.language as T
@@ -31,7 +31,8 @@ def pinned(value: Expr) -> Expr:
 
 
 def popcount(mask: Expr) -> Expr:
-    return T.call_extern(T.int32, "__popc", mask)
+    """Signed, like the counts and indices that it meets."""
+    return T.cast(T.popcount(mask), T.int32)
 
 
 def highest_bit(mask: Expr) -> Expr:
@@ -45,10 +46,6 @@ def bit(index: Expr) -> Expr:
 def bits_below(count: Expr) -> Expr:
     """A mask of the lowest `count` bits. A count outside `[0, 32]` is clamped."""
     return T.call_extern(T.uint32, "__funnelshift_lc", ALL_BITS, T.uint32(0), T.max(count, 0))
-
-
-def warp_sum(value: Expr) -> Expr:
-    return T.call_extern(value.dtype, "__reduce_add_sync", ALL_BITS, value)
 
 
 @T.macro
@@ -86,32 +83,19 @@ def warp_running_sum(value: Expr) -> Expr:
     return result
 
 
-def sync_warps(count: Expr) -> Expr:
-    """A barrier for some of the CTA's warps, however many they turn out to be."""
-    return T.call_extern("handle", "__barrier_sync_count", 1, 32 * count)
-
-
-@dataclass(frozen=True)
-class Team:
-    """Consecutive warps that work by themselves. A CTA has `count` such teams."""
-
-    threads: int
-    count: int
-    index: Expr
-
-    @property
-    def thread(self) -> Expr:
-        return T.get_thread_binding() % self.threads
-
-    def sync(self) -> Expr:
-        return T.call_extern("handle", "__barrier_sync_count", 1 + self.index, self.threads)
-
-
 @T.macro
-def join_team(threads: int, count: int) -> Team:
-    # The shuffle tells the compiler that the index is uniform, and can live in a uniform register.
-    index = pinned(T.shfl_sync(T.get_thread_binding() // threads, 0)) if count > 1 else 0
-    return Team(threads, count, index)
+def search(count: Expr, start_of: Callable[[Expr], Expr], value: Expr) -> Expr:
+    """The last of `count` ascending ranges to start at or before `value`."""
+    low, high = T.alloc_var(T.int32), T.alloc_var(T.int32)
+    low = 0
+    high = count - 1
+    while low < high:
+        middle = pinned((low + high + 1) >> 1)
+        if start_of(middle) <= value:
+            low = middle
+        else:
+            high = middle - 1
+    return low
 
 
 @T.macro
@@ -124,9 +108,9 @@ def fill_shared(table: Buffer, value: int, threads: int) -> None:
             table[index // columns, index % columns] = value
 
 
-def store_streaming(target: Buffer, index: tuple[Expr, ...], piece: Buffer) -> Expr:
+def store_streaming(target: Buffer, index: tuple[Expr, ...], vector: Buffer) -> Expr:
     """Write 16 bytes that L2 should evict first, so that it keeps what will be read again."""
-    count = int(piece.shape[0])
+    count = int(vector.shape[0])
     address = T.call_extern("handle", "(uint4*)", T.access_ptr(target[index], "w", count))
-    value = T.reinterpret(piece[T.Ramp(0, 1, count)], "uint32x4")
+    value = T.reinterpret(vector[T.Ramp(0, 1, count)], "uint32x4")
     return T.call_extern("handle", "__stcs", address, value)

@@ -52,13 +52,19 @@ def operand(stages: int, rows: int, columns: int, dtype: str) -> Buffer:
 def accumulator(rows: int, columns: int) -> Buffer:
     """Its layout is stated, so that a thread can index it with `own`."""
     fragment = T.alloc_fragment((rows, columns), T.float32)
-    layout = T.Fragment(
-        (rows, columns),
-        forward_thread_fn=lambda row, column: row // 16 * 32 + row % 8 * 4 + column % 8 // 2,
-        forward_index_fn=lambda row, column: column // 8 * 4 + row % 16 // 8 * 2 + column % 2,
-    )
+    layout = T.Fragment((rows, columns), forward_thread_fn=_owner, forward_index_fn=_register)
     T.annotate_layout({fragment: layout})
     return fragment
+
+
+def _owner(row: Expr, column: Expr) -> Expr:
+    warp, quad, lane = row // 16, row % 8, column % 8 // 2
+    return warp * 32 + quad * 4 + lane
+
+
+def _register(row: Expr, column: Expr) -> Expr:
+    octet, half, i = column // 8, row % 16 // 8, column % 2
+    return octet * 4 + half * 2 + i
 
 
 def own_row(half: int) -> Expr:
@@ -68,6 +74,11 @@ def own_row(half: int) -> Expr:
 
 def own_column(octet: Expr, i: Expr = 0) -> Expr:
     return octet * 8 + T.get_thread_binding() % 4 * 2 + i
+
+
+def is_first_in_quad() -> Expr:
+    """The one thread that writes what belongs to a whole row."""
+    return T.get_thread_binding() % 4 == 0
 
 
 def own(half: int, octet: Expr, i: Expr) -> tuple[Expr, Expr]:
@@ -121,22 +132,23 @@ class Pipeline:
     """Keeps a loop's operands coming. `fetch_next(stage)` fetches the next step, if any."""
 
     arch: str
+    stages: int
     fetch_next: Callable[[Expr], None]
     parity: Buffer
 
     @property
     def stage(self) -> Expr:
-        return self.parity[0] if stage_count(self.arch) == 2 else 0
+        return self.parity[0] if self.stages == 2 else 0
 
     @inline
     def begin_step(self) -> None:
         await_fetches(self.arch)
-        if stage_count(self.arch) == 2:
+        if self.stages == 2:
             self.fetch_next(self.stage ^ 1)
 
     @inline
     def end_step(self) -> None:
-        if stage_count(self.arch) == 2:
+        if self.stages == 2:
             self.parity[0] ^= 1
         else:
             T.sync_threads()
@@ -144,11 +156,12 @@ class Pipeline:
 
 
 @T.macro
-def start_pipeline(arch: str, fetch_next: Callable[[Expr], None]) -> Pipeline:
+def start_pipeline(arch: str, staged: Buffer, fetch_next: Callable[[Expr], None]) -> Pipeline:
+    """`staged` is one of the operands, which have one stage or two."""
     parity = T.alloc_local((1,), T.int32)
     parity[0] = 0
     fetch_next(0)
-    return Pipeline(arch, fetch_next, parity)
+    return Pipeline(arch, int(staged.shape[0]), fetch_next, parity)
 
 
 @T.macro
@@ -183,7 +196,7 @@ def store(
     sync: Callable[[], Expr] = T.sync_threads,
     add: bool = False,
 ) -> None:
-    """Write an accumulator's scaled rows. They pass through `tile`, to leave in 16-byte pieces."""
+    """Write an accumulator's scaled rows. They pass through `tile`, to leave in 16-byte vectors."""
     rows, columns = map(int, values.shape)
     pair = T.alloc_local((2,), T.float32)
     # A loop without steps leaves its fetches in flight.

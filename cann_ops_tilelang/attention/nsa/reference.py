@@ -18,7 +18,7 @@ _SCORES = 2**23
 
 
 @dataclass(frozen=True)
-class _Piece:
+class _Chunk:
     """Some queries of one sequence, and its keys."""
 
     tokens: slice
@@ -33,11 +33,11 @@ class _Branch:
 
     k: Tensor
     v: Tensor
-    allows: Callable[[_Piece], Tensor | bool]
+    allows: Callable[[_Chunk], Tensor | bool]
     size: int = 1
     stride: int = 1
 
-    def pieces(self, q: Tensor, bounds: Bounds) -> Iterator[_Piece]:
+    def chunks(self, q: Tensor, bounds: Bounds) -> Iterator[_Chunk]:
         spans = itertools.pairwise(bounds.cu_seqlens.clamp(0, len(q)).tolist())
         starts = bounds.cu_seqlens_k[:-1].clamp(min=0).tolist()
         ends = bounds.key_ends[len(bounds.key_ends) - len(starts) :].tolist()
@@ -49,12 +49,12 @@ class _Branch:
             for token in range(first, end, step := max(_SCORES // (q.shape[1] * (count + 1)), 1)):
                 tokens = slice(token, min(token + step, end))
                 positions = torch.arange(tokens.start, tokens.stop)[:, None] - end + length
-                yield _Piece(tokens, positions, keys, last_tokens)
+                yield _Chunk(tokens, positions, keys, last_tokens)
 
-    def probabilities(self, q: Tensor, piece: _Piece, scale: float) -> tuple[Tensor, Tensor]:
+    def probabilities(self, q: Tensor, chunk: _Chunk, scale: float) -> tuple[Tensor, Tensor]:
         """[Hkv, G, tokens, keys], and the log-sum-exps."""
-        scores = self.grouped(q[piece.tokens]) @ self.grouped(self.k[piece.keys]).mT * scale
-        hidden = ~((piece.last_tokens <= piece.positions) & self.allows(piece))
+        scores = self.grouped(q[chunk.tokens]) @ self.grouped(self.k[chunk.keys]).mT * scale
+        hidden = ~((chunk.last_tokens <= chunk.positions) & self.allows(chunk))
         lse = scores.masked_fill_(hidden, -math.inf).logsumexp(-1, keepdim=True)
         return (scores - lse).exp_().masked_fill_(hidden, 0), lse / math.log(2)
 
@@ -64,24 +64,24 @@ class _Branch:
 
     def attend(self, q: Tensor, bounds: Bounds, scale: float) -> tuple[Tensor, Tensor]:
         out, lse = torch.zeros_like(q), q.new_full(q.shape[:2], -math.inf, dtype=torch.float32)
-        for piece in self.pieces(q, bounds):
-            probabilities, piece_lse = self.probabilities(q, piece, scale)
-            out[piece.tokens] = _packed(probabilities @ self.grouped(self.v[piece.keys]))
-            lse[piece.tokens] = _packed(piece_lse)[..., 0]
+        for chunk in self.chunks(q, bounds):
+            probabilities, chunk_lse = self.probabilities(q, chunk, scale)
+            out[chunk.tokens] = _packed(probabilities @ self.grouped(self.v[chunk.keys]))
+            lse[chunk.tokens] = _packed(chunk_lse)[..., 0]
         return out, lse
 
     def differentiate(
         self, q: Tensor, grad_out: Tensor, cu_seqlens: Tensor, scale: float
     ) -> list[Tensor]:
         grads = [torch.zeros_like(x, dtype=torch.float32) for x in (q, self.k, self.v)]
-        for piece in self.pieces(q, Bounds.of(cu_seqlens)):
-            probabilities, _ = self.probabilities(q, piece, scale)
-            queries, grad = self.grouped(q[piece.tokens]), self.grouped(grad_out[piece.tokens])
-            weighted = probabilities * (grad @ self.grouped(self.v[piece.keys]).mT)
+        for chunk in self.chunks(q, Bounds.of(cu_seqlens)):
+            probabilities, _ = self.probabilities(q, chunk, scale)
+            queries, grad = self.grouped(q[chunk.tokens]), self.grouped(grad_out[chunk.tokens])
+            weighted = probabilities * (grad @ self.grouped(self.v[chunk.keys]).mT)
             grad_scores = (weighted - probabilities * weighted.sum(-1, keepdim=True)) * scale
-            grads[0][piece.tokens] = _packed(grad_scores @ self.grouped(self.k[piece.keys]))
-            grads[1][piece.keys] += _packed((grad_scores.mT @ queries).sum(1, keepdim=True))
-            grads[2][piece.keys] += _packed((probabilities.mT @ grad).sum(1, keepdim=True))
+            grads[0][chunk.tokens] = _packed(grad_scores @ self.grouped(self.k[chunk.keys]))
+            grads[1][chunk.keys] += _packed((grad_scores.mT @ queries).sum(1, keepdim=True))
+            grads[2][chunk.keys] += _packed((probabilities.mT @ grad).sum(1, keepdim=True))
         return grads
 
 
@@ -90,12 +90,12 @@ def _packed(grouped: Tensor) -> Tensor:
 
 
 def _selected(k: Tensor, v: Tensor, block_indices: Tensor, block_size: int) -> _Branch:
-    def allows(piece: _Piece) -> Tensor:
-        listed = block_indices[:, None, piece.tokens].long()
-        blocks = len(piece.last_tokens) // block_size + 1
+    def allows(chunk: _Chunk) -> Tensor:
+        listed = block_indices[:, None, chunk.tokens].long()
+        blocks = len(chunk.last_tokens) // block_size + 1
         chosen = torch.zeros(*listed.shape[:3], blocks + 1, dtype=torch.bool)
         chosen.scatter_(3, listed.where((listed >= 0) & (listed < blocks), blocks), True)
-        return chosen[..., piece.last_tokens // block_size]
+        return chosen[..., chunk.last_tokens // block_size]
 
     return _Branch(k, v, allows)
 
@@ -105,7 +105,7 @@ def _compressed(k: Tensor, v: Tensor, settings: Settings) -> _Branch:
 
 
 def _sliding(k: Tensor, v: Tensor, settings: Settings) -> _Branch:
-    return _Branch(k, v, lambda piece: piece.last_tokens >= piece.positions - settings.window_size)
+    return _Branch(k, v, lambda chunk: chunk.last_tokens >= chunk.positions - settings.window_size)
 
 
 def _choose_blocks(
@@ -114,10 +114,10 @@ def _choose_blocks(
     picks = q.new_full((compressed.k.shape[1], len(q), settings.topk), -1, dtype=torch.int32)
     per_block = settings.block_size // settings.kernel_stride
     overlap = -min(settings.pooling)
-    for piece in compressed.pieces(q, bounds):
-        own = piece.positions // settings.block_size
+    for chunk in compressed.chunks(q, bounds):
+        own = chunk.positions // settings.block_size
         blocks = torch.arange(max(min(int(own[-1]) + 1, MAX_TOKENS // settings.block_size), 0))
-        shares = compressed.probabilities(q, piece, scale)[0].sum(1)
+        shares = compressed.probabilities(q, chunk, scale)[0].sum(1)
         shares = torch.nn.functional.pad(shares, (overlap, len(blocks) * per_block))
         scores = shares.new_zeros(*shares.shape[:2], len(blocks))
         for offset, weight in settings.pooling.items():
@@ -127,7 +127,7 @@ def _choose_blocks(
         best = (
             scores.argsort(dim=-1, descending=True, stable=True)[..., : settings.topk].sort().values
         )
-        picks[:, piece.tokens, : best.shape[2]] = best.masked_fill_(best > own, -1)
+        picks[:, chunk.tokens, : best.shape[2]] = best.masked_fill_(best > own, -1)
     return picks
 
 

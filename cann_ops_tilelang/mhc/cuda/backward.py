@@ -8,7 +8,7 @@ from cann_ops_tilelang._cuda import Program
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, fold, follow_previous_kernel
 from cann_ops_tilelang._cuda.tiles import VECTOR
 
-from .pieces import Pieces, load_rows, load_weights, store_rows
+from .vectors import Vectors, load_rows, load_weights, store_rows
 
 # Up to here, the weights, their gradients and 16 bytes of every row fit in 128 registers.
 _NARROW = 4
@@ -22,9 +22,9 @@ def threads_for(streams: int, mixes: bool, channels: int) -> int:
     The number of tokens has no say, so a token's gradients are the same in any batch.
     """
     if mixes and streams <= _NARROW and channels % VECTOR == 0:
-        pieces = channels // VECTOR
+        vectors = channels // VECTOR
         for threads in (_RESIDENT, _RESIDENT // 2):
-            if pieces >= 7 / 8 * threads * math.ceil(pieces / threads):
+            if vectors >= 7 / 8 * threads * math.ceil(vectors / threads):
                 return threads
     return _FEWEST_THREADS
 
@@ -32,8 +32,8 @@ def threads_for(streams: int, mixes: bool, channels: int) -> int:
 def backward_program(streams: int, mixes: bool, aligned: bool, threads: int, arch: str) -> Program:
     """Unless it `mixes`, the kernel takes None for `residual`, `comb` and their gradients."""
     is_lean = aligned and (streams <= _NARROW or not mixes)
-    pieces = Pieces.of(VECTOR if is_lean else VECTOR // 2, aligned)
-    tokens, channels = T.dynamic("tokens"), pieces.channels
+    vectors = Vectors.of(VECTOR if is_lean else VECTOR // 2, aligned)
+    tokens, channels = T.dynamic("tokens"), vectors.channels
     rows = 1 + streams * mixes
     slots = 32 * math.ceil(rows * streams / 32)
 
@@ -52,19 +52,19 @@ def backward_program(streams: int, mixes: bool, aligned: bool, threads: int, arc
         with T.Kernel(tokens, threads=threads) as token:
             T.annotate_min_blocks_per_sm(_RESIDENT // threads if is_lean else 1)
             thread = T.get_thread_binding()
-            grad_sources = T.alloc_local((rows, pieces.width), T.float32)
+            grad_sources = T.alloc_local((rows, vectors.width), T.float32)
             grad_weights = T.alloc_local((slots,), T.float32)
             T.clear(grad_weights)
             follow_previous_kernel(arch)
             weights = load_weights(token, post, comb if mixes else None)
 
-            piece = T.alloc_var(T.int32)
-            piece = thread
-            while piece < pieces.count:
-                grads = load_rows(pieces, token, piece, streams=grad_out)
-                sources = load_rows(pieces, token, piece, x, residual if mixes else None)
+            vector = T.alloc_var(T.int32)
+            vector = thread
+            while vector < vectors.count:
+                grads = load_rows(vectors, token, vector, streams=grad_out)
+                sources = load_rows(vectors, token, vector, x, residual if mixes else None)
                 for row in T.unroll(rows):
-                    for i in T.unroll(pieces.width):
+                    for i in T.unroll(vectors.width):
                         grad_sources[row, i] = 0
                         for target in T.unroll(streams):
                             grad_sources[row, i] += weights[row, target] * grads[target, i]
@@ -72,9 +72,9 @@ def backward_program(streams: int, mixes: bool, aligned: bool, threads: int, arc
                                 sources[row, i] * grads[target, i]
                             )
                 store_rows(
-                    pieces, token, piece, grad_sources, grad_x, grad_residual if mixes else None
+                    vectors, token, vector, grad_sources, grad_x, grad_residual if mixes else None
                 )
-                piece += threads
+                vector += threads
 
             total = _sum_over_cta(grad_weights, threads)
             if thread < streams:

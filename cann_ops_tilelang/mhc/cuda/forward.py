@@ -1,4 +1,4 @@
-"""The forward pass: a thread loads one piece of every row, then stores one of every new stream."""
+"""The forward pass: a thread loads one vector of every row, then stores one of every new stream."""
 
 import tilelang.language as T
 
@@ -6,7 +6,7 @@ from cann_ops_tilelang._cuda import Program
 from cann_ops_tilelang._cuda.primitives import follow_previous_kernel, pinned
 from cann_ops_tilelang._cuda.tiles import VECTOR
 
-from .pieces import Pieces, load_rows, load_weights, store_rows
+from .vectors import Vectors, load_rows, load_weights, store_rows
 
 # Small CTAs in address order run at the speed of a copy. Cache hints gained nothing.
 _THREADS = 128
@@ -14,8 +14,8 @@ _THREADS = 128
 
 def forward_program(streams: int, mixes: bool, aligned: bool, arch: str) -> Program:
     """Unless it `mixes`, the kernel takes None for `comb`."""
-    pieces = Pieces.of(VECTOR, aligned)
-    tokens, channels = T.dynamic("tokens"), pieces.channels
+    vectors = Vectors.of(VECTOR, aligned)
+    tokens, channels = T.dynamic("tokens"), vectors.channels
 
     @T.prim_func
     def mhc_post(
@@ -25,14 +25,14 @@ def forward_program(streams: int, mixes: bool, aligned: bool, arch: str) -> Prog
         comb: T.Tensor((tokens, streams, streams), T.float32),
         out: T.Tensor((tokens, streams, channels), T.bfloat16),
     ) -> None:
-        tiles = T.ceildiv(pieces.count, _THREADS)
+        tiles = T.ceildiv(vectors.count, _THREADS)
         with T.Kernel(tokens * tiles, threads=_THREADS) as cta:
             token = pinned(T.truncdiv(cta, tiles))
-            piece = pinned(pinned(cta - token * tiles) * _THREADS + T.get_thread_binding())
+            vector = pinned(pinned(cta - token * tiles) * _THREADS + T.get_thread_binding())
             sums = T.alloc_local((streams, VECTOR), T.float32)
             follow_previous_kernel(arch)
-            if piece < pieces.count:
-                sources = load_rows(pieces, token, piece, x, residual)
+            if vector < vectors.count:
+                sources = load_rows(vectors, token, vector, x, residual)
                 weights = load_weights(token, post, comb if mixes else None)
                 for target in T.unroll(streams):
                     for i in T.unroll(VECTOR):
@@ -44,6 +44,6 @@ def forward_program(streams: int, mixes: bool, aligned: bool, arch: str) -> Prog
                                 )
                         else:
                             sums[target, i] += sources[1 + target, i]
-                store_rows(pieces, token, piece, sums, streams=out)
+                store_rows(vectors, token, vector, sums, streams=out)
 
     return mhc_post

@@ -12,7 +12,6 @@ from cann_ops_tilelang._cuda.primitives import (
     Expr,
     pinned,
     warp_running_sum,
-    warp_sum,
 )
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda import radix
@@ -136,7 +135,7 @@ def _search(bits: Buffer, row: Expr, end_slot: Expr, cut: Buffer, wanted: T.Ref)
             _, level = _compare(planes, bits, row, step, end_slot, cut, digit)
             radix.count_digits(counts, level, *radix.digit_planes(planes, 0, digit))
         for i in T.unroll(3):
-            counts[i] = warp_sum(counts[i])
+            counts[i] = T.warp_reduce_sum(counts[i])
         cut[digit, 0], cut[digit, 1] = radix.settle_digit(counts, wanted)
 
 

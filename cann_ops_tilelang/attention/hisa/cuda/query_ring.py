@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import HOPPER
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, Team
+from cann_ops_tilelang._cuda.barriers import Team
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr
 from cann_ops_tilelang.attention.hisa.cuda.plan import MAX_PIECE_ROWS
 
 # Heads in one step: one query of 64 heads, or several smaller ones.

@@ -14,13 +14,12 @@ import tilelang.language as T
 from tilelang.layout import make_swizzled_layout
 
 from cann_ops_tilelang._cuda import HOPPER, Program
+from cann_ops_tilelang._cuda.barriers import Team, join_team
 from cann_ops_tilelang._cuda.primitives import (
     Buffer,
     Expr,
-    Team,
     fold,
     follow_previous_kernel,
-    join_team,
     pinned,
 )
 from cann_ops_tilelang._cuda.tiles import accumulator
@@ -79,10 +78,7 @@ def score_program(heads: int, dim: int, tile: int, arch: str, name: str) -> Prog
             flat_scores = T.reshape(scores, (chunk_rows * width,))
             teams = sms * sm_ctas * cta_teams
             thread = team.thread
-            # The key whose score `_sum_heads` leaves with this thread.
-            own_key = pinned(
-                thread % 4 // 2 * slab + thread // 32 * 16 + thread % 2 * 8 + thread % 32 // 4
-            )
+            own_key = pinned(_key_after_folds(thread, slab))
 
             follow_previous_kernel(arch)
             pieces = work_queue.count_pieces(queue)
@@ -123,6 +119,15 @@ def score_program(heads: int, dim: int, tile: int, arch: str, name: str) -> Prog
                 ticket = next_ticket[team.index]
 
     return hisa_score
+
+
+def _key_after_folds(thread: Expr, slab: int) -> Expr:
+    """The key of the tile whose score `_sum_heads` leaves with this thread.
+
+    A quad has two rows of each slab's accumulator. The folds give one to each of its lanes.
+    """
+    warp, quad, own_slab, half = thread // 32, thread % 32 // 4, thread % 4 // 2, thread % 2
+    return own_slab * slab + warp * 16 + half * 8 + quad
 
 
 @T.macro

@@ -9,13 +9,12 @@ import math
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import Program
+from cann_ops_tilelang._cuda.barriers import FIRST_FREE_BARRIER, NamedBarrier
 from cann_ops_tilelang._cuda.primitives import (
     Buffer,
     Expr,
     pinned,
-    sync_warps,
     warp_running_sum,
-    warp_sum,
 )
 from cann_ops_tilelang._sizes import ceil_div
 from cann_ops_tilelang.attention.hisa.contract import Settings
@@ -69,6 +68,16 @@ def _store_width(settings: Settings) -> int:
     return math.gcd(settings.topk_tokens, 4)
 
 
+def _barrier_of(live_warps: Expr) -> NamedBarrier:
+    """Warps past the end of a row's scores have left."""
+    return NamedBarrier(FIRST_FREE_BARRIER, 32 * live_warps)
+
+
+def _slot_in_load_order(span: Expr, run: int, nibble: Expr) -> Expr:
+    """The first of four scores that this thread loads. See `radix.regroup`."""
+    return span * SCORE_SPAN + (nibble * len(_RUNS) + run) * 32 + T.get_thread_binding() % 8 * 4
+
+
 @T.macro
 def _keep_all(out: Buffer, out_row: Expr, chosen: Buffer, row: Expr, window: Window) -> None:
     topk, vector = window.settings.topk_tokens, _store_width(window.settings)
@@ -112,7 +121,7 @@ def _keep_best(
         span = pinned(T.min(thread // 8, (end_slot - 1) // SCORE_SPAN))
         for run in _RUNS:
             for j in T.unroll(8):
-                first = span * SCORE_SPAN + (j * len(_RUNS) + run) * 32 + thread % 8 * 4
+                first = _slot_in_load_order(span, run, j)
                 for i in T.vectorized(4):
                     loaded[i] = scores[row, first + i]
                 for i in T.unroll(4):
@@ -154,14 +163,14 @@ def _search(
                     radix.slice_byte(planes, run, 3 - digit // 4)
                 radix.count_digits(counts, level[run], *radix.digit_planes(planes, run, digit))
             for i in T.unroll(3):
-                counts[i] = warp_sum(counts[i])
+                counts[i] = T.warp_reduce_sum(counts[i])
             if lane == 0:
                 for i in T.unroll(3):
                     warp_counts[digit, i, warp] = counts[i]
-            sync_warps(live_warps)
+            _barrier_of(live_warps).sync()
             for i in T.unroll(3):
                 own = T.if_then_else(lane < live_warps, warp_counts[digit, i, lane], 0)
-                counts[i] = warp_sum(own)
+                counts[i] = T.warp_reduce_sum(own)
 
             # Once the cut falls between two digits, all that is level with it is kept.
             searching = counts[0] != wanted and counts[1] != wanted and counts[2] != wanted
@@ -191,9 +200,13 @@ def _list_picks(
     running = warp_running_sum(tally)
     if lane == 31:
         warp_tallies[warp] = running
-    sync_warps(live_warps)
-    tally = running - tally + warp_sum(T.if_then_else(lane < warp, warp_tallies[lane], T.uint32(0)))
+    _barrier_of(live_warps).sync()
+    tally = (
+        running
+        - tally
+        + T.warp_reduce_sum(T.if_then_else(lane < warp, warp_tallies[lane], T.uint32(0)))
+    )
     for run in _RUNS:
         radix.emit(picks, 0, above[run], level[run], *radix.untally(tally), wanted, positions[run])
         tally += radix.tally(above[run], level[run])
-    sync_warps(live_warps)
+    _barrier_of(live_warps).sync()

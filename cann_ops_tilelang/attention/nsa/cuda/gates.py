@@ -22,7 +22,7 @@ def mix_program(dim: int, dtype: str) -> Program:
     ) -> None:
         rows = tokens * heads
         with T.Kernel(T.ceildiv(rows, _THREADS // across), threads=_THREADS) as cta:
-            row, column = _own_piece(cta, across)
+            row, column = _own_vector(cta, across)
             total = T.alloc_local((VECTOR,), T.float32)
             if row < rows:
                 T.clear(total)
@@ -60,7 +60,7 @@ def delta_program(dim: int, dtype: str, *, gated: bool) -> Program:
     ) -> None:
         rows = tokens * heads
         with T.Kernel(T.ceildiv(rows, _THREADS // across), threads=_THREADS) as cta:
-            own, column = _own_piece(cta, across)
+            own, column = _own_vector(cta, across)
             # Every lane takes part in the shuffles. Those past the end redo the last row.
             row = pinned(T.min(own, rows - 1))
             values = _load(T.reshape(out, (rows, dim)), (row,), column)
@@ -81,17 +81,17 @@ def delta_program(dim: int, dtype: str, *, gated: bool) -> Program:
     return nsa_delta
 
 
-def _own_piece(cta: Expr, across: int) -> tuple[Expr, Expr]:
+def _own_vector(cta: Expr, across: int) -> tuple[Expr, Expr]:
     thread = T.get_thread_binding()
     return cta * (_THREADS // across) + thread // across, thread % across * VECTOR
 
 
 @T.macro
 def _load(source: Buffer, index: tuple[Expr, ...], column: Expr) -> Buffer:
-    piece = T.alloc_local((VECTOR,), source.dtype)
+    vector = T.alloc_local((VECTOR,), source.dtype)
     for i in T.vectorized(VECTOR):
-        piece[i] = source[(*index, column + i)]
-    return piece
+        vector[i] = source[(*index, column + i)]
+    return vector
 
 
 @T.macro

@@ -3,12 +3,11 @@
 Every bound is clamped to its tensor, so no `cu_seqlens` can lead a kernel outside one.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned, search
 from cann_ops_tilelang._cuda.tiles import Locate
 from cann_ops_tilelang.attention.nsa.contract import MAX_TOKENS
 
@@ -56,7 +55,7 @@ class Packing:
 
     def first_token(self, s: Expr) -> Expr:
         last = self.cu_seqlens.shape[0] - 1
-        listed = clamp(self.cu_seqlens[clamp(s - 1, 0, last)], 0, self.tokens)
+        listed = T.clamp(self.cu_seqlens[T.clamp(s - 1, 0, last)], 0, self.tokens)
         return T.Select(s == 0, 0, T.Select(s == self.sequences, self.tokens, listed))
 
     def slots(self, tile: int) -> Expr:
@@ -83,27 +82,8 @@ class QueryTile:
         return self.first_token - self.sequence.origin + token
 
 
-def clamp(value: Expr, low: Expr, high: Expr) -> Expr:
-    return T.min(T.max(value, low), high)
-
-
 def locate_keys(first_key: Expr, count: Expr, kv_head: Expr, *outer: Expr) -> Locate:
     return lambda row: ((*outer, first_key + row, kv_head), row < count)
-
-
-@T.macro
-def search(count: Expr, start_of: Callable[[Expr], Expr], value: Expr) -> Expr:
-    """The last of `count` ascending ranges to start at or before `value`."""
-    low, high = T.alloc_var(T.int32), T.alloc_var(T.int32)
-    low = 0
-    high = count - 1
-    while low < high:
-        middle = pinned((low + high + 1) >> 1)
-        if start_of(middle) <= value:
-            low = middle
-        else:
-            high = middle - 1
-    return low
 
 
 @T.macro
@@ -114,8 +94,8 @@ def read_sequence(packing: Packing, s: Expr) -> Sequence:
     length = 0
     if (s > 0) & (s < packing.sequences - 1):
         end = packing.key_ends[packing.key_ends.shape[0] - (packing.sequences - 1) + s]
-        start = clamp(packing.cu_seqlens_k[s - 1], 0, MAX_TOKENS)
-        length = clamp(end, start, MAX_TOKENS) - start
+        start = T.clamp(packing.cu_seqlens_k[s - 1], 0, MAX_TOKENS)
+        length = T.clamp(end, start, MAX_TOKENS) - start
     first_key = pinned(T.min(start >> packing.band.stride_bits, packing.key_rows))
     keys = pinned(T.min(packing.band.end(length - 1), packing.key_rows - first_key))
     return Sequence(first_token, end_token, pinned(end_token - length), first_key, keys)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import Program, softmax, tiles
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned, search
 from cann_ops_tilelang._cuda.softmax import LOG2_E
 from cann_ops_tilelang._cuda.tiles import HALVES, VECTOR, Locate, own, own_column, own_row
 from cann_ops_tilelang.attention.nsa.cuda import partials, routing
@@ -19,7 +19,6 @@ from cann_ops_tilelang.attention.nsa.cuda.geometry import (
     Packing,
     locate_keys,
     read_sequence,
-    search,
 )
 from cann_ops_tilelang.attention.nsa.cuda.plan import TILE, Blocks, Heads
 from cann_ops_tilelang.attention.nsa.cuda.routing import THREADS
@@ -247,7 +246,7 @@ def _accumulate(
     T.clear(keys.grad_v)
     upcoming[0] = 0
     pipeline = tiles.start_pipeline(
-        arch, functools.partial(_fetch_queries, queries, staged, stream, upcoming)
+        arch, staged.q, functools.partial(_fetch_queries, queries, staged, stream, upcoming)
     )
     while upcoming[0] < stream.rows:
         first_row = pinned(upcoming[0])

@@ -69,7 +69,7 @@ def partial_forward_program(heads: Heads, blocks: Blocks, arch: str) -> Program:
                 )
                 upcoming[0] = 0
                 pipeline = tiles.start_pipeline(
-                    arch, functools.partial(_fetch_queries, q, q_tiles, stream, upcoming)
+                    arch, q_tiles, functools.partial(_fetch_queries, q, q_tiles, stream, upcoming)
                 )
                 while upcoming[0] < stream.rows:
                     rows = [pinned(upcoming[0] + own_row(half)) for half in HALVES]
@@ -88,7 +88,7 @@ def partial_forward_program(heads: Heads, blocks: Blocks, arch: str) -> Program:
                             place = pinned(piece.route(row // heads.group)), row % heads.group
                             factor = pinned(results[half][0])
                             partials.store(values, half, factor, partial_out, *place)
-                            if T.get_thread_binding() % 4 == 0:
+                            if tiles.is_first_in_quad():
                                 partial_lse[place] = results[half][1]
                     pipeline.end_step()
 

@@ -1,7 +1,7 @@
 """The key-major kernels' partial rows, one for each slot of a query, and their merge.
 
 A slot's rows are stored as [D / 32, group, 32], with each 32 columns in the order in which a quad
-holds them, so that a warp writes adjacent 16-byte pieces straight from its registers. The merge
+holds them, so that a warp writes adjacent 16-byte vectors straight from its registers. The merge
 adds a query's rows in slot order, without atomics.
 """
 
@@ -23,7 +23,7 @@ def store(
     values: Buffer, half: int, factor: Expr, partials: Buffer, route: Expr, member: Expr
 ) -> None:
     """One of the thread's rows: that of a `member` of the group, for the slot at `route`."""
-    piece = T.alloc_local((VECTOR,), partials.dtype)
+    vector = T.alloc_local((VECTOR,), partials.dtype)
     wide = T.alloc_local((VECTOR,), T.float32)
     parts = int(values.shape[1]) // 32
     first = pinned(member * 4 + T.get_thread_binding() % 4)
@@ -31,9 +31,14 @@ def store(
         for i in T.unroll(VECTOR):
             wide[i] = values[own(half, part * 4 + i // 2, i % 2)] * factor
         for i in T.vectorized(VECTOR):
-            piece[i] = wide[i]
+            vector[i] = wide[i]
         column = part * (partials.shape[1] // parts) + first * VECTOR
-        store_streaming(partials, (route, column), piece)
+        store_streaming(partials, (route, column), vector)
+
+
+def _place_in_slot(vector: Expr, group: int) -> tuple[Expr, Expr, Expr]:
+    """Which 32 columns a slot's `vector`-th vector is from, whose row, and which lane stored it."""
+    return vector // 4 // group, vector // 4 % group, vector % 4
 
 
 def merge_program(heads: Heads, blocks: Blocks, *, weighted: bool) -> Program:
@@ -62,14 +67,14 @@ def merge_program(heads: Heads, blocks: Blocks, *, weighted: bool) -> Program:
         name = "nsa_merge_outputs" if weighted else "nsa_merge_gradients"
         with T.Kernel(*grid, threads=_THREADS, name=name) as (cta, head):
             softmax.fast_exponentials()
-            pieces = T.alloc_local((batch, VECTOR), heads.dtype)
+            vectors = T.alloc_local((batch, VECTOR), heads.dtype)
             weights = T.alloc_local((batch,), T.float32)
             total = T.alloc_local((VECTOR,), T.float32)
             peak, weight_sum = T.alloc_var(T.float32), T.alloc_var(T.float32)
             # The last tokens' rows were written last, so some of them are still in L2.
             thread = pinned((grid[0] - 1 - cta) * _THREADS + T.get_thread_binding())
-            token, piece = thread // across, thread % across
-            part, member, lane = piece // 4 // heads.group, piece // 4 % heads.group, piece % 4
+            token, vector = thread // across, thread % across
+            part, member, lane = _place_in_slot(vector, heads.group)
             if token < chunk_tokens:
                 route = pinned(head * chunk_tokens + token)
                 index = first_token + token, (first_head + head) * heads.group + member
@@ -87,10 +92,10 @@ def merge_program(heads: Heads, blocks: Blocks, *, weighted: bool) -> Program:
                         slot = first_slot + i
                         weights[i] = -INFINITY
                         for j in T.vectorized(VECTOR):
-                            pieces[i, j] = 0
+                            vectors[i, j] = 0
                         if (slot < slots) & (routes[route, T.min(slot, slots - 1)] >= 0):
                             for j in T.vectorized(VECTOR):
-                                pieces[i, j] = partials[route * slots + slot, piece * VECTOR + j]
+                                vectors[i, j] = partials[route * slots + slot, vector * VECTOR + j]
                             if weighted:
                                 weights[i] = partial_lse[route * slots + slot, member]
                     if weighted:
@@ -107,7 +112,7 @@ def merge_program(heads: Heads, blocks: Blocks, *, weighted: bool) -> Program:
                             weight_sum += weights[i]
                     for i in T.unroll(batch):
                         for j in T.unroll(VECTOR):
-                            total[j] += T.cast(pieces[i, j], T.float32) * (
+                            total[j] += T.cast(vectors[i, j], T.float32) * (
                                 weights[i] if weighted else 1
                             )
 

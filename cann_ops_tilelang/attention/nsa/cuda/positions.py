@@ -5,9 +5,9 @@ import math
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import Program
-from cann_ops_tilelang._cuda.primitives import pinned
+from cann_ops_tilelang._cuda.primitives import pinned, search
 from cann_ops_tilelang._cuda.tiles import VECTOR, set_passes
-from cann_ops_tilelang.attention.nsa.cuda.geometry import Band, Packing, search
+from cann_ops_tilelang.attention.nsa.cuda.geometry import Band, Packing
 
 _THREADS = 128
 # A thread rotates this many heads by the angles that it has worked out.

@@ -72,7 +72,7 @@ def forward_program(heads: Heads, blocks: Blocks | None, arch: str) -> Program:
                 tile = _Rows(queries, heads, kv_head, rows)
                 tiles.fetch(q, tile.locate, q_tile, 0, tile.threads)
                 keys = _open_keys(tile, k, v, block_indices, blocks, only_shared, band, arch)
-                pipeline = tiles.start_pipeline(arch, keys.fetch_upcoming)
+                pipeline = tiles.start_pipeline(arch, keys.k, keys.fetch_upcoming)
                 state = softmax.start(pinned(scale * LOG2_E))
                 T.clear(values)
                 while keys.walk.upcoming[0] != DONE:
@@ -92,7 +92,7 @@ def forward_program(heads: Heads, blocks: Blocks | None, arch: str) -> Program:
                 results = [softmax.finish(state, half) for half in HALVES]
                 for half in HALVES:
                     index, exists = tile.locate(own_row(half))
-                    if exists & (T.get_thread_binding() % 4 == 0):
+                    if exists & tiles.is_first_in_quad():
                         lse[index] = results[half][1]
                 tiles.store(values, (results[0][0], results[1][0]), q_tile, out, tile.locate)
 
@@ -144,7 +144,7 @@ def query_gradient_program(heads: Heads, blocks: Blocks | None, arch: str) -> Pr
                     row_lse[half] = T.if_then_else(exists, lse[index], 0.0)
                     row_delta[half] = T.if_then_else(exists, delta[index], 0.0)
                 keys = _open_keys(tile, k, v, block_indices, blocks, T.int32(0), band, arch)
-                pipeline = tiles.start_pipeline(arch, keys.fetch_upcoming)
+                pipeline = tiles.start_pipeline(arch, keys.k, keys.fetch_upcoming)
                 T.clear(total)
                 while keys.walk.upcoming[0] != DONE:
                     keys.walk.advance()

@@ -22,9 +22,10 @@ from cann_ops_tilelang._cuda.primitives import (
     bits_below,
     pinned,
     popcount,
+    search,
     warp_running_sum,
 )
-from cann_ops_tilelang.attention.nsa.cuda.geometry import Band, Packing, read_sequence, search
+from cann_ops_tilelang.attention.nsa.cuda.geometry import Band, Packing, read_sequence
 from cann_ops_tilelang.attention.nsa.cuda.plan import (
     LIST_HEADER,
     MAX_CHUNK_TOKENS,

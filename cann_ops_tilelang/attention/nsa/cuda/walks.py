@@ -9,7 +9,6 @@ import tilelang.language as T
 from tilelang.language.meta import inline
 
 from cann_ops_tilelang._cuda.primitives import (
-    ALL_BITS,
     Buffer,
     Expr,
     fill_shared,
@@ -104,7 +103,7 @@ class UnionWalk:
         self.upcoming[0] = DONE
         for word in self._words:
             self.upcoming[0] = T.min(self.upcoming[0], self.fronts[word])
-        self.upcoming[0] = T.call_extern(T.int32, "__reduce_min_sync", ALL_BITS, self.upcoming[0])
+        self.upcoming[0] = T.warp_reduce_min(self.upcoming[0])
 
     def visible(self, half: int) -> tuple[Expr, Expr]:
         token = own_row(half) // self.group

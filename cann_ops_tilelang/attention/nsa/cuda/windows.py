@@ -20,18 +20,18 @@ def unfold_program(dim: int, dtype: str) -> Program:
         windows: T.Tensor((entries, heads, size, dim), dtype),
     ) -> None:
         with T.Kernel(entries, heads, threads=_THREADS) as (entry, head):
-            piece = T.alloc_local((VECTOR,), dtype)
+            vector = T.alloc_local((VECTOR,), dtype)
             tap = T.alloc_var(T.int32)
             column = T.get_thread_binding() % across * VECTOR
             start = starts[entry]
             tap = T.get_thread_binding() // across
             while tap < size:
-                T.clear(piece)
+                T.clear(vector)
                 if (start >= 0) & (start <= tokens - size):
                     for i in T.vectorized(VECTOR):
-                        piece[i] = x[start + tap, head, column + i]
+                        vector[i] = x[start + tap, head, column + i]
                 for i in T.vectorized(VECTOR):
-                    windows[entry, head, tap, column + i] = piece[i]
+                    windows[entry, head, tap, column + i] = vector[i]
                 tap += _THREADS // across
 
     return nsa_unfold

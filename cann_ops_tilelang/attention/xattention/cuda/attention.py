@@ -8,11 +8,16 @@ from dataclasses import dataclass
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import HOPPER, Program, softmax, tiles
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, Team, pinned
+from cann_ops_tilelang._cuda import HOPPER, Program, ring, softmax, tiles
+from cann_ops_tilelang._cuda.barriers import FIRST_FREE_BARRIER, NamedBarrier
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned
 from cann_ops_tilelang._cuda.softmax import Softmax
-from cann_ops_tilelang.attention.xattention.cuda import kept_blocks, ring, states
+from cann_ops_tilelang.attention.xattention.cuda import kept_blocks, states
 from cann_ops_tilelang.attention.xattention.cuda.kept_blocks import Cursor
+
+# The barriers of the warps that multiply. Each of two warpgroups has a `_TURN` of its own.
+_TURN = FIRST_FREE_BARRIER
+_OUTPUT_STAGED = _TURN + 2
 
 
 @dataclass(frozen=True)
@@ -154,9 +159,8 @@ def _weigh_and_advance(work: _Work, own: _Registers) -> None:
 @T.macro
 def _store(work: _Work, own: _Registers) -> None:
     factors = tuple(softmax.finish(own.rows, half)[0] for half in tiles.HALVES)
-    # Its barrier is the one after those of `_take_turn`.
-    locate, team = work.out.locator(work.q_block), Team(work.threads, count=1, index=2)
-    tiles.store(own.out, factors, work.out.staged, work.out.states, locate, team.sync)
+    locate, barrier = work.out.locator(work.q_block), NamedBarrier(_OUTPUT_STAGED, work.threads)
+    tiles.store(own.out, factors, work.out.staged, work.out.states, locate, barrier.sync)
 
 
 @T.macro
@@ -216,14 +220,14 @@ def _take_turn(work: _Work, only_group: int | None = None) -> None:
     """Two warpgroups start their GEMMs in turn, so that one's softmax meets the other's GEMMs."""
     group = T.get_thread_binding() // 128
     if work.threads == 256 and (only_group is None or group == only_group):
-        Team(work.threads, count=2, index=group).sync()
+        NamedBarrier(_TURN + group, work.threads).sync()
 
 
 @T.macro
 def _pass_turn(work: _Work, only_group: int | None = None) -> None:
     group = T.get_thread_binding() // 128
     if work.threads == 256 and (only_group is None or group == only_group):
-        T.named_barrier_arrive(1 + (group ^ 1), work.threads)
+        NamedBarrier(_TURN + (group ^ 1), work.threads).arrive()
 
 
 @T.macro

@@ -70,7 +70,8 @@ def _reduce(
         for group in T.unroll(tile_blocks // 4):
             if tile_blocks > OCTETS:  # blocks of four columns, which two lanes share
                 mass = pinned(fold(sums[2 * group], sums[2 * group + 1], quad, 1))
-                masses[(*place, 4 * group + quad % 2 * 2 + quad // 2)] = mass
+                octet, side = quad % 2, quad // 2  # where the fold leaves this lane's block
+                masses[(*place, 4 * group + 2 * octet + side)] = mass
                 total += mass
             else:
                 low = pinned(fold(sums[4 * group], sums[4 * group + 1], quad, 1))

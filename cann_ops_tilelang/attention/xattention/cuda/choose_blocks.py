@@ -70,9 +70,7 @@ def choose_program() -> Program:
                 total = _sum(sums, index, 0, blocks)
                 # What lies in the future counts in the total, but can never be taken.
                 future = _sum(sums, index, visible, blocks)
-                spare_mass = (
-                    total - T.call_extern(T.float64, "__dmul_rn", threshold, total) - future
-                )
+                spare_mass = total - T.ieee_mul(threshold, total) - future
                 slack = pinned(
                     T.Select(row.by_count, T.cast(visible - count, T.float64), spare_mass)
                 )

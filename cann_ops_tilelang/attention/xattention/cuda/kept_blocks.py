@@ -40,6 +40,6 @@ def advance(cursor: Cursor) -> None:
         kept = pinned(cursor.mask[cursor.row, pinned(T.min(entry, cursor.end - 1))])
         pending[0] = T.cast(T.ballot_sync(kept != 0 and entry < cursor.end), T.uint32)
         unread[0] += 32
-    lowest = T.call_extern(T.int32, "__ffs", pending[0]) - 1
+    lowest = T.__ffs(pending[0]) - 1
     cursor.current[0] = T.Select(pending[0] == 0, -1, unread[0] - 32 + lowest)
     pending[0] &= pending[0] - 1

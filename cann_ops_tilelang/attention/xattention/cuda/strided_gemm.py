@@ -5,14 +5,15 @@ S-1-s of the queries, so the product has a depth of S * D, and needs no rearrang
 Each SM walks the visible tiles, and hands each to an epilogue while it is still in registers.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import HOPPER, tiles
+from cann_ops_tilelang._cuda import HOPPER, ring, tiles
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned
-from cann_ops_tilelang.attention.xattention.cuda import ring, states
+from cann_ops_tilelang.attention.xattention.cuda import states
 from cann_ops_tilelang.attention.xattention.cuda.plan import TILE_COLUMNS, TILE_ROWS, Grid
 
 OCTETS = TILE_COLUMNS // 8
@@ -55,10 +56,10 @@ class _Operand:
     backwards: bool
 
     def place(self, step: Expr) -> tuple[Expr, Expr]:
-        """A step's phase, and its slice of D."""
-        slices = int(self.states.shape[3]) // _DEPTH
-        phase = step // slices
-        return self.stride - 1 - phase if self.backwards else phase, step % slices
+        """A step's phase, and its part of D."""
+        parts = int(self.states.shape[3]) // _DEPTH
+        phase = step // parts
+        return self.stride - 1 - phase if self.backwards else phase, step % parts
 
 
 # It gets the thread's own scores, as `[half, octet, i]`.
@@ -189,9 +190,9 @@ def _load(operand: _Operand, step: Expr, slots: ring.Ring, stage: Expr) -> None:
     tall = states.view(source, (*outer, last_row + 1, last_phase + 1, source.shape[3]), steps)
     wide = states.view(source, (*outer, T.max(last_row, 1), stride, source.shape[3]), steps)
 
-    phase, piece = operand.place(step)
+    phase, part = operand.place(step)
     rows = slice(operand.first_row, operand.first_row + operand.staged.shape[1])
-    box = operand.batch, operand.head, rows, phase, slice(piece * _DEPTH, (piece + 1) * _DEPTH)
+    box = operand.batch, operand.head, rows, phase, slice(part * _DEPTH, (part + 1) * _DEPTH)
     if phase <= last_phase or last_row == 0:
         ring.load(slots, stage, tall[box], operand.staged)
     else:
@@ -201,32 +202,35 @@ def _load(operand: _Operand, step: Expr, slots: ring.Ring, stage: Expr) -> None:
 @T.macro
 def _fetch_and_multiply(steps: int, operands: list[_Operand], scores: Buffer, arch: str) -> None:
     queries, keys = (operand.staged for operand in operands)
+    upcoming = T.alloc_local((1,), T.int32)
     T.clear(scores)
-    _fetch(operands, 0)
-    for step in T.serial(steps):
-        tiles.await_fetches(arch)
-        if step + 1 < steps:
-            _fetch(operands, step + 1)
-        stage = pinned(step % 2)
+    upcoming[0] = 0
+    fetch_next = functools.partial(_fetch, operands, steps, upcoming)
+    pipeline = tiles.start_pipeline(arch, queries, fetch_next)
+    while upcoming[0] < steps:
+        upcoming[0] += 1
+        pipeline.begin_step()
+        stage = pipeline.stage
         tiles.start_gemm(queries[stage, :, :], keys[stage, :, :], scores, arch, transpose_B=True)
+        pipeline.end_step()
 
 
 @T.macro
-def _fetch(operands: list[_Operand], step: Expr) -> None:
-    for operand in operands:
-        source, length = operand.states, operand.states.shape[2]
-        shape = *source.shape[:3], source.shape[3] // _DEPTH, _DEPTH
-        sliced = states.view(source, shape, (*states.strides(source), _DEPTH))
-        tiles.fetch(
-            sliced, _locator(operand, step, length), operand.staged, step % 2, _MATH_THREADS
-        )
+def _fetch(operands: list[_Operand], steps: int, upcoming: Buffer, stage: Expr) -> None:
+    if upcoming[0] < steps:
+        for operand in operands:
+            source, length = operand.states, operand.states.shape[2]
+            shape = *source.shape[:3], source.shape[3] // _DEPTH, _DEPTH
+            sliced = states.view(source, shape, (*states.strides(source), _DEPTH))
+            locate = _locator(operand, upcoming[0], length)
+            tiles.fetch(sliced, locate, operand.staged, stage, _MATH_THREADS)
 
 
 def _locator(operand: _Operand, step: Expr, length: Expr) -> tiles.Locate:
-    phase, piece = operand.place(step)
+    phase, part = operand.place(step)
 
     def locate(row: Expr) -> tuple[tuple[Expr, ...], Expr]:
         token = (operand.first_row + row) * operand.stride + phase
-        return (operand.batch, operand.head, T.min(token, length - 1), piece), token < length
+        return (operand.batch, operand.head, T.min(token, length - 1), part), token < length
 
     return locate

@@ -1,4 +1,4 @@
-"""A piece is the few channels of each of a token's rows that one thread holds in registers."""
+"""A vector is the few channels of each of a token's rows that one thread holds in registers."""
 
 from dataclasses import dataclass
 
@@ -11,10 +11,10 @@ Row = tuple[Expr, ...]  # a tensor's indices but the last
 
 
 @dataclass(frozen=True)
-class Pieces:
-    """How rows of `channels` are cut into pieces of `width`.
+class Vectors:
+    """How rows of `channels` are cut into vectors of `width`.
 
-    If `aligned`, a piece is one vector access. Otherwise rows start anywhere, so a piece's channels
+    If `aligned`, a vector is one access. Otherwise rows start anywhere, so a vector's channels
     lie `count` apart, and the accesses of neighbouring threads still coalesce.
     """
 
@@ -23,7 +23,7 @@ class Pieces:
     channels: Expr
 
     @classmethod
-    def of(cls, width: int, aligned: bool) -> "Pieces":
+    def of(cls, width: int, aligned: bool) -> "Vectors":
         channels = T.dynamic("vectors") * VECTOR if aligned else T.dynamic("channels")
         return cls(width, aligned, channels)
 
@@ -34,46 +34,46 @@ class Pieces:
 
 @T.macro
 def load_rows(
-    pieces: Pieces, token: Expr, piece: Expr, first: Buffer = None, streams: Buffer = None
+    vectors: Vectors, token: Expr, vector: Expr, first: Buffer = None, streams: Buffer = None
 ) -> Buffer:
-    """A piece of the token's row of `first`, then of each of its rows of `streams`, in FP32."""
+    """A vector of the token's row of `first`, then of each of its rows of `streams`, in FP32."""
     rows = _rows(token, first, streams)
-    values = T.alloc_local((len(rows), pieces.width), T.float32)
+    values = T.alloc_local((len(rows), vectors.width), T.float32)
     for r, (tensor, row) in tuple(enumerate(rows)):
-        narrow = T.alloc_local((pieces.width,), T.bfloat16)
-        if pieces.aligned:
-            for i in T.vectorized(pieces.width):
-                narrow[i] = tensor[(*row, piece * pieces.width + i)]
+        narrow = T.alloc_local((vectors.width,), T.bfloat16)
+        if vectors.aligned:
+            for i in T.vectorized(vectors.width):
+                narrow[i] = tensor[(*row, vector * vectors.width + i)]
         else:
-            for i in T.unroll(pieces.width):
-                channel = piece + i * pieces.count
-                narrow[i] = T.if_then_else(channel < pieces.channels, tensor[(*row, channel)], 0)
-        for i in T.unroll(pieces.width):
+            for i in T.unroll(vectors.width):
+                channel = vector + i * vectors.count
+                narrow[i] = T.if_then_else(channel < vectors.channels, tensor[(*row, channel)], 0)
+        for i in T.unroll(vectors.width):
             values[r, i] = narrow[i]
     return values
 
 
 @T.macro
 def store_rows(
-    pieces: Pieces,
+    vectors: Vectors,
     token: Expr,
-    piece: Expr,
+    vector: Expr,
     values: Buffer,
     first: Buffer = None,
     streams: Buffer = None,
 ) -> None:
     """The reverse of `load_rows`."""
     for r, (tensor, row) in tuple(enumerate(_rows(token, first, streams))):
-        narrow = T.alloc_local((pieces.width,), T.bfloat16)
-        for i in T.vectorized(pieces.width):
+        narrow = T.alloc_local((vectors.width,), T.bfloat16)
+        for i in T.vectorized(vectors.width):
             narrow[i] = values[r, i]
-        if pieces.aligned:
-            for i in T.vectorized(pieces.width):
-                tensor[(*row, piece * pieces.width + i)] = narrow[i]
+        if vectors.aligned:
+            for i in T.vectorized(vectors.width):
+                tensor[(*row, vector * vectors.width + i)] = narrow[i]
         else:
-            for i in T.unroll(pieces.width):
-                channel = piece + i * pieces.count
-                if channel < pieces.channels:
+            for i in T.unroll(vectors.width):
+                channel = vector + i * vectors.count
+                if channel < vectors.channels:
                     tensor[(*row, channel)] = narrow[i]
 
 
