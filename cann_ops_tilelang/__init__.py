@@ -7,7 +7,7 @@ from cann_ops_tilelang.attention.nsa import (
     native_sparse_attention,
     selected_attention,
 )
-from cann_ops_tilelang.attention.xattention.op import (
+from cann_ops_tilelang.attention.xattention.ops.prefill import (
     block_sparse_attention,
     xattention_prefill,
     xattn_estimate,

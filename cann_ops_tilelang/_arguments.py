@@ -1,13 +1,24 @@
 """Argument checks and layout fixes that every op shares."""
 
+import numbers
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
+HALF_DTYPES = (torch.bfloat16, torch.float16)
+FLOAT_DTYPES = (*HALF_DTYPES, torch.float32)
+INDEX_DTYPES = (torch.int32, torch.int64)
+DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in FLOAT_DTYPES}
+
 # Covers 16-byte vector loads and TMA on CUDA, and 32-byte DMA blocks on Ascend.
 _ALIGNMENT = 64
+
+_MOST_REMEMBERED = 256
+
+_Choice = TypeVar("_Choice", int, str)
 
 
 def require_tensors(**arguments: object) -> None:
@@ -16,19 +27,79 @@ def require_tensors(**arguments: object) -> None:
             raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
 
 
-def require_integers(**arguments: object) -> None:
+def require_optional_tensors(**arguments: object) -> None:
     for name, value in arguments.items():
-        if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
-            raise TypeError(f"{name} must be an int, got {type(value).__name__}")
+        if value is not None and not isinstance(value, Tensor):
+            raise TypeError(f"{name} must be Tensor or None, got {type(value).__name__}")
+
+
+def require_integers(**arguments: Any) -> list[int]:
+    """Returns them in order. NumPy's become Python's, whose arithmetic does not wrap around."""
+    for name, value in arguments.items():
+        if type(value) is not int:
+            arguments[name] = _integer(name, value)
+    return list(arguments.values())
+
+
+def _integer(name: str, value: Any) -> Any:
+    if isinstance(value, torch.SymInt):
+        return value
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an int, got {_kind(value)}")
+    return int(value)
+
+
+def require_flags(**arguments: object) -> list[bool]:
+    for name, value in arguments.items():
+        if not isinstance(value, (bool, np.bool_)):
+            raise TypeError(f"{name} must be True or False, got {_kind(value)}")
+    return [bool(value) for value in arguments.values()]
+
+
+def require_number(name: str, value: object, allowed: str = "a number") -> float:
+    if isinstance(value, bool) or not isinstance(value, (numbers.Real, torch.SymFloat)):
+        raise TypeError(f"{name} must be {allowed}, got {_kind(value)}")
+    return torch.sym_float(value)
+
+
+def require_optional_number(name: str, value: object) -> float | None:
+    return None if value is None else require_number(name, value, "a number or None")
 
 
 def require_types(kind: Any, **arguments: object) -> None:
     """`kind` is a class, or a tuple of them that may include `NoneType`."""
     for name, value in arguments.items():
-        if isinstance(value, bool) or not isinstance(value, kind):
+        if not isinstance(value, kind):
             kinds = [each.__name__ for each in (kind if isinstance(kind, tuple) else [kind])]
             allowed = _either(kinds).replace("NoneType", "None")
             raise TypeError(f"{name} must be {allowed}, got {type(value).__name__}")
+
+
+def remembered(check: Callable[..., None]) -> Callable[..., None]:
+    """Skip a check for arguments like some that passed it, as those of a model's layers are.
+
+    Of a tensor, the check may look only at the shape, the dtype and the device.
+    """
+    passed: set[tuple[Any, ...]] = set()
+
+    def check_if_new(*arguments: Any) -> None:
+        if type(arguments[0]) is not Tensor:  # such as a fake, whose sizes may be symbolic
+            return check(*arguments)
+        key = tuple(
+            [(x.shape, x.dtype, x.device) if isinstance(x, Tensor) else x for x in arguments]
+        )
+        if key not in passed:
+            check(*arguments)
+            if len(passed) >= _MOST_REMEMBERED:
+                passed.clear()
+            passed.add(key)
+
+    return check_if_new
+
+
+def attention_dtypes(like: Tensor) -> tuple[torch.dtype, ...]:
+    """Kernels multiply in 16 bits, and the CPU's reference in FP32. A meta tensor may be either."""
+    return FLOAT_DTYPES if like.device.type in ("cpu", "meta") else HALF_DTYPES
 
 
 def require_dtype(name: str, tensor: Tensor, *allowed: torch.dtype) -> None:
@@ -61,9 +132,10 @@ def require_shape(name: str, tensor: Tensor, axes: str, *sizes: int) -> None:
         _check(got == expected, message)
 
 
-def require_one_of(name: str, value: int, allowed: Sequence[int]) -> None:
+def require_one_of(name: str, value: _Choice, allowed: Sequence[_Choice]) -> None:
     if value not in allowed:
-        raise ValueError(f"{name} must be {_either(allowed)}, got {int(value)}")
+        got = repr(value) if isinstance(value, str) else int(value)
+        raise ValueError(f"{name} must be {_either([repr(each) for each in allowed])}, got {got}")
 
 
 def require_range(name: str, value: int, low: int, high: int, reason: str = "") -> None:
@@ -93,6 +165,17 @@ def dense(tensor: Tensor) -> Tensor:
     if tensor.is_contiguous() and tensor.data_ptr() % _ALIGNMENT == 0:
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def dtype_name(tensor: Tensor) -> str:
+    """As TileLang spells it."""
+    return DTYPE_NAMES[tensor.dtype]
+
+
+def _kind(value: object) -> str:
+    if isinstance(value, np.ndarray) and torch.compiler.is_dynamo_compiling():
+        return "a NumPy value, which torch.compile takes for data: convert it outside the graph"
+    return type(value).__name__
 
 
 def _either(values: Sequence[object]) -> str:

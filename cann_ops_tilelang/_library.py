@@ -1,11 +1,15 @@
-"""Registers an op with PyTorch: schema, fake and one lazily imported back end for each device."""
+"""Registers an op with PyTorch, and takes each call from the dispatcher to a back end."""
 
 import functools
 import importlib
-from collections.abc import Callable, Collection, Mapping
+import inspect
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch._C import DispatchKey
+from torch._C._dynamo import eval_frame
 from torch.autograd import forward_ad
 
 from cann_ops_tilelang._ascend.chip import MODEL
@@ -16,41 +20,135 @@ _AUTOCAST_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # `Library` rather than `custom_op`: a call costs about a quarter of the host time.
 _LIBRARY = torch.library.Library(_NAMESPACE, "FRAGMENT")
 
+_KERNELS: dict[Any, "_Kernels"] = {}
+
+_import = functools.cache(importlib.import_module)
+
 
 def define(
-    name: str,
+    contract: Callable[..., Any],
     *,
-    fake: Callable[..., Any],
-    run: Callable[..., Any],
-    backends: Mapping[str, str],
+    private: bool = False,
+    ascend: bool = False,
+    mutates: Collection[str] = (),
     autocast: Collection[int] = (),
-) -> Callable[..., Any]:
-    """Define ``torch.ops.cann_ops_tilelang.<name>`` and return its default overload.
+) -> Any:
+    """Define an op in ``torch.ops.cann_ops_tilelang``, and return its default overload.
+
+    Its back ends are the functions of the same name in the modules `reference`, `cuda.launcher` and
+    `ascend.launcher` beside the contract's. Each is imported when its device is first used. It gets
+    the outputs to fill and then every argument, all by position, with their device current.
 
     Args:
-        name: The op's name, which is also the name of the function in each back end.
-        fake: Checks the arguments and returns empty outputs. Its signature is the schema.
-        run: Called as ``run(backend_function, *args, **kwargs)``. The dispatcher drops keyword
-            arguments that equal the schema's default, so it needs the same defaults as ``fake``.
-        backends: For each dispatch key, the module to import when that device is first used.
-            Without one for ``PrivateUse1``, the op refuses an NPU's tensors.
+        contract: Checks the arguments and returns empty outputs. It is also the fake, and its name
+            and signature are the schema. The first argument is a tensor, or a list of them.
+        private: Put an underscore before the name. Such an op may change, but then under another
+            name: `torch.compile` finds graphs on disk by their ops' names.
+        ascend: Whether it has Ascend kernels. Otherwise it refuses an NPU's tensors.
+        mutates: The arguments that it writes. It then returns nothing, as `torch.compile` requires.
         autocast: The positions of the tensors that `torch.autocast` lowers to its dtype.
     """
-    schema = torch.library.infer_schema(fake, mutates_args=(), op_name=name)
-    _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    torch.library.register_fake(f"{_NAMESPACE}::{name}", fake, lib=_LIBRARY)
-    for dispatch_key, module in backends.items():
-        kernel = _kernel(run, module, name)
-        if dispatch_key == "CPU":
-            kernel = _or_on_the_model(kernel, run, backends.get("PrivateUse1"), name)
-        _LIBRARY.impl(name, kernel, dispatch_key)
-    if "PrivateUse1" not in backends:
-        _LIBRARY.impl(name, functools.partial(_refuse_npu, name), "PrivateUse1")
-    op = getattr(getattr(torch.ops, _NAMESPACE), name).default
+    name = "_" * private + contract.__name__
+    op = _declare(name, contract, mutates)
+    torch.library.register_fake(op, contract, lib=_LIBRARY)
+    kernels = _KERNELS[op] = _Kernels(contract, ascend, mutates)
+    _LIBRARY.impl(name, kernels.on_cpu, "CPU")
+    _LIBRARY.impl(name, kernels.on_gpu, "CUDA")
+    _LIBRARY.impl(name, kernels.on_npu, "PrivateUse1")
     for device_type in ("cpu", "cuda"):
         kernel = _autocast_kernel(op, device_type, autocast)
         _LIBRARY.impl(name, kernel, f"Autocast{device_type.upper()}")
     return op
+
+
+def define_composite(name: str, function: Callable[..., Any]) -> None:
+    """Define an op that only calls others, and so has their fakes, gradients and back ends."""
+    _LIBRARY.impl(_declare(name, function, ()), function, "CompositeImplicitAutograd")
+
+
+def _declare(name: str, function: Callable[..., Any], mutates: Collection[str]) -> Any:
+    schema = torch.library.infer_schema(function, mutates_args=mutates, op_name=name)
+    _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    return getattr(getattr(torch.ops, _NAMESPACE), name).default
+
+
+def _never_traced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Where a compiled caller falls back to eager, Dynamo would go on to trace the back end.
+
+    `torch.compiler.disable` prevents that too, but takes seconds to import.
+    """
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function
+
+
+class _Kernels:
+    """What the dispatcher calls for each device: check, allocate, and let a back end fill."""
+
+    def __init__(
+        self, contract: Callable[..., Any], ascend: bool, mutates: Collection[str]
+    ) -> None:
+        self._contract, self._name, self._ascend = contract, contract.__name__, ascend
+        package = contract.__module__.rpartition(".")[0]
+        self._reference, self._cuda_launcher, self._ascend_launcher = (
+            f"{package}.{module}" for module in ("reference", "cuda.launcher", "ascend.launcher")
+        )
+        parameters = inspect.signature(contract).parameters
+        defaults = [(name, parameter.default) for name, parameter in parameters.items()]
+        # For each number of arguments given by position: the others, as their defaults.
+        self._others = [dict(defaults[given:]) for given in range(len(defaults) + 1)]
+        self._mutated = [i for i, name in enumerate(parameters) if name in mutates]
+
+    @_never_traced
+    def on_cpu(self, *args: Any, **kwargs: Any) -> Any:
+        """Inside `testing.ascend_model`, CPU tensors go to the Ascend back end."""
+        model = MODEL.get()
+        if model is None:
+            return self._fill(self._reference, self._contract(*args, **kwargs), args, kwargs)
+        self._require_ascend()
+        result = self._contract(*args, **kwargs)
+        for output in _outputs(result):
+            model.poison(output)
+        return self._fill(self._ascend_launcher, result, args, kwargs)
+
+    @_never_traced
+    def on_gpu(self, *args: Any, **kwargs: Any) -> Any:
+        return self._on_accelerator("cuda", self._cuda_launcher, args, kwargs)
+
+    @_never_traced
+    def on_npu(self, *args: Any, **kwargs: Any) -> Any:
+        self._require_ascend()
+        return self._on_accelerator("npu", self._ascend_launcher, args, kwargs)
+
+    def _on_accelerator(self, kind: str, module: str, args: Any, kwargs: Any) -> Any:
+        result = self._contract(*args, **kwargs)
+        first = args[0][0] if type(args[0]) is list else args[0]
+        devices, index = getattr(torch, kind), first.get_device()
+        if index == devices.current_device():
+            return self._fill(module, result, args, kwargs)
+        # TileLang launches on the current device, wherever the tensors are.
+        with devices.device(index):
+            return self._fill(module, result, args, kwargs)
+
+    def _fill(self, module: str, result: Any, args: Any, kwargs: Any) -> Any:
+        # The dispatcher leaves out the arguments that equal their defaults.
+        if others := self._others[len(args)]:
+            args = *args, *(others | kwargs).values()
+        getattr(_import(module), self._name)(*_outputs(result), *args)
+        for position in self._mutated:
+            if args[position] is not None:
+                torch.autograd.graph.increment_version(args[position])
+        return result
+
+    def _require_ascend(self) -> None:
+        if not self._ascend:
+            raise NotImplementedError(
+                f"{self._name} has no Ascend kernels: it runs on NVIDIA GPUs and the CPU"
+            )
+
+
+def _outputs(result: Tensor | Sequence[Tensor] | None) -> Sequence[Tensor]:
+    return (result,) if isinstance(result, Tensor) else result or ()
 
 
 def define_backward(op: Any, save: Callable[..., None], backward: Callable[..., Any]) -> None:
@@ -61,9 +159,14 @@ def define_backward(op: Any, save: Callable[..., None], backward: Callable[..., 
     takes longer than some of the kernels.
     """
 
+    direct = {DispatchKey.CPU: _KERNELS[op].on_cpu, DispatchKey.CUDA: _KERNELS[op].on_gpu}
+
     def below_autograd(keyset: Any, *args: Any) -> Any:
+        keyset &= torch._C._after_autograd_keyset
         with torch._C._AutoDispatchBelowAutograd():
-            return op.redispatch(keyset & torch._C._after_autograd_keyset, *args)
+            # With no mode or subclass in between, the dispatcher would only repack the arguments.
+            on_device = direct.get(keyset.highestPriorityTypeId())
+            return op.redispatch(keyset, *args) if on_device is None else on_device(*args)
 
     class Differentiable(torch.autograd.Function):
         @staticmethod
@@ -89,23 +192,18 @@ def define_backward(op: Any, save: Callable[..., None], backward: Callable[..., 
     _LIBRARY.impl(op, kernel, "Autograd", with_keyset=True)
 
 
-def refuse_backward(op: Any) -> None:
-    """Make differentiating an op an error. By itself, PyTorch would only warn."""
+def refuse_backward(*ops: Any) -> None:
+    """Make differentiating them an error. By itself, PyTorch would only warn."""
 
-    def backward(*_: Any) -> None:
+    def backward(op: Any, *_: Any) -> None:
         raise NotImplementedError(f"{op.name()} is forward only: it has no backward")
 
-    define_backward(op, lambda *_: None, backward)
+    for op in ops:
+        define_backward(op, lambda *_: None, functools.partial(backward, op))
 
 
 def _has_tangent(argument: object) -> bool:
-    return (
-        isinstance(argument, torch.Tensor) and forward_ad.unpack_dual(argument).tangent is not None
-    )
-
-
-def _refuse_npu(name: str, *args: Any, **kwargs: Any) -> None:
-    raise NotImplementedError(f"{name} has no Ascend kernels: it runs on NVIDIA GPUs and the CPU")
+    return isinstance(argument, Tensor) and forward_ad.unpack_dual(argument).tangent is not None
 
 
 def _autocast_kernel(op: Any, device_type: str, positions: Collection[int]) -> Callable[..., Any]:
@@ -122,30 +220,3 @@ def _autocast_kernel(op: Any, device_type: str, positions: Collection[int]) -> C
             return op(*lowered, **kwargs)
 
     return kernel
-
-
-def _kernel(run: Callable[..., Any], module: str, name: str) -> Callable[..., Any]:
-    def kernel(*args: Any, **kwargs: Any) -> Any:
-        return run(_backend(module, name), *args, **kwargs)
-
-    return kernel
-
-
-def _or_on_the_model(
-    cpu_kernel: Callable[..., Any], run: Callable[..., Any], ascend_module: str | None, name: str
-) -> Callable[..., Any]:
-    """Inside `testing.ascend_model`, CPU tensors go to the Ascend back end."""
-
-    def kernel(*args: Any, **kwargs: Any) -> Any:
-        if MODEL.get() is None:
-            return cpu_kernel(*args, **kwargs)
-        if ascend_module is None:
-            return _refuse_npu(name)
-        return run(_backend(ascend_module, name), *args, **kwargs)
-
-    return kernel
-
-
-@functools.cache
-def _backend(module: str, name: str) -> Callable[..., Any]:
-    return getattr(importlib.import_module(module), name)

@@ -18,7 +18,6 @@ from torch import Tensor
 from cann_ops_tilelang.cli._files import atomic_write
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FEWEST_HEADS = 16
 
 
 def quantise(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -29,13 +28,12 @@ def quantise(x: Tensor) -> tuple[Tensor, Tensor]:
 
 def indexer_inputs(q: Tensor, k: Tensor) -> dict[str, Tensor]:
     """The op's six tensors for causal attention of `q` [T, heads, D] on `k` [T, D]."""
-    tokens, heads, dim = q.shape
-    q_fp8, q_scale = quantise(torch.nn.functional.pad(q, (0, 0, 0, FEWEST_HEADS - heads)))
+    tokens, _, dim = q.shape
+    q_fp8, q_scale = quantise(q)
     k_fp8, k_scale = quantise(k)
 
     # A query's factor is positive, so it passes through the ReLU and into the head's weight.
     weights = q_scale * dim**-0.5
-    weights[:, heads:] = 0
     return {
         "q": q_fp8,
         "k": k_fp8,

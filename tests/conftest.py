@@ -1,3 +1,5 @@
+import functools
+
 import hypothesis
 import pytest
 import torch
@@ -70,6 +72,31 @@ def _applies(item):
 def backend(request):
     with request.param.context():
         yield request.param
+
+
+@pytest.fixture
+def run_as(monkeypatch):
+    """Makes this GPU run the kernels of an older architecture."""
+    from cann_ops_tilelang._cuda import compiler, gpu
+
+    def pretend(arch, sms=20):
+        code = ["sm_{}{}".format(*torch.cuda.get_device_capability())]
+        older = gpu.Gpu(arch, sms)
+        monkeypatch.setattr(gpu, "_gpu", lambda *_: older)
+        monkeypatch.setattr(
+            compiler, "target_of", lambda arch: {"kind": "cuda", "arch": arch, "code": code}
+        )
+
+    return pretend
+
+
+@pytest.fixture
+def forbid_loading(monkeypatch):
+    """Forgets the GPU's kernels. Once the result is called, to need any new one is an error."""
+    from cann_ops_tilelang._cuda import gpu
+
+    monkeypatch.setattr(gpu, "_gpu", functools.cache(gpu._gpu.__wrapped__))
+    return lambda: monkeypatch.delattr(gpu, "index")
 
 
 @pytest.fixture(params=devices())

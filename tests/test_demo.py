@@ -9,8 +9,8 @@ from cann_ops_tilelang import hisa_indexer
 from cann_ops_tilelang.attention.hisa.recall import recall
 from cann_ops_tilelang.cli import main
 from examples.smollm2_inputs import indexer_inputs
-from tests.attention.hisa_inputs import normal, scattered, with_scores
-from tests.attention.hisa_oracle import Oracle
+from tests.attention.hisa.inputs import normal, scattered, with_scores
+from tests.attention.hisa.oracle import Oracle
 
 SMALL = ["--k-block-size", "64", "--block-topk", "6", "--topk-tokens", "100"]
 

@@ -2,58 +2,30 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
 
 from tilelang import env
 from tilelang.contrib.bisheng import get_bisheng_compile_options
 
-from cann_ops_tilelang import _cuda
+from cann_ops_tilelang import _programs
 from cann_ops_tilelang._ascend.lowering import lower
-from cann_ops_tilelang.attention.hisa.ascend import launcher as hisa_ascend
-from cann_ops_tilelang.attention.hisa.contract import BLOCK_SIZES, HEAD_COUNTS, HEAD_DIMS, Settings
-from cann_ops_tilelang.attention.hisa.cuda import launcher as hisa_cuda
-from cann_ops_tilelang.attention.nsa.contract import DEFAULTS
-from cann_ops_tilelang.attention.nsa.cuda import kernels as nsa_cuda
-from cann_ops_tilelang.attention.nsa.cuda.plan import Blocks, Heads
-from cann_ops_tilelang.attention.xattention.cuda import launcher as xattention_cuda
-from cann_ops_tilelang.mhc.ascend import launcher as mhc_ascend
-from cann_ops_tilelang.mhc.cuda import launcher as mhc_cuda
+from cann_ops_tilelang._cuda import compiler
+from cann_ops_tilelang.attention.hisa.contract import BLOCK_SIZES
+from cann_ops_tilelang.attention.hisa.widening import KERNEL_DIMS, KERNEL_HEADS
+from cann_ops_tilelang.cli._files import save_text
 from cann_ops_tilelang.testing._model import build as model
 from cann_ops_tilelang.testing._model.translate import translate
 
-MHC_STREAMS, MHC_CHANNELS = 4, 7168
 
-
-def ascend_programs(args: argparse.Namespace) -> dict[str, Any]:
-    hisa = hisa_ascend.programs(args.heads, args.dim, args.block_size, args.cube_cores)
-    return named(hisa=hisa, mhc=mhc_ascend.programs(MHC_STREAMS, args.cube_cores))
-
-
-def cuda_programs(args: argparse.Namespace) -> dict[str, Any]:
-    hisa = hisa_cuda.programs(args.heads, args.dim, Settings(args.block_size), args.cuda_arch)
-    xattention = xattention_cuda.programs("bfloat16", args.dim, 128, 8, args.cuda_arch)
-    heads = Heads(kv=8, group=4, dim=args.dim, dtype="bfloat16")
-    nsa = (
-        nsa_cuda.native_forward(heads, DEFAULTS, args.cuda_arch)
-        | nsa_cuda.native_backward(
-            heads, Blocks(DEFAULTS.block_size, DEFAULTS.topk), args.cuda_arch
-        )
-        | nsa_cuda.compression(heads.dim, heads.dtype, args.cuda_arch)
-        | nsa_cuda.rotation(heads.dim, heads.dtype, args.cuda_arch)
-        | nsa_cuda.locating(args.cuda_arch)
-    )
-    mhc = mhc_cuda.programs(MHC_STREAMS, MHC_CHANNELS, args.cuda_arch)
-    return named(hisa=hisa, nsa=nsa, xattn=xattention, mhc=mhc)
-
-
-def named(**by_op: dict[str, Any]) -> dict[str, Any]:
-    return {f"{op}_{name}": each for op in by_op for name, each in by_op[op].items()}
+def programs(backend: str, args: argparse.Namespace) -> _programs.Programs:
+    target = args.cuda_arch if backend == "cuda" else args.cube_cores
+    settings = {"heads": args.heads, "dim": args.dim, "block_size": args.block_size}
+    return _programs.every(backend, target, **settings)
 
 
 def describe(args: argparse.Namespace) -> None:
     variables = {
-        "ASCEND_KERNELS": ascend_programs(args),
-        "CUDA_KERNELS": cuda_programs(args),
+        "ASCEND_KERNELS": programs("ascend", args),
+        "CUDA_KERNELS": programs("cuda", args),
         "TILELANG_INCLUDE": [env.TILELANG_TEMPLATE_PATH],
         "CUTLASS_INCLUDE": [env.CUTLASS_INCLUDE_DIR],
         "BISHENG_FLAGS": get_bisheng_compile_options(),
@@ -67,7 +39,8 @@ def describe(args: argparse.Namespace) -> None:
 
 
 def emit_ascend(args: argparse.Namespace) -> None:
-    for name, program in ascend_programs(args).items():
+    for name, trace in programs("ascend", args).items():
+        program = trace()
         ascendc = lower(program, "ascend").source
         write(args.out / "ascendc" / f"{name}.asc", ascendc)
         write(args.out / "model" / f"{name}.cpp", translate(ascendc).source)
@@ -75,13 +48,13 @@ def emit_ascend(args: argparse.Namespace) -> None:
 
 
 def emit_cuda(args: argparse.Namespace) -> None:
-    for name, program in cuda_programs(args).items():
-        write(args.out / "cuda" / f"{name}.cu", _cuda.source(program, args.cuda_arch))
+    for name, trace in programs("cuda", args).items():
+        write(args.out / "cuda" / f"{name}.cu", compiler.source(trace(), args.cuda_arch))
 
 
 def write(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text)
+    save_text(path, text)
 
 
 def main() -> None:
@@ -89,8 +62,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("action", choices=actions)
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--heads", type=int, choices=HEAD_COUNTS, required=True)
-    parser.add_argument("--dim", type=int, choices=HEAD_DIMS, required=True)
+    parser.add_argument("--heads", type=int, choices=KERNEL_HEADS, required=True)
+    parser.add_argument("--dim", type=int, choices=KERNEL_DIMS, required=True)
     parser.add_argument("--block-size", type=int, choices=BLOCK_SIZES, required=True)
     parser.add_argument("--cube-cores", type=int, required=True)
     parser.add_argument("--cuda-arch", required=True)

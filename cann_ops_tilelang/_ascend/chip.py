@@ -1,28 +1,44 @@
 """The chip that a launcher talks to: an NPU or, in tests, its model."""
 
+import abc
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
-from typing import Any, Protocol
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor
 
-Program = Any  # a TileLang PrimFunc
-Kernel = Callable[..., None]
+from cann_ops_tilelang._programs import Kernel, Program, Programs
+from cann_ops_tilelang.traffic import ASCEND_950PR
 
 _TARGETS = {"auto": "ascend", "ascend": "ascend", "asc": "ascend", "pto": "pto"}
 
 
-class Chip(Protocol):
-    cube_cores: int
-    vector_cores: int
+class Chip(abc.ABC):
+    """An Ascend 950. Each of its cube cores has two vector cores."""
 
-    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor: ...
+    l2_bytes = ASCEND_950PR.l2_bytes
 
-    def build(self, program: Program) -> Kernel:
-        """A function that queues `program`, given its parameters in order. It compiles once."""
+    def __init__(self, cube_cores: int, device: torch.device) -> None:
+        self.cube_cores, self.vector_cores = cube_cores, 2 * cube_cores
+        self._device = device
+
+    def load(self, listing: Callable[..., Programs], *settings: Hashable) -> SimpleNamespace:
+        """The kernels of one list in a `programs.py`, as attributes. They are compiled once."""
+        listed = listing(*settings, self.cube_cores)
+        return SimpleNamespace(**{name: self.build(trace()) for name, trace in listed.items()})
+
+    @abc.abstractmethod
+    def build(self, program: Program) -> Kernel: ...
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return self.poison(torch.empty(shape, dtype=dtype, device=self._device))
+
+    def poison(self, tensor: Tensor) -> Tensor:
+        """The model spoils memory that a kernel is about to get, to show what it leaves out."""
+        return tensor
 
 
 # Set inside `testing.ascend_model`, where it stands in for the CPU.
@@ -45,7 +61,7 @@ def target() -> str:
     return _TARGETS[name]
 
 
-class _Npu:
+class _Npu(Chip):
     def __init__(self, device: torch.device) -> None:
         npu = getattr(torch, "npu", None)
         if device.type != "npu" or npu is None:
@@ -55,22 +71,10 @@ class _Npu:
         name = npu.get_device_name(device)
         if not name.startswith("Ascend950"):
             raise RuntimeError(f"the Ascend kernels need an Ascend 950, but {device} is {name}")
-        properties = npu.get_device_properties(device)
-        self.cube_cores: int = properties.cube_core_num
-        self.vector_cores: int = properties.vector_core_num
-        self._device = device
-        self._make_current = npu.device
-
-    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device=self._device)
+        super().__init__(npu.get_device_properties(device).cube_core_num, device)
 
     def build(self, program: Program) -> Kernel:
-        return functools.partial(self._launch, _compiled(program, target()))
-
-    def _launch(self, kernel: Kernel, *args: Tensor | int) -> None:
-        # TileLang launches on the current device, wherever the tensors are.
-        with self._make_current(self._device):
-            kernel(*args)
+        return _compiled(program, target())
 
 
 _npu = functools.cache(_Npu)
@@ -78,8 +82,9 @@ _npu = functools.cache(_Npu)
 
 @functools.cache
 def _compiled(program: Program, target: str) -> Kernel:
-    import tilelang
     from tilelang.contrib.bisheng import find_bisheng_path
+
+    from cann_ops_tilelang._kernel_cache import compile_program
 
     try:
         find_bisheng_path()
@@ -88,4 +93,4 @@ def _compiled(program: Program, target: str) -> Kernel:
             "the Ascend kernels need CANN's compiler, bisheng, on PATH or in $BISHENG_HOME/bin: "
             "install CANN 9.2 or later and source its set_env.sh"
         ) from None
-    return tilelang.compile(program, target=target, execution_backend="tvm_ffi")
+    return compile_program(program, target=target)

@@ -1,7 +1,12 @@
-"""The softmax of an accumulator's rows, a tile of keys at a time, in base 2."""
+"""The softmax of an accumulator's rows, a tile of keys at a time, in base 2.
+
+A probability is `exp2((score - origin) * scale - lse)`. For nearly all rows the *origin* is 0, so a
+kernel that is given the two needs one FMA. But FP32 can't hold a large logit closely enough to
+subtract it after scaling, so a row that has one counts its scores from an origin at its peak.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import tilelang.language as T
@@ -9,15 +14,16 @@ import tilelang.language as T
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, max_over_lanes, pinned, sum_over_lanes
 from cann_ops_tilelang._cuda.tiles import HALVES, own, own_column
 
-LOG2_E = math.log2(math.e)
 INFINITY = T.float32(math.inf)
 
 # For each of a thread's two rows: the first column that it sees, and the one after the last.
 Visible = Sequence[tuple[Expr, Expr]]
 
-# A row's shift may trail its maximum by this much, so that most tiles rescale nothing.
+# A row's peak may trail its largest logit by this much, so that most tiles rescale nothing.
 # Probabilities then reach 2**8, which FP16 holds.
 _SLACK = 8.0
+# Up to here, rounding a logit moves a probability by under a tenth of FP16's own rounding.
+_LARGE_LOGIT = 1024.0
 
 
 @dataclass(frozen=True)
@@ -25,9 +31,33 @@ class Softmax:
     """A thread's two rows. `scale` is positive, and includes `LOG2_E`."""
 
     scale: Expr
-    shift: Buffer
+    peak: Buffer  # a score, not yet scaled
     partial_sum: Buffer  # over this thread's columns
+    # Whether the last tile may have raised a peak in this warp, and if so how earlier sums shrink.
+    adjusted: Buffer
     decay: Buffer
+
+    def is_large(self, half: int) -> Expr:
+        return T.abs(self.peak[half] * self.scale) > _LARGE_LOGIT
+
+    def origin(self, half: int) -> Expr:
+        return T.Select(self.is_large(half), self.peak[half], 0.0)
+
+    def shift(self, half: int) -> Expr:
+        """The peak's logit, counted from the origin."""
+        return T.Select(self.is_large(half), 0.0, self.peak[half] * self.scale)
+
+    def rise(self, half: int, score: Expr) -> Expr:
+        return (score - self.peak[half]) * self.scale
+
+
+@dataclass(frozen=True)
+class Row:
+    """A finished row. One that saw no key has 0, 0 and -inf."""
+
+    factor: Expr  # normalises its probabilities
+    origin: Expr
+    lse: Expr
 
 
 @T.macro
@@ -38,11 +68,12 @@ def fast_exponentials() -> None:
 
 @T.macro
 def start(scale: Expr) -> Softmax:
-    shift, partial_sum = T.alloc_local((2,), T.float32), T.alloc_local((2,), T.float32)
+    peak, partial_sum = T.alloc_local((2,), T.float32), T.alloc_local((2,), T.float32)
+    adjusted, decay = T.alloc_local((1,), T.int32), T.alloc_local((2,), T.float32)
     for half in HALVES:
-        shift[half] = -INFINITY
+        peak[half] = -INFINITY
         partial_sum[half] = 0
-    return Softmax(scale, shift, partial_sum, T.alloc_local((2,), T.float32))
+    return Softmax(scale, peak, partial_sum, adjusted, decay)
 
 
 @T.macro
@@ -61,33 +92,80 @@ def mask_edges(scores: Buffer, visible: Visible) -> None:
 
 @T.macro
 def update(softmax: Softmax, scores: Buffer, visible: Visible) -> None:
-    """Turn scores into unnormalised probabilities."""
-    octets = int(scores.shape[1]) // 8
-    peak = T.alloc_local((2,), T.float32)
+    """Turn scores into unnormalised probabilities.
+
+    It has no branch, so one row's exponentials overlap the search for the other's maximum.
+    """
+    mask_edges(scores, visible)
+    for half, (low, high) in enumerate(visible):
+        _raise_peak(softmax, half, _own_maximum(scores, half), low < high)
+        subtract_from_row(scores, half, T.Select(low < high, softmax.peak[half], INFINITY))
+        for octet in T.unroll(scores.shape[1] // 8):
+            for i in T.unroll(2):
+                scores[own(half, octet, i)] = T.exp2(scores[own(half, octet, i)] * softmax.scale)
+        _add_up(softmax, scores, half)
+    softmax.adjusted[0] = T.any_sync((softmax.decay[0] != 1) | (softmax.decay[1] != 1))
+
+
+@T.macro
+def update_lazily(softmax: Softmax, scores: Buffer, visible: Visible) -> None:
+    """`update` with an instruction less for each score, and a vote that skips all rare work.
+
+    That is the faster at 128 keys a tile with another warpgroup's GEMMs to hide behind, and the
+    slower in kernels whose warps move in step.
+    """
     mask_edges(scores, visible)
     sees = [low < high for low, high in visible]
+    highest = [_own_maximum(scores, half) for half in HALVES]
+    needs = [
+        sees[half] & ((softmax.rise(half, highest[half]) > _SLACK) | softmax.is_large(half))
+        for half in HALVES
+    ]
+    softmax.adjusted[0] = T.any_sync(needs[0] | needs[1])
+    if softmax.adjusted[0] != 0:
+        for half in HALVES:
+            _raise_peak(softmax, half, highest[half], sees[half])
+            subtract_from_row(scores, half, T.Select(sees[half], softmax.origin(half), 0.0))
     for half in HALVES:
-        peak[half] = -INFINITY
-        for octet in T.unroll(octets):
-            for i in T.unroll(2):
-                peak[half] = T.max(peak[half], scores[own(half, octet, i)])
-        max_over_lanes(peak[half], 4)
-        peak[half] = T.Select(sees[half], peak[half] * softmax.scale, -INFINITY)
-        rises = peak[half] > softmax.shift[half] + _SLACK
-        softmax.decay[half] = T.Select(rises, T.exp2(softmax.shift[half] - peak[half]), 1.0)
-        softmax.shift[half] = T.Select(rises, peak[half], softmax.shift[half])
-        shift = T.Select(sees[half], softmax.shift[half], INFINITY)
-        exponentiate(scores, half, softmax.scale, shift)
-        softmax.partial_sum[half] *= softmax.decay[half]
-        for octet in T.unroll(octets):
-            for i in T.unroll(2):
-                softmax.partial_sum[half] += scores[own(half, octet, i)]
+        exponentiate(
+            scores, half, softmax.scale, T.Select(sees[half], softmax.shift(half), INFINITY)
+        )
+        _add_up(softmax, scores, half)
+
+
+@T.macro
+def _own_maximum(scores: Buffer, half: int) -> Expr:
+    highest = T.alloc_var(T.float32)
+    highest = -INFINITY
+    for octet in T.unroll(scores.shape[1] // 8):
+        for i in T.unroll(2):
+            highest = T.max(highest, scores[own(half, octet, i)])
+    return highest
+
+
+@T.macro
+def _raise_peak(softmax: Softmax, half: int, own_maximum: Expr, sees: Expr) -> None:
+    highest = T.alloc_var(T.float32)
+    highest = own_maximum
+    max_over_lanes(highest, 4)
+    rise = pinned(softmax.rise(half, highest))
+    rises = sees & (rise > _SLACK)
+    softmax.peak[half] = T.Select(rises, highest, softmax.peak[half])
+    softmax.decay[half] = T.Select(rises, T.exp2(-rise), 1.0)
+    softmax.partial_sum[half] *= softmax.decay[half]
+
+
+@T.macro
+def _add_up(softmax: Softmax, probabilities: Buffer, half: int) -> None:
+    for octet in T.unroll(probabilities.shape[1] // 8):
+        for i in T.unroll(2):
+            softmax.partial_sum[half] += probabilities[own(half, octet, i)]
 
 
 @T.macro
 def rescale(softmax: Softmax, out: Buffer) -> None:
-    """Bring the sum of the earlier tiles' values to the shift of the last `update`."""
-    if T.any_sync((softmax.decay[0] != 1) | (softmax.decay[1] != 1)) != 0:
+    """Bring the sum of the earlier tiles' values to the peaks that the last tile left."""
+    if softmax.adjusted[0] != 0:
         for half in HALVES:
             for octet in T.unroll(out.shape[1] // 8):
                 for i in T.unroll(2):
@@ -104,9 +182,26 @@ def exponentiate(scores: Buffer, half: int, scale: Expr, shift: Expr) -> None:
 
 
 @T.macro
-def finish(softmax: Softmax, half: int) -> tuple[Expr, Expr]:
-    """A row's normalising factor and base-2 log-sum-exp: 0 and -inf if it saw no key."""
+def subtract_from_row(scores: Buffer, half: int, score: Expr) -> None:
+    amount = pinned(score)
+    for octet in T.unroll(scores.shape[1] // 8):
+        for i in T.unroll(2):
+            scores[own(half, octet, i)] -= amount
+
+
+@T.macro
+def subtract_from_columns(scores: Buffer, origin_of: Callable[[Expr], Expr]) -> None:
+    """For transposed scores, in which a query is a column."""
+    for octet in T.unroll(scores.shape[1] // 8):
+        for i in T.unroll(2):
+            for half in HALVES:
+                scores[own(half, octet, i)] -= origin_of(own_column(octet, i))
+
+
+@T.macro
+def finish(softmax: Softmax, half: int) -> Row:
     total = T.alloc_var(T.float32)
     total = softmax.partial_sum[half]
     sum_over_lanes(total, 4)
-    return T.Select(total == 0, 0.0, 1 / total), softmax.shift[half] + T.__log2(total)
+    factor, origin = (T.Select(total == 0, 0.0, each) for each in (1 / total, softmax.origin(half)))
+    return Row(factor, origin, softmax.shift(half) + T.__log2(total))

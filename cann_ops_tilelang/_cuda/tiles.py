@@ -12,7 +12,7 @@ from tilelang import PassConfigKey
 from tilelang.language.meta import inline
 from tilelang.layout import make_swizzled_layout
 
-from cann_ops_tilelang._cuda import AMPERE, HOPPER
+from cann_ops_tilelang._cuda import AMPERE, HOPPER, VECTOR
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr
 
 Index = tuple[Expr, ...]
@@ -20,9 +20,6 @@ Index = tuple[Expr, ...]
 Locate = Callable[[Expr], tuple[Index, Expr]]
 
 HALVES = (0, 1)
-# 16-bit elements in a 16-byte access.
-VECTOR = 8
-
 
 _PASSES = {
     # Proofs about swizzled or shifted indices would take minutes, and change nothing.

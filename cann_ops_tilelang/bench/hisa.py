@@ -14,7 +14,7 @@ from torch import Tensor
 from cann_ops_tilelang import hisa_indexer
 from cann_ops_tilelang._arguments import require_integers, require_one_of, require_range
 from cann_ops_tilelang.attention.hisa import contract
-from cann_ops_tilelang.attention.hisa.contract import Settings
+from cann_ops_tilelang.attention.hisa.contract import DEFAULTS, Settings
 from cann_ops_tilelang.attention.hisa.cuda.plan import Schedule
 from cann_ops_tilelang.bench.workload import Call
 
@@ -39,9 +39,9 @@ class Hisa:
     sequences: int = 1
     heads: int = 64
     dim: int = 128
-    k_block_size: int = Settings.block_size
-    block_topk: int = Settings.block_topk
-    topk_tokens: int = Settings.topk_tokens
+    k_block_size: int = DEFAULTS.block_size
+    block_topk: int = DEFAULTS.block_topk
+    topk_tokens: int = DEFAULTS.topk_tokens
     # Keys that lie before the first sequence, and so move every window off the block grid.
     offset: int = 0
     equal_scores: bool = False
@@ -57,9 +57,9 @@ class Hisa:
         require_range(
             "sequences", self.sequences, 1, (contract.MAX_KEYS - self.offset) // self.keys
         )
-        require_one_of("heads", self.heads, contract.HEAD_COUNTS)
+        require_range("heads", self.heads, 1, contract.MAX_HEADS)
         require_one_of("dim", self.dim, contract.HEAD_DIMS)
-        contract.check_settings(self._settings)
+        contract.check_settings(*self._settings)
 
     @property
     def _settings(self) -> Settings:
@@ -117,7 +117,7 @@ class Hisa:
         )
 
     def configuration(self, device: torch.device) -> Mapping[str, int]:
-        return dataclasses.asdict(Schedule()) if device.type == "cuda" else {}
+        return Schedule()._asdict() if device.type == "cuda" else {}
 
     def tunings(self, inputs: Inputs) -> list[tuple[Mapping[str, int], Call]]:
         if not inputs.q.is_cuda:
@@ -127,13 +127,18 @@ class Hisa:
         schedules = itertools.starmap(
             Schedule, itertools.product((112, 224), (512, 1024, 2048), (16, 32, 64))
         )
-        launch = functools.partial(launcher.hisa_indexer, *inputs, self._settings)
-        return [(dataclasses.asdict(each), functools.partial(launch, each)) for each in schedules]
+
+        def launch(schedule: Schedule) -> Tensor:
+            out = inputs.window_start.new_empty(self._all_rows, self.topk_tokens)
+            launcher.hisa_indexer(out, *inputs, *self._settings, schedule)
+            return out
+
+        return [(each._asdict(), functools.partial(launch, each)) for each in schedules]
 
     def others(self, inputs: Inputs) -> dict[str, Call]:
         calls: dict[str, Call] = {"pytorch": lambda: _in_pytorch(inputs, self._settings)}
-        # DeepGEMM scores every visible key and selects nothing. It has no kernel for 16 heads.
-        if inputs.q.is_cuda and self.heads > 16 and importlib.util.find_spec("deep_gemm"):
+        # DeepGEMM scores every visible key and selects nothing. It needs 32 or 64 heads.
+        if inputs.q.is_cuda and self.heads in (32, 64) and importlib.util.find_spec("deep_gemm"):
             calls["deep_gemm (scores only)"] = lambda: _deep_gemm_scores(inputs)
         return calls
 

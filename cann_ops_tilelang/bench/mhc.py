@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cann_ops_tilelang import mhc_post
 from cann_ops_tilelang._arguments import require_integers, require_range
-from cann_ops_tilelang.bench.workload import Call, backward_only
+from cann_ops_tilelang.bench.workload import Call, passes_of
 from cann_ops_tilelang.mhc import contract
 
 _PASSES = ("forward", "backward")
@@ -82,10 +82,8 @@ class Post:
         return calls | self._tile_kernels(inputs)
 
     def _timed(self, forward: Callable[..., Tensor], inputs: Inputs) -> Call:
-        if self.passes == "forward":
-            return lambda: forward(*inputs.arguments)
         leaves = [tensor.detach().requires_grad_() for tensor in inputs.arguments]
-        return backward_only(lambda: forward(*leaves), leaves, inputs.grad_out)
+        return passes_of(lambda: forward(*leaves), self.passes, leaves, inputs.grad_out)
 
     def _tile_kernels(self, inputs: Inputs) -> dict[str, Call]:
         """The peer has no identity, and is written for four streams and whole tiles."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,11 +13,12 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from cann_ops_tilelang import NativeSparseAttention, selected_attention
 from cann_ops_tilelang._arguments import require_integers, require_one_of, require_range
-from cann_ops_tilelang.attention.nsa import contract, positions
+from cann_ops_tilelang.attention.nsa import contract
 from cann_ops_tilelang.attention.nsa.contract import BRANCHES, DEFAULTS
 from cann_ops_tilelang.attention.nsa.cuda.plan import Blocks, Heads, Shape
 from cann_ops_tilelang.attention.nsa.cuda.schedule import prefers_key_major
-from cann_ops_tilelang.bench.workload import Call, backward_only
+from cann_ops_tilelang.attention.nsa.ops import positions
+from cann_ops_tilelang.bench.workload import Call, passes_of
 
 _PASSES = ("forward", "backward", "both")
 _ROPE_THETA = 10_000.0
@@ -71,13 +72,6 @@ class _Batch:
     def _attention_flops(self, keys: Tensor) -> int:
         """Two GEMMs forward and five backward."""
         return 2 * self.dim * self.heads * self.sequences * int(keys.sum()) * self._in_passes(2, 5)
-
-    def _timed(self, forward: Callable[[], Tensor], leaves: Sequence[Tensor], grad: Tensor) -> Call:
-        if self.passes == "forward":
-            return torch.no_grad()(forward)
-        if self.passes == "both":
-            return lambda: torch.autograd.grad(forward(), leaves, grad)
-        return backward_only(forward, leaves, grad)
 
     def _dense(self, *qkv: Tensor) -> Tensor:
         q, k, v = (x.unflatten(0, (self.sequences, -1)).transpose(1, 2) for x in qkv)
@@ -140,10 +134,10 @@ class Selected(_Batch):
     def call(self, inputs: SelectedInputs, schedule: str = "auto") -> Call:
         arguments = *inputs.qkv, inputs.block_indices, self.block_size, inputs.cu_seqlens
         forward = functools.partial(selected_attention, *arguments, schedule=schedule)
-        return self._timed(forward, inputs.qkv, inputs.grad)
+        return passes_of(forward, self.passes, inputs.qkv, inputs.grad)
 
     def others(self, inputs: SelectedInputs) -> dict[str, Call]:
-        dense = self._timed(lambda: self._dense(*inputs.qkv), inputs.qkv, inputs.grad)
+        dense = passes_of(lambda: self._dense(*inputs.qkv), self.passes, inputs.qkv, inputs.grad)
         schedules = ("nsa", "fsa") if inputs.grad.is_cuda else ()
         return {name: self.call(inputs, name) for name in schedules} | {"pytorch (dense)": dense}
 
@@ -204,7 +198,7 @@ class Layer(_Batch):
             inputs.layer.schedule = schedule
             return inputs.layer(inputs.x, inputs.cu_seqlens)
 
-        return self._timed(forward, [inputs.x, *inputs.layer.parameters()], inputs.grad)
+        return passes_of(forward, self.passes, [inputs.x, *inputs.layer.parameters()], inputs.grad)
 
     def others(self, inputs: LayerInputs) -> dict[str, Call]:
         layer, x = inputs.layer, inputs.x
@@ -217,6 +211,6 @@ class Layer(_Batch):
             return layer.o_proj(self._dense(*rotated, v).flatten(1))
 
         leaves = [x, layer.o_proj.weight, *(each.weight for each in projections)]
-        dense = self._timed(forward, leaves, inputs.grad)
+        dense = passes_of(forward, self.passes, leaves, inputs.grad)
         schedules = ("nsa", "fsa") if x.is_cuda else ()
         return {name: self.call(inputs, name) for name in schedules} | {"pytorch (dense)": dense}

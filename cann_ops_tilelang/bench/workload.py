@@ -39,7 +39,14 @@ class Workload(Protocol):
         """A plain PyTorch baseline, and every peer that is installed."""
 
 
-def backward_only(forward: Callable[[], Tensor], leaves: Sequence[Tensor], grad: Tensor) -> Call:
-    """The graph is built by the first call, which is never timed."""
+def passes_of(
+    forward: Callable[[], Tensor], passes: str, leaves: Sequence[Tensor], grad: Tensor
+) -> Call:
+    """A call that runs `"forward"`, `"backward"` or `"both"`. The `leaves` require gradients."""
+    if passes == "forward":
+        return torch.no_grad()(forward)
+    if passes == "both":
+        return lambda: torch.autograd.grad(forward(), leaves, grad)
+    # The graph is built by the first call, which is never timed.
     out = functools.cache(forward)
     return lambda: torch.autograd.grad(out(), leaves, grad, retain_graph=True)

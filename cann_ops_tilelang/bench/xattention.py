@@ -12,7 +12,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from cann_ops_tilelang import block_sparse_attention, xattn_estimate
-from cann_ops_tilelang._arguments import require_integers, require_one_of, require_range
+from cann_ops_tilelang._arguments import (
+    require_integers,
+    require_number,
+    require_one_of,
+    require_range,
+)
 from cann_ops_tilelang._sizes import ceil_div
 from cann_ops_tilelang.attention.xattention import contract
 from cann_ops_tilelang.bench.workload import Call
@@ -94,7 +99,7 @@ class BlockSparse(_Prompt):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not 0 <= contract.as_float("density", self.density) <= 1:
+        if not 0 <= require_number("density", self.density) <= 1:
             raise ValueError(f"density must be from 0 to 1, got {self.density}")
 
     def _kept(self, device: torch.device) -> Tensor:

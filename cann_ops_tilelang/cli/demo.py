@@ -2,9 +2,9 @@
 
 import argparse
 import contextlib
-import dataclasses
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,12 +13,13 @@ from cann_ops_tilelang import _devices, hisa_indexer
 from cann_ops_tilelang._arguments import require_tensors
 from cann_ops_tilelang._errors import UserError
 from cann_ops_tilelang.attention.hisa import contract
-from cann_ops_tilelang.attention.hisa.contract import Settings
+from cann_ops_tilelang.attention.hisa.contract import DEFAULTS
 from cann_ops_tilelang.attention.hisa.recall import recall
 from cann_ops_tilelang.cli._files import load_dictionary
 from cann_ops_tilelang.testing import ascend_model
 
 _TENSORS = ("q", "k", "k_scale", "weights", "cu_seqlen_ks", "cu_seqlen_ke")
+_SETTINGS = ("k_block_size", "block_topk", "topk_tokens")
 _MODEL = "ascend-model"
 
 
@@ -35,9 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"a torch.save dictionary of {', '.join(_TENSORS)}; default: synthetic input",
     )
     for flag, default, meaning in (
-        ("--k-block-size", Settings.block_size, "keys in a block"),
-        ("--block-topk", Settings.block_topk, "blocks that a query keeps"),
-        ("--topk-tokens", Settings.topk_tokens, "tokens that a query keeps"),
+        ("--k-block-size", DEFAULTS.block_size, "keys in a block"),
+        ("--block-topk", DEFAULTS.block_topk, "blocks that a query keeps"),
+        ("--topk-tokens", DEFAULTS.topk_tokens, "tokens that a query keeps"),
     ):
         parser.add_argument(
             flag, type=int, default=default, metavar="N", help=f"{meaning}; default: {default}"
@@ -47,25 +48,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     on_model = options.device == _MODEL
     device = _devices.pick("cpu" if on_model else options.device)
-    settings = Settings(options.k_block_size, options.block_topk, options.topk_tokens)
+    settings = {name: getattr(options, name) for name in _SETTINGS}
     if options.input is None:
         rows = 64 if device.type == "cpu" else 2048
         source, inputs = "synthetic", _synthetic(rows, planted=True)
     else:
         source, inputs = f"from {options.input}", _load(options.input)
-    q, k, k_scale, weights, window_start, window_end = inputs.values()
     try:
         require_tensors(**inputs)
-        contract.check(q, k, k_scale, weights, window_start, window_end, settings)
+        contract.hisa_indexer(*inputs.values(), **settings)
     except (TypeError, ValueError) as error:
         raise UserError(error) from error
 
-    rows, heads, dim = q.shape
+    (rows, heads, dim), k = inputs["q"].shape, inputs["k"]
     print(f"Device:  {'Ascend 950, modelled on the CPU' if on_model else _devices.name(device)}")
     print(f"Input:   {rows:,} queries of {heads} x {dim}, on {len(k):,} keys, {source}")
     print(
-        f"Keeps:   {settings.block_topk:,} blocks of {settings.block_size}, "
-        f"then {settings.topk_tokens:,} tokens"
+        f"Keeps:   {options.block_topk:,} blocks of {options.k_block_size}, "
+        f"then {options.topk_tokens:,} tokens"
     )
 
     with ascend_model() if on_model else contextlib.nullcontext():
@@ -94,14 +94,11 @@ def _recall(inputs: dict[str, Tensor], picks: Tensor) -> str:
 
 
 def _timed(
-    inputs: dict[str, Tensor], device: torch.device, settings: Settings
+    inputs: dict[str, Tensor], device: torch.device, settings: dict[str, Any]
 ) -> tuple[Tensor, float]:
     tensors = [tensor.to(device) for tensor in inputs.values()]
-    block_size, block_topk, topk_tokens = dataclasses.astuple(settings)
     started = time.perf_counter()
-    picks = hisa_indexer(
-        *tensors, k_block_size=block_size, block_topk=block_topk, topk_tokens=topk_tokens
-    )
+    picks = hisa_indexer(*tensors, **settings)
     _devices.synchronize(picks.device)
     return picks, time.perf_counter() - started
 

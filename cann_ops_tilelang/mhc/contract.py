@@ -1,11 +1,17 @@
-"""What `mhc_post` accepts."""
+"""What `mhc_post` accepts, and the shapes of its results."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang._arguments import require_device, require_dtype, require_range, require_shape
+from cann_ops_tilelang._arguments import (
+    FLOAT_DTYPES,
+    require_device,
+    require_dtype,
+    require_range,
+    require_shape,
+)
 
 MAX_STREAMS = 8
 # Kernels count tokens, and a token's elements, in 32 bits. Addresses have 64.
@@ -13,7 +19,7 @@ MAX_TOKENS = 2**30
 MAX_CHANNELS = 2**27
 
 
-def check(x: Tensor, residual: Tensor, post: Tensor, comb: Tensor | None) -> None:
+def mhc_post(x: Tensor, residual: Tensor, post: Tensor, comb: Tensor | None) -> Tensor:
     if x.dim() == 0:
         raise ValueError("x must have shape [..., C], got []")
     if residual.dim() != x.dim() + 1:
@@ -23,8 +29,8 @@ def check(x: Tensor, residual: Tensor, post: Tensor, comb: Tensor | None) -> Non
         )
     *leading, channels = x.shape
     streams = residual.shape[-2]
-    require_dtype("x", x, torch.bfloat16)
-    require_dtype("residual", residual, torch.bfloat16)
+    require_dtype("x", x, *FLOAT_DTYPES)
+    require_dtype("residual", residual, *FLOAT_DTYPES)
     require_dtype("post", post, torch.float32)
     require_device("x", x, residual=residual, post=post)
     require_shape("residual", residual, "[..., n, C]", *leading, streams, channels)
@@ -36,3 +42,15 @@ def check(x: Tensor, residual: Tensor, post: Tensor, comb: Tensor | None) -> Non
         require_dtype("comb", comb, torch.float32)
         require_device("x", x, comb=comb)
         require_shape("comb", comb, "[..., n, n]", *leading, streams, streams)
+    return residual.new_empty(residual.shape)
+
+
+def mhc_post_backward(
+    grad_out: Tensor, x: Tensor, post: Tensor, residual: Tensor | None, comb: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The gradient of each input. `residual` comes only with `comb`; without, theirs are empty."""
+    grad_x, grad_post, grad_residual, grad_comb = (
+        x.new_empty(0) if each is None else each.new_empty(each.shape)
+        for each in (x, post, residual, comb)
+    )
+    return grad_x, grad_post, grad_residual, grad_comb

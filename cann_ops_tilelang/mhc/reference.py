@@ -3,32 +3,36 @@
 There is no matmul here: `torch.set_float32_matmul_precision` would let one drop to BF16.
 """
 
-import torch
 from torch import Tensor
 
 
-def mhc_post(x: Tensor, residual: Tensor, post: Tensor, comb: Tensor | None) -> Tensor:
-    out = post[..., None] * x[..., None, :]
+def mhc_post(out: Tensor, x: Tensor, residual: Tensor, post: Tensor, comb: Tensor | None) -> None:
+    total = post[..., None] * x[..., None, :]
     if comb is None:
-        out += residual
+        total += residual
     else:
         for weights, stream in zip(comb.unbind(-2), residual.unbind(-2), strict=True):
-            out.addcmul_(weights[..., None], stream[..., None, :])
-    return out.bfloat16()
+            total.addcmul_(weights[..., None], stream[..., None, :])
+    out.copy_(total)
 
 
-def _mhc_post_backward(
-    grad_out: Tensor, x: Tensor, post: Tensor, residual: Tensor | None, comb: Tensor | None
-) -> list[Tensor]:
-    grad_out = grad_out.float()
-
-    def gradients(row: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        grad_row = (weights[..., None] * grad_out).sum(-2)
-        return grad_row.bfloat16(), (row[..., None, :] * grad_out).sum(-1)
-
-    if residual is None or comb is None:
-        return [*gradients(x, post)]
-    grad_streams, grad_weights = zip(
-        *map(gradients, residual.unbind(-2), comb.unbind(-2)), strict=True
-    )
-    return [*gradients(x, post), torch.stack(grad_streams, -2), torch.stack(grad_weights, -2)]
+def mhc_post_backward(
+    grad_x: Tensor,
+    grad_post: Tensor,
+    grad_residual: Tensor,
+    grad_comb: Tensor,
+    grad_out: Tensor,
+    x: Tensor,
+    post: Tensor,
+    residual: Tensor | None,
+    comb: Tensor | None,
+) -> None:
+    # The order of a sum follows the layout.
+    grad_out = grad_out.float().contiguous()
+    sources = [(x, post, grad_x, grad_post)]
+    if residual is not None and comb is not None:
+        by_stream = (each.unbind(-2) for each in (residual, comb, grad_residual, grad_comb))
+        sources += zip(*by_stream, strict=True)
+    for row, weights, grad_row, grad_weights in sources:
+        grad_row.copy_((weights.contiguous()[..., None] * grad_out).sum(-2))
+        grad_weights.copy_((row.contiguous()[..., None, :] * grad_out).sum(-1))

@@ -1,14 +1,15 @@
 """The model as a chip that launchers can use."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 from cann_ops_tilelang._arguments import require_integers, require_range
-from cann_ops_tilelang._ascend.chip import MODEL, Kernel, Program
+from cann_ops_tilelang._ascend.chip import MODEL, Chip
+from cann_ops_tilelang._programs import Kernel, Program
 from cann_ops_tilelang.testing._model.results import Estimate
 
 # Seeds alternate between them. As floats, 0x7F bytes are huge and 0xFF bytes are NaN. Either alone
@@ -16,15 +17,13 @@ from cann_ops_tilelang.testing._model.results import Estimate
 _POISONS = (0x7F, 0xFF)
 
 
-class Model:
+class Model(Chip):
     def __init__(self, seed: int, cores: int, edit: Callable[[str], str] | None) -> None:
-        self.cube_cores, self.vector_cores = cores, 2 * cores
+        super().__init__(cores, torch.device("cpu"))
         self.estimates: list[Estimate] = []
         self._seed, self._poison, self._edit = seed, _POISONS[seed % 2], edit
 
-    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """A poisoned tensor."""
-        tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    def poison(self, tensor: Tensor) -> Tensor:
         tensor.view(-1).view(torch.uint8).fill_(self._poison)
         return tensor
 
@@ -58,7 +57,7 @@ def ascend_model(
         The model. `launch(program, *args)` runs a TileLang kernel of your own, `empty(shape,
         dtype)` makes a poisoned output for it, and `estimates` has the cost of each launch.
     """
-    require_integers(seed=seed, cores=cores)
+    seed, cores = require_integers(seed=seed, cores=cores)
     require_range("seed", seed, 0, 2**63 - 1)
     require_range("cores", cores, 1, 256)
     model = Model(seed, cores, edit)

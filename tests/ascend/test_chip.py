@@ -1,6 +1,5 @@
 """Launching on an NPU, against stand-ins for torch_npu and TileLang's compiler."""
 
-import contextlib
 from types import SimpleNamespace
 
 import pytest
@@ -19,21 +18,14 @@ def npu(monkeypatch, tmp_path):
     """A 950 with 28 cube cores, and a log of what happens on it."""
     log = []
 
-    @contextlib.contextmanager
-    def make_current(device):
-        log.append(("enter", device))
-        yield
-        log.append(("leave", device))
-
     def compile_kernel(program, target, execution_backend):
         log.append(("compile", target))
         return lambda *args: log.append(("launch", args))
 
     fake = SimpleNamespace(
         log=log,
-        device=make_current,
         get_device_name=lambda device: "Ascend950PR_9579",
-        get_device_properties=lambda device: SimpleNamespace(cube_core_num=28, vector_core_num=56),
+        get_device_properties=lambda device: SimpleNamespace(cube_core_num=28),
     )
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin" / "bisheng").touch()
@@ -44,17 +36,12 @@ def npu(monkeypatch, tmp_path):
     return fake
 
 
-def test_a_kernel_compiles_once_and_launches_on_its_own_device(npu):
+def test_a_kernel_compiles_once(npu):
     device, program = chip._Npu(DEVICE), object()
     assert (device.cube_cores, device.vector_cores) == (28, 56)
     device.build(program)(1)
     device.build(program)(2)
-    enter, leave = ("enter", DEVICE), ("leave", DEVICE)
-    assert npu.log == [
-        ("compile", "ascend"),
-        *(enter, ("launch", (1,)), leave),
-        *(enter, ("launch", (2,)), leave),
-    ]
+    assert npu.log == [("compile", "ascend"), ("launch", (1,)), ("launch", (2,))]
 
 
 @pytest.mark.parametrize(("name", "target"), [("auto", "ascend"), ("pto", "pto")])

@@ -6,11 +6,14 @@ import itertools
 import pytest
 import tilelang.ascend.language as T
 
+from cann_ops_tilelang import _programs
 from cann_ops_tilelang._ascend.dialect import schedule_by_hand
 from cann_ops_tilelang._ascend.lowering import CAPACITY, lower
-from cann_ops_tilelang.attention.hisa.ascend import launcher as hisa
-from cann_ops_tilelang.attention.hisa.contract import BLOCK_SIZES, HEAD_COUNTS, HEAD_DIMS
-from cann_ops_tilelang.mhc.ascend import launcher as mhc
+from cann_ops_tilelang.attention.hisa.ascend import programs as hisa
+from cann_ops_tilelang.attention.hisa.contract import BLOCK_SIZES
+from cann_ops_tilelang.attention.hisa.widening import KERNEL_DIMS, KERNEL_HEADS
+from cann_ops_tilelang.mhc.ascend import programs as mhc
+from cann_ops_tilelang.mhc.form import Form
 from tests.levels import up_to_level
 
 pytestmark = pytest.mark.ascend
@@ -18,12 +21,13 @@ pytestmark = pytest.mark.ascend
 # Lengths and the other settings are arguments of the kernels, so level 1 covers all that can be
 # compiled.
 CONFIGURATIONS = dict.fromkeys(
-    up_to_level([(64, 128, 128)], itertools.product(HEAD_COUNTS, HEAD_DIMS, BLOCK_SIZES))
+    up_to_level([(64, 128, 128)], itertools.product(KERNEL_HEADS, KERNEL_DIMS, BLOCK_SIZES))
 )
 
 
 def assert_lower_and_fit(programs):
-    for name, program in programs.items():
+    for name, trace in programs.items():
+        program = trace()
         ascendc, pto = lower(program, "ascend"), lower(program, "pto")
         for lowered in (ascendc, pto):
             assert lowered.memory["UB"] > 0, name
@@ -35,14 +39,25 @@ def assert_lower_and_fit(programs):
         assert f"{pto.name}_kernel" in defined
 
 
+def test_every_listed_program_lowers_and_fits():
+    assert_lower_and_fit(_programs.every("ascend", 32))
+
+
 @pytest.mark.parametrize(("heads", "dim", "block_size"), CONFIGURATIONS)
 def test_hisa_lowers_and_fits(heads, dim, block_size):
-    assert_lower_and_fit(hisa.programs(heads, dim, block_size, cube_cores=32))
+    assert_lower_and_fit(hisa.every(32, heads, dim, block_size))
 
 
 @pytest.mark.parametrize("streams", up_to_level([4], [8], [1, 2, 3, 5, 6, 7]))
-def test_mhc_post_lowers_and_fits(streams):
-    assert_lower_and_fit(mhc.programs(streams, cube_cores=32))
+@pytest.mark.parametrize("mixes", [True, False])
+@pytest.mark.parametrize(
+    "dtypes",
+    [("bfloat16",) * 2, ("float16",) * 2, ("float32",) * 2, ("bfloat16", "float32")],
+    ids=str,
+)
+def test_mhc_post_lowers_and_fits(streams, mixes, dtypes):
+    form = Form(streams, mixes, *dtypes)
+    assert_lower_and_fit(mhc.forward(form, 32) | mhc.backward(form, 32))
 
 
 def using(ub=1, l1=1, l0a=1, l0b=1, l0c=1, simt=False):

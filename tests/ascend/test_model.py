@@ -5,12 +5,12 @@ import threading
 import pytest
 import torch
 
-from cann_ops_tilelang import _library, hisa_indexer
+from cann_ops_tilelang import hisa_indexer
 from cann_ops_tilelang.testing import AscendModelError, ascend_model
 from cann_ops_tilelang.testing._model import build
 from tests.ascend.edits import replacing, without
 from tests.ascend.kernels import WIDTH, gemm_relu, running_sum, scalar_lookup
-from tests.attention.hisa_inputs import integers
+from tests.attention.hisa.inputs import integers
 from tests.levels import up_to_level
 
 pytestmark = pytest.mark.ascend
@@ -211,16 +211,6 @@ def test_only_this_thread_and_only_inside_the_context_uses_the_model():
     launches = len(model.estimates)
     hisa_indexer(*inputs)
     assert len(model.estimates) == launches > 0
-
-
-def test_an_op_without_ascend_kernels_does_not_fall_back():
-    def fake(x: torch.Tensor) -> torch.Tensor:
-        return torch.empty_like(x)
-
-    op = _library.define("sin", fake=fake, run=lambda sin, x: sin(x), backends={"CPU": "torch"})
-    assert op(torch.zeros(1)) == 0
-    with ascend_model(), pytest.raises(NotImplementedError, match="sin has no Ascend kernels"):
-        op(torch.zeros(1))
 
 
 def test_a_missing_compiler_is_named(monkeypatch):

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from cann_ops_tilelang.bench.hisa import Hisa
-from tests.attention.hisa_oracle import Oracle
+from tests.attention.hisa.oracle import Oracle
 
 CPU = torch.device("cpu")
 SETTINGS = {"k_block_size": 64, "block_topk": 6, "topk_tokens": 100}

@@ -2,7 +2,7 @@
 
 import torch
 
-BF16_ROUNDING, FP32_ROUNDING = 2.0**-8, 2.0**-24
+BF16_ROUNDING, FP16_ROUNDING, FP32_ROUNDING = 2.0**-8, 2.0**-11, 2.0**-24
 NAMES = ("out", "grad_x", "grad_residual", "grad_post", "grad_comb")
 
 
@@ -35,5 +35,7 @@ def check(got, inputs, grad_out):
         allowed = 10 * FP32_ROUNDING * magnitude
         if like.dtype == torch.bfloat16:
             allowed += BF16_ROUNDING * right.abs()
+        if like.dtype == torch.float16:
+            allowed += FP16_ROUNDING * right.abs().clamp(min=torch.finfo(like.dtype).tiny)
         wrong = ~((ours.cpu().double() - right).abs() <= allowed)
         assert not wrong.any(), f"{name} is wrong at {wrong.nonzero()[:4].tolist()}"

@@ -16,8 +16,8 @@ def arguments(device="cpu", streams=4):
 
 
 BAD = [
-    ("x", lambda t: t.half(), TypeError, "x must have dtype torch.bfloat16, got torch.float16"),
-    ("residual", lambda t: t.float(), TypeError, "residual must have dtype torch.bfloat16, got"),
+    ("x", lambda t: t.double(), TypeError, "torch.float16 or torch.float32, got torch.float64"),
+    ("residual", lambda t: t.int(), TypeError, "residual must have dtype torch.bfloat16, torch."),
     ("post", lambda t: t.bfloat16(), TypeError, "post must have dtype torch.float32, got"),
     ("comb", lambda t: t.double(), TypeError, "comb must have dtype torch.float32, got"),
     ("x", lambda t: t.sum(), ValueError, "x must have shape [..., C], got []"),

@@ -1,36 +1,20 @@
-"""What only the CUDA back end has. Its builds need no GPU."""
-
-import shutil
+"""What only the CUDA back end has."""
 
 import pytest
 import torch
 
-from cann_ops_tilelang import _cuda, mhc_post
-from cann_ops_tilelang._cuda import AMPERE, HOPPER
-from cann_ops_tilelang.mhc.cuda.backward import threads_for
-from cann_ops_tilelang.mhc.cuda.launcher import programs
-from tests.levels import up_to_level
+from cann_ops_tilelang import mhc_post
+from cann_ops_tilelang.mhc.cuda.plan import threads_for
+from cann_ops_tilelang.mhc.form import Form
 from tests.mhc import oracle
 from tests.mhc.inputs import assert_identical, make
-
-BUILDS = up_to_level(
-    [(HOPPER, 4, 7168, "forward"), (HOPPER, 4, 7168, "backward")],
-    [(HOPPER, 4, 7171, "identity_forward"), (HOPPER, 1, 2051, "backward")],
-    [(AMPERE, 4, 7168, "backward"), ("sm_100a", 4, 7168, "forward")],
-)
-
-
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-@pytest.mark.parametrize(("arch", "streams", "channels", "name"), BUILDS)
-def test_kernels_compile(arch, streams, channels, name):
-    assert callable(_cuda.build({name: programs(streams, channels, arch)[name]}, arch)[name])
 
 
 @pytest.mark.parametrize(
     ("channels", "threads"), [(7168, 512), (4096, 512), (2048, 256), (5120, 128), (7167, 128)]
 )
 def test_a_cta_is_as_large_as_a_row_keeps_busy(channels, threads):
-    assert threads_for(4, True, channels) == threads
+    assert threads_for(Form(4, mixes=True), channels) == threads
 
 
 @pytest.mark.cuda
@@ -68,9 +52,9 @@ def test_a_launch_waits_for_the_kernel_that_writes_its_streams(device):
 
 
 @pytest.mark.cuda
-def test_new_lengths_compile_nothing(device, monkeypatch):
-    oracle.results(mhc_post, *make([3], 4, 7168, device))
-    monkeypatch.delattr(_cuda, "build")
+def test_new_lengths_compile_nothing(device, forbid_loading):
+    oracle.results(mhc_post, *make([0], 4, 7168, device))
+    forbid_loading()
     for leading in [1], [2, 129]:
         inputs, grad_out = make(leading, 4, 7168, device)
         oracle.check(oracle.results(mhc_post, inputs, grad_out), inputs, grad_out)

@@ -60,6 +60,22 @@ def test_other_numbers_of_streams_match_fp64(backend, streams, channels, mixes):
     check(*make([backend.rows(37)], streams, channels, backend.device, mixes))
 
 
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+
+
+@pytest.mark.parametrize(
+    ("streams", "channels", "mixes"),
+    up_to_level([(4, 4104, True)], [(4, 1027, False)], [(4, 1027, True), (8, 2056, True)]),
+)
+@pytest.mark.parametrize(
+    "dtypes",
+    up_to_level([(FP16, FP16), (BF16, FP32)], [(FP32, FP32)], [(FP32, BF16), (BF16, FP16)]),
+    ids=str,
+)
+def test_other_dtypes_match_fp64(backend, dtypes, streams, channels, mixes):
+    check(*make([backend.rows(37)], streams, channels, backend.device, mixes, dtypes=dtypes))
+
+
 @pytest.mark.large
 @pytest.mark.parametrize(("tokens", "channels"), [(512, 7168), (70_001, 24), (3, 1_000_001)])
 def test_large_shapes_match_fp64(backend, tokens, channels):
@@ -135,9 +151,10 @@ def test_the_weights_and_sums_are_fp32(backend):
     assert (mhc_post(x, residual, post, comb) == 2**-10).all()
 
 
-def test_overflow_is_infinity(backend):
-    (x, residual, post), _ = make([1], 4, 8, backend.device, mixes=False)
-    largest = torch.finfo(torch.bfloat16).max
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+def test_overflow_is_infinity(backend, dtype):
+    (x, residual, post), _ = make([1], 4, 8, backend.device, mixes=False, dtypes=(dtype, dtype))
+    largest = torch.finfo(dtype).max
     # The sum is still finite in FP32.
     x.fill_(largest), residual.fill_(largest), post.fill_(0.003)
     assert (mhc_post(x, residual, post) == math.inf).all()

@@ -1,11 +1,14 @@
-"""What the indexer accepts, on every back end."""
+"""What the indexer accepts on every back end, and the shape of its result."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from cann_ops_tilelang._arguments import (
+    FLOAT_DTYPES,
+    INDEX_DTYPES,
+    remembered,
     require_device,
     require_dtype,
     require_one_of,
@@ -14,8 +17,8 @@ from cann_ops_tilelang._arguments import (
     require_shape,
 )
 
-HEAD_COUNTS = (16, 32, 64)
-HEAD_DIMS = (64, 128)
+MAX_HEADS = 64
+HEAD_DIMS = (32, 64, 128)
 BLOCK_SIZES = (32, 64, 128, 256)
 MAX_CANDIDATES = 32_768
 MAX_TOPK_TOKENS = 8_192
@@ -25,8 +28,7 @@ E4M3_MAX = 448.0
 MIN_POOLED_SCALE = 1e-10
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(NamedTuple):
     """The op's keyword arguments. Kernels are compiled for these, never for a length."""
 
     block_size: int = 128
@@ -39,37 +41,58 @@ class Settings:
         return self.block_topk * self.block_size
 
 
-def check(
+DEFAULTS = Settings()
+
+
+def hisa_indexer(
     q: Tensor,
     k: Tensor,
     k_scale: Tensor,
     weights: Tensor,
-    window_start: Tensor,
-    window_end: Tensor,
-    settings: Settings,
+    cu_seqlen_ks: Tensor,
+    cu_seqlen_ke: Tensor,
+    *,
+    k_block_size: int = DEFAULTS.block_size,
+    block_topk: int = DEFAULTS.block_topk,
+    topk_tokens: int = DEFAULTS.topk_tokens,
+) -> Tensor:
+    _check(
+        q, k, k_scale, weights, cu_seqlen_ks, cu_seqlen_ke, k_block_size, block_topk, topk_tokens
+    )
+    return q.new_empty((q.shape[0], topk_tokens), dtype=torch.int32)
+
+
+@remembered
+def _check(
+    q: Tensor,
+    k: Tensor,
+    k_scale: Tensor,
+    weights: Tensor,
+    cu_seqlen_ks: Tensor,
+    cu_seqlen_ke: Tensor,
+    *settings: int,
 ) -> None:
-    """Raise ``TypeError`` or ``ValueError`` unless the call is within the contract."""
     require_dtype("q", q, torch.float8_e4m3fn)
     require_dtype("k", k, torch.float8_e4m3fn)
-    require_dtype("k_scale", k_scale, torch.float32)
-    require_dtype("weights", weights, torch.float32)
-    require_dtype("cu_seqlen_ks", window_start, torch.int32, torch.int64)
-    require_dtype("cu_seqlen_ke", window_end, torch.int32, torch.int64)
+    require_dtype("k_scale", k_scale, torch.float32, torch.float8_e8m0fnu)
+    require_dtype("weights", weights, *FLOAT_DTYPES)
+    require_dtype("cu_seqlen_ks", cu_seqlen_ks, *INDEX_DTYPES)
+    require_dtype("cu_seqlen_ke", cu_seqlen_ke, *INDEX_DTYPES)
     require_device(
         "q",
         q,
         k=k,
         k_scale=k_scale,
         weights=weights,
-        cu_seqlen_ks=window_start,
-        cu_seqlen_ke=window_end,
+        cu_seqlen_ks=cu_seqlen_ks,
+        cu_seqlen_ke=cu_seqlen_ke,
     )
 
     require_rank("q", q, "M", "H", "D")
     require_rank("k", k, "N", "D")
     rows, heads, dim = q.shape
     keys = k.shape[0]
-    require_one_of("H, the second size of q,", heads, HEAD_COUNTS)
+    require_range("H, the second size of q,", heads, 1, MAX_HEADS)
     require_one_of("D, the last size of q,", dim, HEAD_DIMS)
     require_range("N, the first size of k,", keys, 0, MAX_KEYS)
     require_shape("k", k, "[N, D]", keys, dim)
@@ -78,18 +101,13 @@ def check(
     else:
         require_shape("k_scale", k_scale, "[N, 1] or [N]", keys)
     require_shape("weights", weights, "[M, H]", rows, heads)
-    require_shape("cu_seqlen_ks", window_start, "[M]", rows)
-    require_shape("cu_seqlen_ke", window_end, "[M]", rows)
-    check_settings(settings)
+    require_shape("cu_seqlen_ks", cu_seqlen_ks, "[M]", rows)
+    require_shape("cu_seqlen_ke", cu_seqlen_ke, "[M]", rows)
+    check_settings(*settings)
 
 
-def check_settings(settings: Settings) -> None:
-    require_one_of("k_block_size", settings.block_size, BLOCK_SIZES)
-    require_range(
-        "block_topk",
-        settings.block_topk,
-        2,
-        MAX_CANDIDATES // settings.block_size,
-        f" (block_topk * k_block_size is at most {MAX_CANDIDATES})",
-    )
-    require_range("topk_tokens", settings.topk_tokens, 1, MAX_TOPK_TOKENS)
+def check_settings(k_block_size: int, block_topk: int, topk_tokens: int) -> None:
+    require_one_of("k_block_size", k_block_size, BLOCK_SIZES)
+    why = f" (block_topk * k_block_size is at most {MAX_CANDIDATES})"
+    require_range("block_topk", block_topk, 2, MAX_CANDIDATES // k_block_size, why)
+    require_range("topk_tokens", topk_tokens, 1, MAX_TOPK_TOKENS)

@@ -1,13 +1,11 @@
 """The public function and its registration."""
 
-from collections.abc import Callable
-
-import torch
 from torch import Tensor
 
 from cann_ops_tilelang import _library
-from cann_ops_tilelang._arguments import dense, require_integers, require_tensors
-from cann_ops_tilelang.attention.hisa.contract import Settings, check
+from cann_ops_tilelang._arguments import require_integers, require_tensors
+from cann_ops_tilelang.attention.hisa import contract, sharding
+from cann_ops_tilelang.attention.hisa.contract import DEFAULTS
 
 
 def hisa_indexer(
@@ -18,9 +16,9 @@ def hisa_indexer(
     cu_seqlen_ks: Tensor,
     cu_seqlen_ke: Tensor,
     *,
-    k_block_size: int = Settings.block_size,
-    block_topk: int = Settings.block_topk,
-    topk_tokens: int = Settings.topk_tokens,
+    k_block_size: int = DEFAULTS.block_size,
+    block_topk: int = DEFAULTS.block_topk,
+    topk_tokens: int = DEFAULTS.topk_tokens,
 ) -> Tensor:
     """Pick, for each query, the key tokens worth attending to (HISA, arXiv 2603.28458).
 
@@ -29,10 +27,11 @@ def hisa_indexer(
     the best tokens of those blocks. Ties go to the lower position.
 
     Args:
-        q: ``[M, H, D]`` float8_e4m3fn queries. H is 16, 32 or 64, and D is 64 or 128.
+        q: ``[M, H, D]`` float8_e4m3fn queries. H is from 1 to 64, and D is 32, 64 or 128.
         k: ``[N, D]`` float8_e4m3fn keys, sequences packed end to end. N is at most 2**24.
-        k_scale: ``[N]`` or ``[N, 1]`` float32 dequantisation factor of each key.
-        weights: ``[M, H]`` float32 head weights, with the query's factor folded in.
+        k_scale: ``[N]`` or ``[N, 1]`` float32 or float8_e8m0fnu factor of each key.
+        weights: ``[M, H]`` float32, bfloat16 or float16 head weights, with the query's factor
+            folded in.
         cu_seqlen_ks: ``[M]`` int32 or int64 first key that each row sees, clamped to ``[0, N]``.
         cu_seqlen_ke: ``[M]`` int32 or int64 end (exclusive) of each window, clamped likewise.
         k_block_size: Keys in a block: 32, 64, 128 or 256.
@@ -52,7 +51,9 @@ def hisa_indexer(
         cu_seqlen_ks=cu_seqlen_ks,
         cu_seqlen_ke=cu_seqlen_ke,
     )
-    require_integers(k_block_size=k_block_size, block_topk=block_topk, topk_tokens=topk_tokens)
+    k_block_size, block_topk, topk_tokens = require_integers(
+        k_block_size=k_block_size, block_topk=block_topk, topk_tokens=topk_tokens
+    )
     return _OP(
         q,
         k,
@@ -66,52 +67,5 @@ def hisa_indexer(
     )
 
 
-def _fake(
-    q: Tensor,
-    k: Tensor,
-    k_scale: Tensor,
-    weights: Tensor,
-    cu_seqlen_ks: Tensor,
-    cu_seqlen_ke: Tensor,
-    *,
-    k_block_size: int = Settings.block_size,
-    block_topk: int = Settings.block_topk,
-    topk_tokens: int = Settings.topk_tokens,
-) -> Tensor:
-    settings = Settings(k_block_size, block_topk, topk_tokens)
-    check(q, k, k_scale, weights, cu_seqlen_ks, cu_seqlen_ke, settings)
-    return q.new_empty((q.shape[0], topk_tokens), dtype=torch.int32)
-
-
-def _run(
-    backend: Callable[..., Tensor],
-    *tensors: Tensor,
-    k_block_size: int = Settings.block_size,
-    block_topk: int = Settings.block_topk,
-    topk_tokens: int = Settings.topk_tokens,
-) -> Tensor:
-    q, k, k_scale, weights, window_start, window_end = tensors
-    settings = Settings(k_block_size, block_topk, topk_tokens)
-    check(q, k, k_scale, weights, window_start, window_end, settings)
-    if q.shape[0] == 0 or k.shape[0] == 0:
-        return q.new_full((q.shape[0], topk_tokens), -1, dtype=torch.int32)
-    if k_scale.dim() == 2:
-        k_scale = k_scale.squeeze(1)
-    return backend(*map(dense, (q, k, k_scale, weights, window_start, window_end)), settings)
-
-
-_OP = _library.define(
-    "hisa_indexer",
-    fake=_fake,
-    run=_run,
-    backends={
-        "CPU": f"{__package__}.reference",
-        "CUDA": f"{__package__}.cuda.launcher",
-        "PrivateUse1": f"{__package__}.ascend.launcher",
-    },
-)
-
-if torch.distributed.is_available():
-    from cann_ops_tilelang.attention.hisa import sharding
-
-    sharding.register(_OP)
+_OP = _library.define(contract.hisa_indexer, ascend=True)
+sharding.register(_OP)

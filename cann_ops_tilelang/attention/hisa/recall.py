@@ -31,7 +31,7 @@ def recall(inputs: Sequence[Tensor], picks: Tensor) -> float | None:
     for rows in choosing[sample.round().long()].split(max(1, _RANKED // len(k))):
         queries = q.view(torch.uint8)[rows].view(q.dtype), weights[rows]
         step = _COMPUTED // len(rows)
-        steps = zip(k.split(step), k_scale.flatten().split(step), strict=True)
+        steps = zip(k.split(step), k_scale.flatten().float().split(step), strict=True)
         scores = torch.cat([reference.score(*queries, *keys) for keys in steps], dim=1)
         start, end = starts[rows, None], ends[rows, None]
         visible = (start <= positions) & (positions < end)

@@ -10,18 +10,26 @@ _STEP_ELEMENTS = 2**21
 
 
 def hisa_indexer(
+    out: Tensor,
     q: Tensor,
     k: Tensor,
     k_scale: Tensor,
     weights: Tensor,
     window_start: Tensor,
     window_end: Tensor,
-    settings: Settings,
-) -> Tensor:
+    block_size: int,
+    block_topk: int,
+    topk_tokens: int,
+) -> None:
+    settings = Settings(block_size, block_topk, topk_tokens)
+    out.fill_(-1)
     keys, dim = k.shape
+    if not keys:
+        return
+    # The order of a mean's sum follows the layout.
+    k, k_scale = k.contiguous(), k_scale.flatten().float().contiguous()
     pooled, pooled_scale = pool(k, k_scale, settings.block_size)
     pooled = pooled.double()
-    out = q.new_full((q.shape[0], settings.topk_tokens), -1, dtype=torch.int32)
 
     step = max(1, _STEP_ELEMENTS // (dim * max(len(pooled), min(settings.candidates, keys))))
     for first_row in range(0, len(q), step):
@@ -31,7 +39,6 @@ def hisa_indexer(
         blocks = choose_blocks(q[rows], weights[rows], pooled, pooled_scale, start, end, settings)
         tokens = choose_tokens(q[rows], weights[rows], k, k_scale, blocks, start, end, settings)
         out[rows, : tokens.shape[1]] = torch.where(tokens < 0, -1, tokens - start)
-    return out
 
 
 def pool(k: Tensor, k_scale: Tensor, block_size: int) -> tuple[Tensor, Tensor]:
@@ -56,8 +63,11 @@ def score(q: Tensor, weights: Tensor, keys: Tensor, scales: Tensor) -> Tensor:
     whatever order BLAS adds them in, and the heads are summed in one fixed order.
     """
     terms = (q.double() @ keys.double().mT).float().relu_().mul_(weights[:, :, None])
-    while terms.shape[1] > 1:
-        terms = torch.add(*terms.chunk(2, dim=1))
+    heads = terms.shape[1]
+    while heads > 1:
+        half = 1 << (heads - 1).bit_length() - 1
+        terms[:, : heads - half] += terms[:, half:heads]
+        heads = half
     return terms[:, 0] * scales
 
 

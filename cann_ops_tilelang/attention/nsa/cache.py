@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -48,12 +49,16 @@ class NSACache:
             `max_length` for a sequence that did not fit, whose outputs are NaN until it is reset.
     """
 
+    # Tensors made in inference mode could never be written outside it.
+    @torch.inference_mode(False)
     def __init__(self, sequences: int, max_length: int, settings: Settings, row: Tensor) -> None:
         """`row` has the shape, dtype and device of one token's keys."""
-        require_integers(sequences=sequences, max_length=max_length)
+        sequences, max_length = require_integers(sequences=sequences, max_length=max_length)
         size, stride = self._kernel = settings.kernel_size, settings.kernel_stride
         require_range("sequences", sequences, 1, min(MAX_TOKENS // stride - 1, MAX_SEQUENCES))
-        require_range("max_length", max_length, 1, (MAX_TOKENS // stride - 1) // sequences * stride)
+        longest = (MAX_TOKENS // stride - 1) // sequences * stride
+        why = f" (sequences={sequences} share the cache's {MAX_TOKENS - stride} tokens)"
+        require_range("max_length", max_length, 1, longest, why)
         self.max_length = max_length
         self._capacity = ceil_div(max_length, stride) * stride
         # Tokens and entries that belong nowhere are written to the last row.
@@ -66,13 +71,15 @@ class NSACache:
         self._starts = _count(sequences + 1, row) * self._capacity
         self.lengths = row.new_zeros(sequences, dtype=torch.int32)
 
-    def reset(self, sequences: Sequence[int] | Tensor | None = None) -> None:
+    def reset(self, sequences: Sequence[int] | np.ndarray | Tensor | None = None) -> None:
         """Empty some sequences, so that new ones can take their places.
 
         Args:
             sequences: Their indices, or a ``[sequences]`` bool mask on the cache's device, which
                 can be captured in a graph. The default is all.
         """
+        if isinstance(sequences, np.ndarray):
+            sequences = sequences.tolist()
         require_types((Sequence, Tensor, type(None)), sequences=sequences)
         if sequences is None:
             self.lengths.zero_()
@@ -82,10 +89,11 @@ class NSACache:
             require_device("the cache", self.lengths, sequences=sequences)
             self.lengths.masked_fill_(sequences, 0)
         else:
-            for index in sequences:
-                require_integers(**{"each of sequences": index})
-                require_range("each of sequences", index, 0, len(self.lengths) - 1)
-            for index in sequences:
+            name = "each of sequences"
+            indices = [require_integers(**{name: index})[0] for index in sequences]
+            for index in indices:
+                require_range(name, index, 0, len(self.lengths) - 1)
+            for index in indices:
                 self.lengths[index].zero_()
 
     def _check(self, cu_seqlens: Tensor, v: Tensor, kernel: tuple[int, int]) -> None:

@@ -1,25 +1,31 @@
-"""What the NSA ops accept."""
+"""What the NSA ops accept, and the shapes of their results."""
 
 import collections
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from cann_ops_tilelang._arguments import (
+    FLOAT_DTYPES,
+    INDEX_DTYPES,
+    attention_dtypes,
+    remembered,
     require_device,
     require_dtype,
     require_factor,
     require_one_of,
+    require_optional_number,
     require_range,
     require_rank,
     require_shape,
     require_types,
 )
+from cann_ops_tilelang._cuda import LOG2_E
+from cann_ops_tilelang._cuda.workspace import new_rounded
 
-BACKENDS = {"CPU": f"{__package__}.reference", "CUDA": f"{__package__}.cuda.launcher"}
 SCHEDULES = ("auto", "nsa", "fsa")
 HEAD_DIMS = (64, 128)
 BLOCK_SIZES = (32, 64, 128)
@@ -34,6 +40,17 @@ MAX_HEADS = 512
 MAX_ROWS = 2**30
 # Compressed, selected and sliding, in the order of the gates.
 BRANCHES = 3
+
+# A row's statistics. Its probabilities are `exp2((q . k - origin) * scale * log2(e) - lse)`: one
+# FP32 number could not hold both the size of a large logit and what tells it from its neighbours.
+STATISTICS = 2
+ORIGIN, LSE = range(STATISTICS)
+
+# The table of sequences, which an op makes from its offsets, has a column for each. Two more hold
+# the tokens before and after them all, which see no keys, and a last one only marks the end.
+# Offsets are clamped to their tensor and raised to the one before, so every token is in one column.
+FIELDS, EXTRA_COLUMNS = 3, 3
+FIRST_TOKEN, FIRST_KEY, KEY_COUNT = range(FIELDS)
 
 
 class Settings(NamedTuple):
@@ -56,34 +73,139 @@ class Settings(NamedTuple):
 DEFAULTS = Settings()
 
 
-class Bounds(NamedTuple):
-    """Where the sequences lie. `key_ends` ends with one entry for each, as `cu_seqlens_k` does."""
+def selected_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    block_indices: Tensor,
+    block_size: int,
+    cu_seqlens: Tensor,
+    softmax_scale: float | None,
+    schedule: str,
+    cu_seqlens_k: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, its rows' statistics, and the table of sequences."""
+    _check_selected(
+        q, k, v, block_indices, block_size, cu_seqlens, cu_seqlens_k, softmax_scale, schedule
+    )
+    tokens, heads, _ = q.shape
+    statistics = q.new_empty((tokens, heads, STATISTICS), dtype=torch.float32)
+    return q.new_empty(q.shape), statistics, new_table(cu_seqlens)
 
-    cu_seqlens: Tensor
-    cu_seqlens_k: Tensor
-    key_ends: Tensor
 
-    @classmethod
-    def of(
-        cls, cu_seqlens: Tensor, cu_seqlens_k: Tensor | None = None, key_ends: Tensor | None = None
-    ) -> "Bounds":
-        queries = cu_seqlens.contiguous()
-        keys = queries if cu_seqlens_k is None else cu_seqlens_k.contiguous()
-        return cls(queries, keys, keys if key_ends is None else key_ends.contiguous())
+def selected_attention_backward(
+    grad_out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    block_indices: Tensor,
+    out: Tensor,
+    statistics: Tensor,
+    sequences: Tensor,
+    block_size: int,
+    softmax_scale: float | None,
+    schedule: str,
+) -> tuple[Tensor, Tensor, Tensor]:
+    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+
+
+def nsa_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    k_compressed: Tensor,
+    v_compressed: Tensor,
+    gates: Tensor,
+    cu_seqlens: Tensor,
+    cu_seqlens_k: Tensor | None,
+    key_ends: Tensor | None,
+    settings: Sequence[int],
+    softmax_scale: float | None,
+    schedule: str,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The output, the three branches, their statistics, the chosen blocks, and the table.
+
+    With `key_ends`, a sequence's keys may stop before those of the next start, as in a cache.
+    """
+    _check_attention(q, k, v, cu_seqlens, cu_seqlens_k, softmax_scale, schedule)
+    checked = Settings(*map(int, settings))
+    check_settings(checked)
+    require_device("q", q, k_compressed=k_compressed, v_compressed=v_compressed, gates=gates)
+    for name, entries in (("k_compressed", k_compressed), ("v_compressed", v_compressed)):
+        require_dtype(name, entries, q.dtype)
+        axes = "[Tk // kernel_stride, Hkv, D]"
+        require_shape(name, entries, axes, k.shape[0] // checked.kernel_stride, *k.shape[1:])
+    require_dtype("gates", gates, *dict.fromkeys((q.dtype, torch.float32)))
+    require_shape("gates", gates, "[T, Hq, 3]", q.shape[0], q.shape[1], BRANCHES)
+    if key_ends is not None:
+        require_shape("key_ends", key_ends, "[sequences]", cu_seqlens.shape[0] - 1)
+    return (
+        q.new_empty(q.shape),
+        new_rounded(q, BRANCHES, *q.shape),
+        q.new_empty(BRANCHES, *q.shape[:2], STATISTICS, dtype=torch.float32),
+        q.new_empty(k.shape[1], q.shape[0], checked.topk, dtype=torch.int32),
+        new_table(cu_seqlens),
+    )
+
+
+def nsa_attention_backward(
+    grad_out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    k_compressed: Tensor,
+    v_compressed: Tensor,
+    gates: Tensor,
+    branches: Tensor,
+    statistics: Tensor,
+    block_indices: Tensor,
+    sequences: Tensor,
+    settings: Sequence[int],
+    softmax_scale: float | None,
+    schedule: str,
+) -> list[Tensor]:
+    """That of the gates is FP32, whatever they are."""
+    grad_gates = gates.new_empty(gates.shape, dtype=torch.float32)
+    return [*(x.new_empty(x.shape) for x in (q, k, v, k_compressed, v_compressed)), grad_gates]
+
+
+def nsa_unfold(x: Tensor, starts: Tensor, size: int, stride: int) -> Tensor:
+    return x.new_empty(starts.shape[0], x.shape[1], size, x.shape[2])
+
+
+def nsa_fold(windows: Tensor, starts: Tensor, tokens: int, stride: int) -> Tensor:
+    return windows.new_empty(tokens, windows.shape[1], windows.shape[3])
+
+
+def nsa_locate(cu_seqlens: Tensor, tokens: int, size: int, stride: int) -> Tensor:
+    """The fields of `Places`, end to end."""
+    return cu_seqlens.new_empty(tokens + 2 * (tokens // stride))
+
+
+def nsa_rotate(x: Tensor, positions: Tensor, theta: float, backwards: bool) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def new_table(cu_seqlens: Tensor) -> Tensor:
+    return cu_seqlens.new_empty((FIELDS, cu_seqlens.shape[0] - 1 + EXTRA_COLUMNS))
 
 
 def scale_of(q: Tensor, softmax_scale: float | None) -> float:
     return q.shape[2] ** -0.5 if softmax_scale is None else softmax_scale
 
 
+def log_sum_exp(statistics: Tensor, q: Tensor, softmax_scale: float | None) -> Tensor:
+    """In base 2."""
+    return statistics[..., ORIGIN] * (scale_of(q, softmax_scale) * LOG2_E) + statistics[..., LSE]
+
+
 def autocasts(x: Tensor) -> bool:
     return torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
 
 
-def check_option_types(softmax_scale: object, schedule: object, cu_seqlens_k: object) -> None:
-    require_types((float, int, type(None)), softmax_scale=softmax_scale)
+def require_option_types(softmax_scale: object, schedule: object) -> float | None:
     require_types(str, schedule=schedule)
-    require_types((Tensor, type(None)), cu_seqlens_k=cu_seqlens_k)
+    return require_optional_number("softmax_scale", softmax_scale)
 
 
 def refuse_cached_backward(cached: bool) -> None:
@@ -121,8 +243,7 @@ def check_settings(settings: Settings) -> None:
 
 def check_options(softmax_scale: float | None, schedule: str) -> None:
     require_factor("softmax_scale", softmax_scale)
-    if schedule not in SCHEDULES:
-        raise ValueError(f"schedule must be 'auto', 'nsa' or 'fsa', got {schedule!r}")
+    require_one_of("schedule", schedule, SCHEDULES)
 
 
 def check_heads(query_name: str, query_heads: int, kv_name: str, kv_heads: int) -> None:
@@ -137,8 +258,7 @@ def check_heads(query_name: str, query_heads: int, kv_name: str, kv_heads: int) 
 
 def check_packed(name: str, x: Tensor, *axes: str, autocast: bool = False) -> None:
     require_rank(name, x, *axes)
-    wide = (torch.float32,) if autocast or x.device.type != "cuda" else ()
-    require_dtype(name, x, torch.bfloat16, torch.float16, *wide)
+    require_dtype(name, x, *(FLOAT_DTYPES if autocast else attention_dtypes(x)))
     require_range(f"{name}'s token count", x.shape[0], 0, MAX_TOKENS)
     require_one_of(f"{name}'s head dimension", x.shape[2], HEAD_DIMS)
 
@@ -149,7 +269,21 @@ def check_bounds(cu_seqlens: Tensor) -> None:
     require_range("cu_seqlens' length", cu_seqlens.shape[0], 2, MAX_SEQUENCES + 1)
 
 
-def check_attention(
+@remembered
+def _check_selected(
+    q: Tensor, k: Tensor, v: Tensor, block_indices: Tensor, block_size: int, *rest: Any
+) -> None:
+    _check_attention(q, k, v, *rest)
+    require_one_of("block_size", block_size, BLOCK_SIZES)
+    require_device("q", q, block_indices=block_indices)
+    require_dtype("block_indices", block_indices, *INDEX_DTYPES)
+    require_rank("block_indices", block_indices, "Hkv", "T", "n")
+    tokens, topk = q.shape[0], block_indices.shape[2]
+    require_shape("block_indices", block_indices, "[Hkv, T, n]", k.shape[1], tokens, topk)
+    require_range("block_indices' last dimension", topk, 1, MAX_TOPK)
+
+
+def _check_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -161,51 +295,22 @@ def check_attention(
     check_packed("q", q, "T", "Hq", "D")
     require_device("q", q, k=k, v=v, cu_seqlens=cu_seqlens)
     require_rank("k", k, "T", "Hkv", "D")
-    check_heads("q's head count", q.shape[1], "k's head count", k.shape[1])
-    require_range("q's tokens x heads", q.shape[0] * q.shape[1], 0, MAX_ROWS)
+    (tokens, query_heads, dim), (key_rows, kv_heads, _) = q.shape, k.shape
+    check_heads("q's head count", query_heads, "k's head count", kv_heads)
+    require_range("q's tokens x heads", tokens * query_heads, 0, MAX_ROWS)
     check_bounds(cu_seqlens)
     if cu_seqlens_k is None:
-        require_shape("k", k, "[T, Hkv, D]", q.shape[0], k.shape[1], q.shape[2])
+        require_shape("k", k, "[T, Hkv, D]", tokens, kv_heads, dim)
     else:
-        require_shape("k", k, "[Tk, Hkv, D]", k.shape[0], k.shape[1], q.shape[2])
-        require_range("k's token count", k.shape[0], 0, MAX_TOKENS)
+        require_shape("k", k, "[Tk, Hkv, D]", key_rows, kv_heads, dim)
+        require_range("k's token count", key_rows, 0, MAX_TOKENS)
         require_device("q", q, cu_seqlens_k=cu_seqlens_k)
         require_dtype("cu_seqlens_k", cu_seqlens_k, torch.int32)
         require_shape("cu_seqlens_k", cu_seqlens_k, "[sequences + 1]", cu_seqlens.shape[0])
-    require_shape("v", v, "k.shape", *k.shape)
+    require_shape("v", v, "k.shape", key_rows, kv_heads, dim)
     require_dtype("k", k, q.dtype)
     require_dtype("v", v, q.dtype)
     check_options(softmax_scale, schedule)
-
-
-def check_blocks(q: Tensor, k: Tensor, block_indices: Tensor, block_size: int) -> None:
-    require_one_of("block_size", block_size, BLOCK_SIZES)
-    require_device("q", q, block_indices=block_indices)
-    require_dtype("block_indices", block_indices, torch.int32, torch.int64)
-    require_rank("block_indices", block_indices, "Hkv", "T", "n")
-    topk = block_indices.shape[2]
-    require_shape("block_indices", block_indices, "[Hkv, T, n]", k.shape[1], q.shape[0], topk)
-    require_range("block_indices' last dimension", topk, 1, MAX_TOPK)
-
-
-def check_branches(
-    q: Tensor,
-    k: Tensor,
-    k_compressed: Tensor,
-    v_compressed: Tensor,
-    gates: Tensor,
-    values: Sequence[int],
-) -> Settings:
-    settings = Settings(*map(int, values))
-    check_settings(settings)
-    require_device("q", q, k_compressed=k_compressed, v_compressed=v_compressed, gates=gates)
-    for name, entries in (("k_compressed", k_compressed), ("v_compressed", v_compressed)):
-        require_dtype(name, entries, q.dtype)
-        axes = "[Tk // kernel_stride, Hkv, D]"
-        require_shape(name, entries, axes, k.shape[0] // settings.kernel_stride, *k.shape[1:])
-    require_dtype("gates", gates, *dict.fromkeys((q.dtype, torch.float32)))
-    require_shape("gates", gates, "[T, Hq, 3]", q.shape[0], q.shape[1], BRANCHES)
-    return settings
 
 
 def check_compression(
@@ -230,5 +335,5 @@ def check_compression(
         if tensor is not None:
             require_device("x", x, **{name: tensor})
             require_shape(name, tensor, axes, heads, rows, dim)
-            lowered = (torch.bfloat16, torch.float16, torch.float32) if autocast else (x.dtype,)
+            lowered = FLOAT_DTYPES if autocast else (x.dtype,)
             require_dtype(name, tensor, *lowered)

@@ -1,6 +1,7 @@
 """NSA as a layer: projections, RoPE, learned compression and gates."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,16 +12,18 @@ from cann_ops_tilelang._arguments import (
     require_factor,
     require_integers,
     require_one_of,
+    require_optional_number,
     require_range,
     require_rank,
     require_shape,
     require_tensors,
     require_types,
 )
-from cann_ops_tilelang.attention.nsa import contract, native, positions
+from cann_ops_tilelang.attention.nsa import contract
 from cann_ops_tilelang.attention.nsa.cache import NSACache, Windows
-from cann_ops_tilelang.attention.nsa.compression import compress_windows
 from cann_ops_tilelang.attention.nsa.contract import BRANCHES, DEFAULTS, Settings
+from cann_ops_tilelang.attention.nsa.ops import native, positions
+from cann_ops_tilelang.attention.nsa.ops.compression import compress_windows
 
 
 class NativeSparseAttention(nn.Module):
@@ -58,12 +61,15 @@ class NativeSparseAttention(nn.Module):
         settings = Settings(
             kernel_size, kernel_stride, block_size, topk, init_blocks, local_blocks, window_size
         )
-        require_integers(
-            hidden_size=hidden_size, num_q_heads=num_q_heads, num_kv_heads=num_kv_heads
+        hidden_size, num_q_heads, num_kv_heads, head_dim = require_integers(
+            hidden_size=hidden_size,
+            num_q_heads=num_q_heads,
+            num_kv_heads=num_kv_heads,
+            head_dim=head_dim,
         )
-        require_integers(head_dim=head_dim, **settings._asdict())
-        require_types((float, int, type(None)), rope_theta=rope_theta)
-        contract.check_option_types(softmax_scale, schedule, None)
+        settings = Settings(*require_integers(**settings._asdict()))
+        rope_theta = require_optional_number("rope_theta", rope_theta)
+        softmax_scale = contract.require_option_types(softmax_scale, schedule)
         require_range("hidden_size", hidden_size, 1, 2**31 - 1)
         contract.check_heads("num_q_heads", num_q_heads, "num_kv_heads", num_kv_heads)
         require_one_of("head_dim", head_dim, contract.HEAD_DIMS)
@@ -87,9 +93,9 @@ class NativeSparseAttention(nn.Module):
         self.v_proj = linear(hidden_size, num_kv_heads * head_dim)
         self.gate_proj = linear(hidden_size, num_q_heads * BRANCHES)
         self.o_proj = linear(num_q_heads * head_dim, hidden_size)
-        self.k_compress_weight = parameter(kernel_size * head_dim)
-        self.v_compress_weight = parameter(kernel_size * head_dim)
-        self.k_compress_position = parameter(kernel_size)
+        self.k_compress_weight = parameter(settings.kernel_size * head_dim)
+        self.v_compress_weight = parameter(settings.kernel_size * head_dim)
+        self.k_compress_position = parameter(settings.kernel_size)
         self.reset_parameters()
 
     @torch.no_grad()
@@ -97,7 +103,8 @@ class NativeSparseAttention(nn.Module):
         """Start compression as the mean of its tokens. The projections reset themselves."""
         size = self._settings.kernel_size
         for weight in (self.k_compress_weight, self.v_compress_weight):
-            weight.copy_(torch.eye(self._head_dim, device=weight.device).repeat(size, 1) / size)
+            mean = torch.eye(self._head_dim, device=weight.device).repeat(size, 1) / size
+            weight.copy_(_placed_like(weight, mean.expand(weight.shape)))
         self.k_compress_position.zero_()
 
     def new_cache(
@@ -105,8 +112,9 @@ class NativeSparseAttention(nn.Module):
     ) -> NSACache:
         """An empty cache on this layer's device. Under autocast, give that as the `dtype`."""
         require_types((torch.dtype, type(None)), dtype=dtype)
-        row = self.k_compress_position.detach()[:, 0]
-        return NSACache(sequences, max_length, self._settings, row.to(dtype or row.dtype))
+        like = self.k_compress_position  # under FSDP2, a DTensor
+        row = torch.empty(len(like), self._head_dim, dtype=dtype or like.dtype, device=like.device)
+        return NSACache(sequences, max_length, self._settings, row)
 
     def forward(self, x: Tensor, cu_seqlens: Tensor, cache: NSACache | None = None) -> Tensor:
         """Map ``[T, hidden_size]`` packed tokens to the same shape.
@@ -170,3 +178,12 @@ class NativeSparseAttention(nn.Module):
     def _mix(self, *tensors: Tensor | None) -> Tensor:
         out, *_ = native.FORWARD(*tensors, list(self._settings), self._softmax_scale, self.schedule)
         return self.o_proj(out.flatten(1))
+
+
+def _placed_like(parameter: Any, whole: Tensor) -> Tensor:
+    """A parameter that is a DTensor takes only another one. Every rank has the `whole` value."""
+    if not hasattr(parameter, "device_mesh"):
+        return whole
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(whole, parameter.device_mesh, parameter.placements, src_data_rank=None)

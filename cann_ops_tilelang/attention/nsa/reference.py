@@ -1,17 +1,24 @@
-"""NSA in plain PyTorch, as masked dense attention in FP32. It is also the CPU back end.
-
-Log-sum-exps are in base 2, as the kernels keep them.
-"""
+"""NSA in plain PyTorch, as masked dense attention in FP32. It is also the CPU back end."""
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from cann_ops_tilelang.attention.nsa.contract import MAX_TOKENS, Bounds, Settings
+from cann_ops_tilelang.attention.nsa.contract import (
+    FIRST_KEY,
+    FIRST_TOKEN,
+    KEY_COUNT,
+    LSE,
+    ORIGIN,
+    Settings,
+    new_table,
+    scale_of,
+)
 
 # Bounds the scores that exist at one time.
 _SCORES = 2**23
@@ -37,13 +44,11 @@ class _Branch:
     size: int = 1
     stride: int = 1
 
-    def chunks(self, q: Tensor, bounds: Bounds) -> Iterator[_Chunk]:
-        spans = itertools.pairwise(bounds.cu_seqlens.clamp(0, len(q)).tolist())
-        starts = bounds.cu_seqlens_k[:-1].clamp(min=0).tolist()
-        ends = bounds.key_ends[len(bounds.key_ends) - len(starts) :].tolist()
-        for (first, end), key_start, key_end in zip(spans, starts, ends, strict=True):
-            length, first_key = max(key_end - key_start, 0), key_start // self.stride
-            count = max(min((length - self.size) // self.stride + 1, len(self.k) - first_key), 0)
+    def chunks(self, q: Tensor, sequences: Tensor) -> Iterator[_Chunk]:
+        for column, following in itertools.pairwise(sequences.T[1:-1].tolist()):
+            first, end, length = column[FIRST_TOKEN], following[FIRST_TOKEN], column[KEY_COUNT]
+            first_key = column[FIRST_KEY] // self.stride
+            count = max((length - self.size) // self.stride + 1, 0)
             keys = slice(first_key, first_key + count)
             last_tokens = torch.arange(count) * self.stride + self.size - 1
             for token in range(first, end, step := max(_SCORES // (q.shape[1] * (count + 1)), 1)):
@@ -52,29 +57,34 @@ class _Branch:
                 yield _Chunk(tokens, positions, keys, last_tokens)
 
     def probabilities(self, q: Tensor, chunk: _Chunk, scale: float) -> tuple[Tensor, Tensor]:
-        """[Hkv, G, tokens, keys], and the log-sum-exps."""
-        scores = self.grouped(q[chunk.tokens]) @ self.grouped(self.k[chunk.keys]).mT * scale
+        """[Hkv, G, tokens, keys], and the rows' statistics."""
+        scores = self.grouped(q[chunk.tokens]) @ self.grouped(self.k[chunk.keys]).mT
         hidden = ~((chunk.last_tokens <= chunk.positions) & self.allows(chunk))
-        lse = scores.masked_fill_(hidden, -math.inf).logsumexp(-1, keepdim=True)
-        return (scores - lse).exp_().masked_fill_(hidden, 0), lse / math.log(2)
+        scores.masked_fill_(hidden, -math.inf)
+        origin = pad(scores, (0, 1), value=-math.inf).amax(-1, keepdim=True).nan_to_num_(neginf=0)
+        weights = scores.sub_(origin).mul_(scale).exp_()
+        total = weights.sum(-1, keepdim=True)
+        return weights.div_(total).masked_fill_(hidden, 0), torch.cat((origin, total.log2()), -1)
 
     def grouped(self, rows: Tensor) -> Tensor:
         """[rows, heads, D] as FP32 [Hkv, heads / Hkv, rows, D]."""
-        return rows.float().unflatten(1, (self.k.shape[1], -1)).permute(1, 2, 0, 3)
+        return rows.float().contiguous().unflatten(1, (self.k.shape[1], -1)).permute(1, 2, 0, 3)
 
-    def attend(self, q: Tensor, bounds: Bounds, scale: float) -> tuple[Tensor, Tensor]:
-        out, lse = torch.zeros_like(q), q.new_full(q.shape[:2], -math.inf, dtype=torch.float32)
-        for chunk in self.chunks(q, bounds):
-            probabilities, chunk_lse = self.probabilities(q, chunk, scale)
+    def attend(
+        self, out: Tensor, statistics: Tensor, q: Tensor, sequences: Tensor, scale: float
+    ) -> None:
+        out.zero_()
+        statistics[..., ORIGIN], statistics[..., LSE] = 0, -math.inf
+        for chunk in self.chunks(q, sequences):
+            probabilities, of_rows = self.probabilities(q, chunk, scale)
             out[chunk.tokens] = _packed(probabilities @ self.grouped(self.v[chunk.keys]))
-            lse[chunk.tokens] = _packed(chunk_lse)[..., 0]
-        return out, lse
+            statistics[chunk.tokens] = _packed(of_rows)
 
     def differentiate(
-        self, q: Tensor, grad_out: Tensor, cu_seqlens: Tensor, scale: float
+        self, q: Tensor, grad_out: Tensor, sequences: Tensor, scale: float
     ) -> list[Tensor]:
         grads = [torch.zeros_like(x, dtype=torch.float32) for x in (q, self.k, self.v)]
-        for chunk in self.chunks(q, Bounds.of(cu_seqlens)):
+        for chunk in self.chunks(q, sequences):
             probabilities, _ = self.probabilities(q, chunk, scale)
             queries, grad = self.grouped(q[chunk.tokens]), self.grouped(grad_out[chunk.tokens])
             weighted = probabilities * (grad @ self.grouped(self.v[chunk.keys]).mT)
@@ -109,16 +119,21 @@ def _sliding(k: Tensor, v: Tensor, settings: Settings) -> _Branch:
 
 
 def _choose_blocks(
-    q: Tensor, compressed: _Branch, bounds: Bounds, settings: Settings, scale: float
-) -> Tensor:
-    picks = q.new_full((compressed.k.shape[1], len(q), settings.topk), -1, dtype=torch.int32)
+    picks: Tensor,
+    q: Tensor,
+    compressed: _Branch,
+    sequences: Tensor,
+    settings: Settings,
+    scale: float,
+) -> None:
+    picks.fill_(-1)
     per_block = settings.block_size // settings.kernel_stride
     overlap = -min(settings.pooling)
-    for chunk in compressed.chunks(q, bounds):
+    for chunk in compressed.chunks(q, sequences):
         own = chunk.positions // settings.block_size
-        blocks = torch.arange(max(min(int(own[-1]) + 1, MAX_TOKENS // settings.block_size), 0))
+        blocks = torch.arange(max(int(own[-1]) + 1, 0))
         shares = compressed.probabilities(q, chunk, scale)[0].sum(1)
-        shares = torch.nn.functional.pad(shares, (overlap, len(blocks) * per_block))
+        shares = pad(shares, (overlap, len(blocks) * per_block))
         scores = shares.new_zeros(*shares.shape[:2], len(blocks))
         for offset, weight in settings.pooling.items():
             scores += weight * shares[..., overlap + blocks * per_block + offset]
@@ -128,65 +143,107 @@ def _choose_blocks(
             scores.argsort(dim=-1, descending=True, stable=True)[..., : settings.topk].sort().values
         )
         picks[:, chunk.tokens, : best.shape[2]] = best.masked_fill_(best > own, -1)
-    return picks
+
+
+def _list_sequences(
+    table: Tensor,
+    tokens: int,
+    key_rows: int,
+    cu_seqlens: Tensor,
+    cu_seqlens_k: Tensor | None = None,
+    key_ends: Tensor | None = None,
+) -> None:
+    keys = (
+        (cu_seqlens if cu_seqlens_k is None else cu_seqlens_k).clamp(0, key_rows).cummax(0).values
+    )
+    ends = keys[1:] if key_ends is None else key_ends.clamp(keys[:-1], keys[1:])
+    table.zero_()
+    table[FIRST_TOKEN, 1:-1] = cu_seqlens.clamp(0, tokens).cummax(0).values
+    table[FIRST_TOKEN, -1] = tokens
+    table[FIRST_KEY, 1:-1] = keys
+    table[KEY_COUNT, 1:-2] = ends - keys[:-1]
 
 
 def selected_attention(
+    out: Tensor,
+    statistics: Tensor,
+    sequences: Tensor,
     q: Tensor,
     k: Tensor,
     v: Tensor,
     block_indices: Tensor,
-    bounds: Bounds,
     block_size: int,
-    scale: float,
+    cu_seqlens: Tensor,
+    softmax_scale: float | None,
     schedule: str,
-) -> tuple[Tensor, Tensor]:
-    return _selected(k, v, block_indices, block_size).attend(q, bounds, scale)
+    cu_seqlens_k: Tensor | None,
+) -> None:
+    _list_sequences(sequences, len(q), len(k), cu_seqlens, cu_seqlens_k)
+    branch = _selected(k, v, block_indices, block_size)
+    branch.attend(out, statistics, q, sequences, scale_of(q, softmax_scale))
 
 
-def _selected_attention_backward(
+def selected_attention_backward(
+    grad_q: Tensor,
+    grad_k: Tensor,
+    grad_v: Tensor,
     grad_out: Tensor,
     q: Tensor,
     k: Tensor,
     v: Tensor,
     block_indices: Tensor,
-    cu_seqlens: Tensor,
     out: Tensor,
-    lse: Tensor,
+    statistics: Tensor,
+    sequences: Tensor,
     block_size: int,
-    scale: float,
+    softmax_scale: float | None,
     schedule: str,
-) -> tuple[Tensor, ...]:
-    grads = _selected(k, v, block_indices, block_size).differentiate(q, grad_out, cu_seqlens, scale)
-    return tuple(grad.to(q.dtype) for grad in grads)
+) -> None:
+    branch = _selected(k, v, block_indices, block_size)
+    grads = branch.differentiate(q, grad_out, sequences, scale_of(q, softmax_scale))
+    for target, grad in zip((grad_q, grad_k, grad_v), grads, strict=True):
+        target.copy_(grad)
 
 
-def _native_sparse_attention(
+def nsa_attention(
+    out: Tensor,
+    branches: Tensor,
+    statistics: Tensor,
+    block_indices: Tensor,
+    sequences: Tensor,
     q: Tensor,
     k: Tensor,
     v: Tensor,
     k_compressed: Tensor,
     v_compressed: Tensor,
     gates: Tensor,
-    bounds: Bounds,
-    settings: Settings,
-    scale: float,
+    cu_seqlens: Tensor,
+    cu_seqlens_k: Tensor | None,
+    key_ends: Tensor | None,
+    values: Sequence[int],
+    softmax_scale: float | None,
     schedule: str,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+) -> None:
+    settings, scale = Settings(*values), scale_of(q, softmax_scale)
+    _list_sequences(sequences, len(q), len(k), cu_seqlens, cu_seqlens_k, key_ends)
     compressed = _compressed(k_compressed, v_compressed, settings)
-    block_indices = _choose_blocks(q, compressed, bounds, settings, scale)
-    three = (
-        compressed,
+    _choose_blocks(block_indices, q, compressed, sequences, settings, scale)
+    selected, sliding = (
         _selected(k, v, block_indices, settings.block_size),
         _sliding(k, v, settings),
     )
-    results = [branch.attend(q, bounds, scale) for branch in three]
-    branches, lse = (torch.stack(parts) for parts in zip(*results, strict=True))
-    out = (branches * gates.permute(2, 0, 1)[..., None]).sum(0).to(q.dtype).contiguous()
-    return out, branches, lse, block_indices
+    for i, branch in enumerate((compressed, selected, sliding)):
+        branch.attend(branches[i], statistics[i], q, sequences, scale)
+    out.copy_((branches * gates.float().permute(2, 0, 1)[..., None]).sum(0))
 
 
-def _native_sparse_attention_backward(
+def nsa_attention_backward(
+    grad_q: Tensor,
+    grad_k: Tensor,
+    grad_v: Tensor,
+    grad_k_compressed: Tensor,
+    grad_v_compressed: Tensor,
+    grad_gates: Tensor,
     grad_out: Tensor,
     q: Tensor,
     k: Tensor,
@@ -194,41 +251,42 @@ def _native_sparse_attention_backward(
     k_compressed: Tensor,
     v_compressed: Tensor,
     gates: Tensor,
-    cu_seqlens: Tensor,
     branches: Tensor,
-    lse: Tensor,
+    statistics: Tensor,
     block_indices: Tensor,
-    settings: Settings,
-    scale: float,
+    sequences: Tensor,
+    values: Sequence[int],
+    softmax_scale: float | None,
     schedule: str,
-) -> tuple[Tensor, ...]:
+) -> None:
+    settings, scale = Settings(*values), scale_of(q, softmax_scale)
     three = (
         _compressed(k_compressed, v_compressed, settings),
         _selected(k, v, block_indices, settings.block_size),
         _sliding(k, v, settings),
     )
-    (grad_q, *grad_entries), selected, sliding = (
-        branch.differentiate(q, grad_out * gates[..., i, None], cu_seqlens, scale)
+    grad_out = grad_out.float().contiguous()
+    compressed, selected, sliding = (
+        branch.differentiate(q, grad_out * gates[..., i, None], sequences, scale)
         for i, branch in enumerate(three)
     )
-    grads = [a + b for a, b in zip(selected, sliding, strict=True)] + grad_entries
-    grads[0] += grad_q
-    grad_gates = (branches.float() * grad_out).sum(-1).permute(1, 2, 0).contiguous()
-    return *(grad.to(q.dtype) for grad in grads), grad_gates
+    grad_q.copy_(selected[0] + sliding[0] + compressed[0])
+    grad_k.copy_(selected[1] + sliding[1])
+    grad_v.copy_(selected[2] + sliding[2])
+    grad_k_compressed.copy_(compressed[1])
+    grad_v_compressed.copy_(compressed[2])
+    grad_gates.copy_((branches * grad_out).sum(-1).permute(1, 2, 0))
 
 
-def _nsa_unfold(x: Tensor, starts: Tensor, size: int, stride: int) -> Tensor:
+def nsa_unfold(windows: Tensor, x: Tensor, starts: Tensor, size: int, stride: int) -> None:
     used, tokens = _window_tokens(starts, size, len(x))
-    windows = x.new_zeros(len(starts), x.shape[1], size, x.shape[2])
-    windows[used] = x[tokens].transpose(1, 2)
-    return windows
+    windows.zero_()[used] = x[tokens].transpose(1, 2)
 
 
-def _nsa_fold(windows: Tensor, starts: Tensor, tokens: int, stride: int) -> Tensor:
+def nsa_fold(x: Tensor, windows: Tensor, starts: Tensor, tokens: int, stride: int) -> None:
     used, sources = _window_tokens(starts, windows.shape[2], tokens)
-    x = windows.new_zeros(tokens, windows.shape[1], windows.shape[3], dtype=torch.float32)
-    x.index_add_(0, sources.flatten(), windows[used].transpose(1, 2).flatten(0, 1).float())
-    return x.to(windows.dtype)
+    rows = windows[used].transpose(1, 2).flatten(0, 1).float()
+    x.copy_(rows.new_zeros(x.shape).index_add_(0, sources.flatten(), rows))
 
 
 def _window_tokens(starts: Tensor, size: int, tokens: int) -> tuple[Tensor, Tensor]:
@@ -236,22 +294,23 @@ def _window_tokens(starts: Tensor, size: int, tokens: int) -> tuple[Tensor, Tens
     return used, starts[used, None] + torch.arange(size)
 
 
-def _nsa_locate(cu_seqlens: Tensor, tokens: int, size: int, stride: int) -> Tensor:
-    places = cu_seqlens.new_zeros(tokens + 2 * (tokens // stride))
+def nsa_locate(places: Tensor, cu_seqlens: Tensor, tokens: int, size: int, stride: int) -> None:
+    sequences = new_table(cu_seqlens)
+    _list_sequences(sequences, tokens, tokens, cu_seqlens)
+    places.zero_()
     token_positions, starts, entry_positions = places.split([tokens, *[tokens // stride] * 2])
     starts.fill_(-1)
-    for first, end in itertools.pairwise(cu_seqlens.clamp(0, tokens).tolist()):
-        positions = torch.arange(max(end - first, 0))
+    for first, end in itertools.pairwise(sequences[FIRST_TOKEN, 1:-1].tolist()):
+        positions = torch.arange(end - first)
         token_positions[first:end] = positions
         entries = positions[: max(end - first - size + 1, 0) : stride]
         rows = slice(first // stride, first // stride + len(entries))
         starts[rows], entry_positions[rows] = first + entries, entries
-    return places
 
 
-def _nsa_rotate(x: Tensor, positions: Tensor, theta: float, backwards: bool) -> Tensor:
+def nsa_rotate(out: Tensor, x: Tensor, positions: Tensor, theta: float, backwards: bool) -> None:
     half = x.shape[2] // 2
     angles = positions[:, None, None] * theta ** -(torch.arange(half, dtype=torch.float64) / half)
     cos, sin = angles.cos().float(), angles.sin().float() * (-1 if backwards else 1)
     low, high = x.split(half, 2)
-    return torch.cat((low * cos - high * sin, high * cos + low * sin), 2).to(x.dtype)
+    out.copy_(torch.cat((low * cos - high * sin, high * cos + low * sin), 2))

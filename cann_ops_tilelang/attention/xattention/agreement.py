@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from cann_ops_tilelang._sizes import ceil_div
-from cann_ops_tilelang.attention.xattention import contract, stages
+from cann_ops_tilelang.attention.xattention import definitions
 from cann_ops_tilelang.attention.xattention.contract import Threshold
+from cann_ops_tilelang.attention.xattention.ops import stages
 
 MAX_DENSITY_GAP = 1e-6
 MAX_DIFFERING_SHARE = 1e-3
@@ -57,7 +58,7 @@ def estimate_in_stages(
 
 def _last_rows(q: Tensor, k: Tensor, size: int, stride: int, chunk_size: int) -> Tensor:
     """The block sums of one chunk of queries. Each chunk of keys is scored twice."""
-    scale = contract.logit_scale(q.shape[3], stride, 1)
+    scale = definitions.logit_scale(q.shape[3], stride, 1)
     row, end = (k.shape[2] - q.shape[2]) // stride, ceil_div(k.shape[2], stride)
     columns = range(0, end, chunk_size // stride)
 

@@ -1,21 +1,25 @@
-"""What XAttention's ops accept, on every back end."""
+"""What XAttention's ops accept on every back end, and the shapes of their results."""
 
-import math
-import numbers
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from cann_ops_tilelang._arguments import (
+    HALF_DTYPES,
+    attention_dtypes,
     require_device,
     require_dtype,
+    require_factor,
+    require_number,
     require_one_of,
     require_range,
     require_rank,
     require_shape,
 )
 from cann_ops_tilelang._sizes import ceil_div
+from cann_ops_tilelang.attention.xattention.definitions import mask_shape
 
 HEAD_DIMS = (64, 128)
 BLOCK_SIZES = (64, 128)
@@ -31,76 +35,198 @@ MAX_TOKENS = MAX_ROWS * min(STRIDES)
 
 Threshold = float | Sequence[float] | Tensor
 
-_HALF_DTYPES = (torch.bfloat16, torch.float16)
+
+def xattn_estimate(
+    query_states: Tensor,
+    key_states: Tensor,
+    block_size: int,
+    stride: int,
+    norm: float,
+    threshold: float,
+    head_thresholds: Tensor | None,
+    chunk_size: int,
+    causal: bool,
+    keep_sink: bool,
+    keep_recent: bool,
+) -> tuple[Tensor, Tensor]:
+    q, k = query_states, key_states
+    check_states("query_states", q, "key_states", k)
+    require_one_of("block_size", block_size, BLOCK_SIZES)
+    require_one_of("stride", stride, STRIDES)
+    require_factor("norm", norm)
+    _check_threshold("query_states", q, threshold, head_thresholds)
+    if chunk_size < 1:
+        raise ValueError(f"chunk_size must be positive, got {int(chunk_size)}")
+    if causal or keep_recent:
+        why = "causal=True" if causal else "keep_recent=True"
+        require_last_positions("query_states", q, k, why, block_size)
+    shape = mask_shape(q, k, block_size)
+    return q.new_empty(shape, dtype=torch.float32), q.new_empty(shape, dtype=torch.bool)
 
 
-def mask_shape(q: Tensor, k: Tensor, block_size: int) -> tuple[int, ...]:
-    return *q.shape[:2], ceil_div(q.shape[2], block_size), ceil_div(k.shape[2], block_size)
+def block_sparse_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor,
+    block_size: int,
+    causal: bool,
+    softmax_scale: float | None,
+) -> Tensor:
+    _check_attention(q, k, v, block_size, softmax_scale)
+    require_device("q", q, mask=mask)
+    require_dtype("mask", mask, torch.bool)
+    axes = "[batch, H, ceil(Lq / block_size), ceil(Lk / block_size)]"
+    require_shape("mask", mask, axes, *mask_shape(q, k, block_size))
+    if causal:
+        require_last_positions("q", q, k, "causal=True")
+    return q.new_empty(q.shape)
 
 
-def logit_scale(dim: int, stride: int, norm: float) -> float:
-    """What turns a strided score into a base-2 logit."""
-    return math.log2(math.e) / (math.sqrt(dim) * stride * norm)
+def xattention_prefill(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    block_size: int,
+    stride: int,
+    threshold: float,
+    head_thresholds: Tensor | None,
+    causal: bool,
+    softmax_scale: float | None,
+) -> Tensor:
+    _check_attention(q, k, v, block_size, softmax_scale)
+    require_one_of("stride", stride, STRIDES)
+    _check_threshold("q", q, threshold, head_thresholds)
+    if causal:
+        require_last_positions("q", q, k, "causal=True", block_size)
+    return q.new_empty(q.shape)
 
 
-def diagonal(offset: int, causal: bool, rows: int, columns: int) -> int:
-    """The last column that the first row sees, brought within 32 bits. Row i sees i more."""
-    return min(max(offset, -rows), columns) if causal else columns
+def _check_attention(
+    q: Tensor, k: Tensor, v: Tensor, block_size: int, softmax_scale: float | None
+) -> None:
+    check_states("q", q, "k", k)
+    require_device("q", q, v=v)
+    require_dtype("v", v, q.dtype)
+    require_shape("v", v, "[batch, Hkv, Lk, D]", *k.shape)
+    require_one_of("block_size", block_size, BLOCK_SIZES)
+    require_factor("softmax_scale", softmax_scale)
 
 
-def choice(
-    blocks: int, num_to_choose: int | None, decoding: bool, mode: str, causal: bool
-) -> tuple[int | None, bool]:
-    """How many blocks a row keeps, unless the threshold decides, and whether it is causal."""
-    if decoding and mode == "prefill":
-        return blocks, False
-    if not decoding and mode == "decode":
-        return blocks, causal
-    return num_to_choose, causal
+def flat_group_gemm_fuse_reshape(
+    query_states: Tensor, key_states: Tensor, stride: int, chunk_start: int, is_causal: bool
+) -> Tensor:
+    q, k = query_states, key_states
+    check_states("query_states", q, "key_states", k)
+    require_one_of("stride", stride, STRIDES)
+    shape = *q.shape[:2], ceil_div(q.shape[2], stride), ceil_div(k.shape[2], stride)
+    return q.new_empty(shape, dtype=torch.float32)
 
 
-def require_flags(**arguments: object) -> None:
-    for name, value in arguments.items():
-        if not isinstance(value, bool):
-            raise TypeError(f"{name} must be True or False, got {type(value).__name__}")
+def softmax_compute_partial_stats(
+    attn_weights_slice: Tensor,
+    reshaped_block_size: int,
+    scale: float,
+    chunk_start: int,
+    kv_offset: int,
+    is_causal: bool,
+) -> tuple[Tensor, Tensor]:
+    _check_scores(attn_weights_slice, reshaped_block_size, scale)
+    return _pair(attn_weights_slice, attn_weights_slice.shape[:3])
 
 
-def as_float(name: str, value: object, allowed: str = "a number") -> float:
-    if isinstance(value, bool) or not isinstance(value, (numbers.Real, torch.SymFloat)):
-        raise TypeError(f"{name} must be {allowed}, got {type(value).__name__}")
-    return torch.sym_float(value)
+def merge_softmax_stats(m_chunks: list[Tensor], l_chunks: list[Tensor]) -> tuple[Tensor, Tensor]:
+    if len(m_chunks) != len(l_chunks):
+        raise ValueError(
+            f"l_chunks must be as long as m_chunks ({len(m_chunks)}), got {len(l_chunks)}"
+        )
+    first = m_chunks[0]
+    require_rank("m_chunks[0]", first, "batch", "H", "rows")
+    require_range("batch * H * rows, in m_chunks[0],", first.numel(), 0, MAX_ROWS)
+    for name, chunks in (("m_chunks", m_chunks), ("l_chunks", l_chunks)):
+        named = {f"{name}[{index}]": chunk for index, chunk in enumerate(chunks)}
+        _check_statistics("m_chunks[0]", first, first.shape, **named)
+    return _pair(first, first.shape)
+
+
+def softmax_normalize_and_block_sum(
+    attn_weights_slice: Tensor,
+    m_global: Tensor,
+    l_global: Tensor,
+    reshaped_block_size: int,
+    chunk_start: int,
+    real_q_len: int,
+    scale: float,
+    kv_offset: int,
+    is_causal: bool,
+) -> Tensor:
+    scores, size = attn_weights_slice, reshaped_block_size
+    _check_scores(scores, size, scale)
+    _check_statistics(
+        "attn_weights_slice", scores, scores.shape[:3], m_global=m_global, l_global=l_global
+    )
+    shape = *scores.shape[:2], ceil_div(scores.shape[2], size), ceil_div(scores.shape[3], size)
+    return scores.new_empty(shape, dtype=torch.float32)
+
+
+def find_blocks_chunked(
+    input_tensor: Tensor,
+    current_index: int,
+    threshold: float,
+    head_thresholds: Tensor | None,
+    num_to_choose: int | None,
+    decoding: bool,
+    mode: str,
+    causal: bool,
+) -> Tensor:
+    _check_matrix("input_tensor", input_tensor)
+    if causal:
+        require_range("current_index", current_index, 0, MAX_LENGTH)
+    _check_threshold("input_tensor", input_tensor, threshold, head_thresholds)
+    if num_to_choose is not None:
+        require_range("num_to_choose", num_to_choose, 0, MAX_LENGTH)
+    require_one_of("mode", mode, MODES)
+    return input_tensor.new_empty(input_tensor.shape, dtype=torch.bool)
+
+
+def _check_scores(scores: Tensor, block_rows: int, scale: float) -> None:
+    _check_matrix("attn_weights_slice", scores)
+    require_one_of("reshaped_block_size", block_rows, BLOCK_ROWS)
+    require_factor("scale", scale)
+
+
+def _pair(like: Tensor, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
+    return like.new_empty(shape, dtype=torch.float32), like.new_empty(shape, dtype=torch.float32)
 
 
 def split_threshold(threshold: Threshold, device: torch.device) -> tuple[float, Tensor | None]:
     """`threshold` as an op takes it: a number, and a tensor that overrides it."""
+    if isinstance(threshold, np.ndarray):
+        threshold = threshold.tolist()
     if isinstance(threshold, (list, tuple)):
-        shares = [as_float("each threshold", share) for share in threshold]
+        shares = [require_number("each threshold", share) for share in threshold]
         for share in shares:
             _require_share(share)
         threshold = torch.tensor(shares, dtype=torch.float64, device="cpu")
     if isinstance(threshold, Tensor):
         return 0.0, threshold.detach().to(device, non_blocking=threshold.is_cpu)
-    return as_float("threshold", threshold, "a number, or a list or tensor of one a head"), None
+    return require_number(
+        "threshold", threshold, "a number, or a list or tensor of one a head"
+    ), None
 
 
-def check_threshold(name: str, like: Tensor, threshold: float, per_head: Tensor | None) -> None:
+def _check_threshold(name: str, like: Tensor, threshold: float, per_head: Tensor | None) -> None:
     _require_share(threshold)
     if per_head is not None:
-        require_dtype("threshold", per_head, torch.float64, torch.float32, *_HALF_DTYPES)
+        require_dtype("threshold", per_head, torch.float64, torch.float32, *HALF_DTYPES)
         require_device(name, like, threshold=per_head)
         if per_head.dim() > 1 or per_head.numel() != 1:
             require_shape("threshold", per_head, "[], [1] or [H]", like.shape[1])
 
 
-def head_thresholds(like: Tensor, threshold: float, per_head: Tensor | None) -> Tensor:
-    """One FP64 threshold for each head of `like`."""
-    thresholds = like.new_empty(like.shape[1], dtype=torch.float64)
-    return thresholds.fill_(threshold) if per_head is None else thresholds.copy_(per_head)
-
-
 def check_states(q_name: str, q: Tensor, k_name: str, k: Tensor) -> None:
     require_device(q_name, q, **{k_name: k})
-    require_dtype(q_name, q, *_HALF_DTYPES, *([] if q.is_cuda else [torch.float32]))
+    require_dtype(q_name, q, *attention_dtypes(q))
     require_dtype(k_name, k, q.dtype)
     require_rank(q_name, q, "batch", "H", "Lq", "D")
     require_rank(k_name, k, "batch", "Hkv", "Lk", "D")
@@ -129,19 +255,19 @@ def require_last_positions(q_name: str, q: Tensor, k: Tensor, why: str, multiple
         )
 
 
-def check_matrix(name: str, matrix: Tensor) -> None:
+def _check_matrix(name: str, matrix: Tensor) -> None:
     """Scores or sums. Narrower ones are widened, though what they lost stays lost."""
-    require_dtype(name, matrix, torch.float32, *_HALF_DTYPES)
+    require_dtype(name, matrix, torch.float32, *HALF_DTYPES)
     require_rank(name, matrix, "batch", "H", "rows", "columns")
     batch, heads, rows, columns = matrix.shape
     require_range(f"batch * H * rows, in {name},", batch * heads * rows, 0, MAX_ROWS)
     require_range(f"the columns of {name}", columns, 0, MAX_LENGTH)
 
 
-def check_statistics(like_name: str, like: Tensor, shape: Sequence[int], **given: Tensor) -> None:
+def _check_statistics(like_name: str, like: Tensor, shape: Sequence[int], **given: Tensor) -> None:
     require_device(like_name, like, **given)
     for name, tensor in given.items():
-        require_dtype(name, tensor, torch.float32, *_HALF_DTYPES)
+        require_dtype(name, tensor, torch.float32, *HALF_DTYPES)
         require_shape(name, tensor, "[batch, H, rows]", *shape)
 
 

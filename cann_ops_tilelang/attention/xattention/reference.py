@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from cann_ops_tilelang.attention.xattention import contract, prefill
+from cann_ops_tilelang._sizes import ceil_div
+from cann_ops_tilelang.attention.xattention import definitions, prefill
 
 # Strided rows in progress at once: the least that `chunk_size` can ask for.
 _STEP = 128
@@ -33,8 +34,10 @@ def xattn_estimate(
     keep_sink: bool,
     keep_recent: bool,
 ) -> None:
+    if not sums.numel():
+        return
     size, offset = block_size // stride, k.shape[2] - q.shape[2]
-    scale = contract.logit_scale(q.shape[3], stride, norm)
+    scale = definitions.logit_scale(q.shape[3], stride, norm)
     sums.zero_()
     for head, key_head in _heads(q, k):
         queries, keys = _strided(q[head], stride, backwards=True), _strided(k[key_head], stride)
@@ -45,7 +48,7 @@ def xattn_estimate(
             part = _block_sums(logits, *_stats(logits), size, len(logits), diagonal)
             sums[head][top // size :, : part.shape[1]][: len(part)] = part
 
-    thresholds = contract.head_thresholds(sums, threshold, head_thresholds)
+    thresholds = definitions.head_thresholds(sums, threshold, head_thresholds)
     _choose(mask, sums, offset // block_size, thresholds, None, causal)
     if keep_sink:
         mask[..., 0] = True
@@ -58,7 +61,7 @@ def flat_group_gemm_fuse_reshape(
 ) -> None:
     for head, key_head in _heads(q, k):
         scores[head] = _strided(q[head], stride, backwards=True) @ _strided(k[key_head], stride).T
-    scores.tril_(contract.diagonal(chunk_start, causal, *scores.shape[2:]))
+    scores.tril_(definitions.diagonal(chunk_start, causal, *scores.shape[2:]))
 
 
 def softmax_compute_partial_stats(
@@ -71,7 +74,7 @@ def softmax_compute_partial_stats(
     kv_offset: int,
     causal: bool,
 ) -> None:
-    diagonal = contract.diagonal(chunk_start - kv_offset, causal, *scores.shape[2:])
+    diagonal = definitions.diagonal(chunk_start - kv_offset, causal, *scores.shape[2:])
     for head, _ in _heads(scores, scores):
         maxima[head], totals[head] = _stats(_logits(scores[head], scale, diagonal))
 
@@ -96,7 +99,7 @@ def softmax_normalize_and_block_sum(
     kv_offset: int,
     causal: bool,
 ) -> None:
-    diagonal = contract.diagonal(chunk_start - kv_offset, causal, *scores.shape[2:])
+    diagonal = definitions.diagonal(chunk_start - kv_offset, causal, *scores.shape[2:])
     real_rows = max(real_q_len - chunk_start, 0)
     for head, _ in _heads(scores, scores):
         logits = _logits(scores[head], scale, diagonal)
@@ -116,8 +119,8 @@ def find_blocks_chunked(
     mode: str,
     causal: bool,
 ) -> None:
-    count, causal = contract.choice(sums.shape[3], num_to_choose, decoding, mode, causal)
-    thresholds = contract.head_thresholds(sums, threshold, head_thresholds)
+    count, causal = definitions.choice(sums.shape[3], num_to_choose, decoding, mode, causal)
+    thresholds = definitions.head_thresholds(sums, threshold, head_thresholds)
     _choose(mask, sums, current_index, thresholds, count, causal)
 
 
@@ -143,8 +146,9 @@ def block_sparse_attention(
             chosen = key_positions[kept[key_positions // block_size]]
             chosen = chosen[chosen <= last_seen[-1]]
             hidden = chosen > last_seen
-            scores = (queries @ keys[chosen].T).mul_(scale).masked_fill_(hidden, -math.inf)
-            rows = scores.softmax(-1) @ values[chosen]
+            scores = (queries @ keys[chosen].T).masked_fill_(hidden, -math.inf)
+            # Scaled first, large scores could overflow.
+            rows = (scores - _maximum(scores)[:, None]).mul_(scale).softmax(-1) @ values[chosen]
             out[head][top : top + block_size] = rows.masked_fill_(hidden.all(-1, True), 0)
 
 
@@ -153,13 +157,15 @@ xattention_prefill = functools.partial(prefill.run, xattn_estimate, block_sparse
 
 def _heads(q: Tensor, k: Tensor) -> list[tuple[tuple[int, int], tuple[int, int]]]:
     """The index of each query head, and of its key head."""
-    group = q.shape[1] // k.shape[1]
+    group = q.shape[1] // max(k.shape[1], 1)
     pairs = itertools.product(range(q.shape[0]), range(q.shape[1]))
     return [((batch, head), (batch, head // group)) for batch, head in pairs]
 
 
 def _strided(states: Tensor, stride: int, backwards: bool = False) -> Tensor:
-    rows = pad(states, (0, 0, 0, -len(states) % stride)).unflatten(0, (-1, stride))
+    rows = pad(states, (0, 0, 0, -len(states) % stride)).unflatten(
+        0, (ceil_div(len(states), stride), stride)
+    )
     return (rows.flip(1) if backwards else rows).flatten(1).double()
 
 
@@ -190,8 +196,9 @@ def _block_sums(
 ) -> Tensor:
     shares = _weights(logits, maxima) / totals.masked_fill(totals == 0, math.inf)[:, None]
     shares.tril_(diagonal)[real_rows:] = 0
+    rows, columns = (ceil_div(count, size) for count in shares.shape)
     shares = pad(shares, (0, -shares.shape[1] % size, 0, -shares.shape[0] % size))
-    return shares.unflatten(1, (-1, size)).unflatten(0, (-1, size)).sum((1, 3))
+    return shares.view(rows, size, columns, size).sum((1, 3))
 
 
 def _choose(

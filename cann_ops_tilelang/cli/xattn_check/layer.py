@@ -7,7 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang._arguments import require_integers, require_one_of, require_tensors
+from cann_ops_tilelang._arguments import (
+    require_integers,
+    require_number,
+    require_one_of,
+    require_tensors,
+)
 from cann_ops_tilelang.attention.xattention import contract
 
 _FORMS = "query, key, stride and threshold, or Q and K"
@@ -55,7 +60,7 @@ def read_layer(saved: Mapping[str, Any], chunk_size: int | None) -> Layer:
         **sizes,
         threshold=threshold,
         layer_id=_plain(given.get("layer_id")),
-        density=None if density is None else contract.as_float("density", density),
+        density=None if density is None else require_number("density", density),
         mask=_tensor(given, "mask") if "mask" in given else None,
         sums=_tensor(given, "attn_sums") if "attn_sums" in given else None,
     )

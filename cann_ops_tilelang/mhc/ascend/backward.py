@@ -4,7 +4,6 @@ import functools
 
 import tilelang.ascend.language as T
 
-from cann_ops_tilelang._ascend.chip import Program
 from cann_ops_tilelang._ascend.dialect import (
     KEEP_IN_L2,
     Buffer,
@@ -12,6 +11,8 @@ from cann_ops_tilelang._ascend.dialect import (
     schedule_by_hand,
     share,
 )
+from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang.mhc.form import Form
 
 from . import tiles
 from .tiles import STAGES
@@ -20,40 +21,41 @@ _INPUTS, _OUTPUTS, _TOTALS = 0, STAGES, 2 * STAGES  # mutexes, one a stage
 
 
 @functools.cache
-def backward_program(streams: int, mixes: bool, cores: int) -> Program:
+def backward_program(form: Form, cores: int) -> Program:
+    streams, mixes, x_dtype, streams_dtype = form
     tokens, channels = T.dynamic("tokens"), T.dynamic("channels")
 
     @T.prim_func
     def mhc_post_backward(
-        grad_out: T.Tensor((tokens, streams, channels), "bfloat16"),
-        x: T.Tensor((tokens, channels), "bfloat16"),
-        grad_x: T.Tensor((tokens, channels), "bfloat16"),
+        grad_out: T.Tensor((tokens, streams, channels), streams_dtype),
+        x: T.Tensor((tokens, channels), x_dtype),
+        grad_x: T.Tensor((tokens, channels), x_dtype),
         post: T.Tensor((tokens, streams), "float32"),
         grad_post: T.Tensor((tokens, streams), "float32"),
-        residual: T.Tensor((tokens, streams, channels), "bfloat16"),
-        grad_residual: T.Tensor((tokens, streams, channels), "bfloat16"),
+        residual: T.Tensor((tokens, streams, channels), streams_dtype),
+        grad_residual: T.Tensor((tokens, streams, channels), streams_dtype),
         comb: T.Tensor((tokens, streams**2), "float32"),
         grad_comb: T.Tensor((tokens, streams**2), "float32"),
     ) -> None:
         of_mixing = residual, grad_residual, comb, grad_comb
-        _backward(streams, cores, grad_out, x, grad_x, post, grad_post, *of_mixing)
+        _backward(form, cores, grad_out, x, grad_x, post, grad_post, *of_mixing)
 
     @T.prim_func
     def mhc_post_identity_backward(
-        grad_out: T.Tensor((tokens, streams, channels), "bfloat16"),
-        x: T.Tensor((tokens, channels), "bfloat16"),
-        grad_x: T.Tensor((tokens, channels), "bfloat16"),
+        grad_out: T.Tensor((tokens, streams, channels), streams_dtype),
+        x: T.Tensor((tokens, channels), x_dtype),
+        grad_x: T.Tensor((tokens, channels), x_dtype),
         post: T.Tensor((tokens, streams), "float32"),
         grad_post: T.Tensor((tokens, streams), "float32"),
     ) -> None:
-        _backward(streams, cores, grad_out, x, grad_x, post, grad_post)
+        _backward(form, cores, grad_out, x, grad_x, post, grad_post)
 
     return mhc_post_backward if mixes else mhc_post_identity_backward
 
 
 @T.macro
 def _backward(
-    streams: int,
+    form: Form,
     cores: int,
     grad_out: Buffer,
     x: Buffer,
@@ -65,15 +67,16 @@ def _backward(
     comb: Buffer = None,
     grad_comb: Buffer = None,
 ) -> None:
-    tokens, channels = x.shape
-    mixes = comb is not None
+    (tokens, channels), streams = x.shape, form.streams
     schedule_by_hand()
     with T.Kernel(cores) as core:
-        grads = tiles.alloc_rows(streams)
-        sources = tiles.alloc_rows(1 + streams * mixes)
-        grad_sources = tiles.alloc_rows(1 + streams * mixes)
+        grad_out_ub = tiles.alloc_streams(form)
+        x_ub, grad_x_ub = tiles.alloc_x(form), tiles.alloc_x(form)
+        residual_ub, grad_residual_ub = _staging(form, residual), _staging(form, grad_residual)
+        grads, sources = tiles.rows_of(grad_out_ub), tiles.rows_of(x_ub, residual_ub)
+        grad_sources = tiles.rows_of(grad_x_ub, grad_residual_ub)
         weights, totals = tiles.alloc_weights(streams), tiles.alloc_weights(streams)
-        tiling = tiles.Tiling(channels)
+        tiling = tiles.Tiling(form, channels)
 
         for turn in T.serial(share(tokens, core, cores)):
             token, totals_stage = turn * cores + core, turn % STAGES
@@ -84,11 +87,11 @@ def _backward(
 
                 with on_pipe("MTE2", _INPUTS + stage):
                     T.copy(post[token, :], tiles.post_part(weights, stage, streams))
-                    T.copy(grad_out[token, :, part], grads[stage, :, :width])
-                    T.copy(x[token, part], sources[stage, 0, :width])
-                    if mixes:
+                    T.copy(grad_out[token, :, part], grad_out_ub[stage, :, :width])
+                    T.copy(x[token, part], x_ub[stage, 0, :width])
+                    if comb is not None:
                         T.copy(comb[token, :], tiles.comb_part(weights, stage, streams))
-                        T.copy(residual[token, :, part], sources[stage, 1:, :width])
+                        T.copy(residual[token, :, part], residual_ub[stage, :, :width])
 
                 mutexes = _INPUTS + stage, _OUTPUTS + stage, _TOTALS + totals_stage
                 with on_pipe("V", *mutexes), T.SimdVF():
@@ -96,14 +99,19 @@ def _backward(
                     tiles.add_dot_products(totals, totals_stage, sources, grads, stage, tile, width)
 
                 with on_pipe("MTE3", _OUTPUTS + stage):
-                    _write(grad_sources[stage, 0, :width], grad_x[token, part])
-                    if mixes:
-                        _write(grad_sources[stage, 1:, :width], grad_residual[token, :, part])
+                    _write(grad_x_ub[stage, 0, :width], grad_x[token, part])
+                    if comb is not None:
+                        _write(grad_residual_ub[stage, :, :width], grad_residual[token, :, part])
 
             with on_pipe("MTE3", _TOTALS + totals_stage):
                 _write(tiles.post_part(totals, totals_stage, streams), grad_post[token, :])
-                if mixes:
+                if comb is not None:
                     _write(tiles.comb_part(totals, totals_stage, streams), grad_comb[token, :])
+
+
+def _staging(form: Form, streams: Buffer) -> Buffer:
+    """The identity neither reads the streams nor writes their gradient."""
+    return None if streams is None else tiles.alloc_streams(form)
 
 
 def _transposed(streams: int) -> tiles.Slot:

@@ -4,7 +4,6 @@ import functools
 
 import tilelang.ascend.language as T
 
-from cann_ops_tilelang._ascend.chip import Program
 from cann_ops_tilelang._ascend.dialect import (
     KEEP_IN_L2,
     Buffer,
@@ -13,6 +12,8 @@ from cann_ops_tilelang._ascend.dialect import (
     schedule_by_hand,
     share,
 )
+from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang.mhc.form import Form
 
 from . import tiles
 from .tiles import STAGES
@@ -21,34 +22,35 @@ _INPUTS, _OUTPUTS = 0, STAGES  # mutexes, one a stage
 
 
 @functools.cache
-def forward_program(streams: int, mixes: bool, cores: int) -> Program:
+def forward_program(form: Form, cores: int) -> Program:
+    streams, mixes, x_dtype, streams_dtype = form
     tokens, channels = T.dynamic("tokens"), T.dynamic("channels")
 
     @T.prim_func
     def mhc_post(
-        out: T.Tensor((tokens, streams, channels), "bfloat16"),
-        x: T.Tensor((tokens, channels), "bfloat16"),
+        out: T.Tensor((tokens, streams, channels), streams_dtype),
+        x: T.Tensor((tokens, channels), x_dtype),
         post: T.Tensor((tokens, streams), "float32"),
-        residual: T.Tensor((tokens, streams, channels), "bfloat16"),
+        residual: T.Tensor((tokens, streams, channels), streams_dtype),
         comb: T.Tensor((tokens, streams**2), "float32"),
     ) -> None:
-        _forward(streams, cores, out, x, post, residual, comb)
+        _forward(form, cores, out, x, post, residual, comb)
 
     @T.prim_func
     def mhc_post_identity(
-        out: T.Tensor((tokens, streams, channels), "bfloat16"),
-        x: T.Tensor((tokens, channels), "bfloat16"),
+        out: T.Tensor((tokens, streams, channels), streams_dtype),
+        x: T.Tensor((tokens, channels), x_dtype),
         post: T.Tensor((tokens, streams), "float32"),
-        residual: T.Tensor((tokens, streams, channels), "bfloat16"),
+        residual: T.Tensor((tokens, streams, channels), streams_dtype),
     ) -> None:
-        _forward(streams, cores, out, x, post, residual)
+        _forward(form, cores, out, x, post, residual)
 
     return mhc_post if mixes else mhc_post_identity
 
 
 @T.macro
 def _forward(
-    streams: int,
+    form: Form,
     cores: int,
     out: Buffer,
     x: Buffer,
@@ -56,12 +58,14 @@ def _forward(
     residual: Buffer,
     comb: Buffer = None,
 ) -> None:
-    tokens, channels = x.shape
+    (tokens, channels), streams = x.shape, form.streams
     schedule_by_hand()
     with T.Kernel(cores) as core:
-        sources, out_ub = tiles.alloc_rows(1 + streams), tiles.alloc_rows(streams)
+        x_ub, residual_ub = tiles.alloc_x(form), tiles.alloc_streams(form)
+        out_ub = tiles.alloc_streams(form)
+        sources, targets = tiles.rows_of(x_ub, residual_ub), tiles.rows_of(out_ub)
         weights = tiles.alloc_weights(streams)
-        tiling = tiles.Tiling(channels)
+        tiling = tiles.Tiling(form, channels)
 
         for turn in T.serial(share(tokens * tiling.count, core, cores)):
             item, stage = turn * cores + core, turn % STAGES
@@ -73,15 +77,15 @@ def _forward(
                 T.copy(post[token, :], tiles.post_part(weights, stage, streams))
                 if comb is not None:
                     T.copy(comb[token, :], tiles.comb_part(weights, stage, streams))
-                T.copy(x[token, part], sources[stage, 0, :width])
-                T.copy(residual[token, :, part], sources[stage, 1:, :width])
+                T.copy(x[token, part], x_ub[stage, 0, :width])
+                T.copy(residual[token, :, part], residual_ub[stage, :, :width])
 
             with on_pipe("V", _INPUTS + stage, _OUTPUTS + stage), T.SimdVF():
                 if comb is None:
-                    tiles.add_to_streams(out_ub, sources, weights, stage, width)
+                    tiles.add_to_streams(targets, sources, weights, stage, width)
                 else:
                     slot = functools.partial(tiles.weight_slot, streams)
-                    tiles.mix(out_ub, sources, weights, slot, stage, width)
+                    tiles.mix(targets, sources, weights, slot, stage, width)
 
             with on_pipe("MTE3", _OUTPUTS + stage):
                 T.copy(out_ub[stage, :, :width], out[token, :, part], l2_cache_ctrl=KEEP_IN_L2)

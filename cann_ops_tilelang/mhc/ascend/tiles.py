@@ -14,23 +14,25 @@ from cann_ops_tilelang._ascend.dialect import (
     hardware_loop,
     pinned,
 )
+from cann_ops_tilelang.mhc.form import Form
 
 # Two stages of the backward pass with eight streams take 210 of UB's 248 KiB.
-STAGES, MAX_WIDTH = 2, 2048
+STAGES, _ROW_BYTES = 2, 4096
 
 # Of a core's 32 vector registers, those that may hold weights and sums through a loop.
 _REGISTERS = 24
 _COMB = 8  # where `comb` follows `post` among a token's weights: a DMA starts at 32 bytes
 
 Slot = Callable[[int, int], int]
+Rows = list[tuple[Buffer, int]]  # `x` and the streams may differ in dtype, and so in their buffers
 
 
 class Tiling:
     """Cuts a row into the fewest tiles. They are near equal, so that the cores' shares are."""
 
-    def __init__(self, channels: Scalar) -> None:
+    def __init__(self, form: Form, channels: Scalar) -> None:
         self.channels = channels
-        self.count = T.ceildiv(channels, MAX_WIDTH)
+        self.count = T.ceildiv(channels, _max_width(form))
         self.pitch = pinned(T.ceildiv(channels, self.count * LANES) * LANES)
 
     def span(self, tile: Scalar) -> tuple[Scalar, Scalar]:
@@ -39,8 +41,22 @@ class Tiling:
         return first, pinned(T.min(self.pitch, self.channels - first))
 
 
-def alloc_rows(rows: int) -> Buffer:
-    return T.alloc_shared((STAGES, rows, MAX_WIDTH), "bfloat16")
+def _max_width(form: Form) -> int:
+    return _ROW_BYTES // (4 if form.has_fp32_rows else 2)
+
+
+def alloc_x(form: Form) -> Buffer:
+    return T.alloc_shared((STAGES, 1, _max_width(form)), form.x_dtype)
+
+
+def alloc_streams(form: Form) -> Buffer:
+    return T.alloc_shared((STAGES, form.streams, _max_width(form)), form.streams_dtype)
+
+
+def rows_of(*buffers: Buffer | None) -> Rows:
+    return [
+        (each, row) for each in buffers if each is not None for row in range(int(each.shape[1]))
+    ]
 
 
 def alloc_weights(streams: int) -> Buffer:
@@ -63,7 +79,7 @@ def weight_slot(streams: int, source: int, out: int) -> int:
 
 @T.macro
 def mix(
-    targets: Buffer, rows: Buffer, weights: Buffer, slot: Slot, stage: Scalar, width: Scalar
+    targets: Rows, rows: Rows, weights: Buffer, slot: Slot, stage: Scalar, width: Scalar
 ) -> None:
     """`targets[t]` is the sum over `r` of `weights[slot(r, t)] * rows[r]`."""
     terms, words = _each_row(rows), S.pset(32)
@@ -75,19 +91,19 @@ def mix(
                 factors[k * len(terms) + row] = S.vld(weights[stage, slot(row, target)], "BRC_B32")
         for i in hardware_loop(T.ceildiv(width, LANES)):
             for row in terms:
-                values = _widened(rows[stage, row, i * LANES])
+                values = _widened(rows[row], stage, i)
                 for k in tuple(range(len(group))):
                     if row == 0:
                         sums[k] = S.vmul(values, factors[k * len(terms)])
                     else:
                         S.vmula(sums[k], values, factors[k * len(terms) + row])
             for k, target in tuple(enumerate(group)):
-                _store(targets[stage, target, i * LANES], sums[k], words)
+                _store(targets[target], stage, i, sums[k], words)
 
 
 @T.macro
 def add_to_streams(
-    targets: Buffer, sources: Buffer, weights: Buffer, stage: Scalar, width: Scalar
+    targets: Rows, sources: Rows, weights: Buffer, stage: Scalar, width: Scalar
 ) -> None:
     """`mix` for the identity: `targets[t]` is `weights[t] * sources[0] + sources[1 + t]`."""
     streams, words = _each_row(targets), S.pset(32)
@@ -96,19 +112,19 @@ def add_to_streams(
     for stream in streams:
         factors[stream] = S.vld(weights[stage, stream], "BRC_B32")
     for i in hardware_loop(T.ceildiv(width, LANES)):
-        x = _widened(sources[stage, 0, i * LANES])
+        x = _widened(sources[0], stage, i)
         for stream in streams:
-            total = _widened(sources[stage, 1 + stream, i * LANES])
+            total = _widened(sources[1 + stream], stage, i)
             S.vmula(total, x, factors[stream])
-            _store(targets[stage, stream, i * LANES], total, words)
+            _store(targets[stream], stage, i, total, words)
 
 
 @T.macro
 def add_dot_products(
     totals: Buffer,
     totals_stage: Scalar,
-    sources: Buffer,
-    grads: Buffer,
+    sources: Rows,
+    grads: Rows,
     stage: Scalar,
     tile: Scalar,
     width: Scalar,
@@ -126,17 +142,17 @@ def add_dot_products(
         for i in hardware_loop(T.ceildiv(width, LANES)):
             inside = below(i * LANES, width)
             for k, source in tuple(enumerate(group)):
-                values[k] = _widened(sources[stage, source, i * LANES], inside)
+                values[k] = _widened(sources[source], stage, i, inside)
             for out in _each_row(grads):
-                grad = _widened(grads[stage, out, i * LANES], inside)
+                grad = _widened(grads[out], stage, i, inside)
                 for k in tuple(range(len(group))):
                     S.vmula(sums[k * streams + out], values[k], grad)
         for k, slot in tuple(enumerate(slots)):
             S.vsts(totals[totals_stage, slot], S.vcadd(sums[k]), dist="ONEPT_B32")
 
 
-def _each_row(rows: Buffer) -> tuple[int, ...]:
-    return tuple(range(int(rows.shape[1])))
+def _each_row(rows: Rows) -> tuple[int, ...]:
+    return tuple(range(len(rows)))
 
 
 def _groups(rows: tuple[int, ...], registers_each: int) -> tuple[tuple[int, ...], ...]:
@@ -145,11 +161,21 @@ def _groups(rows: tuple[int, ...], registers_each: int) -> tuple[tuple[int, ...]
     return tuple(rows[first : first + size] for first in range(0, len(rows), size))
 
 
-def _widened(address: Buffer, mask: Vector = None) -> Vector:
-    """64 BF16 values as FP32, and zero outside `mask`."""
-    return S.vcvt(S.vld(address, "UNPK_B16"), "float32", mask)
+def _widened(row: tuple[Buffer, int], stage: Scalar, step: Scalar, mask: Vector = None) -> Vector:
+    """A row's `step`-th 64 values as FP32, and zero outside `mask`."""
+    buffer, index = row
+    address = buffer[stage, index, step * LANES]
+    if buffer.dtype != "float32":
+        return S.vcvt(S.vld(address, "UNPK_B16"), "float32", mask)
+    return S.vld(address) if mask is None else S.vsel(S.vld(address), S.vdup(0.0, "float32"), mask)
 
 
-def _store(address: Buffer, sums: Vector, words: Vector) -> Vector:
+def _store(
+    row: tuple[Buffer, int], stage: Scalar, step: Scalar, sums: Vector, words: Vector
+) -> Vector:
+    buffer, index = row
+    address = buffer[stage, index, step * LANES]
+    if buffer.dtype == "float32":
+        return S.vsts(address, sums, words)
     # Saturation would turn NaN into 0, and infinity into a number.
-    return S.vsts(address, S.vcvt(sums, "bfloat16", words, sat=False), words, "PK_B32")
+    return S.vsts(address, S.vcvt(sums, str(buffer.dtype), words, sat=False), words, "PK_B32")

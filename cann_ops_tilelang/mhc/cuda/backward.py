@@ -4,53 +4,38 @@ import math
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import Program
+from cann_ops_tilelang._cuda import VECTOR
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, fold, follow_previous_kernel
-from cann_ops_tilelang._cuda.tiles import VECTOR
+from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang.mhc.form import Form
 
+from .plan import FEW_STREAMS, RESIDENT_THREADS
 from .vectors import Vectors, load_rows, load_weights, store_rows
 
-# Up to here, the weights, their gradients and 16 bytes of every row fit in 128 registers.
-_NARROW = 4
-_RESIDENT = 512  # threads on an SM, at 128 registers each
-_FEWEST_THREADS = 128
 
-
-def threads_for(streams: int, mixes: bool, channels: int) -> int:
-    """The most that a row keeps busy. With fewer tokens in flight, memory is walked more in order.
-
-    The number of tokens has no say, so a token's gradients are the same in any batch.
-    """
-    if mixes and streams <= _NARROW and channels % VECTOR == 0:
-        vectors = channels // VECTOR
-        for threads in (_RESIDENT, _RESIDENT // 2):
-            if vectors >= 7 / 8 * threads * math.ceil(vectors / threads):
-                return threads
-    return _FEWEST_THREADS
-
-
-def backward_program(streams: int, mixes: bool, aligned: bool, threads: int, arch: str) -> Program:
-    """Unless it `mixes`, the kernel takes None for `residual`, `comb` and their gradients."""
-    is_lean = aligned and (streams <= _NARROW or not mixes)
-    vectors = Vectors.of(VECTOR if is_lean else VECTOR // 2, aligned)
+def backward_program(form: Form, aligned: bool, threads: int, arch: str) -> Program:
+    """For the identity, the kernel takes None for `residual`, `comb` and their gradients."""
+    streams, mixes, x_dtype, streams_dtype = form
+    is_lean = aligned and (streams <= FEW_STREAMS or not mixes)
+    vectors = Vectors.of(VECTOR if is_lean and not form.has_fp32_rows else VECTOR // 2, aligned)
     tokens, channels = T.dynamic("tokens"), vectors.channels
     rows = 1 + streams * mixes
     slots = 32 * math.ceil(rows * streams / 32)
 
     @T.prim_func
     def mhc_post_backward(
-        x: T.Tensor((tokens, channels), T.bfloat16),
+        x: T.Tensor((tokens, channels), x_dtype),
         post: T.Tensor((tokens, streams), T.float32),
-        residual: T.Tensor((tokens, streams, channels), T.bfloat16),
+        residual: T.Tensor((tokens, streams, channels), streams_dtype),
         comb: T.Tensor((tokens, streams, streams), T.float32),
-        grad_out: T.Tensor((tokens, streams, channels), T.bfloat16),
-        grad_x: T.Tensor((tokens, channels), T.bfloat16),
+        grad_out: T.Tensor((tokens, streams, channels), streams_dtype),
+        grad_x: T.Tensor((tokens, channels), x_dtype),
         grad_post: T.Tensor((tokens, streams), T.float32),
-        grad_residual: T.Tensor((tokens, streams, channels), T.bfloat16),
+        grad_residual: T.Tensor((tokens, streams, channels), streams_dtype),
         grad_comb: T.Tensor((tokens, streams, streams), T.float32),
     ) -> None:
         with T.Kernel(tokens, threads=threads) as token:
-            T.annotate_min_blocks_per_sm(_RESIDENT // threads if is_lean else 1)
+            T.annotate_min_blocks_per_sm(RESIDENT_THREADS // threads if is_lean else 1)
             thread = T.get_thread_binding()
             grad_sources = T.alloc_local((rows, vectors.width), T.float32)
             grad_weights = T.alloc_local((slots,), T.float32)

@@ -2,9 +2,10 @@
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import Program
+from cann_ops_tilelang._cuda import VECTOR
 from cann_ops_tilelang._cuda.primitives import follow_previous_kernel, pinned
-from cann_ops_tilelang._cuda.tiles import VECTOR
+from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang.mhc.form import Form
 
 from .vectors import Vectors, load_rows, load_weights, store_rows
 
@@ -12,30 +13,31 @@ from .vectors import Vectors, load_rows, load_weights, store_rows
 _THREADS = 128
 
 
-def forward_program(streams: int, mixes: bool, aligned: bool, arch: str) -> Program:
-    """Unless it `mixes`, the kernel takes None for `comb`."""
-    vectors = Vectors.of(VECTOR, aligned)
+def forward_program(form: Form, aligned: bool, arch: str) -> Program:
+    """For the identity, the kernel takes None for `comb`."""
+    streams, mixes, x_dtype, streams_dtype = form
+    vectors = Vectors.of(VECTOR // 2 if form.has_fp32_rows else VECTOR, aligned)
     tokens, channels = T.dynamic("tokens"), vectors.channels
 
     @T.prim_func
     def mhc_post(
-        x: T.Tensor((tokens, channels), T.bfloat16),
-        residual: T.Tensor((tokens, streams, channels), T.bfloat16),
+        x: T.Tensor((tokens, channels), x_dtype),
+        residual: T.Tensor((tokens, streams, channels), streams_dtype),
         post: T.Tensor((tokens, streams), T.float32),
         comb: T.Tensor((tokens, streams, streams), T.float32),
-        out: T.Tensor((tokens, streams, channels), T.bfloat16),
+        out: T.Tensor((tokens, streams, channels), streams_dtype),
     ) -> None:
         tiles = T.ceildiv(vectors.count, _THREADS)
         with T.Kernel(tokens * tiles, threads=_THREADS) as cta:
             token = pinned(T.truncdiv(cta, tiles))
             vector = pinned(pinned(cta - token * tiles) * _THREADS + T.get_thread_binding())
-            sums = T.alloc_local((streams, VECTOR), T.float32)
+            sums = T.alloc_local((streams, vectors.width), T.float32)
             follow_previous_kernel(arch)
             if vector < vectors.count:
                 sources = load_rows(vectors, token, vector, x, residual)
                 weights = load_weights(token, post, comb if mixes else None)
                 for target in T.unroll(streams):
-                    for i in T.unroll(VECTOR):
+                    for i in T.unroll(vectors.width):
                         sums[target, i] = weights[0, target] * sources[0, i]
                         if mixes:
                             for stream in T.unroll(streams):

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import tilelang.language as T
 
+from cann_ops_tilelang._cuda import VECTOR
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr
-from cann_ops_tilelang._cuda.tiles import VECTOR
 
 Row = tuple[Expr, ...]  # a tensor's indices but the last
 
@@ -40,7 +40,7 @@ def load_rows(
     rows = _rows(token, first, streams)
     values = T.alloc_local((len(rows), vectors.width), T.float32)
     for r, (tensor, row) in tuple(enumerate(rows)):
-        narrow = T.alloc_local((vectors.width,), T.bfloat16)
+        narrow = T.alloc_local((vectors.width,), tensor.dtype)
         if vectors.aligned:
             for i in T.vectorized(vectors.width):
                 narrow[i] = tensor[(*row, vector * vectors.width + i)]
@@ -64,7 +64,7 @@ def store_rows(
 ) -> None:
     """The reverse of `load_rows`."""
     for r, (tensor, row) in tuple(enumerate(_rows(token, first, streams))):
-        narrow = T.alloc_local((vectors.width,), T.bfloat16)
+        narrow = T.alloc_local((vectors.width,), tensor.dtype)
         for i in T.vectorized(vectors.width):
             narrow[i] = values[r, i]
         if vectors.aligned:

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from tilelang import tvm
 from torch import Tensor
 
-from cann_ops_tilelang._ascend.chip import Program
 from cann_ops_tilelang._ascend.lowering import CAPACITY, lower
+from cann_ops_tilelang._programs import Program
 
 from . import build
 from .results import AscendModelError, Estimate

@@ -87,7 +87,7 @@ SHARED = [
         "cu_seqlens_k must have shape [sequences + 1] = [3], got [4]",
     ),
     ({"cu_seqlens_k": 40}, TypeError, "cu_seqlens_k must be Tensor or None, got int"),
-    ({"softmax_scale": "1"}, TypeError, "softmax_scale must be float, int or None, got str"),
+    ({"softmax_scale": "1"}, TypeError, "softmax_scale must be a number or None, got str"),
     ({"softmax_scale": 0}, ValueError, "softmax_scale must be positive, from 1e-30 to 1e30, got 0"),
     ({"softmax_scale": 1e-50}, ValueError, "from 1e-30 to 1e30, got 1e-50"),
     ({"softmax_scale": 1e39}, ValueError, "from 1e-30 to 1e30, got 1e+39"),
@@ -222,6 +222,11 @@ def test_bad_arguments_of_the_layer():
         (lambda: layer.new_cache(1, 9, dtype="cpu"), TypeError, "dtype must be dtype or None"),
         (lambda: layer.new_cache(0, 9), ValueError, "sequences must be from 1 to"),
         (lambda: layer.new_cache(2, 2**23), ValueError, "max_length must be from 1 to 8388592"),
+        (
+            lambda: layer.new_cache(256, 131_072),
+            ValueError,
+            "from 1 to 65520 (sequences=256 share the cache's 16777200 tokens), got 131072",
+        ),
     ]:
         with pytest.raises(error, match=re.escape(message)):
             call()

@@ -1,56 +1,24 @@
-"""The CUDA back end's builds, plans and memory. Most of it needs no GPU."""
+"""The CUDA back end's plans and memory. Most of it needs no GPU."""
 
-import functools
 import re
-import shutil
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cann_ops_tilelang import _cuda, selected_attention
-from cann_ops_tilelang._cuda import ADA, AMPERE, HOPPER
+from cann_ops_tilelang import selected_attention
+from cann_ops_tilelang._cuda import ADA, AMPERE
 from cann_ops_tilelang.attention.nsa.contract import DEFAULTS
-from cann_ops_tilelang.attention.nsa.cuda import kernels
-from cann_ops_tilelang.attention.nsa.cuda.plan import Blocks, Heads, Shape, make_chunking
+from cann_ops_tilelang.attention.nsa.cuda import programs
+from cann_ops_tilelang.attention.nsa.cuda.plan import Blocks, Heads, Limits, Shape, make_chunking
 from cann_ops_tilelang.attention.nsa.cuda.schedule import prefers_key_major
 from tests.attention.nsa import test_native
 from tests.attention.nsa.inputs import DEFAULT, offsets
+from tests.attention.nsa.test_module import assert_same_rows, make_layer, tokens
 from tests.baselines import benchmark_cases, check_against_baseline
-from tests.levels import up_to_level
 
 HEADS, WIDE, BLOCKS = Heads(8, 4, 128, "bfloat16"), Heads(4, 16, 128, "bfloat16"), Blocks(64, 16)
-FORWARD = "blocks_forward", "partial_forward", "band_forward", "choose_blocks"
-BACKWARD = "blocks_key_gradients", "blocks_query_gradient", "band_key_gradients"
-SMALL = "route", "merge_outputs", "mix", "delta", "merge_gradients", "narrow_sums"
-ROWS = "unfold", "fold", "locate", "rotate"
-BUILDS = up_to_level(
-    [(HOPPER, "blocks_forward"), (HOPPER, "blocks_key_gradients")],
-    [(HOPPER, "partial_forward"), (HOPPER, "choose_blocks"), (HOPPER, "route"), (ADA, BACKWARD[0])],
-    [(HOPPER, stage) for stage in FORWARD + BACKWARD + SMALL + ROWS]
-    + [
-        (arch, stage)
-        for arch in (AMPERE, "sm_100a", "sm_120a")
-        for stage in (FORWARD[0], BACKWARD[0])
-    ],
-)
-
-
-def program(stage, arch, heads=HEADS, blocks=BLOCKS):
-    if stage in ROWS:
-        row = heads.dim, heads.dtype, arch
-        return (kernels.compression(*row) | kernels.rotation(*row) | kernels.locating(arch))[stage]
-    if stage in FORWARD + SMALL[:3]:
-        chosen = DEFAULTS._replace(block_size=blocks.size, topk=blocks.topk)
-        return kernels.native_forward(heads, chosen, arch)[stage]
-    return kernels.native_backward(heads, blocks, arch)[stage]
-
-
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-@pytest.mark.parametrize(("arch", "stage"), dict.fromkeys(BUILDS))
-def test_kernels_compile(arch, stage):
-    assert callable(_cuda.build({stage: program(stage, arch)}, arch)[stage])
 
 
 def shared_bytes(program):
@@ -68,22 +36,15 @@ def shared_bytes(program):
 @pytest.mark.parametrize("group", [1, 32])
 def test_the_largest_settings_fit_in_shared_memory(arch, kibibytes, group):
     heads, largest = Heads(1, group, 128, "float16"), DEFAULTS._replace(block_size=128, topk=64)
-    programs = kernels.native_forward(heads, largest, arch)
-    programs |= kernels.native_backward(heads, Blocks(128, 64), arch)
-    assert 64 * 1024 < max(map(shared_bytes, programs.values())) <= kibibytes * 1024
+    listed = programs.native_forward(heads, largest, arch)
+    listed |= programs.native_backward(heads, Blocks(128, 64), arch)
+    assert 64 * 1024 < max(shared_bytes(trace()) for trace in listed.values()) <= kibibytes * 1024
 
 
 @pytest.mark.cuda
-def test_the_kernels_for_ada_are_right_on_this_gpu(device, monkeypatch):
+def test_the_kernels_for_ada_are_right_on_this_gpu(device, run_as):
     """They have `mma.sync` in place of WGMMA, and one stage in place of two."""
-    target = {
-        "kind": "cuda",
-        "arch": ADA,
-        "code": ["sm_{}{}".format(*torch.cuda.get_device_capability())],
-    }
-    monkeypatch.setattr(_cuda, "bf16_architecture", lambda device: ADA)
-    monkeypatch.setattr(_cuda, "_target", lambda arch: target)
-    monkeypatch.setattr(kernels, "load", functools.cache(kernels.load.__wrapped__))
+    run_as(ADA)
     inputs, options = (
         test_native.make_inputs(DEFAULT, 1500, device),
         test_native.settings_of(DEFAULT),
@@ -95,7 +56,7 @@ def test_the_kernels_for_ada_are_right_on_this_gpu(device, monkeypatch):
 @settings(max_examples=500)
 @given(
     heads=st.builds(
-        Heads, st.integers(1, 8), st.integers(1, 32), st.sampled_from([64, 128]), st.just("")
+        Heads, st.integers(1, 8), st.integers(1, 32), st.sampled_from([64, 128]), st.just("float16")
     ),
     blocks=st.builds(Blocks, st.sampled_from([32, 64, 128]), st.integers(1, 64)),
     tokens=st.integers(1, 2**17) | st.just(2**17),
@@ -103,17 +64,14 @@ def test_the_kernels_for_ada_are_right_on_this_gpu(device, monkeypatch):
     kind=st.sampled_from([(True, False), (True, True), (False, True)]),
 )
 def test_property_the_workspace_is_bounded_and_large_enough(heads, blocks, tokens, sequences, kind):
-    partials, sums = kind
-    plan = make_chunking(
-        Shape(heads, blocks, tokens, tokens, sequences), 132, partials=partials, sums=sums
-    )
+    _, backward = kind
+    plan = make_chunking(Shape(heads, blocks, tokens, tokens, sequences), 132, Limits(), *kind)
+    of_rows = 4 * (2 + backward) * tokens * heads.query  # the statistics, and `delta`
+    assert plan.workspace.nbytes + of_rows < (506 + 128 * (heads.query > 192)) * 2**20
+    *_, queue, _, _ = plan.workspace.allocate(torch.empty(0, device="meta"))
     lists, entries = plan.heads * plan.head_tiles, plan.heads * plan.tokens * blocks.slots
-    words = (lists + 1) * plan.list_words + 4 * plan.pieces + entries + 2 * tokens * heads.query
-    words += plan.partial_slots * heads.group * (heads.dim // 2 + 1)
-    words += sums * 2 * tokens * plan.heads * heads.dim
-    assert 4 * words < 506 * 2**20
     assert 32 <= plan.piece_tokens <= 1024
-    assert plan.pieces >= min(lists, entries) + (entries - min(lists, entries)) // plan.piece_tokens
+    assert len(queue) >= min(lists, entries) + (entries - min(lists, entries)) // plan.piece_tokens
 
 
 @pytest.mark.parametrize(
@@ -152,13 +110,26 @@ def test_the_workspace_at_131072_tokens(device, heads):
 
 
 @pytest.mark.cuda
-def test_no_length_compiles_anything_new(device, monkeypatch):
+def test_no_length_compiles_anything_new(device, forbid_loading):
     options = test_native.settings_of(DEFAULT)
     test_native.check(test_native.make_inputs(DEFAULT, 5, device), offsets([5], device), options)
-    monkeypatch.setattr(_cuda, "build", None)
+    forbid_loading()
     for schedule, lengths in (("nsa", [777]), ("fsa", [100, 1, 50])):
         inputs = test_native.make_inputs(DEFAULT, sum(lengths), device)
         test_native.check(inputs, offsets(lengths, device), options, schedule)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_layers_first_call_loads_all_that_any_length_needs(device, forbid_loading, first):
+    """Too few tokens for a compressed entry."""
+    layer = make_layer(device)
+    layer(tokens(first, layer), offsets([first], device)).sum().backward()
+    forbid_loading()
+    x, cu_seqlens = tokens(300, layer), offsets([300], device)
+    out = layer(x, cu_seqlens)
+    out.sum().backward()
+    assert_same_rows(layer(x, cu_seqlens, layer.new_cache(1, 300)), out)
 
 
 @pytest.mark.benchmark

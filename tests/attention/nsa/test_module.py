@@ -6,7 +6,8 @@ import math
 import pytest
 import torch
 
-from cann_ops_tilelang.attention.nsa import NativeSparseAttention, positions
+from cann_ops_tilelang.attention.nsa import NativeSparseAttention
+from cann_ops_tilelang.attention.nsa.ops import positions
 from tests.attention.nsa import oracle
 from tests.attention.nsa.inputs import DEFAULT, SCHEDULES, SMALL, normal, offsets, qkv
 from tests.attention.nsa.test_native import settings_of
@@ -17,20 +18,25 @@ KERNEL = {name: OPTIONS[name] for name in ("kernel_size", "kernel_stride")}
 
 
 def make_layer(device, dtype=None, **options):
-    """On the CPU it is FP32, which makes those tests strict."""
+    """On the CPU it is FP32, which makes those tests strict.
+
+    Its weights and `tokens` have so few bits that the matmuls' sums are exact in any order. So a
+    token has the same projections in a call of any size, and chooses the same blocks.
+    """
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
     dtype = dtype or (torch.float32 if device == "cpu" else SMALL.dtype)
     heads = SMALL.kv_heads * SMALL.group, SMALL.kv_heads, SMALL.dim
     layer = NativeSparseAttention(HIDDEN, *heads, **OPTIONS | {"rope_theta": 1e4} | options)
     with torch.no_grad():
         for seed, parameter in enumerate(layer.parameters()):
             noise = normal(*parameter.shape, like=(torch.float32, "cpu"), seed=seed)
-            parameter.copy_(noise / parameter.shape[1] ** 0.5)
+            parameter.copy_((64 * noise / parameter.shape[1] ** 0.5).round() / 64)
     return layer.to(device, dtype)
 
 
 def tokens(count, layer, seed=0):
     weight = layer.q_proj.weight
-    return normal(count, HIDDEN, like=(weight.dtype, weight.device), seed=seed)
+    return normal(count, HIDDEN, like=(weight.dtype, weight.device), seed=seed).mul(4).round() / 4
 
 
 def rope(x, position, theta):
@@ -96,13 +102,8 @@ def test_rope_is_exact_at_any_position(device, build):
 
 
 def assert_same_rows(got, expected):
-    """In 16 bits, a matmul's rounding depends on its row count, and may tip a choice of blocks."""
     error = (got - expected).float().norm(dim=1) / expected.float().norm(dim=1)
-    if got.dtype == torch.float32:
-        assert error.max() < 1e-4
-    else:
-        assert (error < 4 * torch.finfo(got.dtype).eps).float().mean() >= 0.98
-        assert error.isfinite().all()
+    assert error.max() < (1e-4 if got.dtype == torch.float32 else 4 * torch.finfo(got.dtype).eps)
 
 
 def feed(layer, cache, sequences, steps, padding=0):
@@ -173,6 +174,16 @@ def test_reset_takes_indices_or_a_mask(device):
     ]:
         cache.reset(sequences)
         assert cache.lengths.tolist() == lengths
+
+
+def test_a_cache_from_inference_mode_works_outside_it(device):
+    layer = make_layer(device)
+    x, cu_seqlens = tokens(40, layer), offsets([40], device)
+    with torch.inference_mode():
+        cache = layer.new_cache(1, 64)
+        expected = layer(x, cu_seqlens, cache)
+    cache.reset()
+    assert torch.equal(layer(x, cu_seqlens, cache), expected)
 
 
 def test_a_step_allocates_nothing_that_grows_with_the_cache(device):

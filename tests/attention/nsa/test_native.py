@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cann_ops_tilelang.attention.nsa import compress, native_sparse_attention, selected_attention
+from cann_ops_tilelang.attention.nsa import compress, native_sparse_attention
 from tests.attention.nsa import oracle
 from tests.attention.nsa.inputs import (
     BUILDS,
@@ -40,7 +40,7 @@ def picks_of(inputs, cu_seqlens, options, cu_seqlens_k=None):
     """The blocks that the op chooses. A rounded tie would otherwise look like a wrong output."""
     order = "kernel_size kernel_stride block_size topk init_blocks local_blocks window_size"
     values = [options[name] for name in order.split()]
-    op = torch.ops.cann_ops_tilelang._native_sparse_attention
+    op = torch.ops.cann_ops_tilelang._nsa_attention
     return op(
         *inputs, cu_seqlens, cu_seqlens_k, None, values, options.get("softmax_scale"), "auto"
     )[3]
@@ -146,36 +146,6 @@ def test_cached_keys(device, schedule, build, lengths, key_lengths):
         oracle.native(*(x.double() for x in inputs), cu_seqlens, picks, options, cu_seqlens_k),
         oracle.native(*inputs, cu_seqlens, picks, options, cu_seqlens_k),
     )
-
-
-@pytest.mark.parametrize("schedule", SCHEDULES[:2])
-@settings(max_examples=15)
-@given(
-    bounds=st.lists(
-        st.tuples(*[st.integers(-50, 400) | st.sampled_from([-(2**31), 2**31 - 1])] * 2),
-        min_size=2,
-        max_size=5,
-    )
-)
-def test_property_any_offsets_stay_in_bounds(device, schedule, bounds):
-    """What nonsense gives is unspecified. Run under compute-sanitizer, this checks every access."""
-    cu_seqlens, cu_seqlens_k = torch.tensor(bounds, dtype=torch.int32, device=device).T
-    inputs, options = make_inputs(SMALL, 300, device), settings_of(SMALL) | {"schedule": schedule}
-    if device == "cpu":
-        cu_seqlens_k = cu_seqlens_k.clamp(max=1000)  # the reference's time grows with positions
-        cu_seqlens = cu_seqlens.clamp(max=1000)
-
-    def run(q, k, v, gates):
-        entries = (compress(x, cu_seqlens, kernel_size=12, kernel_stride=4) for x in (k, v))
-        return native_sparse_attention(q, k, v, *entries, gates, cu_seqlens, **options)
-
-    out, *_ = oracle.with_gradients(run, [*inputs[:3], inputs[5]])
-    cached = native_sparse_attention(*inputs, cu_seqlens, **options, cu_seqlens_k=cu_seqlens_k)
-    listed = torch.arange(5, dtype=torch.int32, device=device).expand(2, 300, 5)
-    selected = selected_attention(
-        *inputs[:3], listed, 32, cu_seqlens, schedule=schedule, cu_seqlens_k=cu_seqlens_k
-    )
-    assert out.cpu().shape == cached.cpu().shape == selected.cpu().shape
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """`selected_attention` against dense masked attention."""
 
 import functools
+import math
 
 import pytest
 import torch
@@ -172,14 +173,30 @@ def test_strided_inputs_give_the_same_and_none_is_modified(device, schedule):
     assert all(map(torch.equal, dense, strided))
 
 
+@pytest.mark.parametrize("offset", [0, 2048])
+def test_the_op_also_gives_the_log_sum_exp(device, schedule, offset):
+    cu_seqlens, (q, k, v) = offsets([150], device), qkv(SMALL, 150, device)
+    q[..., 0] = k[..., 0] = offset
+    listed = random_blocks(SMALL, 150, cu_seqlens)
+    arguments = q, k, v, listed, 32, cu_seqlens
+    out, lse = torch.ops.cann_ops_tilelang.selected_attention(*arguments, None, schedule, None)
+    ((_, _, position),) = oracle.spans(cu_seqlens)
+    hidden = ~oracle.block_mask(listed, 32, position, 150).repeat_interleave(SMALL.group, 0)
+    scores = torch.einsum("thd,shd->hts", q.double(), k.double().repeat_interleave(SMALL.group, 1))
+    expected = (scores / 8).masked_fill(hidden, -math.inf).logsumexp(2).T / math.log(2)
+    assert torch.equal(out, selected_attention(*arguments, schedule=schedule))
+    torch.testing.assert_close(lse, expected.float(), rtol=1e-5, atol=1e-4)
+
+
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(plan, "WORKSPACE_BYTES", 0)
-    monkeypatch.setattr(plan, "_LEAST_CHUNK_BYTES", 2**19)
-    monkeypatch.setattr(plan, "MAX_CHUNK_TOKENS", 300)
-    plan.make_chunking.cache_clear()
-    yield
-    plan.make_chunking.cache_clear()
+    from cann_ops_tilelang.attention.nsa.cuda import launcher
+
+    limits = plan.Limits(workspace_bytes=0, least_chunk_bytes=2**19, chunk_tokens=300)
+    for name in ("selected_attention", "selected_attention_backward"):
+        monkeypatch.setattr(
+            launcher, name, functools.partial(getattr(launcher, name), limits=limits)
+        )
 
 
 @pytest.mark.cuda

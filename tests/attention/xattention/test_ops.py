@@ -271,9 +271,9 @@ def test_the_ops_queue_on_the_current_stream_and_do_not_wait(device):
 
 
 @pytest.mark.cuda
-def test_new_lengths_and_head_counts_compile_nothing(device, monkeypatch):
+def test_new_lengths_and_head_counts_compile_nothing(device, forbid_loading):
     everything(*states(device, 1), 0.9)
-    monkeypatch.setattr("cann_ops_tilelang._cuda.build", None)
+    forbid_loading()
     for step in range(1, 8):
         inputs = *states(device, 61 * step**2, heads=(2 * step, step)), 0.9
         assert_everything(everything(*inputs), *inputs)

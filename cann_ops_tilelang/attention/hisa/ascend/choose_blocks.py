@@ -10,7 +10,6 @@ import tilelang.ascend.language as T
 from tilelang.ascend.language import simd as S
 from tilelang.language.meta import inline
 
-from cann_ops_tilelang._ascend.chip import Program
 from cann_ops_tilelang._ascend.dialect import (
     KEEP_IN_L2,
     LANES,
@@ -23,6 +22,7 @@ from cann_ops_tilelang._ascend.dialect import (
     share,
     short,
 )
+from cann_ops_tilelang._programs import Program
 from cann_ops_tilelang.attention.hisa.contract import BLOCK_SIZES, MAX_CANDIDATES
 
 from . import radix

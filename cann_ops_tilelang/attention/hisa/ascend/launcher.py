@@ -1,111 +1,87 @@
 """Launch the stages. Only shapes decide what runs: whatever depends on a window is in a kernel."""
 
-import itertools
-import math
-
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang._ascend.chip import Program, chip_of
+from cann_ops_tilelang._arguments import dense
+from cann_ops_tilelang._ascend.chip import chip_of
 from cann_ops_tilelang._ascend.dialect import LANES
+from cann_ops_tilelang._sizes import ceil_div, chunks
 from cann_ops_tilelang.attention.hisa.contract import Settings
-from cann_ops_tilelang.traffic import ASCEND_950PR
+from cann_ops_tilelang.attention.hisa.widening import Widths, widen
 
-from .choose_blocks import choose_blocks
-from .plan import FIELDS, plan_rows
-from .pool import pool_keys
-from .score import score_blocks, score_tokens
-from .select_tokens import VARIANTS, select_tokens, variant_for
+from . import programs
+from .plan import FIELDS
+from .select_tokens import variant_for
 from .tiles import TILE, cores_per_group
 
 _MAX_CHUNK = 8192  # rows; bounds the plan and the kept blocks when the scores are narrow
 
 
 def hisa_indexer(
+    out: Tensor,
     q: Tensor,
     k: Tensor,
     k_scale: Tensor,
     weights: Tensor,
     window_start: Tensor,
     window_end: Tensor,
-    settings: Settings,
-) -> Tensor:
+    block_size: int,
+    block_topk: int,
+    topk_tokens: int,
+) -> None:
+    settings = Settings(block_size, block_topk, topk_tokens)
+    widths = Widths.of(q.shape[1], q.shape[2], k_scale.dtype, weights.dtype)
+    all_rows, keys, heads, dim = q.shape[0], k.shape[0], widths.heads, widths.dim
+    words = window_start.itemsize // 4, window_end.itemsize // 4
     chip = chip_of(q.device)
-    cube_cores, vector_cores = chip.cube_cores, chip.vector_cores
-    (total_rows, heads, dim), keys = q.shape, k.shape[0]
-    block_size, block_topk = settings.block_size, settings.block_topk
-    topk_tokens = settings.topk_tokens
-    window_words = window_start.itemsize // 4, window_end.itemsize // 4
+    kernels = chip.load(programs.indexer, heads, dim, block_size, variant_for(settings), words)
+    if not all_rows or not keys:
+        out.fill_(-1)
+        return
 
-    # Even those that these lengths don't need, so that no later length waits for the compiler.
-    pool = chip.build(pool_keys(dim, block_size, vector_cores))
-    make_plan = chip.build(plan_rows(*window_words, block_size, vector_cores))
-    score_coarse = chip.build(score_blocks(heads, dim, cube_cores))
-    choose = chip.build(choose_blocks(vector_cores))
-    score_fine = chip.build(score_tokens(heads, dim, block_size, cube_cores))
-    select = chip.build(select_tokens(block_size, variant_for(settings), vector_cores))
-
-    blocks, slots = math.ceil(keys / block_size), min(keys, settings.candidates)
+    blocks, slots = ceil_div(keys, block_size), min(keys, settings.candidates)
     may_drop_blocks, may_drop_keys = blocks > block_topk, slots > topk_tokens
     # Token scores take the place of block scores, which are dead by then.
-    width = TILE * math.ceil(max(blocks, slots) / TILE)
-    chunk = min(_chunk_rows(width, heads, dim, keys, block_topk), total_rows)
-    positions = chip.empty((total_rows, topk_tokens), torch.int32)
+    width = TILE * ceil_div(max(blocks, slots), TILE)
+    chunk = min(_chunk_rows(chip.l2_bytes, width, heads, dim, keys, block_topk), all_rows)
     all_scores = chip.empty((chunk, width), torch.float32)
     all_kept_blocks = chip.empty((chunk, block_topk), torch.int32)
     all_plan = chip.empty((FIELDS * chunk,), torch.int32)
+    k_copy, scale_copy, q_copy, weights_copy = (
+        None if copy is None else chip.empty(*copy)
+        for copy in (*widths.key_copies(keys), *widths.query_copies(chunk))
+    )
+    k, k_scale = widen(k, k_copy), widen(k_scale.flatten(), scale_copy)
+    window_start, window_end = dense(window_start), dense(window_end)
 
     if may_drop_blocks:
         pooled = chip.empty((blocks, dim), k.dtype), chip.empty((blocks,), torch.float32)
-        pool(*pooled, k, k_scale)
-
-    for first_row in range(0, total_rows, chunk):
-        part, rows = slice(first_row, first_row + chunk), min(chunk, total_rows - first_row)
+        kernels.pool_keys(*pooled, k, k_scale)
+    for first_row, rows in chunks(all_rows, chunk):
+        part = slice(first_row, first_row + rows)
         scores, kept_blocks = all_scores[:rows], all_kept_blocks[:rows]
         plan = all_plan[: FIELDS * rows].view(FIELDS, rows)
         windows = window_start[part].view(torch.int32), window_end[part].view(torch.int32)
-        queries = weights[part], q[part].view(-1, dim)
-        splits = cores_per_group(rows, cube_cores)
+        queries = widen(weights[part], weights_copy), widen(q[part], q_copy).view(-1, dim)
+        splits = cores_per_group(rows, chip.cube_cores)
         scoring = scores.view(rows, -1, LANES), *queries, plan, kept_blocks, splits
 
-        make_plan(plan, *windows, keys, block_topk, topk_tokens)
+        kernels.plan_rows(plan, *windows, keys, block_topk, topk_tokens)
         if may_drop_blocks:
-            score_coarse(*scoring, *pooled)
-            choose(kept_blocks, scores, plan)
+            kernels.score_blocks(*scoring, *pooled)
+            kernels.choose_blocks(kept_blocks, scores, plan)
         if may_drop_keys:
-            score_fine(*scoring, k, k_scale)
-        select(positions[part], scores, plan, kept_blocks)
-    return positions
+            kernels.score_tokens(*scoring, k, k_scale)
+        kernels.select_tokens(out[part], scores, plan, kept_blocks)
 
 
-def programs(heads: int, dim: int, block_size: int, cube_cores: int) -> dict[str, Program]:
-    """Every kernel that a call may launch, whatever its lengths, windows and other settings."""
-    vector_cores = 2 * cube_cores
-    return {
-        **{
-            f"plan_rows_int{32 * start}_int{32 * end}": plan_rows(
-                start, end, block_size, vector_cores
-            )
-            for start, end in itertools.product((1, 2), repeat=2)
-        },
-        "pool_keys": pool_keys(dim, block_size, vector_cores),
-        "score_blocks": score_blocks(heads, dim, cube_cores),
-        "choose_blocks": choose_blocks(vector_cores),
-        "score_tokens": score_tokens(heads, dim, block_size, cube_cores),
-        **{
-            f"select_tokens_{variant}": select_tokens(block_size, variant, vector_cores)
-            for variant in VARIANTS
-        },
-    }
-
-
-def _chunk_rows(width: int, heads: int, dim: int, keys: int, block_topk: int) -> int:
+def _chunk_rows(l2_bytes: int, width: int, heads: int, dim: int, keys: int, block_topk: int) -> int:
     """As many as leave their scores in L2 from scoring to selection.
 
     The scores get at most half of L2, and must fit beside all that is read in between. Keys that
     would not fit in the other half stream through it. The output bypasses L2.
     """
-    l2_bytes = ASCEND_950PR.l2_bytes
     score_bytes, vector_bytes = 4 * width, dim + 4  # a key and its scale, or a head and its weight
     row_bytes = score_bytes + heads * vector_bytes + 4 * (FIELDS + block_topk)
     room = l2_bytes - min(keys * vector_bytes, l2_bytes // 2)

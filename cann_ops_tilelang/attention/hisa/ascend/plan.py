@@ -9,7 +9,6 @@ import functools
 import tilelang.ascend.language as T
 from tilelang.ascend.language import simd as S
 
-from cann_ops_tilelang._ascend.chip import Program
 from cann_ops_tilelang._ascend.dialect import (
     KEEP_IN_L2,
     LANES,
@@ -21,6 +20,7 @@ from cann_ops_tilelang._ascend.dialect import (
     schedule_by_hand,
     share,
 )
+from cann_ops_tilelang._programs import Program
 
 # The plan is an int32 [FIELDS, rows].
 FIELDS = 6

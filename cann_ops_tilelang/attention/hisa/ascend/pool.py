@@ -5,7 +5,6 @@ import functools
 import tilelang.ascend.language as T
 from tilelang.ascend.language import simd as S
 
-from cann_ops_tilelang._ascend.chip import Program
 from cann_ops_tilelang._ascend.dialect import (
     KEEP_IN_L2,
     LANES,
@@ -14,6 +13,7 @@ from cann_ops_tilelang._ascend.dialect import (
     schedule_by_hand,
     share,
 )
+from cann_ops_tilelang._programs import Program
 from cann_ops_tilelang.attention.hisa.contract import E4M3_MAX, MIN_POOLED_SCALE
 
 from .plan import block_start

@@ -14,7 +14,6 @@ from tilelang.ascend.language import simd as S
 from tilelang.language.meta import inline
 from tilelang.layout import make_ascend_l0c_layout
 
-from cann_ops_tilelang._ascend.chip import Program
 from cann_ops_tilelang._ascend.dialect import (
     KEEP_IN_L2,
     LANES,
@@ -26,6 +25,7 @@ from cann_ops_tilelang._ascend.dialect import (
     schedule_by_hand,
     short,
 )
+from cann_ops_tilelang._programs import Program
 
 from .plan import FIELDS
 from .tiles import GROUP, TILE, Tiles

@@ -5,7 +5,6 @@ import functools
 import tilelang.ascend.language as T
 from tilelang.ascend.language import simd as S
 
-from cann_ops_tilelang._ascend.chip import Program
 from cann_ops_tilelang._ascend.dialect import (
     LANES,
     as_type,
@@ -15,6 +14,7 @@ from cann_ops_tilelang._ascend.dialect import (
     schedule_by_hand,
     share,
 )
+from cann_ops_tilelang._programs import Program
 from cann_ops_tilelang.attention.hisa.contract import MAX_CANDIDATES, MAX_TOPK_TOKENS, Settings
 
 from . import radix

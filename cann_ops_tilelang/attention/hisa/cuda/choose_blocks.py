@@ -6,16 +6,16 @@ scores that they were made from, and each pass reads them back through L1.
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import Program
 from cann_ops_tilelang._cuda.primitives import (
     Buffer,
     Expr,
     pinned,
     warp_running_sum,
 )
+from cann_ops_tilelang._programs import Program
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda import radix
-from cann_ops_tilelang.attention.hisa.cuda.geometry import load_window
+from cann_ops_tilelang.attention.hisa.cuda.geometry import Chunk, load_window
 from cann_ops_tilelang.attention.hisa.cuda.plan import POOLED_TILE, SCORE_SPAN
 
 _WARPS = 4
@@ -42,6 +42,7 @@ def choose_program(settings: Settings) -> Program:
         scores: T.Tensor((chunk_rows, spans * SCORE_SPAN), T.float32),
         chosen: T.Tensor((chunk_rows, settings.block_topk), T.int32),
     ) -> None:
+        chunk = Chunk(window_start, window_end, keys, first_row, rows)
         with T.Kernel(
             T.ceildiv(rows, _WARPS),
             threads=32 * _WARPS,
@@ -55,7 +56,7 @@ def choose_program(settings: Settings) -> Program:
             thread = T.get_thread_binding()
             row = pinned(cta * _WARPS + thread // 32)
             if row < rows:
-                window = load_window(window_start, window_end, first_row + row, keys, settings)
+                window = load_window(chunk, row, settings)
                 if window.drops_blocks:
                     origin = pinned(window.first_pooled_tile * POOLED_TILE)
                     end_slot = pinned(window.last_block - origin)

@@ -18,6 +18,17 @@ def block_of(position: Expr, block_size: int) -> Expr:
 
 
 @dataclass(frozen=True)
+class Chunk:
+    """Some rows and their windows: the first arguments of the kernels that take a row at a time."""
+
+    window_start: Buffer
+    window_end: Buffer
+    keys: Expr
+    first_row: Expr
+    rows: Expr
+
+
+@dataclass(frozen=True)
 class Window:
     """One row's clamped window, `start <= end`.
 
@@ -84,7 +95,7 @@ class Window:
 
 
 @T.macro
-def load_window(starts: Buffer, ends: Buffer, row: Expr, keys: Expr, settings: Settings) -> Window:
-    start = T.clamp(starts[row], 0, keys)
-    end = T.clamp(ends[row], start, keys)
+def load_window(chunk: Chunk, row: Expr, settings: Settings) -> Window:
+    start = T.clamp(chunk.window_start[chunk.first_row + row], 0, chunk.keys)
+    end = T.clamp(chunk.window_end[chunk.first_row + row], start, chunk.keys)
     return Window(start, end, settings)

@@ -2,8 +2,8 @@
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import Program
 from cann_ops_tilelang._cuda.primitives import follow_previous_kernel
+from cann_ops_tilelang._programs import Program
 from cann_ops_tilelang.attention.hisa.contract import E4M3_MAX, MIN_POOLED_SCALE
 from cann_ops_tilelang.attention.hisa.cuda.geometry import block_start
 

@@ -2,11 +2,11 @@
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import Program
 from cann_ops_tilelang._cuda.primitives import follow_previous_kernel
+from cann_ops_tilelang._programs import Program
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda import work_queue
-from cann_ops_tilelang.attention.hisa.cuda.geometry import load_window
+from cann_ops_tilelang.attention.hisa.cuda.geometry import Chunk, load_window
 
 _WARPS = 8
 
@@ -31,6 +31,7 @@ def route_program(settings: Settings, arch: str, *, coarse: bool) -> Program:
         half: T.int32,
         tiles: T.int32,
     ) -> None:
+        chunk = Chunk(window_start, window_end, keys, first_row, rows)
         # A warp takes one index among the tiles of 32 rows.
         across = T.ceildiv(tiles if coarse else T.min(tiles, settings.block_topk), _WARPS)
         down = T.ceildiv(rows, 32)
@@ -44,7 +45,7 @@ def route_program(settings: Settings, arch: str, *, coarse: bool) -> Program:
             index = x * _WARPS + thread // 32
 
             if row < rows:
-                window = load_window(window_start, window_end, first_row + row, keys, settings)
+                window = load_window(chunk, row, settings)
                 if coarse:
                     if window.drops_blocks and index < window.pooled_tiles:
                         tile = window.first_pooled_tile + index

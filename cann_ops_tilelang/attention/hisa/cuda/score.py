@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import tilelang.language as T
 from tilelang.layout import make_swizzled_layout
 
-from cann_ops_tilelang._cuda import HOPPER, Program
+from cann_ops_tilelang._cuda import HOPPER
 from cann_ops_tilelang._cuda.barriers import Team, join_team
 from cann_ops_tilelang._cuda.primitives import (
     Buffer,
@@ -23,6 +23,7 @@ from cann_ops_tilelang._cuda.primitives import (
     pinned,
 )
 from cann_ops_tilelang._cuda.tiles import accumulator
+from cann_ops_tilelang._programs import Program
 from cann_ops_tilelang.attention.hisa.cuda import query_ring, work_queue
 from cann_ops_tilelang.attention.hisa.cuda.geometry import block_start
 from cann_ops_tilelang.attention.hisa.cuda.plan import MAX_PIECE_ROWS

@@ -8,7 +8,6 @@ import math
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import Program
 from cann_ops_tilelang._cuda.barriers import FIRST_FREE_BARRIER, NamedBarrier
 from cann_ops_tilelang._cuda.primitives import (
     Buffer,
@@ -16,10 +15,11 @@ from cann_ops_tilelang._cuda.primitives import (
     pinned,
     warp_running_sum,
 )
+from cann_ops_tilelang._programs import Program
 from cann_ops_tilelang._sizes import ceil_div
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda import radix
-from cann_ops_tilelang.attention.hisa.cuda.geometry import Window, load_window
+from cann_ops_tilelang.attention.hisa.cuda.geometry import Chunk, Window, load_window
 from cann_ops_tilelang.attention.hisa.cuda.plan import SCORE_SPAN
 
 # A thread holds runs of 32 scores, and eight threads load a span together.
@@ -45,13 +45,14 @@ def select_program(settings: Settings) -> Program:
         scores: T.Tensor((chunk_rows, spans * SCORE_SPAN), T.float32),
         out: T.Tensor((all_rows, settings.topk_tokens), T.int32),
     ) -> None:
+        chunk = Chunk(window_start, window_end, keys, first_row, rows)
         with T.Kernel(
             rows, threads=threads, prelude=radix.PRELUDE, name="hisa_select_tokens"
         ) as cta:
             T.annotate_min_blocks_per_sm(min(_THREADS_PER_SM // threads, 16))
             # Last rows first: their scores are the ones still in L2.
             row = pinned(rows - 1 - cta)
-            window = load_window(window_start, window_end, first_row + row, keys, settings)
+            window = load_window(chunk, row, settings)
             if window.drops_tokens:
                 _keep_best(out, first_row + row, scores, chosen, row, window)
             else:

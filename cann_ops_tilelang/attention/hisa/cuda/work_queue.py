@@ -17,7 +17,10 @@ from cann_ops_tilelang._cuda.primitives import (
     pinned,
     popcount,
 )
-from cann_ops_tilelang.attention.hisa.cuda.plan import COUNTER_HEADER, COUNTER_STRIDE
+from cann_ops_tilelang.attention.hisa.cuda.plan import (
+    COUNTER_HEADER,
+    COUNTER_STRIDE,
+)
 
 # Long pieces load their keys less often, but would leave SMs idle at the end of a launch. So the
 # last pieces, a few for each team, are handed out in parts.
@@ -29,9 +32,9 @@ _TICKET, _PIECE_COUNT = 0, COUNTER_HEADER // 2
 
 @dataclass(frozen=True)
 class Queue:
-    """A kernel's view of the queue.
+    """The last arguments of the kernels that fill the queue, and of the scorer.
 
-    `counters` is `[2, groups, Plan.counters]`, and starts at zero. Stages use its halves in turn,
+    `counters` is `[2, groups, counters]`, and starts at zero. Stages use its halves in turn,
     each clearing the other. `slots` is `[groups, Plan.slots]`: the lists, then the pieces.
     """
 

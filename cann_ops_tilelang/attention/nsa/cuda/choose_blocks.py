@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import Program, softmax, tiles
+from cann_ops_tilelang._cuda import LOG2_E, softmax, tiles
 from cann_ops_tilelang._cuda.primitives import (
     Buffer,
     Expr,
@@ -18,10 +18,12 @@ from cann_ops_tilelang._cuda.primitives import (
     highest_bit,
     pinned,
 )
-from cann_ops_tilelang._cuda.softmax import INFINITY, LOG2_E
+from cann_ops_tilelang._cuda.softmax import INFINITY
 from cann_ops_tilelang._cuda.tiles import HALVES, Locate, own, own_column, own_row
+from cann_ops_tilelang._programs import Program
 from cann_ops_tilelang._sizes import ceil_div
-from cann_ops_tilelang.attention.nsa.contract import Settings
+from cann_ops_tilelang.attention.nsa.contract import FIELDS, STATISTICS, Settings
+from cann_ops_tilelang.attention.nsa.cuda import row_statistics
 from cann_ops_tilelang.attention.nsa.cuda.geometry import (
     Band,
     Packing,
@@ -39,7 +41,7 @@ _RING_PADDING = 5
 
 
 def choose_program(heads: Heads, settings: Settings, arch: str) -> Program:
-    tokens, key_rows, bounds, ends = T.dynamic("tokens, key_rows, bounds, ends")
+    tokens, key_rows, table_columns = T.dynamic("tokens, key_rows, table_columns")
     band = Band(settings.kernel_size, settings.kernel_stride.bit_length() - 1)
     # About 128 columns, and a multiple of 16.
     tile = 32 if heads.group <= 4 else 16 if heads.group <= 8 else 8
@@ -51,20 +53,20 @@ def choose_program(heads: Heads, settings: Settings, arch: str) -> Program:
     def nsa_choose_blocks(
         q: T.Tensor((tokens, heads.query, heads.dim), heads.dtype),
         k: T.Tensor((key_rows, heads.kv, heads.dim), heads.dtype),
-        lse: T.Tensor((tokens, heads.query), T.float32),
-        cu_seqlens: T.Tensor((bounds,), T.int32),
-        cu_seqlens_k: T.Tensor((bounds,), T.int32),
-        key_ends: T.Tensor((ends,), T.int32),
+        statistics: T.Tensor((tokens, heads.query, STATISTICS), T.float32),
+        sequences: T.Tensor((FIELDS, table_columns), T.int32),
         scale: T.float32,
         block_indices: T.Tensor((heads.kv, tokens, settings.topk), T.int32),
     ) -> None:
-        packing = Packing(cu_seqlens, cu_seqlens_k, key_ends, tokens, key_rows, band)
+        packing = Packing(sequences, tokens, band)
         with T.Kernel(packing.slots(tile), heads.kv, threads=_THREADS) as (cta, kv_head):
             softmax.fast_exponentials()
             q_tile = tiles.operand(1, columns, heads.dim, heads.dtype)
             k_tile = tiles.operand(1, TILE, heads.dim, heads.dtype)
             scores = tiles.accumulator(TILE, columns)
             shifts = T.alloc_local((columns // 8, 2), T.float32)
+            origins = T.alloc_shared((columns,), T.float32)
+            has_origins = T.alloc_var(T.bool, init=False)
             sums = T.alloc_shared((tile, _RING + _RING_PADDING), T.float32)
             picks = T.alloc_shared((tile, settings.topk), T.int32)
             step = T.alloc_var(T.int32)
@@ -80,7 +82,11 @@ def choose_program(heads: Heads, settings: Settings, arch: str) -> Program:
                 for octet in T.unroll(columns // 8):
                     for i in T.unroll(2):
                         index, exists = locate(own_column(octet, i))
-                        shifts[octet, i] = T.if_then_else(exists, -lse[index], -INFINITY)
+                        origin, lse = row_statistics.load(statistics, index, exists, INFINITY)
+                        shifts[octet, i] = -lse
+                        has_origins = has_origins | (origin != 0)
+                        if own_row(0) == 0:
+                            origins[own_column(octet, i)] = origin
                 fill_shared(sums, 0, _THREADS)
                 best = _start_ranking(_THREADS // tile, settings.topk)
                 tiles.await_fetches(arch)
@@ -96,6 +102,8 @@ def choose_program(heads: Heads, settings: Settings, arch: str) -> Program:
                         sequence.first_key + first, sequence.keys - first, kv_head
                     )
                     tiles.fetch(k, upcoming, k_tile, 0, _THREADS)
+                    if has_origins:
+                        softmax.subtract_from_columns(scores, lambda column: origins[column])
                     _sum_heads(scores, shifts, scale, sums, step * TILE, queries, band)
                     T.sync_threads()
                     _offer_blocks(sums, best, step, step_blocks, queries, settings)

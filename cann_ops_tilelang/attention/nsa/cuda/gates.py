@@ -2,9 +2,9 @@
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import Program
+from cann_ops_tilelang._cuda import VECTOR
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned, sum_over_lanes
-from cann_ops_tilelang._cuda.tiles import VECTOR
+from cann_ops_tilelang._programs import Program
 from cann_ops_tilelang.attention.nsa.contract import BRANCHES
 
 _THREADS = 256

@@ -1,7 +1,4 @@
-"""Where packed sequences lie, and which keys a position sees.
-
-Every bound is clamped to its tensor, so no `cu_seqlens` can lead a kernel outside one.
-"""
+"""Where packed sequences lie, and which keys a position sees."""
 
 from dataclasses import dataclass
 
@@ -9,21 +6,11 @@ import tilelang.language as T
 
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned, search
 from cann_ops_tilelang._cuda.tiles import Locate
-from cann_ops_tilelang.attention.nsa.contract import MAX_TOKENS
+from cann_ops_tilelang.attention.nsa.contract import FIRST_KEY, FIRST_TOKEN, KEY_COUNT
+from cann_ops_tilelang.attention.nsa.cuda.plan import BandArguments
 
 
-@dataclass(frozen=True)
-class Band:
-    """Key `c` stands for `size` tokens from `c << stride_bits` on.
-
-    A position sees it if the last of them is that position, or at most `window` before it. By
-    default, this is causal attention to single tokens.
-    """
-
-    size: Expr = 1
-    stride_bits: Expr = 0
-    window: Expr = MAX_TOKENS
-
+class Band(BandArguments):
     def last_token(self, key: Expr) -> Expr:
         return (key << self.stride_bits) + self.size - 1
 
@@ -37,26 +24,18 @@ class Band:
 
 @dataclass(frozen=True)
 class Packing:
-    """Sequence `s` is entry `s - 1` of `cu_seqlens`.
+    """The tokens before and after all of the caller's sequences count as two more, with no keys."""
 
-    The tokens before and after them all count as two more sequences, which have no keys.
-    """
-
-    cu_seqlens: Buffer
-    cu_seqlens_k: Buffer
-    key_ends: Buffer  # ends with one entry for each sequence, so `cu_seqlens_k` itself will do
+    table: Buffer
     tokens: Expr
-    key_rows: Expr
     band: Band
 
     @property
     def sequences(self) -> Expr:
-        return self.cu_seqlens.shape[0] + 1
+        return self.table.shape[1] - 1
 
     def first_token(self, s: Expr) -> Expr:
-        last = self.cu_seqlens.shape[0] - 1
-        listed = T.clamp(self.cu_seqlens[T.clamp(s - 1, 0, last)], 0, self.tokens)
-        return T.Select(s == 0, 0, T.Select(s == self.sequences, self.tokens, listed))
+        return self.table[FIRST_TOKEN, s]
 
     def slots(self, tile: int) -> Expr:
         """Enough CTAs to give one to each sequence's every `tile` of tokens."""
@@ -89,15 +68,9 @@ def locate_keys(first_key: Expr, count: Expr, kv_head: Expr, *outer: Expr) -> Lo
 @T.macro
 def read_sequence(packing: Packing, s: Expr) -> Sequence:
     first_token, end_token = pinned(packing.first_token(s)), pinned(packing.first_token(s + 1))
-    start, length = T.alloc_var(T.int32), T.alloc_var(T.int32)
-    start = 0
-    length = 0
-    if (s > 0) & (s < packing.sequences - 1):
-        end = packing.key_ends[packing.key_ends.shape[0] - (packing.sequences - 1) + s]
-        start = T.clamp(packing.cu_seqlens_k[s - 1], 0, MAX_TOKENS)
-        length = T.clamp(end, start, MAX_TOKENS) - start
-    first_key = pinned(T.min(start >> packing.band.stride_bits, packing.key_rows))
-    keys = pinned(T.min(packing.band.end(length - 1), packing.key_rows - first_key))
+    length = pinned(packing.table[KEY_COUNT, s])
+    first_key = pinned(packing.table[FIRST_KEY, s] >> packing.band.stride_bits)
+    keys = pinned(packing.band.end(length - 1))
     return Sequence(first_token, end_token, pinned(end_token - length), first_key, keys)
 
 

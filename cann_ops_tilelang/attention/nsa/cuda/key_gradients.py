@@ -9,10 +9,11 @@ from dataclasses import dataclass
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import Program, softmax, tiles
+from cann_ops_tilelang._cuda import LOG2_E, VECTOR, softmax, tiles
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned, search
-from cann_ops_tilelang._cuda.softmax import LOG2_E
-from cann_ops_tilelang._cuda.tiles import HALVES, VECTOR, Locate, own, own_column, own_row
+from cann_ops_tilelang._cuda.tiles import HALVES, Locate, own, own_column, own_row
+from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang.attention.nsa.contract import FIELDS, LSE, ORIGIN, STATISTICS
 from cann_ops_tilelang.attention.nsa.cuda import partials, routing
 from cann_ops_tilelang.attention.nsa.cuda.geometry import (
     Band,
@@ -41,7 +42,7 @@ def blocks_gradient_program(heads: Heads, blocks: Blocks, arch: str) -> Program:
         k: T.Tensor((tokens, heads.kv, heads.dim), heads.dtype),
         v: T.Tensor((tokens, heads.kv, heads.dim), heads.dtype),
         grad_out: T.Tensor((tokens, heads.query, heads.dim), heads.dtype),
-        lse: T.Tensor((tokens, heads.query), T.float32),
+        statistics: T.Tensor((tokens, heads.query, STATISTICS), T.float32),
         delta: T.Tensor((tokens, heads.query), T.float32),
         scale: T.float32,
         first_head: T.int32,
@@ -79,7 +80,7 @@ def blocks_gradient_program(heads: Heads, blocks: Blocks, arch: str) -> Program:
                     arch,
                 )
                 _accumulate(
-                    keys, stream, _Queries(q, grad_out, lse, delta), scale, arch, after_step
+                    keys, stream, _Queries(q, grad_out, statistics, delta), scale, arch, after_step
                 )
 
                 if ordered != 0:
@@ -122,7 +123,7 @@ def narrow_program(dim: int, dtype: str) -> Program:
 
 def band_gradient_program(heads: Heads, arch: str) -> Program:
     """A tile's queries are cut into `splits`, whose gradients the caller adds up."""
-    tokens, key_rows, bounds, splits = T.dynamic("tokens, key_rows, bounds, splits")
+    tokens, key_rows, columns, splits = T.dynamic("tokens, key_rows, columns, splits")
 
     @T.prim_func
     def nsa_band_key_gradients(
@@ -130,9 +131,9 @@ def band_gradient_program(heads: Heads, arch: str) -> Program:
         k: T.Tensor((key_rows, heads.kv, heads.dim), heads.dtype),
         v: T.Tensor((key_rows, heads.kv, heads.dim), heads.dtype),
         grad_out: T.Tensor((tokens, heads.query, heads.dim), heads.dtype),
-        lse: T.Tensor((tokens, heads.query), T.float32),
+        statistics: T.Tensor((tokens, heads.query, STATISTICS), T.float32),
         delta: T.Tensor((tokens, heads.query), T.float32),
-        cu_seqlens: T.Tensor((bounds,), T.int32),
+        sequences: T.Tensor((FIELDS, columns), T.int32),
         size: T.int32,
         stride_bits: T.int32,
         window: T.int32,
@@ -141,7 +142,7 @@ def band_gradient_program(heads: Heads, arch: str) -> Program:
         grad_v: T.Tensor((splits, key_rows, heads.kv, heads.dim), heads.dtype),
     ) -> None:
         band = Band(size, stride_bits, window)
-        packing = Packing(cu_seqlens, cu_seqlens, cu_seqlens, tokens, key_rows, band)
+        packing = Packing(sequences, tokens, band)
         slots = key_rows // TILE + packing.sequences
         # The first tiles have the most queries, and start first.
         with T.Kernel(slots * heads.kv * splits, threads=THREADS) as cta:
@@ -172,7 +173,9 @@ def band_gradient_program(heads: Heads, arch: str) -> Program:
                 first = pinned(begin + split * share)
                 entries = pinned(T.min(share, end - first))
                 stream = Stream(lambda entry: first + entry, entries, heads.group, kv_head)
-                _accumulate(keys, stream, _Queries(q, grad_out, lse, delta), scale, arch, None)
+                _accumulate(
+                    keys, stream, _Queries(q, grad_out, statistics, delta), scale, arch, None
+                )
 
                 place = locate_keys(first_row + first_key, rows, kv_head, split)
                 tiles.store(keys.grad_k, (scale, scale), keys.k, grad_k, place)
@@ -202,7 +205,7 @@ class _Queries:
 
     q: Buffer
     grad_out: Buffer
-    lse: Buffer
+    statistics: Buffer
     delta: Buffer
 
 
@@ -227,13 +230,13 @@ def _accumulate(
     arch: str,
     after_step: Callable[[Buffer, Expr], None] | None,
 ) -> None:
-    """Rows past the stream's end are zeros, `lse` and `delta` included, and so add nothing."""
+    """Rows past the stream's end are zeros, statistics and `delta` included, and so add nothing."""
     softmax.fast_exponentials()
     stages, dim, dtype = tiles.stage_count(arch), int(keys.k.shape[2]), keys.k.dtype
     staged = _Queries(
         tiles.operand(stages, TILE, dim, dtype),
         tiles.operand(stages, TILE, dim, dtype),
-        T.alloc_shared((stages, TILE), T.float32),
+        T.alloc_shared((stages, TILE, STATISTICS), T.float32),
         T.alloc_shared((stages, TILE), T.float32),
     )
     scores, grad_scores = tiles.accumulator(TILE, TILE), tiles.accumulator(TILE, TILE)
@@ -255,10 +258,13 @@ def _accumulate(
         stage = pipeline.stage
         tiles.start_dots(keys.k[0, :, :], staged.q[stage, :, :], scores, arch)
         tiles.start_dots(keys.v[0, :, :], staged.grad_out[stage, :, :], grad_scores, arch)
+        has_origins = _has_origins(staged, stage)
         tiles.finish_gemms(arch, scores, still_running=1)
+        if has_origins != 0:
+            softmax.subtract_from_columns(scores, functools.partial(_origin, staged, stage))
         for octet in T.unroll(TILE // 8):
-            for i in T.vectorized(2):
-                pair[i] = staged.lse[stage, own_column(octet, i)]
+            for i in T.unroll(2):
+                pair[i] = staged.statistics[stage, own_column(octet, i), LSE]
             for half in HALVES:
                 for i in T.unroll(2):
                     at = own(half, octet, i)
@@ -290,11 +296,23 @@ def _fetch_queries(
         locate = stream.step_from(upcoming[0])
         tiles.fetch(queries.q, locate, staged.q, stage, THREADS)
         tiles.fetch(queries.grad_out, locate, staged.grad_out, stage, THREADS)
-        row = T.get_thread_binding()
-        if row < TILE:
-            index, exists = locate(row)
-            tiles.fetch_elements(queries.lse, index, staged.lse, (stage, row), 1, exists)
+        row = T.get_thread_binding() % TILE
+        index, exists = locate(row)
+        if T.get_thread_binding() < TILE:
+            pairs = queries.statistics, (*index, 0), staged.statistics, (stage, row, 0)
+            tiles.fetch_elements(*pairs, STATISTICS, exists)
+        else:
             tiles.fetch_elements(queries.delta, index, staged.delta, (stage, row), 1, exists)
+
+
+def _origin(staged: _Queries, stage: Expr, row: Expr) -> Expr:
+    return staged.statistics[stage, row, ORIGIN]
+
+
+def _has_origins(staged: _Queries, stage: Expr) -> Expr:
+    lane = T.get_thread_binding() % 32
+    low, high = (_origin(staged, stage, first + lane) != 0 for first in (0, 32))
+    return pinned(T.any_sync(low | high))
 
 
 @T.macro

@@ -1,7 +1,7 @@
 """Key-major attention (FSA): a CTA holds a tile of keys, and the queries that chose it stream past.
 
 Every row of every GEMM is needed, whatever the group size. Each partial row has its own softmax
-shift, so no tile's scores can overflow another's. A token's own block is never routed here, so
+statistics, so no tile's scores can overflow another's. A token's own block is never routed here, so
 nothing needs a causal mask.
 """
 
@@ -9,11 +9,12 @@ import functools
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import Program, softmax, tiles
+from cann_ops_tilelang._cuda import LOG2_E, softmax, tiles
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned
-from cann_ops_tilelang._cuda.softmax import LOG2_E
 from cann_ops_tilelang._cuda.tiles import HALVES, own_row
-from cann_ops_tilelang.attention.nsa.cuda import partials, routing
+from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang.attention.nsa.contract import STATISTICS
+from cann_ops_tilelang.attention.nsa.cuda import partials, routing, row_statistics
 from cann_ops_tilelang.attention.nsa.cuda.geometry import locate_keys
 from cann_ops_tilelang.attention.nsa.cuda.plan import TILE, Blocks, Heads
 from cann_ops_tilelang.attention.nsa.cuda.routing import THREADS
@@ -41,7 +42,7 @@ def partial_forward_program(heads: Heads, blocks: Blocks, arch: str) -> Program:
         queue: T.Tensor((pieces, 4), T.int32),
         routes: T.Tensor((route_rows, blocks.slots), T.int32),
         partial_out: T.Tensor((route_slots, heads.group * heads.dim), heads.dtype),
-        partial_lse: T.Tensor((route_slots, heads.group), T.float32),
+        partial_statistics: T.Tensor((route_slots, heads.group, STATISTICS), T.float32),
     ) -> None:
         chunk = routing.Chunk(
             first_head, first_token, chunk_tokens, piece_tokens, head_tiles, lists, queue, routes
@@ -86,10 +87,11 @@ def partial_forward_program(heads: Heads, blocks: Blocks, arch: str) -> Program:
                     for half, row in enumerate(rows):
                         if row < stream.rows:
                             place = pinned(piece.route(row // heads.group)), row % heads.group
-                            factor = pinned(results[half][0])
+                            factor = pinned(results[half].factor)
                             partials.store(values, half, factor, partial_out, *place)
                             if tiles.is_first_in_quad():
-                                partial_lse[place] = results[half][1]
+                                origin, lse = results[half].origin, results[half].lse
+                                row_statistics.store(partial_statistics, place, origin, lse)
                     pipeline.end_step()
 
     return nsa_partial_forward

@@ -1,99 +1,106 @@
 """The NSA ops on a GPU, stage by stage."""
 
 import math
+from collections.abc import Sequence
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang import _cuda
-from cann_ops_tilelang.attention.nsa.contract import BRANCHES, MAX_TOKENS, Bounds, Settings
-from cann_ops_tilelang.attention.nsa.cuda import kernels, selected_launcher
-from cann_ops_tilelang.attention.nsa.cuda.plan import Blocks, Heads, Shape, band_splits
-from cann_ops_tilelang.attention.nsa.cuda.selected_launcher import Backward
+from cann_ops_tilelang._arguments import dense, dtype_name
+from cann_ops_tilelang._cuda.gpu import gpu_of
+from cann_ops_tilelang.attention.nsa.contract import (
+    BRANCHES,
+    LSE,
+    MAX_TOKENS,
+    Settings,
+    new_table,
+    scale_of,
+)
+from cann_ops_tilelang.attention.nsa.cuda import programs
+from cann_ops_tilelang.attention.nsa.cuda.plan import (
+    BandArguments,
+    Limits,
+    band_splits,
+)
+from cann_ops_tilelang.attention.nsa.cuda.selected_launcher import Backward, Forward, plan_branch
 
 _COMPRESSED, _SELECTED, _SLIDING = range(BRANCHES)
-_DTYPES = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
+_FORWARD, _BACKWARD = False, True
+_LIMITS = Limits()
+# The parameters that a kernel ignores when it is built for a band, and when it is built ungated.
+_NO_BLOCKS = None, 0
+_NO_GATES = None, 0, None, None
 
 
 def selected_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    block_indices: Tensor,
-    bounds: Bounds,
-    block_size: int,
-    scale: float,
-    schedule: str,
-) -> tuple[Tensor, Tensor]:
-    shape = _shape(q, k, bounds.cu_seqlens, block_size, block_indices.shape[2])
-    gpu = kernels.load(q.device, kernels.selected_forward, shape.heads, shape.blocks)
-    out, lse = torch.empty_like(q), q.new_empty(q.shape[:2], dtype=torch.float32)
-    with _cuda.on_device_of(q):
-        selected_launcher.attend(
-            gpu, shape, schedule, (q, k, v), block_indices, bounds, scale, out, lse
-        )
-    return out, lse
-
-
-def _selected_attention_backward(
-    grad_out: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    block_indices: Tensor,
-    cu_seqlens: Tensor,
     out: Tensor,
-    lse: Tensor,
-    block_size: int,
-    scale: float,
-    schedule: str,
-) -> tuple[Tensor, Tensor, Tensor]:
-    shape = _shape(q, k, cu_seqlens, block_size, block_indices.shape[2])
-    gpu = kernels.load(q.device, kernels.selected_backward, shape.heads, shape.blocks)
-    inputs = Backward(q, k, v, grad_out, lse, torch.empty_like(lse))
-    with _cuda.on_device_of(q):
-        gpu.kernels["delta"](out, grad_out, inputs.delta, None, 0, None, None)
-        return selected_launcher.differentiate(
-            gpu, shape, schedule, inputs, block_indices, cu_seqlens, scale
-        )
-
-
-def _native_sparse_attention(
+    statistics: Tensor,
+    sequences: Tensor,
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    k_compressed: Tensor,
-    v_compressed: Tensor,
-    gates: Tensor,
-    bounds: Bounds,
-    settings: Settings,
-    scale: float,
+    block_indices: Tensor,
+    block_size: int,
+    cu_seqlens: Tensor,
+    softmax_scale: float | None,
     schedule: str,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    shape = _shape(q, k, bounds.cu_seqlens, settings.block_size, settings.topk)
-    gpu = kernels.load(q.device, kernels.native_forward, shape.heads, settings)
-    out, branches = torch.empty_like(q), q.new_empty(BRANCHES, *q.shape)
-    lse = gates.new_empty(BRANCHES, *q.shape[:2])
-    block_indices = bounds.cu_seqlens.new_empty(shape.heads.kv, shape.tokens, settings.topk)
-    compressed, selected, sliding = zip(branches.unbind(), lse.unbind(), strict=True)
-    entries = _at_least_one(k_compressed), _at_least_one(v_compressed)
-    with _cuda.on_device_of(q):
-        gpu.kernels["band_forward"](
-            q, *entries, *bounds, None, 0, *_compressed_band(settings), scale, *compressed
-        )
-        gpu.kernels["choose_blocks"](q, entries[0], compressed[1], *bounds, scale, block_indices)
-        selected_launcher.attend(
-            gpu, shape, schedule, (q, k, v), block_indices, bounds, scale, *selected
-        )
-        gpu.kernels["band_forward"](
-            q, k, v, *bounds, None, 0, *_sliding_band(settings), scale, *sliding
-        )
-        gpu.kernels["mix"](branches, gates, out)
-    return out, branches, lse, block_indices
+    cu_seqlens_k: Tensor | None,
+    limits: Limits = _LIMITS,
+) -> None:
+    gpu, sizes = gpu_of(q), (q.shape, k.shape, dtype_name(q), sequences.shape)
+    selected = plan_branch(
+        *sizes, block_size, block_indices.shape[2], schedule, _FORWARD, gpu.sms, limits
+    )
+    shape = selected.shape
+    kernels = gpu.load(programs.selected_forward, shape.heads, shape.blocks)
+    _list_sequences(kernels, sequences, shape.tokens, shape.key_rows, cu_seqlens, cu_seqlens_k)
+    if selected.is_empty:
+        _see_nothing(out, statistics)
+        return
+    listed, scale = _narrow(block_indices), scale_of(q, softmax_scale)
+    inputs = Forward(dense(q), dense(k), dense(v))
+    selected.attend(kernels, inputs, listed, sequences, scale, out, statistics)
 
 
-def _native_sparse_attention_backward(
+def selected_attention_backward(
+    grad_q: Tensor,
+    grad_k: Tensor,
+    grad_v: Tensor,
     grad_out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    block_indices: Tensor,
+    out: Tensor,
+    statistics: Tensor,
+    sequences: Tensor,
+    block_size: int,
+    softmax_scale: float | None,
+    schedule: str,
+    limits: Limits = _LIMITS,
+) -> None:
+    gpu, sizes = gpu_of(q), (q.shape, k.shape, dtype_name(q), sequences.shape)
+    selected = plan_branch(
+        *sizes, block_size, block_indices.shape[2], schedule, _BACKWARD, gpu.sms, limits
+    )
+    shape = selected.shape
+    kernels = gpu.load(programs.selected_backward, shape.heads, shape.blocks)
+    if selected.is_empty:
+        return
+    delta = statistics.new_empty((shape.tokens, shape.heads.query))
+    inputs = Backward(dense(q), dense(k), dense(v), dense(grad_out), dense(statistics), delta)
+    kernels.delta(dense(out), inputs.grad_out, delta, *_NO_GATES)
+    listed, scale = _narrow(block_indices), scale_of(q, softmax_scale)
+    selected.differentiate(kernels, inputs, listed, sequences, scale, (grad_q, grad_k, grad_v))
+
+
+def nsa_attention(
+    out: Tensor,
+    branches: Tensor,
+    statistics: Tensor,
+    block_indices: Tensor,
+    sequences: Tensor,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -101,93 +108,169 @@ def _native_sparse_attention_backward(
     v_compressed: Tensor,
     gates: Tensor,
     cu_seqlens: Tensor,
-    branches: Tensor,
-    lse: Tensor,
-    block_indices: Tensor,
-    settings: Settings,
-    scale: float,
+    cu_seqlens_k: Tensor | None,
+    key_ends: Tensor | None,
+    values: Sequence[int],
+    softmax_scale: float | None,
     schedule: str,
-) -> tuple[Tensor, ...]:
-    shape = _shape(q, k, cu_seqlens, settings.block_size, settings.topk)
-    gpu = kernels.load(q.device, kernels.native_backward, shape.heads, shape.blocks)
-    grad_branch, grad_gates = torch.empty_like(q), torch.empty_like(gates)
-    delta = gates.new_empty(q.shape[:2])
+) -> None:
+    settings, scale = Settings(*values), scale_of(q, softmax_scale)
+    gpu, sizes = gpu_of(q), (q.shape, k.shape, dtype_name(q), sequences.shape)
+    selected = plan_branch(
+        *sizes, settings.block_size, settings.topk, schedule, _FORWARD, gpu.sms, _LIMITS
+    )
+    shape = selected.shape
+    kernels = gpu.load(programs.native_forward, shape.heads, settings)
+    offsets = cu_seqlens, cu_seqlens_k, key_ends
+    _list_sequences(kernels, sequences, shape.tokens, shape.key_rows, *offsets)
+    if selected.is_empty:
+        _see_nothing(branches, statistics)
+        out.zero_()
+        block_indices.fill_(-1)
+        return
+
+    tokens = Forward(dense(q), dense(k), dense(v))
+    entries = Forward(tokens.q, _at_least_one(k_compressed), _at_least_one(v_compressed))
+    results = list(zip(branches.unbind(), statistics.unbind(), strict=True))
+
+    def attend_to_band(inputs: Forward, band: BandArguments, branch: int) -> None:
+        kernels.band_forward(*inputs, sequences, *_NO_BLOCKS, *band, scale, *results[branch])
+
+    attend_to_band(entries, _compressed_band(settings), _COMPRESSED)
+    kernels.choose_blocks(
+        entries.q, entries.k, statistics[_COMPRESSED], sequences, scale, block_indices
+    )
+    selected.attend(kernels, tokens, block_indices, sequences, scale, *results[_SELECTED])
+    attend_to_band(tokens, BandArguments(window=settings.window_size), _SLIDING)
+    kernels.mix(branches, dense(gates.float()), out)
+
+
+def nsa_attention_backward(
+    grad_q: Tensor,
+    grad_k: Tensor,
+    grad_v: Tensor,
+    grad_k_compressed: Tensor,
+    grad_v_compressed: Tensor,
+    grad_gates: Tensor,
+    grad_out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    k_compressed: Tensor,
+    v_compressed: Tensor,
+    gates: Tensor,
+    branches: Tensor,
+    statistics: Tensor,
+    block_indices: Tensor,
+    sequences: Tensor,
+    values: Sequence[int],
+    softmax_scale: float | None,
+    schedule: str,
+) -> None:
+    settings, scale = Settings(*values), scale_of(q, softmax_scale)
+    gpu, sizes = gpu_of(q), (q.shape, k.shape, dtype_name(q), sequences.shape)
+    selected = plan_branch(
+        *sizes, settings.block_size, settings.topk, schedule, _BACKWARD, gpu.sms, _LIMITS
+    )
+    shape = selected.shape
+    kernels = gpu.load(programs.native_backward, shape.heads, shape.blocks)
+    if selected.is_empty:
+        return
+    grad_out, q, k, v, gates = map(dense, (grad_out, q, k, v, gates.float()))
+    branches, statistics, block_indices = map(dense, (branches, statistics, block_indices))
+    grad_branch, delta = torch.empty_like(q), gates.new_empty(q.shape[:2])
 
     def begin(branch: int, keys: Tensor, values: Tensor) -> Backward:
-        gpu.kernels["delta"](
-            branches[branch], grad_out, delta, gates, branch, grad_branch, grad_gates
-        )
-        return Backward(q, keys, values, grad_branch, lse[branch], delta)
+        gating = gates, branch, grad_branch, grad_gates
+        kernels.gated_delta(branches[branch], grad_out, delta, *gating)
+        return Backward(q, keys, values, grad_branch, statistics[branch], delta)
 
-    def add_band(
-        inputs: Backward, band: tuple[int, int, int], splits: int
-    ) -> tuple[Tensor, Tensor]:
+    def add_band(inputs: Backward, band: BandArguments, splits: int) -> tuple[Tensor, Tensor]:
         """Add to `grad_q`, and return the shares of the keys' and values' gradients."""
         shares = q.new_empty(splits, *inputs.k.shape), q.new_empty(splits, *inputs.k.shape)
-        gpu.kernels["band_key_gradients"](*inputs, cu_seqlens, *band, scale, *shares)
-        gpu.kernels["band_query_gradient"](*inputs, cu_seqlens, None, *band, scale, grad_q)
+        kernels.band_key_gradients(*inputs, sequences, *band, scale, *shares)
+        kernels.band_query_gradient(*inputs, sequences, None, *band, scale, grad_q)
         return shares
 
-    with _cuda.on_device_of(q):
-        grad_q, grad_k, grad_v = selected_launcher.differentiate(
-            gpu, shape, schedule, begin(_SELECTED, k, v), block_indices, cu_seqlens, scale
-        )
-        sliding_k, sliding_v = add_band(begin(_SLIDING, k, v), _sliding_band(settings), 1)
-        grad_k += sliding_k[0]
-        grad_v += sliding_v[0]
-        inputs = begin(_COMPRESSED, _at_least_one(k_compressed), _at_least_one(v_compressed))
-        splits = band_splits(shape, len(inputs.k), gpu.sms)
-        shares = add_band(inputs, _compressed_band(settings), splits)
-    grad_entries = (share[:, : len(k_compressed)].sum(0) for share in shares)
-    return grad_q, grad_k, grad_v, *grad_entries, grad_gates
+    inputs, grads = begin(_SELECTED, k, v), (grad_q, grad_k, grad_v)
+    selected.differentiate(kernels, inputs, block_indices, sequences, scale, grads)
+
+    shares = add_band(begin(_SLIDING, k, v), BandArguments(window=settings.window_size), 1)
+    for total, share in zip((grad_k, grad_v), shares, strict=True):
+        total.add_(share[0])
+
+    inputs = begin(_COMPRESSED, _at_least_one(k_compressed), _at_least_one(v_compressed))
+    splits = band_splits(shape, len(inputs.k), gpu.sms)
+    shares = add_band(inputs, _compressed_band(settings), splits)
+    for total, share in zip((grad_k_compressed, grad_v_compressed), shares, strict=True):
+        torch.sum(share[:, : len(total)], 0, out=total)
 
 
-def _nsa_unfold(x: Tensor, starts: Tensor, size: int, stride: int) -> Tensor:
-    windows = x.new_empty(len(starts), x.shape[1], size, x.shape[2])
-    gpu = kernels.load(x.device, kernels.compression, x.shape[2], _DTYPES[x.dtype])
-    with _cuda.on_device_of(x):
-        gpu.kernels["unfold"](x, starts, windows)
-    return windows
+def nsa_unfold(windows: Tensor, x: Tensor, starts: Tensor, size: int, stride: int) -> None:
+    kernels = _row_kernels(x)
+    if x.numel() and windows.numel():
+        kernels.unfold(dense(x), starts.contiguous(), windows)
+    else:
+        windows.zero_()
 
 
-def _nsa_fold(windows: Tensor, starts: Tensor, tokens: int, stride: int) -> Tensor:
-    x = windows.new_empty(tokens, windows.shape[1], windows.shape[3])
-    gpu = kernels.load(x.device, kernels.compression, x.shape[2], _DTYPES[x.dtype])
-    with _cuda.on_device_of(x):
-        gpu.kernels["fold"](windows, starts, stride, x)
-    return x
+def nsa_fold(x: Tensor, windows: Tensor, starts: Tensor, tokens: int, stride: int) -> None:
+    kernels = _row_kernels(x)
+    if x.numel() and windows.numel():
+        kernels.fold(dense(windows), starts.contiguous(), stride, x)
+    else:
+        x.zero_()
 
 
-def _nsa_locate(cu_seqlens: Tensor, tokens: int, size: int, stride: int) -> Tensor:
-    places = cu_seqlens.new_empty(tokens + 2 * (tokens // stride))
-    gpu = kernels.load(places.device, kernels.locating)
-    with _cuda.on_device_of(places):
-        gpu.kernels["locate"](cu_seqlens, tokens, size, stride.bit_length() - 1, places)
-    return places
+def nsa_locate(places: Tensor, cu_seqlens: Tensor, tokens: int, size: int, stride: int) -> None:
+    kernels = gpu_of(places).load(programs.locating)
+    if tokens:
+        sequences = new_table(cu_seqlens)
+        _list_sequences(kernels, sequences, tokens, tokens, cu_seqlens)
+        kernels.locate(sequences, tokens, size, stride.bit_length() - 1, places)
 
 
-def _nsa_rotate(x: Tensor, positions: Tensor, theta: float, backwards: bool) -> Tensor:
-    out = torch.empty_like(x)
-    gpu = kernels.load(x.device, kernels.rotation, x.shape[2], _DTYPES[x.dtype])
-    with _cuda.on_device_of(x):
-        gpu.kernels["rotate"](x, positions, math.log2(theta), -1.0 if backwards else 1.0, out)
-    return out
+def nsa_rotate(out: Tensor, x: Tensor, positions: Tensor, theta: float, backwards: bool) -> None:
+    kernels = _row_kernels(x)
+    if x.numel():
+        direction = -1.0 if backwards else 1.0
+        kernels.rotate(dense(x), positions.contiguous(), math.log2(theta), direction, out)
 
 
-def _shape(q: Tensor, k: Tensor, cu_seqlens: Tensor, block_size: int, topk: int) -> Shape:
-    (tokens, query_heads, dim), (key_rows, kv_heads, _) = q.shape, k.shape
-    heads = Heads(kv_heads, query_heads // kv_heads, dim, _DTYPES[q.dtype])
-    return Shape(heads, Blocks(block_size, topk), tokens, key_rows, cu_seqlens.shape[0] - 1)
+def _row_kernels(x: Tensor) -> SimpleNamespace:
+    return gpu_of(x).load(programs.rows, x.shape[2], dtype_name(x))
 
 
-def _compressed_band(settings: Settings) -> tuple[int, int, int]:
-    return settings.kernel_size, settings.kernel_stride.bit_length() - 1, MAX_TOKENS
+def _list_sequences(
+    kernels: SimpleNamespace,
+    table: Tensor,
+    tokens: int,
+    key_rows: int,
+    cu_seqlens: Tensor,
+    cu_seqlens_k: Tensor | None = None,
+    key_ends: Tensor | None = None,
+) -> None:
+    queries = cu_seqlens.contiguous()
+    keys = queries if cu_seqlens_k is None else cu_seqlens_k.contiguous()
+    ends = keys if key_ends is None else key_ends.contiguous()
+    kernels.list_sequences(queries, keys, ends, tokens, key_rows, table)
 
 
-def _sliding_band(settings: Settings) -> tuple[int, int, int]:
-    return 1, 0, settings.window_size
+def _see_nothing(out: Tensor, statistics: Tensor) -> None:
+    out.zero_()
+    statistics.zero_()[..., LSE].fill_(-math.inf)
+
+
+def _narrow(block_indices: Tensor) -> Tensor:
+    if block_indices.dtype == torch.int64:
+        block_indices = block_indices.clamp(-1, MAX_TOKENS).int()
+    return block_indices.contiguous()
+
+
+def _compressed_band(settings: Settings) -> BandArguments:
+    return BandArguments(settings.kernel_size, settings.kernel_stride.bit_length() - 1)
 
 
 def _at_least_one(entries: Tensor) -> Tensor:
     """A kernel can't be given an empty tensor. No query sees the row that stands in for one."""
-    return entries if len(entries) else entries.new_zeros(1, *entries.shape[1:])
+    return dense(entries) if len(entries) else entries.new_zeros(1, *entries.shape[1:])

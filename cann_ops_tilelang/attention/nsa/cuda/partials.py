@@ -5,12 +5,17 @@ holds them, so that a warp writes adjacent 16-byte vectors straight from its reg
 adds a query's rows in slot order, without atomics.
 """
 
+from dataclasses import dataclass
+
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import Program, softmax
+from cann_ops_tilelang._cuda import LOG2_E, VECTOR, softmax
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned, store_streaming
 from cann_ops_tilelang._cuda.softmax import INFINITY
-from cann_ops_tilelang._cuda.tiles import VECTOR, own
+from cann_ops_tilelang._cuda.tiles import own
+from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang.attention.nsa.contract import LSE, ORIGIN, STATISTICS
+from cann_ops_tilelang.attention.nsa.cuda import row_statistics
 from cann_ops_tilelang.attention.nsa.cuda.plan import Blocks, Heads
 
 _THREADS = 256
@@ -44,72 +49,68 @@ def _place_in_slot(vector: Expr, group: int) -> tuple[Expr, Expr, Expr]:
 def merge_program(heads: Heads, blocks: Blocks, *, weighted: bool) -> Program:
     """Outputs are `weighted` by their share of the softmax. Gradients are plain sums.
 
-    For outputs, `out` and `shared_lse` come with the result for the shared blocks.
+    For outputs, `out` and `statistics` come with the result for the shared blocks.
     """
     tokens, route_rows, route_slots = T.dynamic("tokens, route_rows, route_slots")
     across, slots = heads.group * heads.dim // VECTOR, blocks.slots
     batch = min(_BATCH, slots)
+    # Whole tokens, so that a barrier keeps a row's statistics until all its threads have read them.
+    cta_tokens = max(_THREADS // across, 1)
 
     @T.prim_func
     def nsa_merge(
         routes: T.Tensor((route_rows, slots), T.int32),
         partials: T.Tensor((route_slots, heads.group * heads.dim), heads.dtype),
-        partial_lse: T.Tensor((route_slots, heads.group), T.float32),
-        shared_lse: T.Tensor((tokens, heads.query), T.float32),
+        partial_statistics: T.Tensor((route_slots, heads.group, STATISTICS), T.float32),
+        scale: T.float32,
         first_head: T.int32,
         chunk_heads: T.int32,
         first_token: T.int32,
         chunk_tokens: T.int32,
         out: T.Tensor((tokens, heads.query, heads.dim), heads.dtype),
-        lse: T.Tensor((tokens, heads.query), T.float32),
+        statistics: T.Tensor((tokens, heads.query, STATISTICS), T.float32),
     ) -> None:
-        grid = T.ceildiv(chunk_tokens * across, _THREADS), chunk_heads
+        grid = T.ceildiv(chunk_tokens, cta_tokens), chunk_heads
         name = "nsa_merge_outputs" if weighted else "nsa_merge_gradients"
-        with T.Kernel(*grid, threads=_THREADS, name=name) as (cta, head):
+        with T.Kernel(*grid, threads=cta_tokens * across, name=name) as (cta, head):
             softmax.fast_exponentials()
             vectors = T.alloc_local((batch, VECTOR), heads.dtype)
+            of_slots = T.alloc_local((batch, STATISTICS), T.float32)
             weights = T.alloc_local((batch,), T.float32)
             total = T.alloc_local((VECTOR,), T.float32)
-            peak, weight_sum = T.alloc_var(T.float32), T.alloc_var(T.float32)
+            merged = _Merged(*[T.alloc_local((1,), T.float32) for _ in range(3)])
             # The last tokens' rows were written last, so some of them are still in L2.
-            thread = pinned((grid[0] - 1 - cta) * _THREADS + T.get_thread_binding())
-            token, vector = thread // across, thread % across
+            token = pinned((grid[0] - 1 - cta) * cta_tokens + T.get_thread_binding() // across)
+            vector = T.get_thread_binding() % across
             part, member, lane = _place_in_slot(vector, heads.group)
+            index = first_token + token, (first_head + head) * heads.group + member
+            column = part * 32 + lane * 2
             if token < chunk_tokens:
                 route = pinned(head * chunk_tokens + token)
-                index = first_token + token, (first_head + head) * heads.group + member
-                column = part * 32 + lane * 2
                 if weighted:
                     for octet in T.unroll(4):
                         for j in T.vectorized(2):
                             total[2 * octet + j] = out[(*index, column + 8 * octet + j)]
-                    peak = shared_lse[index]
-                    weight_sum = 1
+                    _start_merge(merged, *row_statistics.load(statistics, index, True, 0.0))
                 else:
                     T.clear(total)
                 for first_slot in T.unroll(0, slots, batch, unroll_factor=1):
                     for i in T.unroll(batch):
                         slot = first_slot + i
-                        weights[i] = -INFINITY
+                        for j in T.vectorized(STATISTICS):
+                            of_slots[i, j] = -INFINITY
                         for j in T.vectorized(VECTOR):
                             vectors[i, j] = 0
                         if (slot < slots) & (routes[route, T.min(slot, slots - 1)] >= 0):
                             for j in T.vectorized(VECTOR):
                                 vectors[i, j] = partials[route * slots + slot, vector * VECTOR + j]
                             if weighted:
-                                weights[i] = partial_lse[route * slots + slot, member]
+                                for j in T.vectorized(STATISTICS):
+                                    of_slots[i, j] = partial_statistics[
+                                        route * slots + slot, member, j
+                                    ]
                     if weighted:
-                        before = pinned(peak)
-                        for i in T.unroll(batch):
-                            peak = T.max(peak, weights[i])
-                        shift = T.Select(peak == -INFINITY, 0.0, peak)
-                        decay = T.exp2(before - shift)
-                        weight_sum *= decay
-                        for j in T.unroll(VECTOR):
-                            total[j] *= decay
-                        for i in T.unroll(batch):
-                            weights[i] = T.exp2(weights[i] - shift)
-                            weight_sum += weights[i]
+                        _weigh(weights, of_slots, scale * LOG2_E, merged, total)
                     for i in T.unroll(batch):
                         for j in T.unroll(VECTOR):
                             total[j] += T.cast(vectors[i, j], T.float32) * (
@@ -117,13 +118,61 @@ def merge_program(heads: Heads, blocks: Blocks, *, weighted: bool) -> Program:
                             )
 
                 if weighted:
-                    factor = pinned(T.Select(weight_sum == 0, 0.0, 1 / weight_sum))
+                    factor = pinned(T.Select(merged.total[0] == 0, 0.0, 1 / merged.total[0]))
                     for j in T.unroll(VECTOR):
                         total[j] *= factor
-                    if (part == 0) & (lane == 0):
-                        lse[index] = peak + T.log2(weight_sum)
                 for octet in T.unroll(4):
                     for j in T.vectorized(2):
                         out[(*index, column + 8 * octet + j)] = total[2 * octet + j]
+            if weighted:
+                T.sync_threads()
+                if (token < chunk_tokens) & (part == 0) & (lane == 0):
+                    lse = merged.peak[0] + T.log2(merged.total[0])
+                    row_statistics.store(statistics, index, _or_zero(merged.origin[0]), lse)
 
     return nsa_merge
+
+
+@dataclass(frozen=True)
+class _Merged:
+    """A softmax over a row's slots, whose logits are their log-sum-exps."""
+
+    origin: Buffer  # the highest of theirs; like `peak`, -inf until one of them has a key
+    peak: Buffer
+    total: Buffer
+
+
+@T.macro
+def _start_merge(merged: _Merged, origin: Expr, lse: Expr) -> None:
+    merged.origin[0] = T.Select(lse == -INFINITY, -INFINITY, origin)
+    merged.peak[0] = lse
+    merged.total[0] = 1
+
+
+@T.macro
+def _weigh(
+    weights: Buffer, of_slots: Buffer, scale: Expr, merged: _Merged, earlier_sum: Buffer
+) -> None:
+    """Weigh some more slots. The sum of the earlier ones is brought to the same peak."""
+    batch = int(of_slots.shape[0])
+    earlier_origin = pinned(merged.origin[0])
+    for i in T.unroll(batch):
+        merged.origin[0] = T.max(merged.origin[0], of_slots[i, ORIGIN])
+    origin = pinned(_or_zero(merged.origin[0]))
+    earlier_peak = pinned(merged.peak[0] + (earlier_origin - origin) * scale)
+    merged.peak[0] = earlier_peak
+    for i in T.unroll(batch):
+        weights[i] = of_slots[i, LSE] + (of_slots[i, ORIGIN] - origin) * scale
+        merged.peak[0] = T.max(merged.peak[0], weights[i])
+    shift = pinned(_or_zero(merged.peak[0]))
+    decay = pinned(T.exp2(earlier_peak - shift))
+    merged.total[0] *= decay
+    for j in T.unroll(VECTOR):
+        earlier_sum[j] *= decay
+    for i in T.unroll(batch):
+        weights[i] = T.exp2(weights[i] - shift)
+        merged.total[0] += weights[i]
+
+
+def _or_zero(maximum: Expr) -> Expr:
+    return T.Select(maximum == -INFINITY, 0.0, maximum)

@@ -1,9 +1,12 @@
 """What the kernels are compiled for, and how a call is cut up. Shapes decide all of it."""
 
-import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
+
+from cann_ops_tilelang._cuda.workspace import Workspace
 from cann_ops_tilelang._sizes import ceil_div, even_share
+from cann_ops_tilelang.attention.nsa.contract import MAX_TOKENS, STATISTICS
 
 # The rows of one warpgroup's GEMM, and the most keys in one step.
 TILE = 64
@@ -15,9 +18,39 @@ MAX_CHUNK_TOKENS = 32_768
 # In a row of `lists`, these words come before the bitmap.
 LIST_HEADER = 4
 
-WORKSPACE_BYTES = 496 * 2**20
-# Chunks keep this much when the lengths alone use up the workspace.
-_LEAST_CHUNK_BYTES = 64 * 2**20
+
+class Limits(NamedTuple):
+    """They change how a call is cut up. None needs a kernel of its own."""
+
+    workspace_bytes: int = 496 * 2**20
+    # Chunks keep this much when the lengths alone use up the workspace.
+    least_chunk_bytes: int = 64 * 2**20
+    chunk_tokens: int = MAX_CHUNK_TOKENS
+
+
+class BandArguments(NamedTuple):
+    """Key `c` stands for `size` tokens from `c << stride_bits` on.
+
+    A position sees it if the last of them is that position, or at most `window` before it. By
+    default, this is causal attention to single tokens.
+    """
+
+    size: Any = 1
+    stride_bits: Any = 0
+    window: Any = MAX_TOKENS
+
+
+class ChunkArguments(NamedTuple):
+    """What a key-major kernel shares with `route`. `routing` describes the tensors."""
+
+    first_head: Any
+    first_token: Any
+    tokens: Any
+    piece_tokens: Any
+    head_tiles: Any
+    lists: Any
+    queue: Any
+    routes: Any
 
 
 class Heads(NamedTuple):
@@ -65,35 +98,42 @@ class Chunking(NamedTuple):
     tokens: int
     head_tiles: int  # a bound on the tiles of keys that one head has
     piece_tokens: int
-    pieces: int  # a bound
-    partial_slots: int  # at least 1, as a kernel takes no empty tensor
-
-    @property
-    def list_words(self) -> int:
-        return LIST_HEADER + ceil_div(self.tokens, 32)
+    # `lists`; the partial rows' statistics, or backward the FP32 sums; `queue`; `routes`; the rows.
+    workspace: Workspace
 
 
-@functools.lru_cache(maxsize=256)
-def make_chunking(shape: Shape, sms: int, *, partials: bool, sums: bool) -> Chunking:
-    """With `partials` for each slot of each query, and FP32 `sums` for each key, if asked."""
+def make_chunking(
+    shape: Shape, sms: int, limits: Limits, partials: bool, backward: bool
+) -> Chunking:
+    """With `partials`, each slot of each query gets a partial row. Forward, it always does."""
     heads, slots = shape.heads, shape.blocks.slots
     head_tiles = shape.key_rows // shape.blocks.span + shape.sequences + 1
-    row_statistics = 8 * shape.tokens * heads.query
-    head_bytes = 32 * head_tiles + sums * 8 * shape.key_rows * heads.dim
-    token_bytes = slots * (5 + partials * heads.group * (2 * heads.dim + 4)) + head_tiles // 8 + 1
-    room = WORKSPACE_BYTES - row_statistics
-    most_tokens = max(max(room - head_bytes, _LEAST_CHUNK_BYTES) // token_bytes, 1)
-    tokens = even_share(shape.tokens, min(most_tokens, MAX_CHUNK_TOKENS))
+    head_bytes = 32 * head_tiles + backward * 8 * shape.key_rows * heads.dim
+    partial_bytes = heads.group * (2 * heads.dim + (not backward) * 4 * STATISTICS)
+    token_bytes = slots * (5 + partials * partial_bytes) + head_tiles // 8 + 1
+    # Every row's statistics, and backward its `delta`, lie outside the chunks.
+    room = limits.workspace_bytes - 4 * (STATISTICS + backward) * shape.tokens * heads.query
+    most_tokens = max(max(room - head_bytes, limits.least_chunk_bytes) // token_bytes, 1)
+    tokens = even_share(shape.tokens, min(most_tokens, limits.chunk_tokens))
     chunk_heads = even_share(heads.kv, max(room // (head_bytes + tokens * token_bytes), 1))
 
     entries = chunk_heads * tokens * slots
     # Several pieces for each CTA that the GPU can hold. `route` needs at least a warp's tokens.
     wanted = max(entries // (8 * sms) // TILE * TILE, TILE)
-    rows = _BACKWARD_PIECE_ROWS if sums else _PIECE_ROWS
+    rows = _BACKWARD_PIECE_ROWS if backward else _PIECE_ROWS
     piece_tokens = min(wanted, rows // heads.group, MAX_PIECE_TOKENS)
-    pieces = min(chunk_heads * head_tiles, entries) + entries // piece_tokens
-    partial_slots = entries if partials else 1
-    return Chunking(chunk_heads, tokens, head_tiles, piece_tokens, pieces, partial_slots)
+    most_pieces = min(chunk_heads * head_tiles, entries) + entries // piece_tokens
+    sums = 2, shape.key_rows, chunk_heads, heads.dim
+    workspace = Workspace(
+        ((chunk_heads * head_tiles + 1, LIST_HEADER + ceil_div(tokens, 32)), torch.int32),
+        (sums if backward else (entries, heads.group, STATISTICS), torch.float32),
+        ((most_pieces, 4), torch.int32),
+        ((chunk_heads * tokens, slots), torch.int32),
+        # A kernel takes no empty tensor.
+        ((entries if partials else 1, heads.group * heads.dim), getattr(torch, heads.dtype)),
+        limit=room,
+    )
+    return Chunking(chunk_heads, tokens, head_tiles, piece_tokens, workspace)
 
 
 def forward_rows(group: int) -> int:

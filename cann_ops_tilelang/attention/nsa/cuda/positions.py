@@ -4,9 +4,11 @@ import math
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import Program
+from cann_ops_tilelang._cuda import VECTOR
 from cann_ops_tilelang._cuda.primitives import pinned, search
-from cann_ops_tilelang._cuda.tiles import VECTOR, set_passes
+from cann_ops_tilelang._cuda.tiles import set_passes
+from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang.attention.nsa.contract import FIELDS
 from cann_ops_tilelang.attention.nsa.cuda.geometry import Band, Packing
 
 _THREADS = 128
@@ -15,17 +17,17 @@ _THREAD_HEADS = 8
 
 
 def locate_program() -> Program:
-    bounds, count = T.dynamic("bounds, count")
+    columns, count = T.dynamic("columns, count")
 
     @T.prim_func
     def nsa_locate(
-        cu_seqlens: T.Tensor((bounds,), T.int32),
+        sequences: T.Tensor((FIELDS, columns), T.int32),
         tokens: T.int32,
         size: T.int32,
         stride_bits: T.int32,
         places: T.Tensor((count,), T.int32),
     ) -> None:
-        packing = Packing(cu_seqlens, cu_seqlens, cu_seqlens, tokens, tokens, Band())
+        packing = Packing(sequences, tokens, Band())
         with T.Kernel(T.ceildiv(tokens, _THREADS), threads=_THREADS) as cta:
             set_passes()
             index, entries = cta * _THREADS + T.get_thread_binding(), tokens >> stride_bits

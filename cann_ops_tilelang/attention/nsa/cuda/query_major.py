@@ -10,10 +10,13 @@ from dataclasses import dataclass
 import tilelang.language as T
 from tilelang.language.meta import inline
 
-from cann_ops_tilelang._cuda import Program, softmax, tiles
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned
-from cann_ops_tilelang._cuda.softmax import INFINITY, LOG2_E
+from cann_ops_tilelang._cuda import LOG2_E, softmax, tiles
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, follow_previous_kernel, pinned
+from cann_ops_tilelang._cuda.softmax import INFINITY
 from cann_ops_tilelang._cuda.tiles import HALVES, own, own_row
+from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang.attention.nsa.contract import FIELDS, STATISTICS
+from cann_ops_tilelang.attention.nsa.cuda import row_statistics
 from cann_ops_tilelang.attention.nsa.cuda.geometry import (
     Band,
     Packing,
@@ -33,7 +36,7 @@ from cann_ops_tilelang.attention.nsa.cuda.walks import (
 
 def forward_program(heads: Heads, blocks: Blocks | None, arch: str) -> Program:
     """Attention to the listed blocks, or `only_shared` ones. Without `blocks`, to a band."""
-    tokens, key_rows, bounds, ends = T.dynamic("tokens, key_rows, bounds, ends")
+    tokens, key_rows, columns = T.dynamic("tokens, key_rows, columns")
     rows = min(
         2 * TILE if blocks is None else forward_rows(heads.group), TILE * tiles.stage_count(arch)
     )
@@ -44,9 +47,7 @@ def forward_program(heads: Heads, blocks: Blocks | None, arch: str) -> Program:
         q: T.Tensor((tokens, heads.query, heads.dim), heads.dtype),
         k: T.Tensor((key_rows, heads.kv, heads.dim), heads.dtype),
         v: T.Tensor((key_rows, heads.kv, heads.dim), heads.dtype),
-        cu_seqlens: T.Tensor((bounds,), T.int32),
-        cu_seqlens_k: T.Tensor((bounds,), T.int32),
-        key_ends: T.Tensor((ends,), T.int32),
+        sequences: T.Tensor((FIELDS, columns), T.int32),
         block_indices: T.Tensor((heads.kv, tokens, topk), T.int32),
         only_shared: T.int32,
         size: T.int32,
@@ -54,10 +55,10 @@ def forward_program(heads: Heads, blocks: Blocks | None, arch: str) -> Program:
         window: T.int32,
         scale: T.float32,
         out: T.Tensor((tokens, heads.query, heads.dim), heads.dtype),
-        lse: T.Tensor((tokens, heads.query), T.float32),
+        statistics: T.Tensor((tokens, heads.query, STATISTICS), T.float32),
     ) -> None:
         band = Band() if blocks is not None else Band(size, stride_bits, window)
-        packing = Packing(cu_seqlens, cu_seqlens_k, key_ends, tokens, key_rows, band)
+        packing = Packing(sequences, tokens, band)
         grid = packing.slots(rows // heads.group), heads.kv
         name = f"nsa_{'blocks' if blocks is not None else 'band'}_forward"
         with T.Kernel(*grid, threads=2 * rows, name=name) as (cta, kv_head):
@@ -67,6 +68,7 @@ def forward_program(heads: Heads, blocks: Blocks | None, arch: str) -> Program:
             scores, values = tiles.accumulator(rows, span), tiles.accumulator(rows, heads.dim)
             probabilities = T.alloc_fragment((rows, span), heads.dtype)
 
+            follow_previous_kernel(arch)
             queries = find_query_tile(packing, cta, rows // heads.group)
             if queries.tokens > 0:
                 tile = _Rows(queries, heads, kv_head, rows)
@@ -93,15 +95,18 @@ def forward_program(heads: Heads, blocks: Blocks | None, arch: str) -> Program:
                 for half in HALVES:
                     index, exists = tile.locate(own_row(half))
                     if exists & tiles.is_first_in_quad():
-                        lse[index] = results[half][1]
-                tiles.store(values, (results[0][0], results[1][0]), q_tile, out, tile.locate)
+                        row = results[half]
+                        row_statistics.store(statistics, index, row.origin, row.lse)
+                tiles.store(
+                    values, (results[0].factor, results[1].factor), q_tile, out, tile.locate
+                )
 
     return nsa_forward
 
 
 def query_gradient_program(heads: Heads, blocks: Blocks | None, arch: str) -> Program:
     """Built for blocks, it writes `grad_q`. Built for a band, it adds to it."""
-    tokens, key_rows, bounds = T.dynamic("tokens, key_rows, bounds")
+    tokens, key_rows, columns = T.dynamic("tokens, key_rows, columns")
     rows = TILE
     span, topk = (blocks.span, blocks.topk) if blocks is not None else (TILE, 1)
 
@@ -111,9 +116,9 @@ def query_gradient_program(heads: Heads, blocks: Blocks | None, arch: str) -> Pr
         k: T.Tensor((key_rows, heads.kv, heads.dim), heads.dtype),
         v: T.Tensor((key_rows, heads.kv, heads.dim), heads.dtype),
         grad_out: T.Tensor((tokens, heads.query, heads.dim), heads.dtype),
-        lse: T.Tensor((tokens, heads.query), T.float32),
+        statistics: T.Tensor((tokens, heads.query, STATISTICS), T.float32),
         delta: T.Tensor((tokens, heads.query), T.float32),
-        cu_seqlens: T.Tensor((bounds,), T.int32),
+        sequences: T.Tensor((FIELDS, columns), T.int32),
         block_indices: T.Tensor((heads.kv, tokens, topk), T.int32),
         size: T.int32,
         stride_bits: T.int32,
@@ -122,7 +127,7 @@ def query_gradient_program(heads: Heads, blocks: Blocks | None, arch: str) -> Pr
         grad_q: T.Tensor((tokens, heads.query, heads.dim), heads.dtype),
     ) -> None:
         band = Band() if blocks is not None else Band(size, stride_bits, window)
-        packing = Packing(cu_seqlens, cu_seqlens, cu_seqlens, tokens, key_rows, band)
+        packing = Packing(sequences, tokens, band)
         grid = packing.slots(rows // heads.group), heads.kv
         name = f"nsa_{'blocks' if blocks is not None else 'band'}_query_gradient"
         with T.Kernel(*grid, threads=2 * rows, name=name) as (cta, kv_head):
@@ -132,7 +137,7 @@ def query_gradient_program(heads: Heads, blocks: Blocks | None, arch: str) -> Pr
             scores, grad_scores = tiles.accumulator(rows, span), tiles.accumulator(rows, span)
             narrow_grad_scores = T.alloc_fragment((rows, span), heads.dtype)
             total = tiles.accumulator(rows, heads.dim)
-            row_lse, row_delta = T.alloc_local((2,), T.float32), T.alloc_local((2,), T.float32)
+            origins, lse, row_delta = (T.alloc_local((2,), T.float32) for _ in range(3))
 
             queries = find_query_tile(packing, cta, rows // heads.group)
             if queries.tokens > 0:
@@ -141,8 +146,9 @@ def query_gradient_program(heads: Heads, blocks: Blocks | None, arch: str) -> Pr
                 tiles.fetch(grad_out, tile.locate, grad_out_tile, 0, tile.threads)
                 for half in HALVES:
                     index, exists = tile.locate(own_row(half))
-                    row_lse[half] = T.if_then_else(exists, lse[index], 0.0)
+                    origins[half], lse[half] = row_statistics.load(statistics, index, exists, 0.0)
                     row_delta[half] = T.if_then_else(exists, delta[index], 0.0)
+                has_origins = pinned(T.any_sync((origins[0] != 0) | (origins[1] != 0)))
                 keys = _open_keys(tile, k, v, block_indices, blocks, T.int32(0), band, arch)
                 pipeline = tiles.start_pipeline(arch, keys.k, keys.fetch_upcoming)
                 T.clear(total)
@@ -155,8 +161,12 @@ def query_gradient_program(heads: Heads, blocks: Blocks | None, arch: str) -> Pr
                     visible = [keys.walk.visible(half) for half in HALVES]
                     tiles.finish_gemms(arch, scores, grad_scores)
                     softmax.mask_edges(scores, visible)
+                    if has_origins != 0:
+                        for half, (low, high) in enumerate(visible):
+                            origin = T.Select(low < high, origins[half], 0.0)
+                            softmax.subtract_from_row(scores, half, origin)
                     for half, (low, high) in enumerate(visible):
-                        shift = T.Select(low < high, row_lse[half], INFINITY)
+                        shift = T.Select(low < high, lse[half], INFINITY)
                         softmax.exponentiate(scores, half, scale * LOG2_E, shift)
                         for octet in T.unroll(span // 8):
                             for i in T.unroll(2):

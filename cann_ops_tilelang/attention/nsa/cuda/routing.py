@@ -15,7 +15,6 @@ from dataclasses import dataclass
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import Program
 from cann_ops_tilelang._cuda.primitives import (
     Buffer,
     Expr,
@@ -25,12 +24,15 @@ from cann_ops_tilelang._cuda.primitives import (
     search,
     warp_running_sum,
 )
+from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang.attention.nsa.contract import FIELDS
 from cann_ops_tilelang.attention.nsa.cuda.geometry import Band, Packing, read_sequence
 from cann_ops_tilelang.attention.nsa.cuda.plan import (
     LIST_HEADER,
     MAX_CHUNK_TOKENS,
     MAX_PIECE_TOKENS,
     Blocks,
+    ChunkArguments,
 )
 from cann_ops_tilelang.attention.nsa.cuda.walks import is_shared, listed_tile
 
@@ -42,7 +44,7 @@ _THREAD_WORDS = MAX_CHUNK_TOKENS // 32 // THREADS
 
 
 def route_program(blocks: Blocks) -> Program:
-    kv_heads, tokens, bounds, ends = T.dynamic("kv_heads, tokens, bounds, ends")
+    kv_heads, tokens, columns = T.dynamic("kv_heads, tokens, columns")
     list_rows, list_words, pieces, route_rows = T.dynamic(
         "list_rows, list_words, pieces, route_rows"
     )
@@ -51,13 +53,10 @@ def route_program(blocks: Blocks) -> Program:
     @T.prim_func
     def nsa_route(
         block_indices: T.Tensor((kv_heads, tokens, blocks.topk), T.int32),
-        cu_seqlens: T.Tensor((bounds,), T.int32),
-        cu_seqlens_k: T.Tensor((bounds,), T.int32),
-        key_ends: T.Tensor((ends,), T.int32),
-        key_count: T.int32,
+        sequences: T.Tensor((FIELDS, columns), T.int32),
         skip_shared: T.int32,
-        first_head: T.int32,
         chunk_heads: T.int32,
+        first_head: T.int32,
         first_token: T.int32,
         chunk_tokens: T.int32,
         piece_tokens: T.int32,
@@ -66,7 +65,7 @@ def route_program(blocks: Blocks) -> Program:
         queue: T.Tensor((pieces, 4), T.int32),
         routes: T.Tensor((route_rows, blocks.slots), T.int32),
     ) -> None:
-        packing = Packing(cu_seqlens, cu_seqlens_k, key_ends, tokens, key_count, Band())
+        packing = Packing(sequences, tokens, Band())
         # A warp has one slot of the 32 tokens of a bitmap's word.
         with T.Kernel(T.ceildiv(chunk_tokens, 32), chunk_heads, threads=32 * warps) as (word, head):
             lane, warp = T.get_thread_binding() % 32, T.get_thread_binding() // 32
@@ -115,19 +114,7 @@ def route_program(blocks: Blocks) -> Program:
     return nsa_route
 
 
-@dataclass(frozen=True)
-class Chunk:
-    """The arguments that a key-major kernel shares with `route`."""
-
-    first_head: Expr
-    first_token: Expr
-    tokens: Expr
-    piece_tokens: Expr
-    head_tiles: Expr
-    lists: Buffer
-    queue: Buffer
-    routes: Buffer
-
+class Chunk(ChunkArguments):
     @property
     def pieces(self) -> Expr:
         return self.lists[self.lists.shape[0] - 1, _COUNT]

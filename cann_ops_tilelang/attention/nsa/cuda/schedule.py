@@ -4,7 +4,6 @@ It sees only shapes, so it takes sequences to be equally long and blocks to be c
 which is the worst case for the query-major kernels. Times are in microseconds.
 """
 
-import functools
 import statistics
 
 from cann_ops_tilelang.attention.nsa.cuda.plan import TILE, Shape, forward_rows
@@ -26,7 +25,6 @@ _KEY_MAJOR_FORWARD, _KEY_MAJOR_BACKWARD = 0.0148, 0.0116
 _KEY_MAJOR_LAUNCHES = 40
 
 
-@functools.lru_cache(maxsize=256)
 def prefers_key_major(shape: Shape, *, backward: bool) -> bool:
     heads, blocks = shape.heads, shape.blocks
     length, queries = shape.key_rows / shape.sequences, shape.tokens / shape.sequences

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import HOPPER, Program, ring, softmax, tiles
+from cann_ops_tilelang._cuda import HOPPER, ring, softmax, tiles
 from cann_ops_tilelang._cuda.barriers import FIRST_FREE_BARRIER, NamedBarrier
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned
 from cann_ops_tilelang._cuda.softmax import Softmax
+from cann_ops_tilelang._programs import Program
 from cann_ops_tilelang.attention.xattention.cuda import kept_blocks, states
 from cann_ops_tilelang.attention.xattention.cuda.kept_blocks import Cursor
 
@@ -149,7 +150,7 @@ def _start_output(work: _Work, own: _Registers, stage: Expr, arch: str) -> None:
 
 @T.macro
 def _weigh_and_advance(work: _Work, own: _Registers) -> None:
-    softmax.update(own.rows, own.scores, work.visible(work.cursor.block))
+    softmax.update_lazily(own.rows, own.scores, work.visible(work.cursor.block))
     # Held ahead of the cursor's loop, the exponentials stay ahead of any wait that follows it.
     # The compiler would otherwise wait for the output's GEMM first.
     T.warpgroup_fence_operand(own.scores, num_regs=work.size // 2)
@@ -158,7 +159,7 @@ def _weigh_and_advance(work: _Work, own: _Registers) -> None:
 
 @T.macro
 def _store(work: _Work, own: _Registers) -> None:
-    factors = tuple(softmax.finish(own.rows, half)[0] for half in tiles.HALVES)
+    factors = tuple(softmax.finish(own.rows, half).factor for half in tiles.HALVES)
     locate, barrier = work.out.locator(work.q_block), NamedBarrier(_OUTPUT_STAGED, work.threads)
     tiles.store(own.out, factors, work.out.staged, work.out.states, locate, barrier.sync)
 

@@ -8,7 +8,7 @@ import functools
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import Program, softmax, tiles
+from cann_ops_tilelang._cuda import softmax, tiles
 from cann_ops_tilelang._cuda.primitives import (
     Buffer,
     Expr,
@@ -17,6 +17,7 @@ from cann_ops_tilelang._cuda.primitives import (
     pinned,
     sum_over_lanes,
 )
+from cann_ops_tilelang._programs import Program
 from cann_ops_tilelang.attention.xattention.cuda import states, strided_gemm, weights
 from cann_ops_tilelang.attention.xattention.cuda.plan import TILE_COLUMNS, Grid
 from cann_ops_tilelang.attention.xattention.cuda.strided_gemm import OCTETS, Product, Tile

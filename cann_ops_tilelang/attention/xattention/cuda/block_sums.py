@@ -2,8 +2,9 @@
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import Program, softmax
+from cann_ops_tilelang._cuda import softmax
 from cann_ops_tilelang._cuda.primitives import max_over_lanes, pinned, sum_over_lanes
+from cann_ops_tilelang._programs import Program
 from cann_ops_tilelang.attention.xattention.cuda import weights
 from cann_ops_tilelang.attention.xattention.cuda.plan import TILE_COLUMNS
 

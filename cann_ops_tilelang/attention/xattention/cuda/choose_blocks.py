@@ -10,7 +10,6 @@ from dataclasses import dataclass
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import Program
 from cann_ops_tilelang._cuda.primitives import (
     Buffer,
     Expr,
@@ -19,6 +18,7 @@ from cann_ops_tilelang._cuda.primitives import (
     popcount,
     sum_over_lanes,
 )
+from cann_ops_tilelang._programs import Program
 
 _THREADS = 128
 _WARPS = _THREADS // 32

@@ -2,28 +2,18 @@
 
 import functools
 import math
-from collections.abc import Callable
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang import _cuda
-from cann_ops_tilelang._arguments import dense
-from cann_ops_tilelang._cuda.softmax import LOG2_E
-from cann_ops_tilelang._cuda.tiles import VECTOR
-from cann_ops_tilelang._sizes import ceil_div
-from cann_ops_tilelang.attention.xattention import contract, prefill
-from cann_ops_tilelang.attention.xattention.cuda.attention import attention_program
-from cann_ops_tilelang.attention.xattention.cuda.block_masses import block_masses_program
-from cann_ops_tilelang.attention.xattention.cuda.block_sums import block_sums_program
-from cann_ops_tilelang.attention.xattention.cuda.choose_blocks import choose_program
-from cann_ops_tilelang.attention.xattention.cuda.normalise import normalise_program
+from cann_ops_tilelang._arguments import dense, dtype_name
+from cann_ops_tilelang._cuda import LOG2_E, VECTOR
+from cann_ops_tilelang._cuda.gpu import gpu_of
+from cann_ops_tilelang._sizes import ceil_div, chunks
+from cann_ops_tilelang.attention.xattention import definitions, prefill
+from cann_ops_tilelang.attention.xattention.cuda import programs
 from cann_ops_tilelang.attention.xattention.cuda.plan import TILE_COLUMNS, Grid, make_plan
-from cann_ops_tilelang.attention.xattention.cuda.row_stats import (
-    merge_stats_program,
-    partial_stats_program,
-)
-from cann_ops_tilelang.attention.xattention.cuda.scores import scores_program
 
 
 def xattn_estimate(
@@ -44,40 +34,40 @@ def xattn_estimate(
     batch, heads, q_length, dim = q.shape
     rows, columns = ceil_div(q_length, stride), ceil_div(k.shape[2], stride)
     size, offset = block_size // stride, k.shape[2] - q_length
-    scale = contract.logit_scale(dim, stride, norm)
+    gpu = gpu_of(q)
+    kernels = gpu.load(programs.estimate, dtype_name(q), dim, stride, size)
+    if not sums.numel():
+        return
+
+    scale = definitions.logit_scale(dim, stride, norm)
     q, k, head_sums = _addressable(q), _addressable(k), sums.flatten(0, 1)
     plan = make_plan(batch * heads, rows, columns, size, chunk_size // stride)
-    masses, stats = sums.new_empty(*plan, TILE_COLUMNS // size), sums.new_empty(*plan, 2)
-
-    arch, sms = _gpu(q.device)
-    weigh = _kernel(arch, block_masses_program, _dtype(q), dim, stride, size, arch)
-    add_up = _kernel(arch, block_sums_program, size)
-    with torch.cuda.device(q.device):
-        for some_heads, some_rows in plan.chunks(batch * heads, rows):
-            diagonal = offset // stride + some_rows.start if causal else columns
+    _, *by_tile = plan.workspace.allocate(sums)
+    for some_rows in chunks(rows, plan.rows):
+        diagonal = offset // stride + some_rows[0] if causal else columns
+        for some_heads in chunks(batch * heads, plan.heads):
             grid = Grid.over(some_heads, some_rows, columns, diagonal)
-            weigh(q, k, masses, stats, scale, min(sms, grid.tiles), *grid)
-            extent = some_heads.start, len(some_heads), some_rows.start, len(some_rows)
-            add_up(masses, stats, head_sums, *extent, diagonal)
+            kernels.block_masses(q, k, *by_tile, scale, min(gpu.sms, grid.tiles), *grid)
+            kernels.block_sums(*by_tile, head_sums, *some_heads, *some_rows, diagonal)
 
-    thresholds = contract.head_thresholds(sums, threshold, head_thresholds)
-    _choose(mask, sums, offset // block_size, thresholds, None, causal, keep_sink, keep_recent)
+    thresholds = definitions.head_thresholds(sums, threshold, head_thresholds)
+    first = offset // block_size
+    _choose(kernels, mask, sums, first, thresholds, None, causal, keep_sink, keep_recent)
 
 
 def flat_group_gemm_fuse_reshape(
     scores: Tensor, q: Tensor, k: Tensor, stride: int, chunk_start: int, causal: bool
 ) -> None:
+    gpu = gpu_of(q)
+    kernels = gpu.load(programs.scores, dtype_name(q), q.shape[3], stride)
     batch, heads, rows, columns = scores.shape
-    diagonal = contract.diagonal(chunk_start, causal, rows, columns)
-    grid = Grid.over(range(batch * heads), range(rows), columns, diagonal)
-    arch, sms = _gpu(q.device)
-    kernel = _kernel(arch, scores_program, _dtype(q), q.shape[3], stride, arch)
+    diagonal = definitions.diagonal(chunk_start, causal, rows, columns)
+    grid = Grid.over((0, batch * heads), (0, rows), columns, diagonal)
     if grid.head_tiles < grid.row_tiles * ceil_div(columns, TILE_COLUMNS):
         scores.zero_()  # for the tiles that the kernel skips
     if grid.tiles > 0:
-        with torch.cuda.device(q.device):
-            states = _addressable(q), _addressable(k)
-            kernel(*states, scores.flatten(0, 1), min(sms, grid.tiles), *grid)
+        states = _addressable(q), _addressable(k)
+        kernels.scores(*states, scores.flatten(0, 1), min(gpu.sms, grid.tiles), *grid)
 
 
 def softmax_compute_partial_stats(
@@ -90,21 +80,25 @@ def softmax_compute_partial_stats(
     kv_offset: int,
     causal: bool,
 ) -> None:
+    kernels = gpu_of(scores).load(programs.statistics)
     rows, columns = scores.shape[2:]
-    if columns == 0:
+    if not scores.numel():
         maxima.fill_(-math.inf)
         totals.zero_()
         return
-    diagonal = contract.diagonal(chunk_start - kv_offset, causal, rows, columns)
+    diagonal = definitions.diagonal(chunk_start - kv_offset, causal, rows, columns)
     tensors = _fp32(scores).flatten(0, 2), maxima.flatten(), totals.flatten()
-    _launch(partial_stats_program, (), *tensors, scale, rows, diagonal)
+    kernels.partial_stats(*tensors, scale, rows, diagonal)
 
 
 def merge_softmax_stats(
     maxima: Tensor, totals: Tensor, m_chunks: list[Tensor], l_chunks: list[Tensor]
 ) -> None:
-    stacks = (_fp32(torch.stack(chunks)).flatten(1) for chunks in (m_chunks, l_chunks))
-    _launch(merge_stats_program, (), *stacks, maxima.flatten(), totals.flatten())
+    kernels = gpu_of(maxima).load(programs.statistics)
+    if not maxima.numel():
+        return
+    stacks = (_fp32(torch.stack(each)).flatten(1) for each in (m_chunks, l_chunks))
+    kernels.merge_stats(*stacks, maxima.flatten(), totals.flatten())
 
 
 def softmax_normalize_and_block_sum(
@@ -119,11 +113,14 @@ def softmax_normalize_and_block_sum(
     kv_offset: int,
     causal: bool,
 ) -> None:
+    kernels = gpu_of(scores).load(programs.normalising, block_rows)
+    if not sums.numel():
+        return
     rows, columns = scores.shape[2:]
-    diagonal = contract.diagonal(chunk_start - kv_offset, causal, rows, columns)
+    diagonal = definitions.diagonal(chunk_start - kv_offset, causal, rows, columns)
     real_rows = min(max(real_q_len - chunk_start, 0), rows)
     tensors = (_fp32(tensor).flatten(0, 1) for tensor in (scores, maxima, totals, sums))
-    _launch(normalise_program, (block_rows,), *tensors, scale, real_rows, diagonal)
+    kernels.normalise(*tensors, scale, real_rows, diagonal)
 
 
 def find_blocks_chunked(
@@ -137,9 +134,12 @@ def find_blocks_chunked(
     mode: str,
     causal: bool,
 ) -> None:
-    count, causal = contract.choice(sums.shape[3], num_to_choose, decoding, mode, causal)
-    thresholds = contract.head_thresholds(sums, threshold, head_thresholds)
-    _choose(mask, _fp32(sums), current_index if causal else 0, thresholds, count, causal)
+    kernels = gpu_of(sums).load(programs.choice)
+    if not mask.numel():
+        return
+    count, causal = definitions.choice(sums.shape[3], num_to_choose, decoding, mode, causal)
+    thresholds = definitions.head_thresholds(sums, threshold, head_thresholds)
+    _choose(kernels, mask, _fp32(sums), current_index if causal else 0, thresholds, count, causal)
 
 
 def block_sparse_attention(
@@ -153,42 +153,21 @@ def block_sparse_attention(
     softmax_scale: float | None,
 ) -> None:
     (q_length, dim), k_length = q.shape[2:], k.shape[2]
-    if k_length == 0:
+    kernels = gpu_of(q).load(programs.attention, dtype_name(q), dim, block_size)
+    if not mask.numel():
         out.zero_()
         return
-    arch, _ = _gpu(q.device)
-    _launch(
-        attention_program,
-        (_dtype(q), dim, block_size, arch),
-        *map(_addressable, (q, k, v)),
-        dense(mask).view(torch.uint8).flatten(0, 2),
-        out,
-        (softmax_scale or dim**-0.5) * LOG2_E,
-        k_length - q_length if causal else k_length,
-    )
+    states = map(_addressable, (q, k, v))
+    mask_rows = dense(mask).view(torch.uint8).flatten(0, 2)
+    scale = (softmax_scale or dim**-0.5) * LOG2_E
+    kernels.attention(*states, mask_rows, out, scale, k_length - q_length if causal else k_length)
 
 
 xattention_prefill = functools.partial(prefill.run, xattn_estimate, block_sparse_attention)
 
 
-def programs(
-    dtype: str, dim: int, block_size: int, stride: int, arch: str
-) -> dict[str, _cuda.Program]:
-    """Every kernel that these settings may launch, whatever the lengths and head counts."""
-    size = block_size // stride
-    return {
-        "block_masses": block_masses_program(dtype, dim, stride, size, arch),
-        "block_sums": block_sums_program(size),
-        "choose_blocks": choose_program(),
-        "scores": scores_program(dtype, dim, stride, arch),
-        "partial_stats": partial_stats_program(),
-        "merge_stats": merge_stats_program(),
-        "normalise": normalise_program(size),
-        "attention": attention_program(dtype, dim, block_size, arch),
-    }
-
-
 def _choose(
+    kernels: SimpleNamespace,
     mask: Tensor,
     sums: Tensor,
     first_diagonal: int,
@@ -201,32 +180,7 @@ def _choose(
     tensors = sums.flatten(0, 2), thresholds, mask.view(torch.uint8).flatten(0, 2)
     flags = map(int, (causal, keep_sink, keep_recent))
     count = -1 if count is None else count
-    _launch(choose_program, (), *tensors, sums.shape[2], count, first_diagonal, *flags)
-
-
-def _launch(
-    program: Callable[..., _cuda.Program],
-    settings: tuple[object, ...],
-    first: Tensor,
-    *others: object,
-) -> None:
-    with torch.cuda.device(first.device):
-        _kernel(_gpu(first.device)[0], program, *settings)(first, *others)
-
-
-@functools.cache
-def _kernel(arch: str, program: Callable[..., _cuda.Program], *settings: object) -> _cuda.Kernel:
-    return _cuda.build({"kernel": program(*settings)}, arch)["kernel"]
-
-
-@functools.cache
-def _gpu(device: torch.device) -> tuple[str, int]:
-    sms = torch.cuda.get_device_properties(device).multi_processor_count
-    return _cuda.bf16_architecture(device), sms
-
-
-def _dtype(states: Tensor) -> str:
-    return str(states.dtype).removeprefix("torch.")
+    kernels.choose_blocks(*tensors, sums.shape[2], count, first_diagonal, *flags)
 
 
 def _fp32(tensor: Tensor) -> Tensor:

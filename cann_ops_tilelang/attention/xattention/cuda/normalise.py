@@ -2,8 +2,9 @@
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import Program, softmax
+from cann_ops_tilelang._cuda import softmax
 from cann_ops_tilelang._cuda.primitives import pinned, sum_over_lanes
+from cann_ops_tilelang._programs import Program
 from cann_ops_tilelang.attention.xattention.cuda import weights
 
 _THREADS = 128

@@ -4,8 +4,9 @@ import functools
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import Program, tiles
+from cann_ops_tilelang._cuda import tiles
 from cann_ops_tilelang._cuda.primitives import Buffer, pinned
+from cann_ops_tilelang._programs import Program
 from cann_ops_tilelang.attention.xattention.cuda import states, strided_gemm
 from cann_ops_tilelang.attention.xattention.cuda.plan import Grid
 from cann_ops_tilelang.attention.xattention.cuda.strided_gemm import OCTETS, Product, Tile

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import tilelang.language as T
 from tilelang.language.proxy import BaseTensorProxy
 
+from cann_ops_tilelang._cuda import VECTOR
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned
-from cann_ops_tilelang._cuda.tiles import VECTOR
 
 
 def parameter(name: str, shape: Sequence[Expr], dtype: str) -> Buffer:

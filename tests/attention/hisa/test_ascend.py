@@ -1,23 +1,22 @@
-"""What is particular to the indexer's Ascend back end. The contract is in test_dsa_hisa.py."""
+"""What is particular to the indexer's Ascend back end. The contract is in test_indexer.py."""
 
 import contextlib
-import dataclasses
 import math
 
 import pytest
 import torch
 
 from cann_ops_tilelang import hisa_indexer
-from cann_ops_tilelang._ascend.chip import MODEL
+from cann_ops_tilelang._ascend.chip import MODEL, Chip
 from cann_ops_tilelang.attention.hisa import reference
-from cann_ops_tilelang.attention.hisa.ascend import launcher
+from cann_ops_tilelang.attention.hisa.ascend import launcher, programs
 from cann_ops_tilelang.attention.hisa.ascend.choose_blocks import SEGMENT
 from cann_ops_tilelang.attention.hisa.ascend.pool import pool_keys
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.testing import AscendModelError, ascend_model
 from tests.ascend.edits import replacing, without
-from tests.attention.hisa_inputs import FP8, causal, integers, normal, scattered, with_scores
-from tests.attention.hisa_oracle import Oracle
+from tests.attention.hisa.inputs import FP8, causal, integers, normal, scattered, with_scores
+from tests.attention.hisa.oracle import Oracle
 from tests.backends import MODEL_CORES, needs_npu
 from tests.levels import up_to_level
 
@@ -59,9 +58,10 @@ def test_rows_and_tiles_are_dealt_to_all_the_cores_of_a_950(rows):
     assert 0 < scorer.busy["cube M"] / 64 < 2 * max(rows, 4)
 
 
-def test_rows_go_in_chunks(monkeypatch):
+@pytest.mark.parametrize(("heads", "dim"), [(16, 64), (5, 32)])
+def test_rows_go_in_chunks(monkeypatch, heads, dim):
     monkeypatch.setattr(launcher, "_MAX_CHUNK", 16)
-    inputs = small_inputs(scattered(37, 2000), 2000)
+    inputs = integers(scattered(37, 2000), 2000, 64, heads, dim)
     inputs = inputs._replace(**{inputs._fields[-1]: inputs[-1].long()})
     launches = assert_right(inputs, **SMALL)
     assert [launch.kernel for launch in launches].count("hisa_select_tokens") == 3
@@ -144,12 +144,11 @@ def test_radix4_takes_2048_of_8192(kwargs, search):
     assert ("chistv2" in sources[-1]) == (search == "histogram")
 
 
-class PaperChip:
+class PaperChip(Chip):
     """Records what the launcher asks of a chip, at sizes that nothing here could hold."""
 
-    cube_cores, vector_cores = 32, 64
-
     def __init__(self):
+        super().__init__(32, torch.device("meta"))
         self.sizes, self.programs = [], set()
 
     def empty(self, shape, dtype):
@@ -163,14 +162,14 @@ class PaperChip:
     def launch(self, *args):
         assert all(arg.is_contiguous() for arg in args if isinstance(arg, torch.Tensor))
 
-    def run(self, rows, keys, settings):
+    def run(self, rows, keys, settings, heads=64, dim=128):
         """Meta tensors have no values, so a launcher that read one would raise."""
         with torch.device("meta"):
-            q, k = torch.empty(rows, 64, 128, dtype=FP8), torch.empty(keys, 128, dtype=FP8)
+            q, k = torch.empty(rows, heads, dim, dtype=FP8), torch.empty(keys, dim, dtype=FP8)
             windows = torch.empty(2, rows, dtype=torch.int32)
-            launcher.hisa_indexer(
-                q, k, torch.empty(keys), torch.empty(rows, 64), *windows, settings
-            )
+            out = torch.empty(rows, settings.topk_tokens, dtype=torch.int32)
+            inputs = q, k, torch.empty(keys), torch.empty(rows, heads), *windows
+            launcher.hisa_indexer(out, *inputs, *settings)
 
 
 @pytest.fixture
@@ -182,11 +181,10 @@ def paper_chip(monkeypatch):
 
 @pytest.mark.parametrize("settings", [Settings(), Settings(32, 1024, 8192), Settings(32, 2, 1)])
 @pytest.mark.parametrize(("rows", "keys"), [(4096, 200_000), (300_000, 2**21), (300_000, 200)])
-def test_workspace_is_bounded(paper_chip, settings, rows, keys):
-    paper_chip.run(rows, keys, settings)
-    output, *workspace = paper_chip.sizes
-    assert output == 4 * rows * settings.topk_tokens
-    assert sum(workspace) < 256 << 20
+@pytest.mark.parametrize(("heads", "dim"), [(64, 128), (33, 32)])
+def test_workspace_is_bounded(paper_chip, settings, rows, keys, heads, dim):
+    paper_chip.run(rows, keys, settings, heads, dim)
+    assert 0 < sum(paper_chip.sizes) < 256 << 20
 
 
 @pytest.mark.parametrize(
@@ -201,20 +199,19 @@ def test_workspace_is_bounded(paper_chip, settings, rows, keys):
         (2**24, Settings(32, 1024, 8192), 128, 16, 2**19),  # the widest scores there are
     ],
 )
-def test_a_chunks_scores_stay_in_l2(paper_chip, monkeypatch, keys, settings, l2_mib, rows, width):
-    chip = dataclasses.replace(launcher.ASCEND_950PR, l2_bytes=l2_mib << 20)
-    monkeypatch.setattr(launcher, "ASCEND_950PR", chip)
+def test_a_chunks_scores_stay_in_l2(paper_chip, keys, settings, l2_mib, rows, width):
+    paper_chip.l2_bytes = l2_bytes = l2_mib << 20
     paper_chip.run(10_000, keys, settings)
-    _, score_bytes, *_ = paper_chip.sizes
+    score_bytes, *_ = paper_chip.sizes
     assert score_bytes == 4 * rows * width
-    assert score_bytes + rows * 64 * 132 + min(keys * 132, chip.l2_bytes // 2) <= chip.l2_bytes
+    assert score_bytes + rows * 64 * 132 + min(keys * 132, l2_bytes // 2) <= l2_bytes
 
 
 def test_lengths_compile_nothing_new(paper_chip):
     for step in range(20):
         paper_chip.run(1 + 997 * step, 1 + 7919 * step**2, Settings())
         assert len(paper_chip.programs) == 6
-    assert paper_chip.programs <= set(launcher.programs(64, 128, 128, 32).values())
+    assert paper_chip.programs <= {trace() for trace in programs.every(32).values()}
 
 
 def mutexes(first, stages):

@@ -7,21 +7,19 @@ blocks. Results are float32, and not differentiable.
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
+from cann_ops_tilelang import _library
 from cann_ops_tilelang._arguments import (
-    require_factor,
+    require_flags,
     require_integers,
-    require_one_of,
-    require_range,
+    require_number,
     require_rank,
     require_tensors,
+    require_types,
 )
-from cann_ops_tilelang._sizes import ceil_div
 from cann_ops_tilelang.attention.xattention import contract
 from cann_ops_tilelang.attention.xattention.contract import Threshold
-from cann_ops_tilelang.attention.xattention.registration import define
 
 
 def flat_group_gemm_fuse_reshape(
@@ -46,8 +44,10 @@ def flat_group_gemm_fuse_reshape(
         ``[batch, H, ceil(Lq / S), ceil(Lk / S)]``.
     """
     require_tensors(query_states=query_states, key_states=key_states)
-    require_integers(stride=stride, chunk_start=chunk_start, chunk_end=chunk_end)
-    contract.require_flags(is_causal=is_causal)
+    stride, chunk_start, _ = require_integers(
+        stride=stride, chunk_start=chunk_start, chunk_end=chunk_end
+    )
+    (is_causal,) = require_flags(is_causal=is_causal)
     return _SCORES(query_states.detach(), key_states.detach(), stride, chunk_start, is_causal)
 
 
@@ -75,14 +75,14 @@ def softmax_compute_partial_stats(
         m and l, each ``[batch, H, rows]``. A row that sees nothing gets ``-inf`` and 0.
     """
     require_tensors(attn_weights_slice=attn_weights_slice)
-    require_integers(
+    reshaped_block_size, _, chunk_start, kv_offset = require_integers(
         reshaped_block_size=reshaped_block_size,
         segment_size=segment_size,
         chunk_start=chunk_start,
         kv_offset=kv_offset,
     )
-    contract.require_flags(is_causal=is_causal)
-    scores, scale = attn_weights_slice.detach(), contract.as_float("scale", scale)
+    (is_causal,) = require_flags(is_causal=is_causal)
+    scores, scale = attn_weights_slice.detach(), require_number("scale", scale)
     return _STATS(scores, reshaped_block_size, scale, chunk_start, kv_offset, is_causal)
 
 
@@ -123,14 +123,14 @@ def softmax_normalize_and_block_sum(
         ``[batch, H, ceil(rows / r), ceil(columns / r)]``.
     """
     require_tensors(attn_weights_slice=attn_weights_slice, m_global=m_global, l_global=l_global)
-    require_integers(
+    reshaped_block_size, _, chunk_start, real_q_len, kv_offset = require_integers(
         reshaped_block_size=reshaped_block_size,
         segment_size=segment_size,
         chunk_start=chunk_start,
         real_q_len=real_q_len,
         kv_offset=kv_offset,
     )
-    contract.require_flags(is_causal=is_causal)
+    (is_causal,) = require_flags(is_causal=is_causal)
     return _NORMALISE(
         attn_weights_slice.detach(),
         m_global.detach(),
@@ -138,7 +138,7 @@ def softmax_normalize_and_block_sum(
         reshaped_block_size,
         chunk_start,
         real_q_len,
-        contract.as_float("scale", scale),
+        require_number("scale", scale),
         kv_offset,
         is_causal,
     )
@@ -168,12 +168,11 @@ def find_blocks_chunked(
         causal: Row i keeps block 0 and block ``current_index + i``, and nothing after that one.
     """
     require_tensors(input_tensor=input_tensor)
-    require_integers(current_index=current_index)
-    contract.require_flags(decoding=decoding, causal=causal)
-    if not isinstance(mode, str):
-        raise TypeError(f"mode must be a str, got {type(mode).__name__}")
+    (current_index,) = require_integers(current_index=current_index)
+    decoding, causal = require_flags(decoding=decoding, causal=causal)
+    require_types(str, mode=mode)
     if num_to_choose is not None:
-        require_integers(num_to_choose=num_to_choose)
+        (num_to_choose,) = require_integers(num_to_choose=num_to_choose)
     elif threshold is None:
         raise TypeError("threshold may be None only if num_to_choose is given")
     return _CHOOSE(
@@ -198,95 +197,9 @@ def _tensor_list(name: str, chunks: Sequence[Tensor] | Tensor) -> list[Tensor]:
     return [chunk.detach() for chunk in chunks]
 
 
-def _allocate_scores(
-    query_states: Tensor, key_states: Tensor, stride: int, chunk_start: int, is_causal: bool
-) -> Tensor:
-    q, k = query_states, key_states
-    contract.check_states("query_states", q, "key_states", k)
-    require_one_of("stride", stride, contract.STRIDES)
-    shape = *q.shape[:2], ceil_div(q.shape[2], stride), ceil_div(k.shape[2], stride)
-    return q.new_empty(shape, dtype=torch.float32)
-
-
-def _allocate_stats(
-    attn_weights_slice: Tensor,
-    reshaped_block_size: int,
-    scale: float,
-    chunk_start: int,
-    kv_offset: int,
-    is_causal: bool,
-) -> tuple[Tensor, Tensor]:
-    _check_scores(attn_weights_slice, reshaped_block_size, scale)
-    return _pair(attn_weights_slice, attn_weights_slice.shape[:3])
-
-
-def _allocate_merged(m_chunks: list[Tensor], l_chunks: list[Tensor]) -> tuple[Tensor, Tensor]:
-    if len(m_chunks) != len(l_chunks):
-        raise ValueError(
-            f"l_chunks must be as long as m_chunks ({len(m_chunks)}), got {len(l_chunks)}"
-        )
-    first = m_chunks[0]
-    require_rank("m_chunks[0]", first, "batch", "H", "rows")
-    require_range("batch * H * rows, in m_chunks[0],", first.numel(), 0, contract.MAX_ROWS)
-    for name, chunks in (("m_chunks", m_chunks), ("l_chunks", l_chunks)):
-        named = {f"{name}[{index}]": chunk for index, chunk in enumerate(chunks)}
-        contract.check_statistics("m_chunks[0]", first, first.shape, **named)
-    return _pair(first, first.shape)
-
-
-def _allocate_sums(
-    attn_weights_slice: Tensor,
-    m_global: Tensor,
-    l_global: Tensor,
-    reshaped_block_size: int,
-    chunk_start: int,
-    real_q_len: int,
-    scale: float,
-    kv_offset: int,
-    is_causal: bool,
-) -> Tensor:
-    scores, size = attn_weights_slice, reshaped_block_size
-    _check_scores(scores, size, scale)
-    contract.check_statistics(
-        "attn_weights_slice", scores, scores.shape[:3], m_global=m_global, l_global=l_global
-    )
-    shape = *scores.shape[:2], ceil_div(scores.shape[2], size), ceil_div(scores.shape[3], size)
-    return scores.new_empty(shape, dtype=torch.float32)
-
-
-def _allocate_mask(
-    input_tensor: Tensor,
-    current_index: int,
-    threshold: float,
-    head_thresholds: Tensor | None,
-    num_to_choose: int | None,
-    decoding: bool,
-    mode: str,
-    causal: bool,
-) -> Tensor:
-    contract.check_matrix("input_tensor", input_tensor)
-    if causal:
-        require_range("current_index", current_index, 0, contract.MAX_LENGTH)
-    contract.check_threshold("input_tensor", input_tensor, threshold, head_thresholds)
-    if num_to_choose is not None:
-        require_range("num_to_choose", num_to_choose, 0, contract.MAX_LENGTH)
-    if mode not in contract.MODES:
-        raise ValueError(f"mode must be 'prefill', 'decode' or 'both', got {mode!r}")
-    return input_tensor.new_empty(input_tensor.shape, dtype=torch.bool)
-
-
-def _check_scores(scores: Tensor, block_rows: int, scale: float) -> None:
-    contract.check_matrix("attn_weights_slice", scores)
-    require_one_of("reshaped_block_size", block_rows, contract.BLOCK_ROWS)
-    require_factor("scale", scale)
-
-
-def _pair(like: Tensor, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
-    return like.new_empty(shape, dtype=torch.float32), like.new_empty(shape, dtype=torch.float32)
-
-
-_SCORES = define("flat_group_gemm_fuse_reshape", _allocate_scores, autocast=(0, 1))
-_STATS = define("softmax_compute_partial_stats", _allocate_stats)
-_MERGE = define("merge_softmax_stats", _allocate_merged)
-_NORMALISE = define("softmax_normalize_and_block_sum", _allocate_sums)
-_CHOOSE = define("find_blocks_chunked", _allocate_mask)
+_SCORES = _library.define(contract.flat_group_gemm_fuse_reshape, autocast=(0, 1))
+_STATS = _library.define(contract.softmax_compute_partial_stats)
+_MERGE = _library.define(contract.merge_softmax_stats)
+_NORMALISE = _library.define(contract.softmax_normalize_and_block_sum)
+_CHOOSE = _library.define(contract.find_blocks_chunked)
+_library.refuse_backward(_SCORES, _STATS, _MERGE, _NORMALISE, _CHOOSE)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from cann_ops_tilelang import hisa_indexer
-from tests.attention.hisa_inputs import (
+from tests.attention.hisa.inputs import (
     FP8,
     Inputs,
     bounds,
@@ -21,7 +21,7 @@ from tests.attention.hisa_inputs import (
     scattered,
     with_scores,
 )
-from tests.attention.hisa_oracle import Oracle
+from tests.attention.hisa.oracle import Oracle
 from tests.baselines import benchmark_cases, check_against_baseline
 from tests.levels import level, up_to_level
 
@@ -87,6 +87,30 @@ def test_close_on_random_inputs(backend, configuration):
     inputs = normal(scattered(rows, keys), keys, heads, dim)
     out = run(backend, inputs, **kwargs)
     Oracle(inputs, **kwargs).assert_close(out, sample(rows, 24))
+
+
+@pytest.mark.parametrize(
+    ("heads", "dim"),
+    up_to_level(
+        [(8, 64), (16, 32)], [(1, 32), (7, 64)], [(15, 128), (17, 32), (33, 64), (63, 128)]
+    ),
+)
+def test_any_heads_and_narrow_keys(backend, heads, dim):
+    rows = backend.rows(1100)
+    inputs = integers(scattered(rows, 2000), 2000, 64, heads, dim)
+    Oracle(inputs, **SMALL).assert_equal(run(backend, inputs, **SMALL), sample(rows, 24))
+
+
+@pytest.mark.parametrize("heads", [16, 8])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_narrow_weights_and_factors_give_what_their_values_give(backend, heads, dtype):
+    inputs = normal(scattered(backend.rows(40), 2000), 2000, heads, 64)
+    exponents = (127 + 3 * noise(2000)).to(torch.uint8)
+    exponents[5], exponents[900] = 0, 255  # the smallest factor, and NaN
+    k_scale, weights = exponents.view(torch.float8_e8m0fnu), inputs.weights.to(dtype)
+    narrow = inputs._replace(k_scale=k_scale[:, None], weights=weights)
+    wide = inputs._replace(k_scale=k_scale.float(), weights=weights.float())
+    assert torch.equal(run(backend, narrow, **SMALL), run(backend, wide, **SMALL))
 
 
 SHAPES = up_to_level(
@@ -333,17 +357,18 @@ def test_the_most_keys(backend, setting):
 
 @pytest.mark.large
 @pytest.mark.parametrize(
-    ("rows", "keys", "setting"),
+    ("rows", "keys", "setting", "widths"),
     [
-        (40_000, 8192, (128, 64, 2048)),
-        (8192, 131_072, (128, 64, 2048)),
-        (6000, 2**21, (128, 64, 2048)),
-        (2000, 2**21, (32, 1024, 8192)),
-        (70_000, 2**21, (64, 2, 100)),
+        (40_000, 8192, (128, 64, 2048), (16, 64)),
+        (8192, 131_072, (128, 64, 2048), (16, 64)),
+        (6000, 2**21, (128, 64, 2048), (16, 64)),
+        (2000, 2**21, (32, 1024, 8192), (16, 64)),
+        (70_000, 2**21, (64, 2, 100), (16, 64)),
+        (70_000, 2**21, (128, 64, 2048), (9, 32)),
     ],
 )
-def test_workspace_stays_under_256_mib(backend, rows, keys, setting):
-    inputs = normal(causal(rows, keys), keys, 16, 64).to(backend.device)
+def test_workspace_stays_under_256_mib(backend, rows, keys, setting, widths):
+    inputs = normal(causal(rows, keys), keys, *widths).to(backend.device)
     memory = torch.get_device_module(backend.device)
     memory.reset_peak_memory_stats()
     before = memory.memory_allocated()
@@ -380,13 +405,13 @@ BAD_ARGUMENTS = {
         TypeError,
         cast("k", torch.float8_e5m2),
     ),
-    "k_scale must have dtype torch.float32, got torch.float64": (
+    "k_scale must have dtype torch.float32 or torch.float8_e8m0fnu, got torch.float64": (
         TypeError,
         cast("k_scale", torch.float64),
     ),
-    "weights must have dtype torch.float32, got torch.float16": (
+    "weights must have dtype torch.bfloat16, torch.float16 or torch.float32, got torch.int32": (
         TypeError,
-        cast("weights", torch.float16),
+        cast("weights", torch.int32),
     ),
     "cu_seqlen_ks must have dtype torch.int32 or torch.int64, got torch.int16": (
         TypeError,
@@ -394,11 +419,18 @@ BAD_ARGUMENTS = {
     ),
     "q must have shape [M, H, D], got [1, 3, 16, 64]": (ValueError, sliced("q", None)),
     "k must have shape [N, D], got [500, 1, 64]": (ValueError, sliced("k", (slice(None), None))),
-    "H, the second size of q, must be 16, 32 or 64, got 8": (
+    "H, the second size of q, must be from 1 to 64, got 0": (
         ValueError,
-        sliced("q", (slice(None), slice(8))),
+        sliced("q", (slice(None), slice(0))),
     ),
-    "D, the last size of q, must be 64 or 128, got 32": (ValueError, sliced("q", (..., slice(32)))),
+    "H, the second size of q, must be from 1 to 64, got 65": (
+        ValueError,
+        lambda inputs: {"q": inputs.q[:, :1].expand(3, 65, 64)},
+    ),
+    "D, the last size of q, must be 32, 64 or 128, got 48": (
+        ValueError,
+        sliced("q", (..., slice(48))),
+    ),
     "k must have shape [N, D] = [500, 64], got [500, 32]": (
         ValueError,
         sliced("k", (..., slice(32))),
@@ -450,14 +482,6 @@ def test_tensors_on_two_devices_are_refused(backend):
     stray = inputs.weights.to("meta" if backend.device == "cpu" else "cpu")
     with pytest.raises(ValueError, match=f"weights must be on {inputs.q.device}, like q, got"):
         hisa_indexer(*inputs._replace(weights=stray))
-
-
-def test_the_schema_is_as_released():
-    assert str(OP.default._schema) == (
-        "cann_ops_tilelang::hisa_indexer(Tensor q, Tensor k, Tensor k_scale, Tensor weights, "
-        "Tensor cu_seqlen_ks, Tensor cu_seqlen_ke, *, SymInt k_block_size=128, "
-        "SymInt block_topk=64, SymInt topk_tokens=2048) -> Tensor"
-    )
 
 
 def test_the_op_and_the_function_have_the_same_defaults(backend):
@@ -599,9 +623,9 @@ def test_the_op_queues_on_the_current_stream_and_does_not_wait(backend):
 
 
 @pytest.mark.cuda
-def test_new_lengths_compile_nothing(backend, monkeypatch):
-    hisa_indexer(*small_inputs(backend, 1, 1), **SMALL)
-    monkeypatch.setattr("tilelang.compile", None)
+def test_new_lengths_compile_nothing(backend, forbid_loading):
+    hisa_indexer(*small_inputs(backend, 0, 0), **SMALL)
+    forbid_loading()
     for step in range(20):
         inputs = small_inputs(backend, 1 + 3 * step, 1 + 19 * step**2)
         Oracle(inputs, **SMALL).assert_equal(hisa_indexer(*inputs, **SMALL))
@@ -612,12 +636,15 @@ def test_new_lengths_compile_nothing(backend, monkeypatch):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("schedule", [(1, 32, 16), (8, 64, 32), (112, 2048, 64)], ids=case_id)
-def test_the_schedule_does_not_change_the_result(backend, schedule):
+@pytest.mark.parametrize("heads", [64, 40])
+def test_the_schedule_does_not_change_the_result(backend, schedule, heads):
     from cann_ops_tilelang.attention.hisa.cuda import launcher
 
-    inputs = normal(scattered(3000, 30_000), 30_000).to("cuda")
-    out = launcher.hisa_indexer(*inputs, launcher.Settings(), launcher.Schedule(*schedule))
-    assert torch.equal(out, hisa_indexer(*inputs))
+    inputs = normal(scattered(3000, 30_000), 30_000, heads).to("cuda")
+    expected = hisa_indexer(*inputs)
+    out = torch.zeros_like(expected)
+    launcher.hisa_indexer(out, *inputs, 128, 64, 2048, launcher.Schedule(*schedule))
+    assert torch.equal(out, expected)
 
 
 @pytest.mark.cuda
@@ -626,16 +653,8 @@ def test_the_schedule_does_not_change_the_result(backend, schedule):
     up_to_level([], [(64, 128, 128, 64, 2048)], [(16, 64, 32, 37, 333), (32, 64, 256, 5, 1)]),
     ids=case_id,
 )
-def test_the_kernels_for_ada_are_right_on_this_gpu(backend, monkeypatch, configuration):
-    from cann_ops_tilelang import _cuda
-    from cann_ops_tilelang.attention.hisa.cuda import launcher
-
-    code = "sm_{}{}".format(*torch.cuda.get_device_capability())
-    monkeypatch.setattr(_cuda, "fp8_architecture", lambda device: _cuda.ADA)
-    monkeypatch.setattr(
-        _cuda, "_target", lambda arch: {"kind": "cuda", "arch": arch, "code": [code]}
-    )
-    monkeypatch.setattr(launcher, "_kernels_and_sms", launcher._kernels_and_sms.__wrapped__)
+def test_the_kernels_for_ada_are_right_on_this_gpu(backend, run_as, configuration):
+    run_as("sm_89")
     heads, dim, *setting = configuration
     inputs = integers(scattered(700, 20_000), 20_000, setting[0], heads, dim)
     out = run(backend, inputs, **options(*setting))

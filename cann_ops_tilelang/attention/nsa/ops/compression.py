@@ -1,15 +1,15 @@
 """`compress` and its registration. A kernel gathers the windows, and their map is a matmul."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from cann_ops_tilelang import _library
-from cann_ops_tilelang._arguments import dense, require_integers, require_tensors, require_types
-from cann_ops_tilelang.attention.nsa import contract, positions
-from cann_ops_tilelang.attention.nsa.contract import BACKENDS, DEFAULTS
+from cann_ops_tilelang._arguments import require_integers, require_optional_tensors, require_tensors
+from cann_ops_tilelang.attention.nsa import contract
+from cann_ops_tilelang.attention.nsa.contract import DEFAULTS
+from cann_ops_tilelang.attention.nsa.ops import positions
 
 
 def compress(
@@ -37,8 +37,10 @@ def compress(
         ``cu_seqlens[b] // kernel_stride``, and the rows that no entry uses are zero.
     """
     require_tensors(x=x, cu_seqlens=cu_seqlens)
-    require_types((Tensor, type(None)), weight=weight, position=position)
-    require_integers(kernel_size=kernel_size, kernel_stride=kernel_stride)
+    require_optional_tensors(weight=weight, position=position)
+    kernel_size, kernel_stride = require_integers(
+        kernel_size=kernel_size, kernel_stride=kernel_stride
+    )
     contract.check_compression(x, cu_seqlens, weight, position, kernel_size, kernel_stride)
     starts = positions.locate(cu_seqlens, x.shape[0], kernel_size, kernel_stride).entry_starts
     return compress_windows(x, starts, weight, position, kernel_size, kernel_stride)
@@ -67,30 +69,6 @@ def _map(windows: Tensor, weight: Tensor | None) -> Tensor:
     return (windows.flatten(2).transpose(0, 1) @ weight).transpose(0, 1)
 
 
-def _fake_unfold(x: Tensor, starts: Tensor, size: int, stride: int) -> Tensor:
-    return x.new_empty(starts.shape[0], x.shape[1], size, x.shape[2])
-
-
-def _unfold(
-    backend: Callable[..., Tensor], x: Tensor, starts: Tensor, size: int, stride: int
-) -> Tensor:
-    if x.numel() == 0 or starts.numel() == 0:
-        return _fake_unfold(x, starts, size, stride).zero_()
-    return backend(dense(x), starts.contiguous(), size, stride)
-
-
-def _fake_fold(windows: Tensor, starts: Tensor, tokens: int, stride: int) -> Tensor:
-    return windows.new_empty(tokens, windows.shape[1], windows.shape[3])
-
-
-def _fold(
-    backend: Callable[..., Tensor], windows: Tensor, starts: Tensor, tokens: int, stride: int
-) -> Tensor:
-    if windows.numel() == 0 or tokens == 0:
-        return _fake_fold(windows, starts, tokens, stride).zero_()
-    return backend(dense(windows), starts.contiguous(), tokens, stride)
-
-
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, starts, _, ctx.stride = inputs
     ctx.save_for_backward(starts)
@@ -101,8 +79,6 @@ def _backward(ctx: Any, grad_windows: Tensor) -> tuple[Tensor | None, ...]:
     return _FOLD(grad_windows, *ctx.saved_tensors, ctx.tokens, ctx.stride), None, None, None
 
 
-_UNFOLD = _library.define(
-    "_nsa_unfold", fake=_fake_unfold, run=_unfold, backends=BACKENDS, autocast=[0]
-)
-_FOLD = _library.define("_nsa_fold", fake=_fake_fold, run=_fold, backends=BACKENDS)
+_UNFOLD = _library.define(contract.nsa_unfold, private=True, autocast=[0])
+_FOLD = _library.define(contract.nsa_fold, private=True)
 _library.define_backward(_UNFOLD, _save, _backward)

@@ -3,15 +3,12 @@
 In plain PyTorch these would be some seventy small launches a call, more than the rest of the layer.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from cann_ops_tilelang import _library
-from cann_ops_tilelang._arguments import dense
-from cann_ops_tilelang.attention.nsa.contract import BACKENDS
+from cann_ops_tilelang.attention.nsa import contract
 
 
 class Places(NamedTuple):
@@ -30,28 +27,6 @@ def rotate(x: Tensor, positions: Tensor, theta: float | None) -> Tensor:
     return x if theta is None else _ROTATE(x, positions, theta, False)
 
 
-def _fake_locate(cu_seqlens: Tensor, tokens: int, size: int, stride: int) -> Tensor:
-    return cu_seqlens.new_empty(tokens + 2 * (tokens // stride))
-
-
-def _locate(
-    backend: Callable[..., Tensor], cu_seqlens: Tensor, tokens: int, *kernel: int
-) -> Tensor:
-    if tokens == 0:
-        return _fake_locate(cu_seqlens, tokens, *kernel)
-    return backend(cu_seqlens.contiguous(), tokens, *kernel)
-
-
-def _fake_rotate(x: Tensor, positions: Tensor, theta: float, backwards: bool) -> Tensor:
-    return x.new_empty(x.shape)
-
-
-def _rotate(backend: Callable[..., Tensor], x: Tensor, positions: Tensor, *options: Any) -> Tensor:
-    if x.numel() == 0:
-        return torch.empty_like(x)
-    return backend(dense(x), positions.contiguous(), *options)
-
-
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     _, positions, ctx.theta, ctx.backwards = inputs
     ctx.save_for_backward(positions)
@@ -61,6 +36,6 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return _ROTATE(grad, *ctx.saved_tensors, ctx.theta, not ctx.backwards), None, None, None
 
 
-_LOCATE = _library.define("_nsa_locate", fake=_fake_locate, run=_locate, backends=BACKENDS)
-_ROTATE = _library.define("_nsa_rotate", fake=_fake_rotate, run=_rotate, backends=BACKENDS)
+_LOCATE = _library.define(contract.nsa_locate, private=True)
+_ROTATE = _library.define(contract.nsa_rotate, private=True)
 _library.define_backward(_ROTATE, _save, _backward)

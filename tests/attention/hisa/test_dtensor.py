@@ -8,7 +8,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_d
 from torch.distributed.tensor.debug import CommDebugMode
 
 from cann_ops_tilelang import hisa_indexer
-from tests.attention.hisa_inputs import Inputs, normal, scattered
+from tests.attention.hisa.inputs import Inputs, normal, scattered
 
 ROWS, WHOLE = Shard(0), Replicate()
 BY_ROW = Inputs(ROWS, WHOLE, WHOLE, ROWS, ROWS, ROWS)

@@ -1,20 +1,17 @@
 """The estimate in one call, attention under its mask, and the two joined."""
 
-import torch
 from torch import Tensor
 
+from cann_ops_tilelang import _library
 from cann_ops_tilelang._arguments import (
-    require_device,
-    require_dtype,
-    require_factor,
+    require_flags,
     require_integers,
-    require_one_of,
-    require_shape,
+    require_number,
+    require_optional_number,
     require_tensors,
 )
 from cann_ops_tilelang.attention.xattention import contract
 from cann_ops_tilelang.attention.xattention.contract import Threshold
-from cann_ops_tilelang.attention.xattention.registration import define
 
 
 def xattn_estimate(
@@ -55,14 +52,18 @@ def xattn_estimate(
         ``[batch, H, ceil(Lq / block_size), ceil(Lk / block_size)]``.
     """
     require_tensors(query_states=query_states, key_states=key_states)
-    require_integers(block_size=block_size, stride=stride, chunk_size=chunk_size)
-    contract.require_flags(causal=causal, keep_sink=keep_sink, keep_recent=keep_recent)
+    block_size, stride, chunk_size = require_integers(
+        block_size=block_size, stride=stride, chunk_size=chunk_size
+    )
+    causal, keep_sink, keep_recent = require_flags(
+        causal=causal, keep_sink=keep_sink, keep_recent=keep_recent
+    )
     return _ESTIMATE(
         query_states.detach(),
         key_states.detach(),
         block_size,
         stride,
-        contract.as_float("norm", norm),
+        require_number("norm", norm),
         *contract.split_threshold(threshold, query_states.device),
         chunk_size,
         causal,
@@ -96,9 +97,10 @@ def block_sparse_attention(
         A contiguous tensor of ``q``'s shape and dtype. A row that sees no key is zero.
     """
     require_tensors(q=q, k=k, v=v, mask=mask)
-    require_integers(block_size=block_size)
-    contract.require_flags(causal=causal)
-    return _ATTEND(q, k, v, mask, block_size, causal, _as_scale(softmax_scale))
+    (block_size,) = require_integers(block_size=block_size)
+    (causal,) = require_flags(causal=causal)
+    scale = require_optional_number("softmax_scale", softmax_scale)
+    return _ATTEND(q, k, v, mask, block_size, causal, scale)
 
 
 def xattention_prefill(
@@ -117,93 +119,14 @@ def xattention_prefill(
     The estimate follows ``softmax_scale``, so that it weighs blocks as the attention will.
     """
     require_tensors(q=q, k=k, v=v)
-    require_integers(block_size=block_size, stride=stride)
-    contract.require_flags(causal=causal)
+    block_size, stride = require_integers(block_size=block_size, stride=stride)
+    (causal,) = require_flags(causal=causal)
     thresholds = contract.split_threshold(threshold, q.device)
-    return _PREFILL(q, k, v, block_size, stride, *thresholds, causal, _as_scale(softmax_scale))
+    scale = require_optional_number("softmax_scale", softmax_scale)
+    return _PREFILL(q, k, v, block_size, stride, *thresholds, causal, scale)
 
 
-def _as_scale(scale: float | None) -> float | None:
-    return None if scale is None else contract.as_float("softmax_scale", scale, "a number or None")
-
-
-def _allocate_estimate(
-    query_states: Tensor,
-    key_states: Tensor,
-    block_size: int,
-    stride: int,
-    norm: float,
-    threshold: float,
-    head_thresholds: Tensor | None,
-    chunk_size: int,
-    causal: bool,
-    keep_sink: bool,
-    keep_recent: bool,
-) -> tuple[Tensor, Tensor]:
-    q, k = query_states, key_states
-    contract.check_states("query_states", q, "key_states", k)
-    require_one_of("block_size", block_size, contract.BLOCK_SIZES)
-    require_one_of("stride", stride, contract.STRIDES)
-    require_factor("norm", norm)
-    contract.check_threshold("query_states", q, threshold, head_thresholds)
-    if chunk_size < 1:
-        raise ValueError(f"chunk_size must be positive, got {int(chunk_size)}")
-    if causal or keep_recent:
-        why = "causal=True" if causal else "keep_recent=True"
-        contract.require_last_positions("query_states", q, k, why, block_size)
-    shape = contract.mask_shape(q, k, block_size)
-    return q.new_empty(shape, dtype=torch.float32), q.new_empty(shape, dtype=torch.bool)
-
-
-def _allocate_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor,
-    block_size: int,
-    causal: bool,
-    softmax_scale: float | None,
-) -> Tensor:
-    _check_attention(q, k, v, block_size, softmax_scale)
-    require_device("q", q, mask=mask)
-    require_dtype("mask", mask, torch.bool)
-    axes = "[batch, H, ceil(Lq / block_size), ceil(Lk / block_size)]"
-    require_shape("mask", mask, axes, *contract.mask_shape(q, k, block_size))
-    if causal:
-        contract.require_last_positions("q", q, k, "causal=True")
-    return q.new_empty(q.shape)
-
-
-def _allocate_prefill(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    block_size: int,
-    stride: int,
-    threshold: float,
-    head_thresholds: Tensor | None,
-    causal: bool,
-    softmax_scale: float | None,
-) -> Tensor:
-    _check_attention(q, k, v, block_size, softmax_scale)
-    require_one_of("stride", stride, contract.STRIDES)
-    contract.check_threshold("q", q, threshold, head_thresholds)
-    if causal:
-        contract.require_last_positions("q", q, k, "causal=True", block_size)
-    return q.new_empty(q.shape)
-
-
-def _check_attention(
-    q: Tensor, k: Tensor, v: Tensor, block_size: int, softmax_scale: float | None
-) -> None:
-    contract.check_states("q", q, "k", k)
-    require_device("q", q, v=v)
-    require_dtype("v", v, q.dtype)
-    require_shape("v", v, "[batch, Hkv, Lk, D]", *k.shape)
-    require_one_of("block_size", block_size, contract.BLOCK_SIZES)
-    require_factor("softmax_scale", softmax_scale)
-
-
-_ESTIMATE = define("xattn_estimate", _allocate_estimate, autocast=(0, 1))
-_ATTEND = define("block_sparse_attention", _allocate_attention, autocast=(0, 1, 2))
-_PREFILL = define("xattention_prefill", _allocate_prefill, autocast=(0, 1, 2))
+_ESTIMATE = _library.define(contract.xattn_estimate, autocast=(0, 1))
+_ATTEND = _library.define(contract.block_sparse_attention, autocast=(0, 1, 2))
+_PREFILL = _library.define(contract.xattention_prefill, autocast=(0, 1, 2))
+_library.refuse_backward(_ESTIMATE, _ATTEND, _PREFILL)

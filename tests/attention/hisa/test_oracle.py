@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from tests.attention.hisa_inputs import with_scores
-from tests.attention.hisa_oracle import Oracle
+from tests.attention.hisa.inputs import with_scores
+from tests.attention.hisa.oracle import Oracle
 
 # Block 1 is the best and block 3 the worst; 2 and 4 are too close to call.
 MEANS = torch.tensor([0, 9, 5, 1, 5.01, 0])

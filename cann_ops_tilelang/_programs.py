@@ -1,0 +1,33 @@
+"""How an op lists its kernels.
+
+Each back end has a `programs.py`. Its functions name the kernels that a call may launch, whatever
+its lengths, and a launcher hands one of them to its device's `load`. They take the op's settings,
+and last the target: a CUDA architecture, or an NPU's number of cube cores. Its `every(target)`
+names every kernel once, at typical settings, for CMake and the build tests.
+"""
+
+import importlib
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+Program = Any  # a TileLang PrimFunc
+Kernel = Callable[..., None]  # queues a program, given its parameters in order
+
+# Tracing a program takes tenths of a second, so a list holds the function that does it.
+Programs = dict[str, Callable[[], Program]]
+
+PACKAGE = Path(__file__).parent
+IMPORTED_AT = time.time()
+
+
+def every(backend: str, target: str | int, **settings: int) -> Programs:
+    """Those of all ops for `cuda` or `ascend`. An op ignores the `settings` that it lacks."""
+    found: Programs = {}
+    for path in sorted(PACKAGE.glob(f"**/{backend}/programs.py")):
+        *folders, _ = path.relative_to(PACKAGE.parent).parts
+        module = importlib.import_module(".".join([*folders, "programs"]))
+        listed = module.every(target, **settings)
+        found |= {f"{folders[-2]}_{name}": trace for name, trace in listed.items()}
+    return found

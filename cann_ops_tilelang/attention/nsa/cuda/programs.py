@@ -1,0 +1,91 @@
+"""NSA's CUDA kernels."""
+
+from functools import partial
+
+from cann_ops_tilelang._programs import Programs
+from cann_ops_tilelang.attention.nsa.contract import DEFAULTS, Settings
+from cann_ops_tilelang.attention.nsa.cuda.plan import Blocks, Heads
+
+
+def selected_forward(heads: Heads, blocks: Blocks, arch: str) -> Programs:
+    from cann_ops_tilelang._cuda.clear import clear_program
+
+    from . import key_major, partials, query_major, routing, sequences
+
+    return {
+        "list_sequences": partial(sequences.list_program, arch),
+        "blocks_forward": partial(query_major.forward_program, heads, blocks, arch),
+        "clear": partial(clear_program, arch),
+        "route": partial(routing.route_program, blocks),
+        "partial_forward": partial(key_major.partial_forward_program, heads, blocks, arch),
+        "merge_outputs": partial(partials.merge_program, heads, blocks, weighted=True),
+    }
+
+
+def selected_backward(heads: Heads, blocks: Blocks, arch: str) -> Programs:
+    from cann_ops_tilelang._cuda.clear import clear_program
+
+    from . import gates, key_gradients, partials, query_major, routing
+
+    return {
+        "delta": partial(gates.delta_program, heads.dim, heads.dtype, gated=False),
+        "blocks_query_gradient": partial(query_major.query_gradient_program, heads, blocks, arch),
+        "clear": partial(clear_program, arch),
+        "route": partial(routing.route_program, blocks),
+        "blocks_key_gradients": partial(key_gradients.blocks_gradient_program, heads, blocks, arch),
+        "merge_gradients": partial(partials.merge_program, heads, blocks, weighted=False),
+        "narrow_sums": partial(key_gradients.narrow_program, heads.dim, heads.dtype),
+    }
+
+
+def native_forward(heads: Heads, settings: Settings, arch: str) -> Programs:
+    from . import choose_blocks, gates, query_major
+
+    return selected_forward(heads, Blocks(settings.block_size, settings.topk), arch) | {
+        "band_forward": partial(query_major.forward_program, heads, None, arch),
+        "choose_blocks": partial(choose_blocks.choose_program, heads, settings, arch),
+        "mix": partial(gates.mix_program, heads.dim, heads.dtype),
+    }
+
+
+def native_backward(heads: Heads, blocks: Blocks, arch: str) -> Programs:
+    from . import gates, key_gradients, query_major
+
+    selected = selected_backward(heads, blocks, arch)
+    del selected["delta"]
+    return selected | {
+        "gated_delta": partial(gates.delta_program, heads.dim, heads.dtype, gated=True),
+        "band_query_gradient": partial(query_major.query_gradient_program, heads, None, arch),
+        "band_key_gradients": partial(key_gradients.band_gradient_program, heads, arch),
+    }
+
+
+def rows(dim: int, dtype: str, arch: str) -> Programs:
+    from . import positions, windows
+
+    return {
+        "unfold": partial(windows.unfold_program, dim, dtype),
+        "fold": partial(windows.fold_program, dim, dtype),
+        "rotate": partial(positions.rotate_program, dim, dtype),
+    }
+
+
+def locating(arch: str) -> Programs:
+    from . import positions, sequences
+
+    return {
+        "list_sequences": partial(sequences.list_program, arch),
+        "locate": positions.locate_program,
+    }
+
+
+def every(arch: str, dim: int = 128, **_: int) -> Programs:
+    heads = Heads(kv=8, group=4, dim=dim, dtype="bfloat16")
+    blocks = Blocks(DEFAULTS.block_size, DEFAULTS.topk)
+    return (
+        native_forward(heads, DEFAULTS, arch)
+        | selected_backward(heads, blocks, arch)
+        | native_backward(heads, blocks, arch)
+        | rows(dim, heads.dtype, arch)
+        | locating(arch)
+    )

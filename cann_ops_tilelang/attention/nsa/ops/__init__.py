@@ -1,0 +1,1 @@
+"""NSA's functions, and their registration."""

@@ -1,0 +1,1 @@
+"""XAttention's public functions, and their registration."""

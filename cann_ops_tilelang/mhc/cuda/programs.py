@@ -1,0 +1,27 @@
+"""mHC post's CUDA kernels."""
+
+from functools import partial
+
+from cann_ops_tilelang._programs import Programs
+from cann_ops_tilelang.mhc.cuda.plan import threads_for
+from cann_ops_tilelang.mhc.form import TYPICAL, Form
+
+
+def forward(form: Form, aligned: bool, arch: str) -> Programs:
+    from .forward import forward_program
+
+    return {"forward": partial(forward_program, form, aligned, arch)}
+
+
+def backward(form: Form, aligned: bool, threads: int, arch: str) -> Programs:
+    from .backward import backward_program
+
+    return {"backward": partial(backward_program, form, aligned, threads, arch)}
+
+
+def every(arch: str, **_: int) -> Programs:
+    found: Programs = {}
+    for prefix, form in TYPICAL.items():
+        both = forward(form, True, arch) | backward(form, True, threads_for(form, 7168), arch)
+        found |= {prefix + name: trace for name, trace in both.items()}
+    return found

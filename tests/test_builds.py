@@ -1,0 +1,80 @@
+"""Every listed CUDA program lowers, and compiles where there is nvcc. No GPU is needed."""
+
+import ast
+import shutil
+from functools import partial
+
+import pytest
+
+from cann_ops_tilelang import _programs
+from cann_ops_tilelang._cuda import ADA, AMPERE, HOPPER, compiler
+from cann_ops_tilelang.attention.hisa.contract import Settings
+from cann_ops_tilelang.attention.hisa.cuda import programs as hisa
+from cann_ops_tilelang.mhc.cuda import programs as mhc
+from cann_ops_tilelang.mhc.form import Form
+from tests.levels import up_to_level
+
+BLACKWELL, BLACKWELL_RTX = "sm_100a", "sm_120a"
+every = partial(_programs.every, "cuda")
+
+
+def builds(arch, listed, *names, label=""):
+    return {f"{arch}-{label}{name}": (arch, listed[name]) for name in names or listed}.items()
+
+
+def scorer(arch, heads, dim, settings):
+    listed = hisa.indexer(heads, dim, settings, arch)
+    return builds(arch, listed, "score_tokens", label=f"hisa_{heads}x{dim}_")
+
+
+def both_passes(label, form, aligned):
+    listed = mhc.forward(form, aligned, HOPPER) | mhc.backward(form, aligned, 128, HOPPER)
+    return builds(HOPPER, listed, label=f"mhc_{label}_")
+
+
+BUILDS = dict(
+    up_to_level(
+        builds(HOPPER, every(HOPPER), "hisa_score_tokens", "nsa_blocks_forward", "mhc_forward"),
+        [
+            *builds(HOPPER, every(HOPPER)),
+            # These differ most between architectures.
+            *builds(ADA, every(ADA), "hisa_score_tokens", "nsa_blocks_key_gradients"),
+            *builds(AMPERE, every(AMPERE), "xattention_block_masses", "xattention_attention"),
+            *builds(BLACKWELL, every(BLACKWELL), "hisa_score_tokens"),
+            *scorer(HOPPER, 16, 64, Settings(32, 37, 333)),
+            *both_passes("unaligned", Form(1, True, "float16", "float16"), False),
+            *both_passes("fp32_streams", Form(4, True, "bfloat16", "float32"), True),
+        ],
+        [
+            build
+            for arch in (AMPERE, ADA, BLACKWELL, BLACKWELL_RTX)
+            for build in builds(arch, every(arch))
+        ]
+        + [
+            build
+            for arch in (ADA, BLACKWELL)
+            for shape in [(16, 64, Settings(32, 37, 333)), (32, 64, Settings(256))]
+            for build in scorer(arch, *shape)
+        ],
+    )
+)
+
+
+@pytest.mark.parametrize("name", BUILDS)
+def test_a_program_builds(name):
+    arch, trace = BUILDS[name]
+    if shutil.which("nvcc"):
+        assert callable(compiler.build({name: trace}, arch)[name].kernel)
+    else:
+        assert "__global__" in compiler.source(trace(), arch)
+
+
+def test_every_program_in_the_source_is_listed():
+    written = {
+        node.name
+        for path in _programs.PACKAGE.glob("**/*cuda/*.py")
+        for node in ast.parse(path.read_text()).body
+        if isinstance(node, ast.FunctionDef) and node.name.endswith("_program")
+    }
+    listed = {getattr(trace, "func", trace).__name__ for trace in every(HOPPER).values()}
+    assert listed == written

@@ -1,0 +1,1 @@
+"""An op that mutates, laid out like those of the package."""
