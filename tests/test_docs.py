@@ -1,0 +1,23 @@
+"""Each page's Python examples run as they are written, one after another."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+EXAMPLE = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+NOT_ABOUT_AN_OP = {"architecture.md", "benchmarks.md"}
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page.name not in NOT_ABOUT_AN_OP], ids=lambda page: page.name
+)
+def test_a_page_opens_with_an_example_and_all_of_them_run(page, tmp_path):
+    text = page.read_text("utf-8")
+    assert EXAMPLE.search(text.split("\n## ")[0])
+    script = tmp_path / "examples.py"  # TileLang reads a kernel's source from its file
+    script.write_text("\n".join(EXAMPLE.findall(text)), "utf-8")
+    runpy.run_path(str(script))
