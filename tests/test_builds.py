@@ -39,13 +39,14 @@ BUILDS = dict(
             *builds(HOPPER, every(HOPPER)),
             # These differ most between architectures.
             *builds(ADA, every(ADA), "hisa_score_tokens", "nsa_blocks_key_gradients"),
-            *builds(AMPERE, every(AMPERE), "xattention_block_masses", "xattention_attention"),
-            *builds(BLACKWELL, every(BLACKWELL), "hisa_score_tokens"),
+            *builds(AMPERE, every(AMPERE), "xattention_block_masses"),
+        ],
+        [
             *scorer(HOPPER, 16, 64, Settings(32, 37, 333)),
             *both_passes("unaligned", Form(1, True, "float16", "float16"), False),
             *both_passes("fp32_streams", Form(4, True, "bfloat16", "float32"), True),
-        ],
-        [
+        ]
+        + [
             build
             for arch in (AMPERE, ADA, BLACKWELL, BLACKWELL_RTX)
             for build in builds(arch, every(arch))

@@ -52,7 +52,9 @@ def test_hisa_lowers_and_fits(heads, dim, block_size):
 @pytest.mark.parametrize("mixes", [True, False])
 @pytest.mark.parametrize(
     "dtypes",
-    [("bfloat16",) * 2, ("float16",) * 2, ("float32",) * 2, ("bfloat16", "float32")],
+    up_to_level(
+        [("bfloat16",) * 2], [], [("float16",) * 2, ("float32",) * 2, ("bfloat16", "float32")]
+    ),
     ids=str,
 )
 def test_mhc_post_lowers_and_fits(streams, mixes, dtypes):

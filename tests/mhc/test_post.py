@@ -65,7 +65,7 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
 @pytest.mark.parametrize(
     ("streams", "channels", "mixes"),
-    up_to_level([(4, 4104, True)], [(4, 1027, False)], [(4, 1027, True), (8, 2056, True)]),
+    up_to_level([(4, 4104, True)], [], [(4, 1027, False), (4, 1027, True), (8, 2056, True)]),
 )
 @pytest.mark.parametrize(
     "dtypes",
