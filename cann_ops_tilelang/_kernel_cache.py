@@ -18,10 +18,9 @@ def compile_program(program: Program, **options: Any) -> Any:
         return tilelang.compile(program, **options)
     except (ValueError, OSError):
         # Not every such error names its file. If none was the cause, it simply comes again.
-        for pattern in ("*/*/kernels/*", "*/*-binaries/*"):
-            for entry in root().glob(pattern):
-                if not _is_whole(entry):
-                    shutil.rmtree(entry, ignore_errors=True)
+        for entry in _entries():
+            if not _is_whole(entry):
+                shutil.rmtree(entry, ignore_errors=True)
     return tilelang.compile(program, **options)
 
 
@@ -31,6 +30,16 @@ def root() -> Path:
 
 def checksum(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def _entries() -> list[Path]:
+    """Those of this release of TileLang alone. The cache's folder may hold anything else too."""
+    release, key = tilelang.__version__.partition("+")[0], "[0-9a-f]" * 64
+    return [
+        entry
+        for folder in ("*/kernels", "*-binaries")
+        for entry in root().glob(f"{release}*/{folder}/{key}")
+    ]
 
 
 def _is_whole(entry: Path) -> bool:

@@ -111,6 +111,21 @@ def test_mending_leaves_whole_entries_alone(cache):
 
 
 @needs_nvcc
+def test_mending_removes_nothing_but_this_releases_entries(cache):
+    (library,) = cache.rglob("*.so")
+    others = [
+        cache / "project/src/kernels/attention",
+        cache / "0.1.0/linux-x86_64/kernels" / library.parent.name,
+        library.parent.with_name("notes"),
+    ]
+    for folder in others:
+        folder.mkdir(parents=True)
+    truncate([library])
+    assert start() == [1]
+    assert all(folder.exists() for folder in others)
+
+
+@needs_nvcc
 def test_a_cache_that_is_turned_off_is_not_read(cache, monkeypatch):
     start()
     monkeypatch.setenv("TILELANG_DISABLE_CACHE", "1")
