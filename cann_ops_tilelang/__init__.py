@@ -2,6 +2,12 @@
 
 from cann_ops_tilelang import traffic
 from cann_ops_tilelang.attention.hisa.op import hisa_indexer
+from cann_ops_tilelang.attention.hisa.paged.op import (
+    hisa_indexer_paged,
+    pool_index_pages,
+    store_index_keys,
+)
+from cann_ops_tilelang.attention.hisa.recall import hisa_recall
 from cann_ops_tilelang.attention.nsa import (
     NativeSparseAttention,
     native_sparse_attention,
@@ -13,6 +19,7 @@ from cann_ops_tilelang.attention.xattention.ops.prefill import (
     xattn_estimate,
 )
 from cann_ops_tilelang.mhc.op import mhc_post
+from cann_ops_tilelang.quantize.op import quantize_fp8
 
 __version__ = "0.1.0"
 
@@ -20,9 +27,14 @@ __all__ = [
     "NativeSparseAttention",
     "block_sparse_attention",
     "hisa_indexer",
+    "hisa_indexer_paged",
+    "hisa_recall",
     "mhc_post",
     "native_sparse_attention",
+    "pool_index_pages",
+    "quantize_fp8",
     "selected_attention",
+    "store_index_keys",
     "traffic",
     "xattention_prefill",
     "xattn_estimate",

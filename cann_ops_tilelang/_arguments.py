@@ -41,11 +41,17 @@ def require_integers(**arguments: Any) -> list[int]:
     return list(arguments.values())
 
 
-def _integer(name: str, value: Any) -> Any:
+def require_optional_integer(name: str, value: Any) -> int | None:
+    if value is None or type(value) is int:
+        return value
+    return _integer(name, value, "an int or None")
+
+
+def _integer(name: str, value: Any, allowed: str = "an int") -> Any:
     if isinstance(value, torch.SymInt):
         return value
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an int, got {_kind(value)}")
+        raise TypeError(f"{name} must be {allowed}, got {_kind(value)}")
     return int(value)
 
 
@@ -107,10 +113,10 @@ def require_dtype(name: str, tensor: Tensor, *allowed: torch.dtype) -> None:
         raise TypeError(f"{name} must have dtype {_either(allowed)}, got {tensor.dtype}")
 
 
-def require_device(first_name: str, first: Tensor, **others: Tensor) -> None:
+def require_device(first_name: str, first: Tensor, **others: Tensor | None) -> None:
     device = first.device
     for name, tensor in others.items():
-        if tensor.device != device:
+        if tensor is not None and tensor.device != device:
             raise ValueError(f"{name} must be on {device}, like {first_name}, got {tensor.device}")
 
 

@@ -195,11 +195,29 @@ def define_backward(op: Any, save: Callable[..., None], backward: Callable[..., 
 def refuse_backward(*ops: Any) -> None:
     """Make differentiating them an error. By itself, PyTorch would only warn."""
 
-    def backward(op: Any, *_: Any) -> None:
-        raise NotImplementedError(f"{op.name()} is forward only: it has no backward")
+    def save(ctx: Any, args: Sequence[Any], _outputs: Any) -> None:
+        ctx.inputs = [
+            (x.shape, x.dtype) if isinstance(x, Tensor) and x.requires_grad else None for x in args
+        ]
+
+    def backward(op: Any, ctx: Any, *grads: Tensor) -> list[Tensor | None]:
+        never = _NO_BACKWARD(grads, op.name())
+        return [like and never.expand(like[0]).to(like[1]) for like in ctx.inputs]
 
     for op in ops:
-        define_backward(op, lambda *_: None, functools.partial(backward, op))
+        define_backward(op, save, functools.partial(backward, op))
+
+
+def _no_backward(grads: Sequence[Tensor], name: str) -> Tensor:
+    raise NotImplementedError(f"{name} is forward only: it has no backward")
+
+
+# An op, so that it raises when it runs: `torch.compile` traces a backward that may never be called.
+_NO_BACKWARD = _declare("_no_backward", _no_backward, ())
+_LIBRARY.impl(_NO_BACKWARD, _no_backward, "CompositeExplicitAutograd")
+torch.library.register_fake(
+    _NO_BACKWARD, lambda grads, _: grads[0].new_empty((), dtype=torch.float32), lib=_LIBRARY
+)
 
 
 def _has_tangent(argument: object) -> bool:

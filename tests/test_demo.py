@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from cann_ops_tilelang import hisa_indexer
-from cann_ops_tilelang.attention.hisa.recall import recall
 from cann_ops_tilelang.cli import main
 from examples.smollm2_inputs import indexer_inputs
 from tests.attention.hisa.inputs import normal, scattered, with_scores
@@ -50,10 +49,13 @@ def test_a_file_and_settings_are_used(saved, capsys, device):
     assert printed_recall(text) == 25
 
 
-def test_recall_is_whole_when_no_block_is_dropped():
-    inputs = normal(scattered(10, 1000), 1000, 16, 64)
-    assert recall(inputs, hisa_indexer(*inputs, topk_tokens=50)) == 1
-    assert recall(inputs, hisa_indexer(*inputs)) is None
+def test_recall_is_whole_when_no_block_is_dropped(tmp_path, capsys):
+    torch.save(normal(scattered(10, 1000), 1000, 16, 64)._asdict(), tmp_path / "inputs.pt")
+    command = ["demo", "--device", "cpu", "--input", str(tmp_path / "inputs.pt")]
+    assert main([*command, "--topk-tokens", "50"]) == 0
+    assert "100.0% of the exact top 50\n" in capsys.readouterr().out
+    assert main(command) == 0
+    assert "100% (no query sees more keys than it keeps)" in capsys.readouterr().out
 
 
 def changed(**entries):

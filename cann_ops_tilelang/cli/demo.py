@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang import _devices, hisa_indexer
+from cann_ops_tilelang import _devices, hisa_indexer, hisa_recall
 from cann_ops_tilelang._arguments import require_tensors
 from cann_ops_tilelang._errors import UserError
 from cann_ops_tilelang.attention.hisa import contract
 from cann_ops_tilelang.attention.hisa.contract import DEFAULTS
-from cann_ops_tilelang.attention.hisa.recall import recall
 from cann_ops_tilelang.cli._files import load_dictionary
 from cann_ops_tilelang.testing import ascend_model
 
 _TENSORS = ("q", "k", "k_scale", "weights", "cu_seqlen_ks", "cu_seqlen_ke")
 _SETTINGS = ("k_block_size", "block_topk", "topk_tokens")
 _MODEL = "ascend-model"
+_SAMPLED_ROWS = 64
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -68,39 +68,50 @@ def run(options: argparse.Namespace) -> None:
         f"then {options.topk_tokens:,} tokens"
     )
 
-    with ascend_model() if on_model else contextlib.nullcontext():
-        if on_model or device.type != "cpu":
-            print("Waiting for the kernels to compile; later runs find them cached.", flush=True)
-            _timed(inputs, device, settings)
-        picks, seconds = _timed(inputs, device, settings)
-        print(f"Time:    {seconds * 1e3:,.2f} ms" + " (of the model, not of a chip)" * on_model)
-        if options.input is not None:
-            print(f"Recall:  {_recall(inputs, picks)}")
-            return
-        print(f"Recall:  {_recall(inputs, picks)} on planted input, whose best keys lie together")
-        inputs = _synthetic(rows, planted=False)
-        picks, _ = _timed(inputs, device, settings)
-        print(f"         {_recall(inputs, picks)} on random input, whose best keys lie apart")
+    if on_model or device.type != "cpu":
+        print("Waiting for the kernels to compile; later runs find them cached.", flush=True)
+        _timed(inputs, device, on_model, settings)
+    picks, seconds = _timed(inputs, device, on_model, settings)
+    print(f"Time:    {seconds * 1e3:,.2f} ms" + " (of the model, not of a chip)" * on_model)
+    if options.input is not None:
+        print(f"Recall:  {_recall(inputs, picks)}")
+        return
+    print(f"Recall:  {_recall(inputs, picks)} on planted input, whose best keys lie together")
+    inputs = _synthetic(rows, planted=False)
+    picks, _ = _timed(inputs, device, on_model, settings)
+    print(f"         {_recall(inputs, picks)} on random input, whose best keys lie apart")
     print("A real model's recall depends on its keys: measure it with --input.")
 
 
 def _recall(inputs: dict[str, Tensor], picks: Tensor) -> str:
-    if picks.device.type == "npu":  # the exact scores need FP64
+    """Over evenly spaced rows, among those that see more keys than they keep."""
+    if picks.device.type == "npu":  # it has no exact mode
         picks = picks.cpu()
-    found = recall([tensor.to(picks.device) for tensor in inputs.values()], picks)
-    if found is None:
+    q, k, k_scale, weights, *windows = (tensor.to(picks.device) for tensor in inputs.values())
+    start, end = (bound.long().clamp(0, len(k)) for bound in windows)
+    topk = picks.shape[1]
+    choosing = (end - start > topk).nonzero().flatten()
+    if not len(choosing):
         return "100% (no query sees more keys than it keeps)"
-    return f"{found:.1%} of the exact top {picks.shape[1]:,}"
+
+    sample = torch.linspace(0, len(choosing) - 1, min(_SAMPLED_ROWS, len(choosing)))
+    rows = choosing[sample.round().long()]
+    q = q.view(torch.uint8)[rows].view(q.dtype)
+    exact = hisa_indexer(
+        q, k, k_scale, weights[rows], start[rows], end[rows], block_topk=None, topk_tokens=topk
+    )
+    return f"{hisa_recall(picks[rows], exact):.1%} of the exact top {topk:,}"
 
 
 def _timed(
-    inputs: dict[str, Tensor], device: torch.device, settings: dict[str, Any]
+    inputs: dict[str, Tensor], device: torch.device, on_model: bool, settings: dict[str, Any]
 ) -> tuple[Tensor, float]:
     tensors = [tensor.to(device) for tensor in inputs.values()]
-    started = time.perf_counter()
-    picks = hisa_indexer(*tensors, **settings)
-    _devices.synchronize(picks.device)
-    return picks, time.perf_counter() - started
+    with ascend_model() if on_model else contextlib.nullcontext():
+        started = time.perf_counter()
+        picks = hisa_indexer(*tensors, **settings)
+        _devices.synchronize(picks.device)
+        return picks, time.perf_counter() - started
 
 
 def _load(path: Path) -> dict[str, Tensor]:

@@ -23,6 +23,7 @@ BLOCK_SIZES = (32, 64, 128, 256)
 MAX_CANDIDATES = 32_768
 MAX_TOPK_TOKENS = 8_192
 MAX_KEYS = 2**24
+MAX_SEQUENCES = 2**16
 
 E4M3_MAX = 448.0
 MIN_POOLED_SCALE = 1e-10
@@ -32,13 +33,13 @@ class Settings(NamedTuple):
     """The op's keyword arguments. Kernels are compiled for these, never for a length."""
 
     block_size: int = 128
-    block_topk: int = 64
+    block_topk: int | None = 64  # None keeps every block
     topk_tokens: int = 2048
 
     @property
     def candidates(self) -> int:
         """The most tokens that a row's kept blocks can hold."""
-        return self.block_topk * self.block_size
+        return MAX_KEYS if self.block_topk is None else self.block_topk * self.block_size
 
 
 DEFAULTS = Settings()
@@ -51,14 +52,14 @@ def hisa_indexer(
     weights: Tensor,
     cu_seqlen_ks: Tensor,
     cu_seqlen_ke: Tensor,
+    sequence_offsets: Tensor | None = None,
     *,
     k_block_size: int = DEFAULTS.block_size,
-    block_topk: int = DEFAULTS.block_topk,
+    block_topk: int | None = DEFAULTS.block_topk,
     topk_tokens: int = DEFAULTS.topk_tokens,
 ) -> Tensor:
-    _check(
-        q, k, k_scale, weights, cu_seqlen_ks, cu_seqlen_ke, k_block_size, block_topk, topk_tokens
-    )
+    windows = cu_seqlen_ks, cu_seqlen_ke, sequence_offsets
+    _check(q, k, k_scale, weights, *windows, k_block_size, block_topk, topk_tokens)
     return q.new_empty((q.shape[0], topk_tokens), dtype=torch.int32)
 
 
@@ -70,12 +71,14 @@ def _check(
     weights: Tensor,
     cu_seqlen_ks: Tensor,
     cu_seqlen_ke: Tensor,
-    *settings: int,
+    sequence_offsets: Tensor | None,
+    k_block_size: int,
+    block_topk: int | None,
+    topk_tokens: int,
 ) -> None:
-    require_dtype("q", q, torch.float8_e4m3fn)
+    check_queries(q, weights)
     require_dtype("k", k, torch.float8_e4m3fn)
     require_dtype("k_scale", k_scale, torch.float32, torch.float8_e8m0fnu)
-    require_dtype("weights", weights, *FLOAT_DTYPES)
     require_dtype("cu_seqlen_ks", cu_seqlen_ks, *INDEX_DTYPES)
     require_dtype("cu_seqlen_ke", cu_seqlen_ke, *INDEX_DTYPES)
     require_device(
@@ -83,31 +86,45 @@ def _check(
         q,
         k=k,
         k_scale=k_scale,
-        weights=weights,
         cu_seqlen_ks=cu_seqlen_ks,
         cu_seqlen_ke=cu_seqlen_ke,
+        sequence_offsets=sequence_offsets,
     )
 
-    require_rank("q", q, "M", "H", "D")
     require_rank("k", k, "N", "D")
-    rows, heads, dim = q.shape
-    keys = k.shape[0]
-    require_range("H, the second size of q,", heads, 1, MAX_HEADS)
-    require_one_of("D, the last size of q,", dim, HEAD_DIMS)
+    (rows, _, dim), keys = q.shape, k.shape[0]
     require_range("N, the first size of k,", keys, 0, MAX_KEYS)
     require_shape("k", k, "[N, D]", keys, dim)
     if k_scale.dim() == 2:
         require_shape("k_scale", k_scale, "[N] or [N, 1]", keys, 1)
     else:
         require_shape("k_scale", k_scale, "[N, 1] or [N]", keys)
-    require_shape("weights", weights, "[M, H]", rows, heads)
     require_shape("cu_seqlen_ks", cu_seqlen_ks, "[M]", rows)
     require_shape("cu_seqlen_ke", cu_seqlen_ke, "[M]", rows)
-    check_settings(*settings)
+    if sequence_offsets is not None:
+        require_dtype("sequence_offsets", sequence_offsets, torch.int32)
+        require_rank("sequence_offsets", sequence_offsets, "S + 1")
+        entries = sequence_offsets.shape[0]
+        require_range("S + 1, the size of sequence_offsets,", entries, 1, MAX_SEQUENCES + 1)
+    check_settings(k_block_size, block_topk, topk_tokens)
 
 
-def check_settings(k_block_size: int, block_topk: int, topk_tokens: int) -> None:
-    require_one_of("k_block_size", k_block_size, BLOCK_SIZES)
-    why = f" (block_topk * k_block_size is at most {MAX_CANDIDATES})"
-    require_range("block_topk", block_topk, 2, MAX_CANDIDATES // k_block_size, why)
+def check_queries(q: Tensor, weights: Tensor) -> None:
+    require_dtype("q", q, torch.float8_e4m3fn)
+    require_dtype("weights", weights, *FLOAT_DTYPES)
+    require_device("q", q, weights=weights)
+    require_rank("q", q, "M", "H", "D")
+    rows, heads, dim = q.shape
+    require_range("H, the second size of q,", heads, 1, MAX_HEADS)
+    require_one_of("D, the last size of q,", dim, HEAD_DIMS)
+    require_shape("weights", weights, "[M, H]", rows, heads)
+
+
+def check_settings(
+    block_size: int, block_topk: int | None, topk_tokens: int, size_name: str = "k_block_size"
+) -> None:
+    require_one_of(size_name, block_size, BLOCK_SIZES)
+    if block_topk is not None:
+        why = f" (block_topk * {size_name} is at most {MAX_CANDIDATES})"
+        require_range("block_topk", block_topk, 2, MAX_CANDIDATES // block_size, why)
     require_range("topk_tokens", topk_tokens, 1, MAX_TOPK_TOKENS)

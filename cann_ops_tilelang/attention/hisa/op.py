@@ -3,7 +3,12 @@
 from torch import Tensor
 
 from cann_ops_tilelang import _library
-from cann_ops_tilelang._arguments import require_integers, require_tensors
+from cann_ops_tilelang._arguments import (
+    require_integers,
+    require_optional_integer,
+    require_optional_tensors,
+    require_tensors,
+)
 from cann_ops_tilelang.attention.hisa import contract, sharding
 from cann_ops_tilelang.attention.hisa.contract import DEFAULTS
 
@@ -15,9 +20,10 @@ def hisa_indexer(
     weights: Tensor,
     cu_seqlen_ks: Tensor,
     cu_seqlen_ke: Tensor,
+    sequence_offsets: Tensor | None = None,
     *,
     k_block_size: int = DEFAULTS.block_size,
-    block_topk: int = DEFAULTS.block_topk,
+    block_topk: int | None = DEFAULTS.block_topk,
     topk_tokens: int = DEFAULTS.topk_tokens,
 ) -> Tensor:
     """Pick, for each query, the key tokens worth attending to (HISA, arXiv 2603.28458).
@@ -34,8 +40,12 @@ def hisa_indexer(
             folded in.
         cu_seqlen_ks: ``[M]`` int32 or int64 first key that each row sees, clamped to ``[0, N]``.
         cu_seqlen_ke: ``[M]`` int32 or int64 end (exclusive) of each window, clamped likewise.
+        sequence_offsets: ``[S + 1]`` int32 start of each packed sequence, S at most 2**16. Blocks
+            restart there, and a window ends with the sequence that holds its start, so a row's
+            picks are those of its sequence alone.
         k_block_size: Keys in a block: 32, 64, 128 or 256.
-        block_topk: Blocks that a row keeps, from 2 to ``32768 // k_block_size``.
+        block_topk: Blocks that a row keeps, from 2 to ``32768 // k_block_size``. None is exact:
+            every visible key is scored.
         topk_tokens: Tokens that a row keeps, from 1 to 8192.
 
     Returns:
@@ -51,9 +61,8 @@ def hisa_indexer(
         cu_seqlen_ks=cu_seqlen_ks,
         cu_seqlen_ke=cu_seqlen_ke,
     )
-    k_block_size, block_topk, topk_tokens = require_integers(
-        k_block_size=k_block_size, block_topk=block_topk, topk_tokens=topk_tokens
-    )
+    require_optional_tensors(sequence_offsets=sequence_offsets)
+    k_block_size, topk_tokens = require_integers(k_block_size=k_block_size, topk_tokens=topk_tokens)
     return _OP(
         q,
         k,
@@ -61,8 +70,9 @@ def hisa_indexer(
         weights,
         cu_seqlen_ks,
         cu_seqlen_ke,
+        sequence_offsets,
         k_block_size=k_block_size,
-        block_topk=block_topk,
+        block_topk=require_optional_integer("block_topk", block_topk),
         topk_tokens=topk_tokens,
     )
 

@@ -1,40 +1,45 @@
-"""What the approximation costs: how much of the exact, flat top-k the indexer finds."""
-
-from collections.abc import Sequence
+"""What the approximation costs: how much of the exact top-k the indexer finds."""
 
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang.attention.hisa import reference
+from cann_ops_tilelang._arguments import (
+    INDEX_DTYPES,
+    require_device,
+    require_dtype,
+    require_rank,
+    require_shape,
+    require_tensors,
+)
 
-SAMPLED_ROWS = 64
-
-# Scores ranked at a time, and scores computed at a time: each has an FP64 term for every head.
-_RANKED, _COMPUTED = 2**22, 2**16
+# Entries compared at a time. Each takes some 30 bytes.
+_STEP_ELEMENTS = 2**21
 
 
-def recall(inputs: Sequence[Tensor], picks: Tensor) -> float | None:
-    """The share of the flat top-k that is in `picks`, over evenly spaced rows.
+def hisa_recall(picks: Tensor, exact: Tensor) -> float:
+    """The share of the entries of `exact`, other than -1, that stand in the same row of `picks`.
 
-    Only rows that see more keys than they keep count. The result is None if there is no such row.
+    A row may be in any order, so slots do as well as positions. If `exact` has no such entry,
+    nothing was missed, and the result is 1.0. Unlike the ops, this waits for the device.
+
+    Args:
+        picks: ``[M, K]`` int32 or int64 result of an indexer call with some `block_topk`.
+        exact: That of the same call with ``block_topk=None``. Its width may differ.
     """
-    q, k, k_scale, weights, window_start, window_end = inputs
-    topk = picks.shape[1]
-    starts, ends = (bound.long().clamp(0, len(k)) for bound in (window_start, window_end))
-    choosing = (ends - starts > topk).nonzero().flatten()
-    if not len(choosing):
-        return None
-    sample = torch.linspace(0, len(choosing) - 1, min(SAMPLED_ROWS, len(choosing)))
+    require_tensors(picks=picks, exact=exact)
+    for name, tensor in (("picks", picks), ("exact", exact)):
+        require_dtype(name, tensor, *INDEX_DTYPES)
+        require_rank(name, tensor, "M", "K")
+    require_device("picks", picks, exact=exact)
+    require_shape("exact", exact, "[M, K]", len(picks), exact.shape[1])
 
-    found = 0
-    positions = torch.arange(len(k), device=q.device)
-    for rows in choosing[sample.round().long()].split(max(1, _RANKED // len(k))):
-        queries = q.view(torch.uint8)[rows].view(q.dtype), weights[rows]
-        step = _COMPUTED // len(rows)
-        steps = zip(k.split(step), k_scale.flatten().float().split(step), strict=True)
-        scores = torch.cat([reference.score(*queries, *keys) for keys in steps], dim=1)
-        start, end = starts[rows, None], ends[rows, None]
-        visible = (start <= positions) & (positions < end)
-        exact = reference.best(positions - start, visible, reference.rank_of(scores), topk)
-        found += sum(int(torch.isin(*pair).sum()) for pair in zip(exact, picks[rows], strict=True))
-    return found / (len(sample) * topk)
+    step = max(1, _STEP_ELEMENTS // (1 + max(picks.shape[1], exact.shape[1])))
+    found, wanted = exact.new_zeros(2, dtype=torch.int64)
+    for got, best in zip(picks.split(step), exact.split(step), strict=True):
+        # The padding gives even a row without picks an entry to compare with.
+        got = torch.nn.functional.pad(got, (1, 0), value=-1).contiguous().sort(dim=1).values
+        place = torch.searchsorted(got, best.contiguous()).clamp_(max=picks.shape[1])
+        counts = best != -1
+        found += (counts & (got.gather(1, place) == best)).sum()
+        wanted += counts.sum()
+    return int(found) / int(wanted) if wanted else 1.0

@@ -1,12 +1,29 @@
 """The indexer in plain PyTorch, stage by stage. This is also the CPU implementation."""
 
+import functools
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang.attention.hisa.contract import E4M3_MAX, MIN_POOLED_SCALE, Settings
+from cann_ops_tilelang._sizes import chunks
+from cann_ops_tilelang.attention.hisa.contract import (
+    E4M3_MAX,
+    MAX_KEYS,
+    MIN_POOLED_SCALE,
+    Settings,
+)
 
 # Key elements that one step holds in floating point. Steps this small stay in the CPU's caches.
 _STEP_ELEMENTS = 2**21
+
+# The exact mode's rows at a time, and the keys that they score and rank at a time.
+_EXACT_ROWS, _SCORED_KEYS, _RANKED_KEYS = 16, 2**9, 2**15
+
+# E4M3 vectors and their factors.
+Keys = tuple[Tensor, Tensor]
+# Gives the keys at some positions of one sequence.
+Fetch = Callable[[Tensor], Keys]
 
 
 def hisa_indexer(
@@ -17,43 +34,93 @@ def hisa_indexer(
     weights: Tensor,
     window_start: Tensor,
     window_end: Tensor,
+    sequence_offsets: Tensor | None,
     block_size: int,
-    block_topk: int,
+    block_topk: int | None,
     topk_tokens: int,
 ) -> None:
     settings = Settings(block_size, block_topk, topk_tokens)
     out.fill_(-1)
-    keys, dim = k.shape
-    if not keys:
-        return
-    # The order of a mean's sum follows the layout.
-    k, k_scale = k.contiguous(), k_scale.flatten().float().contiguous()
-    pooled, pooled_scale = pool(k, k_scale, settings.block_size)
-    pooled = pooled.double()
+    k_scale = k_scale.flatten().float()
+    start, end = (bound.long().clamp(0, len(k)) for bound in (window_start, window_end))
 
-    step = max(1, _STEP_ELEMENTS // (dim * max(len(pooled), min(settings.candidates, keys))))
-    for first_row in range(0, len(q), step):
-        rows = slice(first_row, first_row + step)
-        start = window_start[rows, None].long().clamp(0, keys)
-        end = window_end[rows, None].long().clamp(0, keys)
-        blocks = choose_blocks(q[rows], weights[rows], pooled, pooled_scale, start, end, settings)
-        tokens = choose_tokens(q[rows], weights[rows], k, k_scale, blocks, start, end, settings)
-        out[rows, : tokens.shape[1]] = torch.where(tokens < 0, -1, tokens - start)
+    edges = start.new_tensor([0, len(k)])
+    if sequence_offsets is not None:
+        edges = torch.cat([edges[:1], sequence_offsets.clamp(0, len(k)), edges[1:]]).cummax(0)[0]
+    owner = torch.searchsorted(edges[:-1], start.contiguous(), right=True) - 1
+    first, last = edges[owner], edges[owner + 1]
+    start, end = start - first, end.minimum(last) - first
+
+    live = (start < end).nonzero().flatten()
+    owners, order = owner[live].sort(stable=True)
+    sequences, counts = owners.unique_consecutive(return_counts=True)
+    for sequence, rows in zip(sequences.tolist(), live[order].split(counts.tolist()), strict=True):
+        own = slice(*edges[sequence : sequence + 2].tolist())
+        keys = k[own], k_scale[own]
+        means = None if block_topk is None else pool(*keys, block_size)
+        pick(out, rows, q, weights, start, end, functools.partial(_take, *keys), means, settings)
 
 
-def pool(k: Tensor, k_scale: Tensor, block_size: int) -> tuple[Tensor, Tensor]:
-    """Each block's mean key in E4M3, and its factor."""
+def _take(vectors: Tensor, factors: Tensor, index: Tensor) -> Keys:
+    taken = vectors.view(torch.uint8).index_select(0, index.flatten())  # bytes have more operators
+    return taken.view(vectors.dtype).unflatten(0, index.shape), factors[index]
+
+
+def pick(
+    out: Tensor,
+    rows: Tensor,
+    q: Tensor,
+    weights: Tensor,
+    window_start: Tensor,
+    window_end: Tensor,
+    fetch: Fetch,
+    means: Keys | None,
+    settings: Settings,
+) -> None:
+    """Write the picks of `rows`, whose windows lie in one sequence. Exact needs no `means`."""
+    step = _EXACT_ROWS
+    if means is not None:
+        means = means[0].double(), means[1]
+        widest = max(len(means[0]), min(settings.candidates, len(means[0]) * settings.block_size))
+        step = max(1, _STEP_ELEMENTS // (q.shape[2] * widest))
+
+    for part in rows.split(step):
+        queries, start, end = (
+            _take(q, weights, part),
+            window_start[part, None],
+            window_end[part, None],
+        )
+        if means is None:
+            tokens = choose_exactly(*queries, fetch, start, end, settings.topk_tokens)
+        else:
+            blocks = choose_blocks(*queries, *means, start, end, settings)
+            tokens = choose_tokens(*queries, fetch, blocks, start, end, settings)
+        out[part, : tokens.shape[1]] = torch.where(tokens < 0, -1, tokens - start).int()
+
+
+def pool(k: Tensor, k_scale: Tensor, block_size: int) -> Keys:
+    """Each block's mean key in E4M3, and its factor. Its bits depend on that block alone."""
     step = _STEP_ELEMENTS // k.shape[1]
-    means = []
+    sums = []
     for keys, scales in zip(k.split(step), k_scale.split(step), strict=True):
         values = keys.float() * scales[:, None]
-        whole = len(values) // block_size * block_size
-        means.append(values[:whole].unflatten(0, (-1, block_size)).mean(1))
-        if whole < len(values):
-            means.append(values[whole:].mean(0, keepdim=True))
-    mean = torch.cat(means)
+        if short := -len(values) % block_size:
+            values = torch.nn.functional.pad(values, (0, 0, 0, short))
+        sums.append(_sum_by_halves(values.unflatten(0, (-1, block_size))).clone())
+    counts = (len(k) - torch.arange(0, len(k), block_size)).clamp(max=block_size)
+    mean = torch.cat(sums) / counts[:, None]
     scale = (mean.abs().amax(1) / E4M3_MAX).clamp(min=MIN_POOLED_SCALE)
     return (mean / scale[:, None]).to(torch.float8_e4m3fn), scale
+
+
+def _sum_by_halves(terms: Tensor) -> Tensor:
+    """Over the second axis, in place. The order of `sum` would follow the shape and the threads."""
+    count = terms.shape[1]
+    while count > 1:
+        half = 1 << (count - 1).bit_length() - 1
+        terms[:, : count - half] += terms[:, half:count]
+        count = half
+    return terms[:, 0]
 
 
 def score(q: Tensor, weights: Tensor, keys: Tensor, scales: Tensor) -> Tensor:
@@ -63,12 +130,7 @@ def score(q: Tensor, weights: Tensor, keys: Tensor, scales: Tensor) -> Tensor:
     whatever order BLAS adds them in, and the heads are summed in one fixed order.
     """
     terms = (q.double() @ keys.double().mT).float().relu_().mul_(weights[:, :, None])
-    heads = terms.shape[1]
-    while heads > 1:
-        half = 1 << (heads - 1).bit_length() - 1
-        terms[:, : heads - half] += terms[:, half:heads]
-        heads = half
-    return terms[:, 0] * scales
+    return _sum_by_halves(terms) * scales
 
 
 def choose_blocks(
@@ -84,18 +146,17 @@ def choose_blocks(
     first, last = start // settings.block_size, (end - 1) // settings.block_size
     blocks = torch.arange(len(pooled), device=q.device)
     visible = (first <= blocks) & (blocks <= last) & (start < end)
-    rank = visible.long()
-    if visible.sum(1).max() > settings.block_topk:
+    rank, count = visible.long(), settings.candidates // settings.block_size
+    if visible.sum(1).max() > count:
         rank = rank_of(score(q, weights, pooled, pooled_scale).bfloat16().float())
         rank.masked_fill_((blocks == first) | (blocks == last), 2**32)
-    return best(blocks.expand_as(visible), visible, rank, settings.block_topk)
+    return best(blocks.expand_as(visible), visible, rank, count)
 
 
 def choose_tokens(
     q: Tensor,
     weights: Tensor,
-    k: Tensor,
-    k_scale: Tensor,
+    fetch: Fetch,
     blocks: Tensor,
     start: Tensor,
     end: Tensor,
@@ -107,10 +168,26 @@ def choose_tokens(
     visible = (start <= tokens) & (tokens < end)
     rank = visible.long()
     if visible.sum(1).max() > settings.topk_tokens:
-        safe = tokens.clamp(0, len(k) - 1)
-        keys = k.view(torch.uint8).index_select(0, safe.flatten()).view(k.dtype)
-        rank = rank_of(score(q, weights, keys.unflatten(0, safe.shape), k_scale[safe]))
+        rank = rank_of(score(q, weights, *fetch(tokens.where(visible, 0))))
     return best(tokens, visible, rank, settings.topk_tokens)
+
+
+def choose_exactly(
+    q: Tensor, weights: Tensor, fetch: Fetch, start: Tensor, end: Tensor, count: int
+) -> Tensor:
+    """The same among all visible keys. Only the best so far are held, so memory is bounded."""
+    lowest, must_score = int(start.min()), (end - start).max() > count
+    leaders = start.new_empty((len(q), 0))
+    for first, size in chunks(int(end.max()) - lowest, _RANKED_KEYS):
+        tokens = torch.arange(size, device=q.device) + lowest + first
+        order = MAX_KEYS - 1 - tokens  # below the rank, so that ties go to the lower position
+        if must_score:
+            scores = [score(q, weights, *fetch(part)) for part in tokens.split(_SCORED_KEYS)]
+            order = rank_of(torch.cat(scores, dim=1)) * MAX_KEYS + order
+        rivals = torch.cat([leaders, order.where((start <= tokens) & (tokens < end), -1)], dim=1)
+        leaders = rivals.topk(min(count, rivals.shape[1]), dim=1, sorted=False).values
+    kept = (MAX_KEYS - 1 - leaders % MAX_KEYS).where(leaders >= 0, MAX_KEYS).sort(dim=1).values
+    return kept.where(kept < MAX_KEYS, -1)
 
 
 def rank_of(scores: Tensor) -> Tensor:

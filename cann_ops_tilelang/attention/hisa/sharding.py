@@ -16,7 +16,10 @@ def _register(op: Any) -> None:
     from torch.distributed.tensor.experimental import register_sharding
 
     @register_sharding(op)
-    def placements(*_tensors: object, **_settings: int) -> list[tuple[list[Any], list[Any]]]:
+    def placements(*tensors: object, **_settings: object) -> list[tuple[list[Any], list[Any]]]:
         """Rows are independent, so they may be split. Each may see any key."""
         whole = Replicate()
-        return [([rows], [rows, whole, whole, rows, rows, rows]) for rows in (Shard(0), whole)]
+        offsets = [whole for given in tensors[6:] if given is not None]
+        return [
+            ([rows], [rows, whole, whole, rows, rows, rows, *offsets]) for rows in (Shard(0), whole)
+        ]

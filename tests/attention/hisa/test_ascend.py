@@ -169,7 +169,7 @@ class PaperChip(Chip):
             windows = torch.empty(2, rows, dtype=torch.int32)
             out = torch.empty(rows, settings.topk_tokens, dtype=torch.int32)
             inputs = q, k, torch.empty(keys), torch.empty(rows, heads), *windows
-            launcher.hisa_indexer(out, *inputs, *settings)
+            launcher.hisa_indexer(out, *inputs, None, *settings)
 
 
 @pytest.fixture

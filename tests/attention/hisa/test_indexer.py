@@ -395,7 +395,7 @@ def given_as(**arguments):
 BAD_ARGUMENTS = {
     "q must be a torch.Tensor, got NoneType": (TypeError, given_as(q=None)),
     "cu_seqlen_ke must be a torch.Tensor, got list": (TypeError, given_as(cu_seqlen_ke=[1, 2, 3])),
-    "block_topk must be an int, got float": (TypeError, given_as(block_topk=8.0)),
+    "block_topk must be an int or None, got float": (TypeError, given_as(block_topk=8.0)),
     "topk_tokens must be an int, got bool": (TypeError, given_as(topk_tokens=True)),
     "q must have dtype torch.float8_e4m3fn, got torch.bfloat16": (
         TypeError,
@@ -643,7 +643,7 @@ def test_the_schedule_does_not_change_the_result(backend, schedule, heads):
     inputs = normal(scattered(3000, 30_000), 30_000, heads).to("cuda")
     expected = hisa_indexer(*inputs)
     out = torch.zeros_like(expected)
-    launcher.hisa_indexer(out, *inputs, 128, 64, 2048, launcher.Schedule(*schedule))
+    launcher.hisa_indexer(out, *inputs, None, 128, 64, 2048, launcher.Schedule(*schedule))
     assert torch.equal(out, expected)
 
 

@@ -26,10 +26,16 @@ def hisa_indexer(
     weights: Tensor,
     window_start: Tensor,
     window_end: Tensor,
+    sequence_offsets: Tensor | None,
     block_size: int,
-    block_topk: int,
+    block_topk: int | None,
     topk_tokens: int,
 ) -> None:
+    if block_topk is None or sequence_offsets is not None:
+        feature = "block_topk=None" if block_topk is None else "sequence_offsets"
+        raise NotImplementedError(
+            f"hisa_indexer has no Ascend kernels for {feature}: it runs on NVIDIA GPUs and the CPU"
+        )
     settings = Settings(block_size, block_topk, topk_tokens)
     widths = Widths.of(q.shape[1], q.shape[2], k_scale.dtype, weights.dtype)
     all_rows, keys, heads, dim = q.shape[0], k.shape[0], widths.heads, widths.dim

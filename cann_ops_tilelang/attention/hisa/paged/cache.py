@@ -1,0 +1,144 @@
+"""The engines' two layouts of a key cache, and that of the pages' means. None is ever copied.
+
+Packed: uint8 ``[pages, page, D + 4]``. A page holds all its E4M3 keys, then all its FP32 scales.
+Split: E4M3 ``[pages, page, D]``, and FP32 ``[pages, page]`` in `k_scale`.
+Means: uint8 ``[pages, D + 16]``. A row holds an E4M3 key, its FP32 factor and 12 spare bytes.
+"""
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensor
+
+from cann_ops_tilelang._arguments import (
+    require_device,
+    require_dtype,
+    require_one_of,
+    require_range,
+    require_shape,
+)
+from cann_ops_tilelang.attention.hisa.contract import HEAD_DIMS
+
+PAGE_SIZES = (64, 128)
+MAX_SLOTS = 2**31
+SCALE_BYTES = 4
+MEAN_TAIL_BYTES = 16
+
+# Of a vector load, and of TMA.
+ALIGNMENT = 16
+
+
+def sizes(cache: Tensor) -> tuple[int, int, int]:
+    """The number of pages, the keys in a page, and D."""
+    shape = cache.shape
+    return shape[0], shape[1], shape[-1] - SCALE_BYTES * (cache.dtype == torch.uint8)
+
+
+def views(cache: Tensor, k_scale: Tensor | None) -> tuple[Tensor, Tensor]:
+    """uint8 keys ``[pages, page, D]`` and FP32 scales ``[pages, page]``, dense within a page."""
+    pages, page, dim = sizes(cache)
+    stride = _page_stride(cache, page * (dim + SCALE_BYTES))
+    if k_scale is None:
+        keys = cache.as_strided((pages, page, dim), (stride, dim, 1))
+        return keys, _floats(cache, page, stride, page * dim)
+    keys = cache.view(torch.uint8).as_strided((pages, page, dim), (stride, dim, 1))
+    return keys, k_scale.as_strided((pages, page), (_page_stride(k_scale, page), 1))
+
+
+def mean_views(page_means: Tensor) -> tuple[Tensor, Tensor]:
+    """uint8 keys ``[pages, D]`` and FP32 factors ``[pages]``."""
+    pages, width = page_means.shape
+    dim, stride = width - MEAN_TAIL_BYTES, _page_stride(page_means, width)
+    keys = page_means.as_strided((pages, dim), (stride, 1))
+    return keys, _floats(page_means, 1, stride, dim)[:, 0]
+
+
+def _page_stride(tensor: Tensor, otherwise: int) -> int:
+    """With fewer than two pages, the tensor's own may be anything."""
+    return tensor.stride(0) if tensor.shape[0] > 1 else otherwise
+
+
+def _floats(raw: Tensor, count: int, stride: int, first_byte: int) -> Tensor:
+    shape, offset = (raw.shape[0], count * SCALE_BYTES), raw.storage_offset() + first_byte
+    return raw.as_strided(shape, (stride, 1), offset).view(torch.float32)
+
+
+def check_shapes(cache: Tensor, k_scale: Tensor | None, page_means: Tensor | None) -> None:
+    """All that shapes, dtypes and devices can tell, so that it may be `remembered`."""
+    require_dtype("cache", cache, torch.uint8, torch.float8_e4m3fn)
+    require_device("cache", cache, k_scale=k_scale, page_means=page_means)
+    packed = cache.dtype == torch.uint8
+    last = "D + 4" if packed else "D"
+    if cache.dim() != 3 and (cache.dim() != 4 or cache.shape[2] != 1):
+        raise ValueError(
+            f"cache must have shape [pages, page, {last}] or [pages, page, 1, {last}], "
+            f"got {list(cache.shape)}"
+        )
+    pages, page, dim = sizes(cache)
+    require_one_of("page, the second size of cache,", page, PAGE_SIZES)
+    widths = [each + SCALE_BYTES * packed for each in HEAD_DIMS]
+    require_one_of(f"{last}, the last size of cache,", cache.shape[-1], widths)
+    why = " (a slot's number is an int32)"
+    require_range("pages, the first size of cache,", pages, 0, MAX_SLOTS // page, why)
+
+    if k_scale is None:
+        if not packed:
+            raise ValueError("k_scale must be given with a float8_e4m3fn cache, got None")
+    elif packed:
+        raise ValueError("k_scale must be None with a uint8 cache, which holds its own scales")
+    else:
+        require_dtype("k_scale", k_scale, torch.float32)
+        ones = [1] * min(max(k_scale.dim() - 2, 0), 2)
+        require_shape("k_scale", k_scale, f"[pages, page{', 1' * len(ones)}]", pages, page, *ones)
+    if page_means is not None:
+        require_dtype("page_means", page_means, torch.uint8)
+        require_shape("page_means", page_means, "[pages, D + 16]", pages, dim + MEAN_TAIL_BYTES)
+
+
+def check_layouts(
+    cache: Tensor,
+    k_scale: Tensor | None,
+    page_means: Tensor | None,
+    *,
+    writes_keys: bool = False,
+    writes_means: bool = False,
+) -> None:
+    """Strides and addresses. The CPU could take more, but then code would not move to a GPU."""
+    if cache.shape[0] == 0:
+        return
+    _require_in_place("cache", cache, writes_keys)
+    _require_aligned("cache", cache)
+    if k_scale is not None:
+        _require_in_place("k_scale", k_scale, writes_keys)
+    if page_means is not None:
+        _require_in_place("page_means", page_means, writes_means)
+        _require_aligned("page_means", page_means)
+
+
+def _require_in_place(name: str, tensor: Tensor, written: bool) -> None:
+    shape, strides, elements = tensor.shape, tensor.stride(), 1
+    for axis in range(len(shape) - 1, 0, -1):
+        if shape[axis] != 1 and strides[axis] != elements:
+            raise ValueError(
+                f"{name} is used in place, so its axes after the first must be dense, "
+                f"got shape {list(shape)} with strides {list(strides)}"
+            )
+        elements *= shape[axis]
+    if written and shape[0] > 1 and strides[0] < elements:
+        raise ValueError(
+            f"{name} is written, so its pages must not overlap: "
+            f"stride(0) must be at least {elements}, got {strides[0]}"
+        )
+
+
+def _require_aligned(name: str, tensor: Tensor) -> None:
+    if _page_stride(tensor, 0) % ALIGNMENT != 0:
+        raise ValueError(
+            f"{name} is used in place, so its stride(0) must be a multiple of {ALIGNMENT} bytes, "
+            f"got {tensor.stride(0)}"
+        )
+    # A fake has no address. The real call is checked when the graph runs.
+    if not isinstance(tensor, FakeTensor) and (excess := tensor.data_ptr() % ALIGNMENT):
+        raise ValueError(
+            f"{name} is used in place, so its address must be a multiple of {ALIGNMENT} bytes, "
+            f"got one that is {excess} past"
+        )

@@ -1,0 +1,25 @@
+"""The quantiser in plain PyTorch. This is also the CPU implementation."""
+
+import torch
+from torch import Tensor
+
+from cann_ops_tilelang.quantize.contract import (
+    E4M3_MAX,
+    MIN_ABSMAX,
+    NAN_SCALE_BITS,
+    NAN_VALUE_BITS,
+)
+
+_MANTISSA = 2**23 - 1
+
+
+def quantize_fp8(values: Tensor, scale: Tensor, x: Tensor, power_of_two: bool) -> None:
+    x = x.float()
+    factor = x.abs().amax(-1).clamp(min=MIN_ABSMAX) / E4M3_MAX
+    bits = factor.view(torch.int32)
+    if power_of_two:
+        bits = (bits + _MANTISSA) & ~_MANTISSA  # any mantissa but zero carries into the exponent
+    scale.view(torch.int32).copy_(bits.masked_fill(factor.isnan(), NAN_SCALE_BITS))
+
+    quotient = x / scale[..., None]
+    values.copy_(quotient).view(torch.uint8).masked_fill_(quotient.isnan(), NAN_VALUE_BITS)
