@@ -10,8 +10,11 @@ from typing import Any
 
 from cann_ops_tilelang._errors import UserError
 from cann_ops_tilelang.bench.hisa import Hisa
+from cann_ops_tilelang.bench.hisa_paged import Paged
+from cann_ops_tilelang.bench.hisa_store import Store
 from cann_ops_tilelang.bench.mhc import Post
 from cann_ops_tilelang.bench.nsa import Layer, Selected
+from cann_ops_tilelang.bench.quantize import Quantize
 from cann_ops_tilelang.bench.workload import Workload
 from cann_ops_tilelang.bench.xattention import BlockSparse, Estimate
 
@@ -19,6 +22,9 @@ BUILT_IN = Path(__file__).with_name("cases.json")
 TIERS = ("smoke", "production", "stress")
 WORKLOADS: dict[str, Any] = {
     "hisa_indexer": Hisa,
+    "hisa_indexer_paged": Paged,
+    "store_index_keys": Store,
+    "quantize_fp8": Quantize,
     "selected_attention": Selected,
     "NativeSparseAttention": Layer,
     "xattn_estimate": Estimate,

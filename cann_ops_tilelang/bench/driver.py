@@ -14,7 +14,7 @@ from cann_ops_tilelang import __version__, _devices
 from cann_ops_tilelang._errors import is_out_of_memory
 from cann_ops_tilelang.bench import timing
 from cann_ops_tilelang.bench.cases import Case
-from cann_ops_tilelang.bench.workload import Call
+from cann_ops_tilelang.bench.workload import Call, Replay
 
 # A field may be added without a new version. None is ever removed, renamed or given new units.
 FORMAT_VERSION = 1
@@ -59,13 +59,13 @@ def run_case(
     try:
         inputs = workload.inputs(device)
     except (MemoryError, RuntimeError) as error:
-        return record | {"fixed": _out_of_memory(error)}
+        return record | {"fixed": _failure(error)}
 
     def measure(call: Call, configuration: Mapping[str, int] | None = None) -> Record:
         try:
             return _measure(call, device, record["flops"], record["bytes"], configuration)
         except (MemoryError, RuntimeError) as error:
-            return _out_of_memory(error)
+            return _failure(error)
 
     record["fixed"] = measure(workload.call(inputs), workload.configuration(device))
     if tune and record["fixed"]["status"] == "ok" and (tunings := workload.tunings(inputs)):
@@ -86,6 +86,8 @@ def _measure(
 ) -> Record:
     elapsed = timing.elapsed(call, device)
     latency, stages = timing.busy(call, device) if device.type == "cuda" else (elapsed, None)
+    # A replay allocates nothing: its graph holds what the call took.
+    allocating = call.eager if isinstance(call, Replay) else call
     return {
         "status": "ok",
         "configuration": configuration,
@@ -93,7 +95,7 @@ def _measure(
         "event_us": None if device.type == "cpu" else dataclasses.asdict(elapsed),
         "tflops": round(flops / latency.median / 1e6, 4),
         "gb_per_s": round(bytes_moved / latency.median / 1e3, 4),
-        "peak_bytes": timing.peak_bytes(call, device),
+        "peak_bytes": timing.peak_bytes(allocating, device),
         "stages_us": stages,
     }
 
@@ -108,7 +110,10 @@ def _median(call: Call, device: torch.device) -> float:
         raise
 
 
-def _out_of_memory(error: Exception) -> Record:
+def _failure(error: Exception) -> Record:
+    """The result of a case that this device can't run. Any other error ends the run."""
+    if isinstance(error, NotImplementedError):
+        return {"status": "not implemented"}
     if is_out_of_memory(error):
         return {"status": "out of memory"}
     raise error

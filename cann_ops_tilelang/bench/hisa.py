@@ -6,28 +6,25 @@ import importlib.util
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from cann_ops_tilelang import hisa_indexer
-from cann_ops_tilelang._arguments import require_integers, require_one_of, require_range
+from cann_ops_tilelang._arguments import (
+    require_integers,
+    require_one_of,
+    require_optional_integer,
+    require_range,
+)
 from cann_ops_tilelang.attention.hisa import contract
 from cann_ops_tilelang.attention.hisa.contract import DEFAULTS, Settings
 from cann_ops_tilelang.attention.hisa.cuda.plan import Schedule
+from cann_ops_tilelang.bench.hisa_baseline import Inputs, in_pytorch
 from cann_ops_tilelang.bench.workload import Call
 
 _FP8 = torch.float8_e4m3fn
-
-
-class Inputs(NamedTuple):
-    q: Tensor
-    k: Tensor
-    k_scale: Tensor
-    weights: Tensor
-    window_start: Tensor
-    window_end: Tensor
 
 
 @dataclass(frozen=True)
@@ -40,7 +37,7 @@ class Hisa:
     heads: int = 64
     dim: int = 128
     k_block_size: int = DEFAULTS.block_size
-    block_topk: int = DEFAULTS.block_topk
+    block_topk: int | None = DEFAULTS.block_topk
     topk_tokens: int = DEFAULTS.topk_tokens
     # Keys that lie before the first sequence, and so move every window off the block grid.
     offset: int = 0
@@ -50,6 +47,7 @@ class Hisa:
         sizes = dataclasses.asdict(self)
         if not isinstance(sizes.pop("equal_scores"), bool):
             raise TypeError(f"equal_scores must be true or false, got {self.equal_scores!r}")
+        require_optional_integer("block_topk", sizes.pop("block_topk"))
         require_integers(**sizes)
         require_range("offset", self.offset, 0, contract.MAX_KEYS - 1)
         require_range("keys", self.keys, 1, contract.MAX_KEYS - self.offset)
@@ -96,7 +94,7 @@ class Hisa:
         """Those of the dot products with keys and pooled keys whose scores decide something."""
         start, end = (bound.long() for bound in self._windows(torch.device("cpu")))
         visible = (end - 1) // self.k_block_size - start // self.k_block_size + 1
-        dropped = (visible - self.block_topk).clamp(min=0)
+        dropped = (visible - (self.block_topk or visible)).clamp(min=0)
         candidates = end - start - dropped * self.k_block_size
         scored = (visible - 2) * (dropped > 0) + candidates * (candidates > self.topk_tokens)
         return 2 * self.heads * self.dim * int(scored.sum())
@@ -116,11 +114,14 @@ class Hisa:
             topk_tokens=self.topk_tokens,
         )
 
+    def _scheduled(self, device: torch.device) -> bool:
+        return device.type == "cuda" and self.block_topk is not None
+
     def configuration(self, device: torch.device) -> Mapping[str, int]:
-        return Schedule()._asdict() if device.type == "cuda" else {}
+        return Schedule()._asdict() if self._scheduled(device) else {}
 
     def tunings(self, inputs: Inputs) -> list[tuple[Mapping[str, int], Call]]:
-        if not inputs.q.is_cuda:
+        if not self._scheduled(inputs.q.device):
             return []
         from cann_ops_tilelang.attention.hisa.cuda import launcher
 
@@ -130,55 +131,24 @@ class Hisa:
 
         def launch(schedule: Schedule) -> Tensor:
             out = inputs.window_start.new_empty(self._all_rows, self.topk_tokens)
-            launcher.hisa_indexer(out, *inputs, *self._settings, schedule)
+            launcher.hisa_indexer(out, *inputs, None, *self._settings, schedule)
             return out
 
         return [(each._asdict(), functools.partial(launch, each)) for each in schedules]
 
     def others(self, inputs: Inputs) -> dict[str, Call]:
-        calls: dict[str, Call] = {"pytorch": lambda: _in_pytorch(inputs, self._settings)}
-        # DeepGEMM scores every visible key and selects nothing. It needs 32 or 64 heads.
-        if inputs.q.is_cuda and self.heads in (32, 64) and importlib.util.find_spec("deep_gemm"):
-            calls["deep_gemm (scores only)"] = lambda: _deep_gemm_scores(inputs)
+        calls: dict[str, Call] = {"pytorch": lambda: in_pytorch(inputs, *self._settings)}
+        if deep_gemm := deep_gemm_for(inputs.q):
+            q, k, k_scale, weights, start, end = inputs
+            calls["deep_gemm (scores only)"] = lambda: deep_gemm.fp8_mqa_logits(
+                q, (k, k_scale), weights, start, end, False
+            )
         return calls
 
 
-def _deep_gemm_scores(inputs: Inputs) -> Tensor:
+def deep_gemm_for(q: Tensor) -> ModuleType | None:
+    """DeepGEMM scores every visible key and selects nothing. It needs 32 or 64 heads."""
+    if not (q.is_cuda and q.shape[1] in (32, 64) and importlib.util.find_spec("deep_gemm")):
+        return None
     importlib.import_module("tvm_ffi")  # deep_gemm links against it
-    import deep_gemm
-
-    q, k, k_scale, weights, start, end = inputs
-    return deep_gemm.fp8_mqa_logits(q, (k, k_scale), weights, start, end, False)
-
-
-def _in_pytorch(inputs: Inputs, settings: Settings) -> Tensor:
-    """HISA as one would first write it: BF16 matmuls, a gather and `topk`, in chunks of rows.
-
-    It does less than the op: ties fall anyhow, and picks are not sorted.
-    """
-    size = settings.block_size
-    k = inputs.k.bfloat16() * inputs.k_scale[:, None].bfloat16()
-    blocked = torch.nn.functional.pad(k, (0, 0, 0, -len(k) % size)).unflatten(0, (-1, size))
-    pooled = blocked.mean(1)
-    blocks = torch.arange(len(pooled), device=k.device)
-    offsets = torch.arange(size, device=k.device)
-
-    picks = []
-    step = max(1, 2**21 // max(len(pooled), settings.candidates))
-    for first_row in range(0, len(inputs.q), step):
-        rows = slice(first_row, first_row + step)
-        q, weights = inputs.q[rows].bfloat16(), inputs.weights[rows, None].bfloat16()
-        start, end = inputs.window_start[rows, None], inputs.window_end[rows, None]
-        first, last = start // size, (end - 1) // size
-
-        scores = (weights @ (q @ pooled.T).relu_())[:, 0]
-        scores.masked_fill_((blocks < first) | (blocks > last), -torch.inf)
-        scores.masked_fill_((blocks == first) | (blocks == last), torch.inf)
-        kept = scores.topk(min(settings.block_topk, len(pooled)), sorted=False).indices
-
-        tokens = (kept[:, :, None] * size + offsets).flatten(1)
-        scores = (weights @ (q @ blocked[kept].flatten(1, 2).mT).relu_())[:, 0]
-        scores.masked_fill_((tokens < start) | (tokens >= end), -torch.inf)
-        best, slots = scores.topk(min(settings.topk_tokens, tokens.shape[1]), sorted=False)
-        picks.append((tokens.gather(1, slots) - start).masked_fill_(best == -torch.inf, -1).int())
-    return torch.cat(picks)
+    return importlib.import_module("deep_gemm")

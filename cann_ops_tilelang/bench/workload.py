@@ -39,6 +39,40 @@ class Workload(Protocol):
         """A plain PyTorch baseline, and every peer that is installed."""
 
 
+class Untuned:
+    """For a workload whose op has no choices to try."""
+
+    def configuration(self, device: torch.device) -> Mapping[str, int]:
+        return {}
+
+    def tunings(self, inputs: Any) -> list[tuple[Mapping[str, int], Call]]:
+        return []
+
+
+class Replay:
+    """Replays a CUDA graph of `eager`. The first call, which is never timed, captures it."""
+
+    def __init__(self, eager: Call) -> None:
+        self.eager = eager
+
+    @functools.cached_property
+    def _captured(self) -> tuple[torch.cuda.CUDAGraph, object]:
+        self.eager()  # Nothing may compile during a capture.
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            return graph, self.eager()
+
+    def __call__(self) -> object:
+        graph, result = self._captured
+        graph.replay()
+        return result
+
+
+def replayed(call: Call, graph: bool, device: torch.device) -> Call:
+    """In a graph if that is asked for, and the device has them."""
+    return Replay(call) if graph and device.type == "cuda" else call
+
+
 def passes_of(
     forward: Callable[[], Tensor], passes: str, leaves: Sequence[Tensor], grad: Tensor
 ) -> Call:

@@ -6,6 +6,7 @@ import torch
 
 from cann_ops_tilelang.bench import driver, timing
 from cann_ops_tilelang.bench.hisa import Hisa
+from cann_ops_tilelang.bench.workload import Replay
 from cann_ops_tilelang.cli import main
 
 TINY = {"queries": 2, "keys": 300, "heads": 16, "dim": 64, "topk_tokens": 100}
@@ -39,7 +40,7 @@ def test_the_smoke_tier_reports_consistent_figures(tmp_path, capsys):
 
     assert (report["tier"], report["tune"], report["complete"]) == ("smoke", False, True)
     table = capsys.readouterr().out
-    assert len(report["cases"]) == 3
+    assert len(report["cases"]) == 4
     for record in report["cases"]:
         assert record["tuned"] is None
         assert record["name"] in table
@@ -85,6 +86,26 @@ def test_a_case_that_runs_out_of_memory_is_recorded(bench, monkeypatch, capsys, 
     assert code == 0
     assert [record["fixed"]["status"] for record in report["cases"]] == ["out of memory", "ok"]
     assert "out of memory" in capsys.readouterr().out
+
+
+def test_a_case_that_the_device_refuses_is_recorded(bench, monkeypatch):
+    def refuse():
+        raise NotImplementedError
+
+    monkeypatch.setattr(Hisa, "call", lambda self, inputs: refuse)
+    code, report = bench([case()])
+    assert (code, report["cases"][0]["fixed"]) == (0, {"status": "not implemented"})
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_replay_runs_its_kernels_but_not_its_python():
+    x, calls = torch.zeros(4, device="cuda"), []
+    replay = Replay(lambda: calls.append(None) or x + 1)
+    assert replay().tolist() == [1] * 4
+    x += 1
+    assert replay().tolist() == [2] * 4
+    assert len(calls) == 2  # the warm-up and the capture
 
 
 def test_an_interrupted_run_keeps_the_finished_cases(bench, monkeypatch, capsys):

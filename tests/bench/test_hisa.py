@@ -38,8 +38,16 @@ def test_bytes_leave_out_what_need_not_be_read():
     assert Hisa(queries=2, keys=2049).bytes() == output_and_windows + (2 * 64 + 2049) * (128 + 4)
 
 
-def test_the_baseline_does_the_same_job():
-    workload = Hisa(queries=8, keys=1000, heads=16, dim=64, offset=37, **SETTINGS)
+def test_exact_flops_count_every_key_of_a_row_that_must_choose():
+    workload = Hisa(queries=3, keys=10_001, block_topk=None, topk_tokens=8192)
+    assert workload.flops() == 2 * 64 * 128 * 30_000
+    assert Hisa(queries=3, keys=2049, block_topk=None).flops() == 2 * 64 * 128 * 2049
+
+
+@pytest.mark.parametrize("block_topk", [6, None])
+def test_the_baseline_does_the_same_job(block_topk):
+    settings = SETTINGS | {"block_topk": block_topk}
+    workload = Hisa(queries=8, keys=1000, heads=16, dim=64, offset=37, **settings)
     inputs = workload.inputs(CPU)
     ours, plain = workload.call(inputs)(), workload.others(inputs)["pytorch"]()
     shared = [torch.isin(a, b).float().mean() for a, b in zip(ours, plain, strict=True)]
