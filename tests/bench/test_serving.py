@@ -91,7 +91,7 @@ def test_the_writers_baseline_does_the_same_job():
     workload.others(plain)["pytorch"]()
     assert torch.equal(ours.cache, plain.cache)
     means = [mean_views(inputs.page_means) for inputs in (ours, plain)]
-    means = [keys.view(FP8).float() * factors[:, None] for keys, factors in means]
+    means = [keys.view(FP8).float() * factors[..., None] for keys, factors in means]
     torch.testing.assert_close(*means, rtol=1 / 8, atol=1e-4)  # one step of E4M3
 
 
