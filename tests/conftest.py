@@ -75,6 +75,25 @@ def backend(request):
 
 
 @pytest.fixture
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def opcheck(monkeypatch):
+    """For ops on FP8. PyTorch looks for modified inputs with `allclose`, which can't take it."""
+    allclose = torch.allclose
+    monkeypatch.setattr(
+        torch, "allclose", lambda a, b, **kw: allclose(a.double(), b.double(), **kw)
+    )
+
+    def check(op, *args, **kwargs):
+        assert set(torch.library.opcheck(op, args, kwargs).values()) == {"SUCCESS"}
+
+    return check
+
+
+@pytest.fixture
 def run_as(monkeypatch):
     """Makes this GPU run the kernels of an older architecture."""
     from cann_ops_tilelang._cuda import compiler, gpu

@@ -14,6 +14,11 @@ def level():
     return int(value)
 
 
+def slow_on_cpu(*values):
+    """A case that only a GPU runs below level 2."""
+    return pytest.param(*values, marks=[] if level() == 2 else pytest.mark.large)
+
+
 def up_to_level(*cases_by_level):
     """The cases of level 0, and of each further level up to the one in force."""
     return [case for cases in cases_by_level[: level() + 1] for case in cases]

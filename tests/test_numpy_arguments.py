@@ -4,14 +4,28 @@ import numpy as np
 import pytest
 import torch
 
-from cann_ops_tilelang import block_sparse_attention, hisa_indexer, xattention_prefill
+from cann_ops_tilelang import (
+    block_sparse_attention,
+    hisa_indexer,
+    hisa_indexer_paged,
+    quantize_fp8,
+    store_index_keys,
+    xattention_prefill,
+)
 from cann_ops_tilelang.attention import nsa, xattention
 from cann_ops_tilelang.testing import ascend_model
 from tests.attention.hisa.inputs import causal, integers
+from tests.attention.hisa.paged import engine
 from tests.attention.nsa.inputs import SMALL, offsets, random_blocks
 from tests.attention.nsa.test_module import KERNEL, OPTIONS
 from tests.attention.nsa.test_native import make_inputs
 from tests.attention.xattention.oracle import random_mask, states
+
+
+def stored_keys(k, power_of_two):
+    cache = engine.Cache("packed", 1, 64, 64, "cpu")
+    store_index_keys(k, cache.cache, torch.arange(len(k)), power_of_two=power_of_two)
+    return cache.cache
 
 
 def calls():
@@ -20,8 +34,12 @@ def calls():
     scores = xattention.flat_group_gemm_fuse_reshape(q, k, 8, 0, 64)
     stats = xattention.softmax_compute_partial_stats(scores, 16, 16, 0.5)
     indexer = {"k_block_size": 64, "block_topk": 6, "topk_tokens": 100}
+    batch = engine.Batch(engine.SMALL, "packed", "cpu", [[900]])
     return [
         (hisa_indexer, integers(causal(3, 900), 900, 64, 16, 64), indexer),
+        (hisa_indexer_paged, (), batch.arguments()),
+        (quantize_fp8, (inputs[0],), {"power_of_two": True}),
+        (stored_keys, (k[0, 0, :9, :64], False), {}),
         (nsa.selected_attention, (*inputs[:3], listed, 32, cu_seqlens, 0.25), {}),
         (nsa.native_sparse_attention, (*inputs, cu_seqlens), OPTIONS | {"softmax_scale": 0.25}),
         (nsa.compress, (inputs[1], cu_seqlens), KERNEL),

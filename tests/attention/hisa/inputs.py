@@ -42,6 +42,15 @@ def scattered(rows, keys, seed=0):
     return [(0, keys), *others][:rows]
 
 
+def sample(rows, count=48):
+    """As many rows as the oracle has time for, spread evenly and with both ends."""
+    return sorted({round(i * (rows - 1) / (count - 1)) for i in range(count)}) if rows else []
+
+
+def noise(count):
+    return torch.randn(count, generator=torch.Generator().manual_seed(0))
+
+
 def normal(windows, keys, heads=64, dim=128, seed=0):
     rng = torch.Generator().manual_seed(seed)
     return Inputs(
@@ -83,7 +92,7 @@ def integers(windows, keys, block_size=128, heads=64, dim=128, seed=0):
 def with_scores(windows, scores, heads=64, dim=128):
     """Inputs for which key n scores exactly `scores[n]`, for every row."""
     q = torch.zeros(len(windows), heads, dim)
-    k = torch.zeros(len(scores), dim)
+    k = torch.zeros(len(scores), dim, dtype=FP8)
     weights = torch.zeros(len(windows), heads)
     q[:, 0, 0] = k[:, 0] = weights[:, 0] = 1
-    return Inputs(q.to(FP8), k.to(FP8), scores.float(), weights, *bounds(windows))
+    return Inputs(q.to(FP8), k, scores.float(), weights, *bounds(windows))

@@ -11,12 +11,13 @@ class Oracle:
         self.q = q.view(torch.uint8).numpy().view(ml_dtypes.float8_e4m3fn)
         self.k = k.view(torch.uint8).numpy().view(ml_dtypes.float8_e4m3fn)
         self.k_scale = k_scale.numpy().reshape(-1)
-        self.weights = weights.numpy()
+        self.weights = weights.float().numpy()
         self.windows = [
             (min(max(start, 0), len(k)), min(max(end, 0), len(k)))
             for start, end in zip(starts.tolist(), ends.tolist(), strict=True)
         ]
-        self.block_size, self.block_topk, self.topk = k_block_size, block_topk, topk_tokens
+        self.block_size, self.topk = k_block_size, topk_tokens
+        self.block_topk = len(k) if block_topk is None else block_topk
         self.pooled = {}
 
     def pool(self, block):

@@ -17,7 +17,9 @@ from tests.attention.hisa.inputs import (
     bounds,
     causal,
     integers,
+    noise,
     normal,
+    sample,
     scattered,
     with_scores,
 )
@@ -38,11 +40,6 @@ SMALL = options(64, 6, 100)
 
 def run(backend, inputs, **kwargs):
     return hisa_indexer(*inputs.to(backend.device), **kwargs).cpu()
-
-
-def sample(rows, count=48):
-    """As many rows as the oracle has time for, spread evenly and with both ends."""
-    return sorted({round(i * (rows - 1) / (count - 1)) for i in range(count)}) if rows else []
 
 
 def case_id(case):
@@ -160,10 +157,6 @@ def test_windows_are_clamped(backend, dtype):
     inputs = integers([(0, 0)] * len(windows), 1000, 64, 16, 64)
     inputs = inputs._replace(cu_seqlen_ks=starts, cu_seqlen_ke=ends)
     Oracle(inputs, **SMALL).assert_equal(run(backend, inputs, **SMALL))
-
-
-def noise(count):
-    return torch.randn(count, generator=torch.Generator().manual_seed(0))
 
 
 HARD_SCORES = {
@@ -511,20 +504,9 @@ def assert_indexed(out, inputs):
     Oracle(inputs, **SMALL).assert_equal(out - 1)
 
 
-@pytest.fixture
-def fresh_compiler():
-    torch.compiler.reset()
-
-
 @pytest.mark.parametrize("rows", [0, 5])
-def test_hisa_compile_opcheck(backend, rows, monkeypatch):
-    # The schema check looks for modified inputs with `allclose`, which has no FP8 kernel.
-    allclose = torch.allclose
-    monkeypatch.setattr(
-        torch, "allclose", lambda a, b, **kw: allclose(a.double(), b.double(), **kw)
-    )
-    results = torch.library.opcheck(OP, tuple(small_inputs(backend, rows)), SMALL)
-    assert set(results.values()) == {"SUCCESS"}
+def test_hisa_compile_opcheck(backend, rows, opcheck):
+    opcheck(OP, *small_inputs(backend, rows), **SMALL)
 
 
 @pytest.mark.usefixtures("fresh_compiler")

@@ -45,11 +45,11 @@ def views(cache: Tensor, k_scale: Tensor | None) -> tuple[Tensor, Tensor]:
 
 
 def mean_views(page_means: Tensor) -> tuple[Tensor, Tensor]:
-    """uint8 keys ``[pages, D]`` and FP32 factors ``[pages]``."""
+    """Like the `views` of a cache whose pages hold one key."""
     pages, width = page_means.shape
     dim, stride = width - MEAN_TAIL_BYTES, _page_stride(page_means, width)
-    keys = page_means.as_strided((pages, dim), (stride, 1))
-    return keys, _floats(page_means, 1, stride, dim)[:, 0]
+    keys = page_means.as_strided((pages, 1, dim), (stride, dim, 1))
+    return keys, _floats(page_means, 1, stride, dim)
 
 
 def _page_stride(tensor: Tensor, otherwise: int) -> int:
@@ -112,6 +112,11 @@ def check_layouts(
     if page_means is not None:
         _require_in_place("page_means", page_means, writes_means)
         _require_aligned("page_means", page_means)
+    if isinstance(k_scale, FakeTensor):
+        if writes_keys:
+            _require_apart(k_scale, "cache", cache)
+        if writes_means and page_means is not None:
+            _require_apart(k_scale, "page_means", page_means)
 
 
 def _require_in_place(name: str, tensor: Tensor, written: bool) -> None:
@@ -127,6 +132,14 @@ def _require_in_place(name: str, tensor: Tensor, written: bool) -> None:
         raise ValueError(
             f"{name} is written, so its pages must not overlap: "
             f"stride(0) must be at least {elements}, got {strides[0]}"
+        )
+
+
+def _require_apart(k_scale: Tensor, name: str, written: Tensor) -> None:
+    if k_scale.untyped_storage() is written.untyped_storage():
+        raise ValueError(
+            f"k_scale and {name} must not be views of one buffer in a compiled graph, which would "
+            "copy it to write through two dtypes: allocate k_scale by itself, or use a uint8 cache"
         )
 
 

@@ -25,6 +25,10 @@ def store_index_keys(
 ) -> None:
     """Quantise keys as `quantize_fp8` does, and write them into a paged cache, in place.
 
+    For `torch.compile`, give each layer's cache an allocation of its own, and take any view of
+    another dtype outside the graph. PyTorch fixes the offsets of written views when it compiles,
+    and writes a buffer back whole after a change of dtype.
+
     Args:
         k: ``[T, D]`` bfloat16, float16 or float32 keys. Rows past `slot_mapping` are ignored.
         cache: Pages of 64 or 128 keys, ``stride(0)`` apart. Either uint8 ``[pages, page, D + 4]``,

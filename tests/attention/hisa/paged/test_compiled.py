@@ -1,0 +1,156 @@
+"""An engine's step under `torch.compile`: the same results, and never a copy of the cache."""
+
+import importlib
+import re
+
+import pytest
+import torch
+from torch._inductor.utils import run_and_get_code
+
+from cann_ops_tilelang import hisa_indexer_paged, pool_index_pages, store_index_keys
+from tests.attention.hisa.inputs import FP8
+from tests.attention.hisa.paged.engine import LAYOUTS, ODD_EXACT, SMALL, Batch
+from tests.attention.hisa.paged.step import Step
+from tests.levels import slow_on_cpu, up_to_level
+
+OPS = torch.ops.cann_ops_tilelang
+
+
+@pytest.fixture(autouse=True)
+def no_stored_graphs(fresh_compiler):
+    """PyTorch's disk caches don't tell apart the buffers that two arguments are views of."""
+    with (
+        torch._inductor.config.patch(fx_graph_cache=False),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+    ):
+        yield
+
+
+@pytest.fixture
+def addresses(device, monkeypatch):
+    """Those of all the tensors that each call of a back end gets."""
+    name = "cuda.launcher" if device == "cuda" else "reference"
+    module, calls = importlib.import_module(f"cann_ops_tilelang.attention.hisa.paged.{name}"), []
+
+    def spy_on(function):
+        def spy(*args):
+            calls.append({arg.data_ptr() for arg in args if isinstance(arg, torch.Tensor)})
+            function(*args)
+
+        return spy
+
+    for name in ("store_index_keys", "pool_index_pages", "hisa_indexer_paged_into"):
+        monkeypatch.setattr(module, name, spy_on(getattr(module, name)))
+    return calls
+
+
+@pytest.mark.parametrize("dynamic", [False, slow_on_cpu(True)], ids=["static", "dynamic"])
+@pytest.mark.parametrize("views", ["outside", "inside"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_hisa_compile_a_step_does_not_copy_the_cache(device, layout, views, dynamic, addresses):
+    step = Step(SMALL, layout, device, [(2, 900), (1, 1300)])
+    cache = step.batch.cache
+    held = [cache.cache, cache.page_means, cache.k_scale]
+
+    def run(inputs, *tensors):
+        return step.run(inputs, *(cache.cut(*tensors) if views == "inside" else tensors))
+
+    compiled = torch.compile(run, fullgraph=True, dynamic=dynamic)
+    given = cache.buffers if views == "inside" else held
+    if (layout, views) == ("split-tails", "outside"):
+        # PyTorch's own refusal: the means are bytes, in a buffer that also goes in as E4M3.
+        with pytest.raises(Exception, match="mutations on views with different dtypes"):
+            compiled(step.inputs, *given)
+        return
+    out, (code,) = run_and_get_code(compiled, step.inputs, *given)
+    step.check(out)
+
+    own = {tensor.data_ptr() for tensor in held if tensor is not None}
+    assert len(addresses) >= 3
+    assert all(own <= seen for seen in addresses)
+    assert out.data_ptr() == step.inputs["out"].data_ptr() in addresses[-1]
+    # Neither a buffer nor a kernel of Inductor's own, which might copy the cache onto itself.
+    assert not re.findall(r"= (?:empty_strided|async_compile).*", code)
+
+
+@pytest.mark.parametrize("writer", ["store_index_keys", "pool_index_pages"])
+def test_hisa_compile_refuses_scales_in_a_buffer_that_is_written(writer):
+    """Eagerly this works in place. Inductor would copy the whole buffer."""
+
+    def write(buffer, k, slots):
+        cache = buffer[:, :4096].view(FP8).view(-1, 64, 64)
+        k_scale, page_means = buffer[:, 4096:4352].view(torch.float32), buffer[:, 4352:]
+        if writer == "store_index_keys":
+            store_index_keys(k, cache, slots, k_scale=k_scale)
+        else:
+            pool_index_pages(cache, page_means, slots, k_scale=k_scale)
+
+    arguments = torch.zeros(3, 4432, dtype=torch.uint8), torch.ones(1, 64), torch.tensor([1])
+    write(*arguments)
+    assert arguments[0].any()
+    with pytest.raises(Exception, match=r"k_scale and \w+ must not be views of one buffer"):
+        torch.compile(write, fullgraph=True)(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("setting", "layout", "dynamic"),
+    up_to_level(
+        [(SMALL, "packed", True)],
+        [(ODD_EXACT, "split-tails", False)],
+        [(SMALL, "split", False), (ODD_EXACT, "packed-tails", True)],
+    ),
+    ids=str,
+)
+def test_hisa_compile_fullgraph(device, setting, layout, dynamic):
+    compiled = torch.compile(hisa_indexer_paged, fullgraph=True, dynamic=dynamic)
+    other = [[2000, 2001, 2002], [1], [700], [9, 10, 11, 12]] if dynamic else [[7], [1299, 1300]]
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for seed, lengths in enumerate([[[899, 900], [1300]], other]):
+            if dynamic:  # sizes that are equal at first would share a symbol
+                lengths = [*lengths, [5, 6, 7, 8]]
+            batch = Batch(setting, layout, device, lengths, seed=seed)
+            batch.check(compiled(**batch.arguments()))
+
+
+def test_hisa_compile_a_dynamic_step_takes_new_lengths(device):
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        compiled = torch.compile(Step.run, fullgraph=True, dynamic=True)
+        for requests in ([(4, 900), (1, 1300), (2, 70)], [(1, 2000), (5, 5), (2, 800), (1, 9)]):
+            step = Step(SMALL, "packed", device, requests)
+            step.check(compiled(step, step.inputs, *step.held))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("layout", ["packed", "split"])
+def test_hisa_compile_reduce_overhead_keeps_a_static_cache_in_place(device, layout, addresses):
+    step = Step(SMALL, layout, device, [(2, 900), (1, 1300)])
+    held = [tensor for tensor in step.held if tensor is not None]
+    for tensor in (*held, step.inputs["out"]):
+        torch._dynamo.mark_static_address(tensor)
+    compiled = torch.compile(step.run, fullgraph=True, mode="reduce-overhead")
+    for _ in range(4):
+        step.undo()
+        step.check(compiled(step.inputs, *step.held))
+    assert all({tensor.data_ptr() for tensor in held} <= seen for seen in addresses)
+    trees = torch._inductor.cudagraph_trees.get_manager(0, create_if_none_exists=False)
+    assert len(list(trees.get_roots())) == 1
+
+
+@pytest.mark.parametrize("layout", ["split", slow_on_cpu("packed")])
+@pytest.mark.parametrize("name", ["store", "pool", "index", "index_into"])
+def test_hisa_compile_opcheck(device, layout, name, opcheck):
+    step = Step(SMALL, layout, device, [(2, 896), (1, 128)])
+    for buffer in step.batch.cache.bytes():
+        buffer.masked_fill_(buffer == 0xFF, 0)  # opcheck takes NaN for a difference
+    (cache, *others), given = step.held, step.inputs
+    batch = given["q"], cache, *(given[each] for each in Step.BATCH[1:]), *others
+    if name == "store":
+        opcheck(
+            OPS.store_index_keys, given["k"], cache, given["slots"], *others, power_of_two=False
+        )
+    elif name == "pool":
+        opcheck(OPS.pool_index_pages, cache, others[0], given["pages"], others[1])
+    elif name == "index":
+        opcheck(OPS.hisa_indexer_paged, *batch, **SMALL.paged)
+    else:
+        opcheck(OPS._hisa_indexer_paged_into, given["out"][:3], *batch, *SMALL.paged.values())

@@ -1,0 +1,143 @@
+"""`block_topk=None`: every visible key is scored, at any length."""
+
+import pytest
+import torch
+
+from cann_ops_tilelang import hisa_indexer
+from cann_ops_tilelang._cuda import ADA
+from cann_ops_tilelang.testing import ascend_model
+from tests.attention.hisa.inputs import (
+    FP8,
+    causal,
+    integers,
+    normal,
+    sample,
+    scattered,
+    with_scores,
+)
+from tests.attention.hisa.oracle import Oracle
+from tests.attention.hisa.paged.engine import EXACT, ODD_EXACT, SETTINGS, cases
+from tests.attention.hisa.patterns import PATTERNS, top
+from tests.levels import slow_on_cpu
+
+EVERY_SETTING = pytest.mark.parametrize(
+    "setting", cases([each for each in SETTINGS if each.block_topk is None]), ids=str
+)
+
+
+def run(inputs, setting, device):
+    return hisa_indexer(*inputs.to(device), **setting.flat)
+
+
+def check_integers(windows, keys, setting, device):
+    inputs = integers(windows, keys, setting.page, setting.heads, setting.dim)
+    inputs = inputs._replace(weights=inputs.weights.to(setting.weights))
+    out = run(inputs, setting, device)
+    Oracle(inputs, **setting.flat).assert_equal(out, sample(len(windows), 24))
+
+
+@EVERY_SETTING
+@pytest.mark.parametrize("windows", [causal, scattered])
+@pytest.mark.parametrize("rows", [19, pytest.param(1100, marks=pytest.mark.large)])
+def test_exact_on_small_integers(device, setting, windows, rows):
+    keys = 70_001 if device == "cuda" else 9001
+    check_integers(windows(rows, keys), keys, setting, device)
+
+
+@EVERY_SETTING
+def test_close_on_random_inputs_whatever_the_other_rows(device, setting):
+    rows, keys = (1100, 50_000) if device == "cuda" else (20, 9001)
+    inputs = normal(scattered(rows, keys), keys, setting.heads, setting.dim)
+    out = run(inputs, setting, device)
+    Oracle(inputs, **setting.flat).assert_close(out, sample(rows, 12))
+    for part in (slice(1), slice(3, 8), slice(None, None, 7)):
+        assert torch.equal(run(inputs.rows(part), setting, device), out[part])
+
+
+@EVERY_SETTING
+def test_windows_at_every_edge(device, setting):
+    topk, keys = setting.topk, 8400
+    lengths = [0, 1, 127, 128, 129, topk - 1, topk, topk + 1, 8191, 8192, 8193]
+    windows = [(start, start + length) for start in (0, 127) for length in lengths]
+    check_integers([*windows, (-5, 2**31 - 1), (900, 20)], keys, setting, device)
+
+
+@pytest.mark.parametrize(("rows", "keys"), [(0, 500), (3, 0), (1, 1), (33, 334)])
+def test_small_and_empty_shapes(device, rows, keys):
+    check_integers(causal(rows, keys), keys, ODD_EXACT, device)
+
+
+@pytest.mark.parametrize("name", PATTERNS)
+@pytest.mark.parametrize("keys", [slow_on_cpu(8191), 40_001, slow_on_cpu(300_000)])
+@pytest.mark.parametrize(
+    "setting", [ODD_EXACT, pytest.param(EXACT, marks=pytest.mark.large)], ids=str
+)
+def test_hard_scores(device, setting, keys, name):
+    scores = PATTERNS[name](keys)
+    windows = [(0, keys), (1, keys), (128, keys - 3), (4097, keys - 129)]
+    expected = torch.stack([top(scores, *window, setting.topk) for window in windows])
+    for copies in (1, 150) if device == "cuda" else (1,):
+        inputs = with_scores(windows * copies, scores, setting.heads, setting.dim)
+        assert torch.equal(run(inputs, setting, device).cpu(), expected.repeat(copies, 1))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("name", ["random", "ascending", "mostly_zero", "only_the_samples"])
+def test_the_most_keys_in_bounded_memory(device, name):
+    keys = 2**24
+    scores, windows = PATTERNS[name](keys), [(0, keys), (77, keys - 5), (keys - 9001, keys)]
+    out = within_256_mib(with_scores(windows * 3, scores).to(device)).cpu()
+    expected = torch.stack([top(scores, *window, EXACT.topk) for window in windows])
+    assert torch.equal(out, expected.repeat(3, 1))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(("rows", "keys"), [(40_000, 8192), (8192, 131_072), (600, 2**21)])
+def test_workspace_stays_under_256_mib(device, rows, keys):
+    inputs = normal(causal(rows, keys), keys)
+    out = within_256_mib(inputs.to(device))
+    Oracle(inputs, **EXACT.flat).assert_close(out, sample(rows, 4))
+
+
+def within_256_mib(inputs):
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    out = hisa_indexer(*inputs, **EXACT.flat)
+    assert torch.cuda.max_memory_allocated() - before - out.nbytes < 256 * 2**20
+    return out
+
+
+def test_keys_outside_the_window_change_nothing(device):
+    inputs = normal([(130, 9900)] * 2, 10_000, ODD_EXACT.heads, ODD_EXACT.dim)
+    expected = run(inputs, ODD_EXACT, device)
+    for outside in (slice(130), slice(9900, None)):
+        inputs.k[outside], inputs.k_scale[outside] = torch.tensor(torch.nan).to(FP8), torch.inf
+    assert torch.equal(run(inputs, ODD_EXACT, device), expected)
+
+
+def test_the_block_size_is_checked_and_has_no_effect(device):
+    inputs = normal(scattered(5, 3000), 3000, ODD_EXACT.heads, ODD_EXACT.dim).to(device)
+    other = hisa_indexer(*inputs, **ODD_EXACT.flat | {"k_block_size": 32})
+    assert torch.equal(other, run(inputs, ODD_EXACT, device))
+    with pytest.raises(ValueError, match="k_block_size must be 32, 64, 128 or 256, got 100"):
+        hisa_indexer(*inputs, block_topk=None, k_block_size=100)
+
+
+@pytest.mark.cuda
+def test_new_lengths_compile_nothing(device, forbid_loading):
+    check_integers([], 0, ODD_EXACT, device)
+    forbid_loading()
+    for rows, keys in [(1, 1), (2, 300), (1, 200_000), (70, 9000), (3000, 40_000)]:
+        check_integers(causal(rows, keys), keys, ODD_EXACT, device)
+
+
+@pytest.mark.cuda
+def test_the_kernels_for_ada_are_right_on_this_gpu(device, run_as):
+    run_as(ADA)
+    for rows in (5, 700):
+        check_integers(scattered(rows, 20_000), 20_000, EXACT, device)
+
+
+def test_ascend_refuses():
+    with ascend_model(), pytest.raises(NotImplementedError, match="kernels for block_topk=None"):
+        hisa_indexer(*normal([(0, 9)], 9), block_topk=None)
