@@ -20,7 +20,7 @@ from tests.attention.hisa.paged.engine import EXACT, ODD_EXACT, SETTINGS, cases
 from tests.attention.hisa.patterns import PATTERNS, top
 from tests.levels import slow_on_cpu
 
-EVERY_SETTING = pytest.mark.parametrize(
+EXACT_SETTINGS = pytest.mark.parametrize(
     "setting", cases([each for each in SETTINGS if each.block_topk is None]), ids=str
 )
 
@@ -36,7 +36,7 @@ def check_integers(windows, keys, setting, device):
     Oracle(inputs, **setting.flat).assert_equal(out, sample(len(windows), 24))
 
 
-@EVERY_SETTING
+@EXACT_SETTINGS
 @pytest.mark.parametrize("windows", [causal, scattered])
 @pytest.mark.parametrize("rows", [19, pytest.param(1100, marks=pytest.mark.large)])
 def test_exact_on_small_integers(device, setting, windows, rows):
@@ -44,7 +44,7 @@ def test_exact_on_small_integers(device, setting, windows, rows):
     check_integers(windows(rows, keys), keys, setting, device)
 
 
-@EVERY_SETTING
+@EXACT_SETTINGS
 def test_close_on_random_inputs_whatever_the_other_rows(device, setting):
     rows, keys = (1100, 50_000) if device == "cuda" else (20, 9001)
     inputs = normal(scattered(rows, keys), keys, setting.heads, setting.dim)
@@ -54,7 +54,7 @@ def test_close_on_random_inputs_whatever_the_other_rows(device, setting):
         assert torch.equal(run(inputs.rows(part), setting, device), out[part])
 
 
-@EVERY_SETTING
+@EXACT_SETTINGS
 def test_windows_at_every_edge(device, setting):
     topk, keys = setting.topk, 8400
     lengths = [0, 1, 127, 128, 129, topk - 1, topk, topk + 1, 8191, 8192, 8193]

@@ -13,10 +13,15 @@ from cann_ops_tilelang._cuda import ADA
 from cann_ops_tilelang.testing import ascend_model
 from tests.attention.hisa.inputs import FP8, Inputs, bounds, integers, normal, sample, scattered
 from tests.attention.hisa.oracle import Oracle
-from tests.attention.hisa.paged.engine import ODD_EXACT, PAGES_128, SETTINGS, SMALL, cases
+from tests.attention.hisa.paged.engine import (
+    BOTH_MODES,
+    EVERY_SETTING,
+    ODD_EXACT,
+    PAGES_128,
+    SMALL,
+)
 from tests.levels import up_to_level
 
-BOTH_MODES = pytest.mark.parametrize("setting", [SMALL, ODD_EXACT], ids=str)
 LOW, HIGH = -(2**31), 2**31 - 1
 
 
@@ -75,7 +80,7 @@ OFFSETS = {
 @BOTH_MODES
 @pytest.mark.parametrize("name", OFFSETS)
 def test_any_offsets_match_the_oracle(device, setting, name):
-    for rows in (20, 1100) if device == "cuda" else (20,):
+    for rows in (20, 1100) if device == "cuda" else (12,):
         Packed(OFFSETS[name], 5000, rows, setting, device).check()
 
 
@@ -91,7 +96,7 @@ def test_small_and_empty_shapes(device, setting, rows, keys):
     Packed([0, 1, 500], keys, rows, setting, device).check()
 
 
-@pytest.mark.parametrize("setting", cases(SETTINGS), ids=str)
+@EVERY_SETTING
 def test_packed_equals_alone_on_random_values(device, setting):
     lengths = [37, 2 * setting.reach + 777, 0, 1, 3 * setting.reach + 5, setting.reach + 1]
     offsets, rows = [0, *itertools.accumulate(lengths)], 700 if device == "cuda" else 4

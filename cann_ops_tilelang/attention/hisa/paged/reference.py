@@ -45,7 +45,7 @@ def pool_index_pages(
     for part in pages.split(_STEP):
         k = keys[part].flatten(0, 1).view(torch.float8_e4m3fn)
         mean, factor = pool(k, scales[part].flatten(), keys.shape[1])
-        means[part], factors[part] = mean.view(torch.uint8), factor
+        means[part, 0], factors[part, 0] = mean.view(torch.uint8), factor
 
 
 def hisa_indexer_paged(
@@ -77,7 +77,7 @@ def hisa_indexer_paged(
         table = table.where((table >= 0) & (table < pages), -1)
         means = None
         if page_means is not None and block_topk is not None:
-            means = _read(*mean_views(page_means), table)
+            means = _read(*mean_views(page_means), table, 0)
         fetch = functools.partial(_fetch, keys, scales, table)
         pick(out, rows, q, weights, start, end, fetch, means, settings)
         if slots:
@@ -93,9 +93,9 @@ def _fetch(keys: Tensor, scales: Tensor, table: Tensor, positions: Tensor) -> Ke
     return _read(keys, scales, table[positions // page_size], positions % page_size)
 
 
-def _read(keys: Tensor, factors: Tensor, page: Tensor, *offset: Tensor) -> Keys:
+def _read(keys: Tensor, factors: Tensor, page: Tensor, offset: Tensor | int) -> Keys:
     """Page -1 is not in the cache. Its factors are NaN, so it ranks last whatever is read."""
-    index = page, *offset
+    index = page, offset
     return keys[index].view(torch.float8_e4m3fn), factors[index].where(page >= 0, torch.nan)
 
 

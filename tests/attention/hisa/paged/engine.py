@@ -4,6 +4,7 @@ import itertools
 import random
 from typing import NamedTuple
 
+import pytest
 import torch
 
 from cann_ops_tilelang import hisa_indexer_paged
@@ -64,8 +65,13 @@ def cases(settings):
     return [slow_on_cpu(each) if each.reach > 1000 else each for each in settings]
 
 
+EVERY_SETTING = pytest.mark.parametrize("setting", cases(SETTINGS), ids=str)
+BOTH_MODES = pytest.mark.parametrize("setting", [SMALL, ODD_EXACT], ids=str)
+
+
 # With "tails", pages lie apart with their means between them, and have the optional axes.
 LAYOUTS = "packed", "split", "packed-tails", "split-tails"
+EVERY_LAYOUT = pytest.mark.parametrize("layout", [*LAYOUTS[:3], slow_on_cpu(LAYOUTS[3])])
 
 
 class Cache:

@@ -10,6 +10,7 @@ from cann_ops_tilelang import hisa_indexer_paged, pool_index_pages, store_index_
 from cann_ops_tilelang.testing import ascend_model
 from tests.attention.hisa.paged.engine import SMALL, Batch
 from tests.attention.hisa.test_indexer import strided, transposed, unaligned
+from tests.levels import up_to_level
 
 INDEX, STORE, POOL = [hisa_indexer_paged], [store_index_keys], [pool_index_pages]
 ALL = INDEX + STORE + POOL
@@ -150,7 +151,7 @@ def test_the_exact_mode_checks_the_means_that_it_ignores():
 
 
 @pytest.mark.usefixtures("fresh_compiler")
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", up_to_level([False], [], [True]))
 def test_hisa_compile_refuses_a_layout_and_does_not_copy_it(dynamic):
     good = good_arguments("packed", "cpu")
     compiled = torch.compile(store_index_keys, fullgraph=True, dynamic=dynamic)

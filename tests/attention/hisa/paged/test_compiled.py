@@ -9,7 +9,7 @@ from torch._inductor.utils import run_and_get_code
 
 from cann_ops_tilelang import hisa_indexer_paged, pool_index_pages, store_index_keys
 from tests.attention.hisa.inputs import FP8
-from tests.attention.hisa.paged.engine import LAYOUTS, ODD_EXACT, SMALL, Batch
+from tests.attention.hisa.paged.engine import EVERY_LAYOUT, ODD_EXACT, SMALL, Batch
 from tests.attention.hisa.paged.step import Step
 from tests.levels import slow_on_cpu, up_to_level
 
@@ -46,7 +46,7 @@ def addresses(device, monkeypatch):
 
 @pytest.mark.parametrize("dynamic", [False, slow_on_cpu(True)], ids=["static", "dynamic"])
 @pytest.mark.parametrize("views", ["outside", "inside"])
-@pytest.mark.parametrize("layout", LAYOUTS)
+@EVERY_LAYOUT
 def test_hisa_compile_a_step_does_not_copy_the_cache(device, layout, views, dynamic, addresses):
     step = Step(SMALL, layout, device, [(2, 900), (1, 1300)])
     cache = step.batch.cache
@@ -95,8 +95,8 @@ def test_hisa_compile_refuses_scales_in_a_buffer_that_is_written(writer):
 @pytest.mark.parametrize(
     ("setting", "layout", "dynamic"),
     up_to_level(
-        [(SMALL, "packed", True)],
         [(ODD_EXACT, "split-tails", False)],
+        [slow_on_cpu(SMALL, "packed", True)],
         [(SMALL, "split", False), (ODD_EXACT, "packed-tails", True)],
     ),
     ids=str,

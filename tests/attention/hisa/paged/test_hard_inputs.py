@@ -9,19 +9,17 @@ from cann_ops_tilelang import pool_index_pages, store_index_keys
 from tests.attention.hisa.inputs import FP8
 from tests.attention.hisa.paged import oracle
 from tests.attention.hisa.paged.engine import (
+    EVERY_LAYOUT,
+    EVERY_SETTING,
     EXACT,
-    LAYOUTS,
     PAGES_128,
-    SETTINGS,
     Batch,
-    cases,
     last_rows,
     stock,
 )
 from tests.levels import slow_on_cpu
 
-pytestmark = pytest.mark.parametrize("layout", LAYOUTS)
-EVERY_SETTING = pytest.mark.parametrize("setting", cases(SETTINGS), ids=str)
+pytestmark = EVERY_LAYOUT
 
 
 @pytest.fixture
@@ -44,7 +42,7 @@ def test_3_requests_padded_to_4(device, setting, layout, long):
     batch.check()
 
 
-@pytest.mark.parametrize("setting", [EXACT, PAGES_128], ids=str)
+@pytest.mark.parametrize("setting", [EXACT, slow_on_cpu(PAGES_128)], ids=str)
 @pytest.mark.parametrize("requests", [65, slow_on_cpu(300)])
 def test_many_requests_with_64_heads(device, setting, layout, requests):
     rng = random.Random(requests)

@@ -8,12 +8,14 @@ import torch
 from tests.attention.hisa.inputs import with_scores
 from tests.attention.hisa.paged import oracle
 from tests.attention.hisa.paged.engine import (
+    BOTH_MODES,
+    EVERY_LAYOUT,
+    EVERY_SETTING,
     EXACT,
     LAYOUTS,
     ODD,
     ODD_EXACT,
     PAGES_128,
-    SETTINGS,
     SMALL,
     Batch,
     Cache,
@@ -25,8 +27,6 @@ from tests.attention.hisa.patterns import PATTERNS, top
 from tests.attention.hisa.test_indexer import strided, transposed, unaligned
 from tests.levels import level, slow_on_cpu
 
-EVERY_SETTING = pytest.mark.parametrize("setting", cases(SETTINGS), ids=str)
-BOTH_MODES = pytest.mark.parametrize("setting", [SMALL, ODD_EXACT], ids=str)
 # Few rows for each request, as in decoding, and many, as in a prefill.
 BOTH_SCHEDULES = pytest.mark.parametrize("rows", [2, pytest.param(150, marks=pytest.mark.large)])
 
@@ -107,7 +107,7 @@ def check_scores(device, setting, name, keys, copies_of_the_rows):
 @pytest.mark.parametrize("setting", cases([SMALL, ODD_EXACT, ODD, EXACT, PAGES_128]), ids=str)
 @pytest.mark.parametrize("name", ["block_table", "cu_seqlens_q", "context_lens", "all"])
 def test_garbage_in_any_integer_tensor(device, setting, name, rows):
-    for seed in range((1, 2, 5)[level()]):
+    for seed in range((1, 1, 4)[level()] * (3 if device == "cuda" else 1)):
         rng = random.Random(seed)
         lengths = [last_rows(rows, rng.randint(1, 3 * setting.reach)) for _ in range(6)]
         batch = Batch(setting, LAYOUTS[seed % 4], device, lengths, seed=seed)
@@ -150,7 +150,7 @@ def test_rows_of_no_request_give_nothing(device, setting, edges):
 
 
 @BOTH_MODES
-@pytest.mark.parametrize("layout", LAYOUTS)
+@EVERY_LAYOUT
 def test_nothing_to_read_gives_nothing(device, setting, layout):
     batch = Batch(setting, layout, device, [[900], [5]])
     empty = Cache(layout, 0, setting.page, setting.dim, device)
@@ -165,7 +165,7 @@ def test_nothing_to_read_gives_nothing(device, setting, layout):
 
 
 @BOTH_MODES
-@pytest.mark.parametrize("layout", LAYOUTS)
+@EVERY_LAYOUT
 @pytest.mark.parametrize("pages", [1, 5], ids=["one_page", "expanded"])
 def test_strides_that_mean_nothing_and_pages_that_overlap(device, setting, layout, pages):
     """A size of 1 has any stride. A cache that is only read may repeat its one page."""

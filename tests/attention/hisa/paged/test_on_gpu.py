@@ -5,6 +5,7 @@ import torch
 
 from cann_ops_tilelang._cuda import ADA
 from tests.attention.hisa.paged.engine import (
+    BOTH_MODES,
     EXACT,
     ODD,
     ODD_EXACT,
@@ -16,7 +17,6 @@ from tests.attention.hisa.paged.engine import (
 from tests.attention.hisa.paged.step import Step
 
 pytestmark = pytest.mark.cuda
-BOTH_MODES = pytest.mark.parametrize("setting", [SMALL, ODD_EXACT], ids=str)
 
 # The rows and the length of each request. A graph's batches have as many requests and rows.
 REPLAYS = {

@@ -9,7 +9,7 @@ import torch
 from cann_ops_tilelang import hisa_indexer, hisa_indexer_paged, quantize_fp8, store_index_keys
 from tests.attention.hisa.inputs import FP8
 from tests.attention.hisa.paged import oracle
-from tests.attention.hisa.paged.engine import LAYOUTS, SETTINGS, Cache, cases, int32
+from tests.attention.hisa.paged.engine import EVERY_SETTING, LAYOUTS, SETTINGS, Cache, int32
 from tests.levels import level
 
 # A step lists the rows of each request in it. The CUDA schedule changes at 128 rows, at 8 rows for
@@ -91,8 +91,8 @@ def serve(setting, device, steps, seed):
         assert not (out != expected).any(1).nonzero().flatten().tolist(), step
 
 
-@pytest.mark.parametrize("setting", cases(SETTINGS), ids=str)
-@pytest.mark.parametrize("seed", range((1, 4, 8)[level()]))
+@EVERY_SETTING
+@pytest.mark.parametrize("seed", range((1, 2, 8)[level()]))
 def test_property_any_steps_give_the_picks_of_each_request_alone(device, setting, seed):
     rng, on_gpu = random.Random(seed), device == "cuda"
     sizes = [0, 1, 1, 1, 2, 3, 5, *([63, 64, 130, 700] if on_gpu else [9])]

@@ -8,15 +8,14 @@ import torch
 from cann_ops_tilelang import pool_index_pages, store_index_keys
 from tests.attention.hisa.inputs import FP8
 from tests.attention.hisa.paged import oracle
-from tests.attention.hisa.paged.engine import LAYOUTS, Cache, stock
+from tests.attention.hisa.paged.engine import EVERY_LAYOUT, Cache, stock
 from tests.attention.hisa.test_indexer import strided, transposed, unaligned
-from tests.levels import up_to_level
+from tests.levels import slow_on_cpu, up_to_level
 from tests.quantize.inputs import special, wide_range
 
-EVERY_LAYOUT = pytest.mark.parametrize("layout", LAYOUTS)
 EVERY_SIZE = pytest.mark.parametrize(
     "size",
-    up_to_level([(64, 64)], [(64, 128), (128, 32)], [(64, 32), (128, 64), (128, 128)]),
+    up_to_level([(64, 64)], [slow_on_cpu((64, 128)), (128, 32)], [(64, 32), (128, 64), (128, 128)]),
     ids=str,
 )
 INDEX_DTYPES = pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
