@@ -107,7 +107,7 @@ def test_hisa_compile_fullgraph(device, setting, layout, dynamic):
     with torch._dynamo.config.patch(error_on_recompile=True):
         for seed, lengths in enumerate([[[899, 900], [1300]], other]):
             if dynamic:  # sizes that are equal at first would share a symbol
-                lengths = [*lengths, [5, 6, 7, 8]]
+                lengths = [*lengths, [5, 6, 7, 8, 9, 10]]
             batch = Batch(setting, layout, device, lengths, seed=seed)
             batch.check(compiled(**batch.arguments()))
 
