@@ -11,7 +11,7 @@ from torch import Tensor
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 FLOAT_DTYPES = (*HALF_DTYPES, torch.float32)
 INDEX_DTYPES = (torch.int32, torch.int64)
-DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in FLOAT_DTYPES}
+DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in FLOAT_DTYPES + INDEX_DTYPES}
 
 # Covers 16-byte vector loads and TMA on CUDA, and 32-byte DMA blocks on Ascend.
 _ALIGNMENT = 64

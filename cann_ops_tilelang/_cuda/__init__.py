@@ -7,3 +7,8 @@ AMPERE, ADA, HOPPER = "sm_80", "sm_89", "sm_90a"
 # 16-bit elements in a 16-byte access.
 VECTOR = 8
 LOG2_E = math.log2(math.e)
+
+
+def is_data_centre(arch: str) -> bool:
+    """The others give a CTA at most 99 KiB of shared memory."""
+    return arch in (AMPERE, HOPPER) or arch.startswith("sm_10")

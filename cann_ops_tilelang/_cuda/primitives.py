@@ -1,5 +1,6 @@
 """Warp-level and bit-level operations that TileLang has no word for."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -9,13 +10,14 @@ Expr = Any  # a TileLang scalar
 Buffer = Any  # a TileLang tensor, in any memory
 
 ALL_BITS = T.uint32(0xFFFFFFFF)
+NAN = T.reinterpret(T.uint32(0x7FFFFFFF), T.float32)
 
 
 @T.macro
 def follow_previous_kernel(arch: str) -> None:
     """Let this kernel's launch overlap the end of the one before. Comes before any global access.
 
-    The two selection kernels do without: launched this way after the scorer, they measure slower.
+    The two radix selections do without: launched this way after the scorer, they measure slower.
     """
     if arch.startswith(("sm_9", "sm_1")):
         T.pdl_sync()
@@ -37,6 +39,10 @@ def popcount(mask: Expr) -> Expr:
 
 def highest_bit(mask: Expr) -> Expr:
     return 31 - T.call_extern(T.int32, "__clz", mask)
+
+
+def lowest_bit(mask: Expr) -> Expr:
+    return T.call_extern(T.int32, "__ffs", mask) - 1
 
 
 def bit(index: Expr) -> Expr:
@@ -71,16 +77,42 @@ def fold(first: Expr, second: Expr, quad: Expr, distance: int) -> Expr:
     return T.Select(lower, first, second) + T.shfl_xor(T.Select(lower, second, first), distance)
 
 
-@T.macro
 def warp_running_sum(value: Expr) -> Expr:
     """The sum over this lane and the lower ones."""
+    return _warp_scan(value, operator.add)
+
+
+def warp_running_max(value: Expr) -> Expr:
+    return _warp_scan(value, T.max)
+
+
+@T.macro
+def _warp_scan(value: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:
     result = T.alloc_var(value.dtype)
     result = value
     for distance in (1, 2, 4, 8, 16):
         lower = T.shfl_up(result, distance)
         if T.get_thread_binding() % 32 >= distance:
-            result += lower
+            result = combine(result, lower)
     return result
+
+
+@T.macro
+def share_among_warps(tables: Buffer, value: Expr, turn: Expr = 0) -> Expr:
+    """Lane `i` gets the `value` of the last lane of warp `i`, or 0. This holds a barrier.
+
+    `tables` is shared, and `[turns, warps]`. Another barrier must come before a turn's next use.
+    """
+    lane = T.get_thread_binding() % 32
+    if lane == 31:
+        tables[turn, T.get_thread_binding() // 32] = value
+    T.sync_threads()
+    return pinned(T.if_then_else(lane < tables.shape[1], tables[turn, lane], 0))
+
+
+def of_lower_warps(shared: Expr) -> Expr:
+    """What `share_among_warps` gave, in the lanes that stand for the warps below this one."""
+    return T.Select(T.get_thread_binding() % 32 < T.get_thread_binding() // 32, shared, 0)
 
 
 @T.macro

@@ -12,7 +12,7 @@ from tilelang import PassConfigKey
 from tilelang.language.meta import inline
 from tilelang.layout import make_swizzled_layout
 
-from cann_ops_tilelang._cuda import AMPERE, HOPPER, VECTOR
+from cann_ops_tilelang._cuda import HOPPER, VECTOR, is_data_centre
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr
 
 Index = tuple[Expr, ...]
@@ -121,7 +121,7 @@ def publish(arch: str) -> None:
 
 def stage_count(arch: str) -> int:
     """Only data-centre GPUs have the shared memory to fetch one step while they work on another."""
-    return 2 if arch in (AMPERE, HOPPER) or arch.startswith("sm_10") else 1
+    return 2 if is_data_centre(arch) else 1
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Stage 2b: the blocks that each row keeps. One warp takes one row.
+"""The blocks that each row keeps, for many rows. One warp takes one row.
 
 A row may see any number of blocks, so its bit planes cannot stay in registers. They overwrite the
 scores that they were made from, and each pass reads them back through L1.
@@ -15,8 +15,8 @@ from cann_ops_tilelang._cuda.primitives import (
 from cann_ops_tilelang._programs import Program
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda import radix
-from cann_ops_tilelang.attention.hisa.cuda.geometry import Chunk, load_window
-from cann_ops_tilelang.attention.hisa.cuda.plan import POOLED_TILE, SCORE_SPAN
+from cann_ops_tilelang.attention.hisa.cuda.geometry import load_window
+from cann_ops_tilelang.attention.hisa.cuda.plan import SCORE_SPAN, TABLE_LINES
 
 _WARPS = 4
 # With 32 warps an SM, a chunk of 4,096 rows is one wave on an H100.
@@ -30,19 +30,16 @@ _PLANE_VECTORS = 4, 8
 
 
 def choose_program(settings: Settings) -> Program:
-    all_rows, chunk_rows, spans = T.dynamic("all_rows, chunk_rows, spans")
+    columns, chunk_rows, spans = T.dynamic("columns, chunk_rows, spans")
+    block_topk = settings.block_topk or 2
 
     @T.prim_func
     def hisa_choose(
-        window_start: T.Tensor((all_rows,), T.int32),
-        window_end: T.Tensor((all_rows,), T.int32),
-        keys: T.int32,
-        first_row: T.int32,
+        table: T.Tensor((TABLE_LINES, columns), T.int32),
         rows: T.int32,
         scores: T.Tensor((chunk_rows, spans * SCORE_SPAN), T.float32),
-        chosen: T.Tensor((chunk_rows, settings.block_topk), T.int32),
+        chosen: T.Tensor((chunk_rows, block_topk), T.int32),
     ) -> None:
-        chunk = Chunk(window_start, window_end, keys, first_row, rows)
         with T.Kernel(
             T.ceildiv(rows, _WARPS),
             threads=32 * _WARPS,
@@ -52,20 +49,20 @@ def choose_program(settings: Settings) -> Program:
             T.annotate_min_blocks_per_sm(_CTAS_PER_SM)
             bits = T.view(scores, dtype=T.uint32)
             cut = T.alloc_local((_DIGITS, 2), T.uint32)
-            wanted = T.alloc_var(T.int32, init=settings.block_topk - 2)
+            wanted = T.alloc_var(T.int32, init=block_topk - 2)
             thread = T.get_thread_binding()
             row = pinned(cta * _WARPS + thread // 32)
             if row < rows:
-                window = load_window(chunk, row, settings)
+                window = load_window(table, row, settings)
                 if window.drops_blocks:
-                    origin = pinned(window.first_pooled_tile * POOLED_TILE)
-                    end_slot = pinned(window.last_block - origin)
-                    _slice(bits, row, window.first_block + 1 - origin, end_slot)
+                    origin = pinned(window.first_scored_block)
+                    end_slot = pinned(window.inner_blocks[1])
+                    _slice(bits, row, window.inner_blocks[0], end_slot)
                     _search(bits, row, end_slot, cut, wanted)
                     _list_inner_blocks(chosen, bits, row, end_slot, cut, wanted, origin)
                     if thread % 32 == 0:
                         chosen[row, 0] = window.first_block
-                        chosen[row, settings.block_topk - 1] = window.last_block
+                        chosen[row, block_topk - 1] = window.last_block
 
     return hisa_choose
 

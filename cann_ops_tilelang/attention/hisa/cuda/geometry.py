@@ -1,4 +1,4 @@
-"""Where blocks lie, and what one row sees of them. No other kernel file knows the block grid."""
+"""What one row sees of the grid of blocks, and where its scores lie."""
 
 from dataclasses import dataclass
 
@@ -6,26 +6,8 @@ import tilelang.language as T
 
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr
 from cann_ops_tilelang.attention.hisa.contract import Settings
-from cann_ops_tilelang.attention.hisa.cuda.plan import POOLED_TILE
-
-
-def block_start(block: Expr, block_size: int) -> Expr:
-    return block * block_size
-
-
-def block_of(position: Expr, block_size: int) -> Expr:
-    return position // block_size
-
-
-@dataclass(frozen=True)
-class Chunk:
-    """Some rows and their windows: the first arguments of the kernels that take a row at a time."""
-
-    window_start: Buffer
-    window_end: Buffer
-    keys: Expr
-    first_row: Expr
-    rows: Expr
+from cann_ops_tilelang.attention.hisa.cuda import row_table
+from cann_ops_tilelang.attention.hisa.cuda.plan import TILE
 
 
 @dataclass(frozen=True)
@@ -33,7 +15,7 @@ class Window:
     """One row's clamped window, `start <= end`.
 
     The row's token scores lie kept block after kept block, and a *slot* is an index into them.
-    Its block scores begin at the pooled tile that holds its first inner block.
+    Its block scores begin at the tile of pooled keys that holds its first inner block.
     """
 
     start: Expr
@@ -42,11 +24,11 @@ class Window:
 
     @property
     def first_block(self) -> Expr:
-        return block_of(self.start, self.settings.block_size)
+        return self.start // self.settings.block_size
 
     @property
     def last_block(self) -> Expr:
-        return block_of(self.end - 1, self.settings.block_size)
+        return (self.end - 1) // self.settings.block_size
 
     @property
     def visible_blocks(self) -> Expr:
@@ -55,11 +37,13 @@ class Window:
 
     @property
     def drops_blocks(self) -> Expr:
+        if self.settings.block_topk is None:
+            return T.bool(False)
         return self.visible_blocks > self.settings.block_topk
 
     @property
     def kept_blocks(self) -> Expr:
-        return T.min(self.visible_blocks, self.settings.block_topk)
+        return T.Select(self.drops_blocks, self.settings.block_topk or 0, self.visible_blocks)
 
     @property
     def candidates(self) -> Expr:
@@ -72,16 +56,21 @@ class Window:
 
     @property
     def first_slot(self) -> Expr:
-        return self.start - block_start(self.first_block, self.settings.block_size)
+        return self.start - self.first_block * self.settings.block_size
 
     @property
-    def first_pooled_tile(self) -> Expr:
-        return (self.first_block + 1) // POOLED_TILE
+    def end_slot(self) -> Expr:
+        return self.first_slot + self.candidates
 
     @property
-    def pooled_tiles(self) -> Expr:
-        """Tiles that hold the inner blocks. The first and last block are kept without a score."""
-        return (self.last_block - 1) // POOLED_TILE - self.first_pooled_tile + 1
+    def first_scored_block(self) -> Expr:
+        return (self.first_block + 1) // TILE * TILE
+
+    @property
+    def inner_blocks(self) -> tuple[Expr, Expr]:
+        """The range of block scores to choose from. The first and last block are kept without."""
+        origin = self.first_scored_block
+        return self.first_block + 1 - origin, self.last_block - origin
 
     def kept_block(self, chosen: Buffer, row: Expr, index: Expr) -> Expr:
         """The row's `index`-th kept block. Only rows that drop blocks have a row in `chosen`."""
@@ -90,12 +79,11 @@ class Window:
     def position(self, chosen: Buffer, row: Expr, slot: Expr) -> Expr:
         """A slot's position, relative to the start of the window."""
         size = self.settings.block_size
-        block = self.kept_block(chosen, row, slot // size)
-        return block_start(block, size) + slot % size - self.start
+        return self.kept_block(chosen, row, slot // size) * size + slot % size - self.start
 
 
 @T.macro
-def load_window(chunk: Chunk, row: Expr, settings: Settings) -> Window:
-    start = T.clamp(chunk.window_start[chunk.first_row + row], 0, chunk.keys)
-    end = T.clamp(chunk.window_end[chunk.first_row + row], start, chunk.keys)
+def load_window(table: Buffer, row: Expr, settings: Settings) -> Window:
+    start = table[row_table.START, row]
+    end = table[row_table.END, row]
     return Window(start, end, settings)

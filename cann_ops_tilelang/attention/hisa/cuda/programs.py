@@ -1,35 +1,50 @@
-"""The indexer's CUDA kernels."""
+"""The indexer's CUDA kernels, for keys in one buffer or in pages."""
 
 from functools import partial
 
 from cann_ops_tilelang._cuda import AMPERE
 from cann_ops_tilelang._programs import Programs
 from cann_ops_tilelang.attention.hisa.contract import Settings
-from cann_ops_tilelang.attention.hisa.cuda.plan import POOLED_TILE
+from cann_ops_tilelang.attention.hisa.cuda.plan import STEP_HEADS
 
 
-def indexer(heads: int, dim: int, settings: Settings, arch: str) -> Programs:
-    from cann_ops_tilelang._cuda.clear import clear_program
-
+def indexer(
+    heads: int, dim: int, settings: Settings, cached_dim: int | None, slots: bool, arch: str
+) -> Programs:
+    """`cached_dim` is the width of the keys in pages, or None if there are no pages."""
     from .choose_blocks import choose_program
+    from .keys import Storage
+    from .plan_rows import plan_program
     from .pool import pool_program
     from .route import route_program
-    from .score import score_program
+    from .score_lists import lists_program
+    from .score_runs import runs_program
     from .select_tokens import select_program
+    from .sift import sift_blocks_program, sift_tokens_program
 
-    score = partial(score_program, heads, dim)
+    size, paged = settings.block_size, cached_dim is not None
+    keys = Storage(dim) if cached_dim is None else Storage(cached_dim, size)
+    runs = partial(runs_program, heads, dim)
+    exact: Programs = {
+        "plan_rows": partial(plan_program, settings, STEP_HEADS // heads, paged, arch),
+        "score_tokens": partial(runs, keys, settings, arch, "hisa_score_tokens"),
+        "sift_tokens": partial(sift_tokens_program, settings, slots, arch),
+    }
+    if settings.block_topk is None:
+        return exact
+    means = keys._replace(page_size=1) if paged else keys
     return {
-        "clear": partial(clear_program, arch),
-        "pool_keys": partial(pool_program, dim, settings.block_size, arch),
-        "route_blocks": partial(route_program, settings, arch, coarse=True),
-        "score_blocks": partial(score, POOLED_TILE, arch, "hisa_score_blocks"),
+        **exact,
+        **({} if paged else {"pool_keys": partial(pool_program, dim, size, arch)}),
+        "score_blocks": partial(runs, means, settings, arch, "hisa_score_blocks"),
+        "sift_blocks": partial(sift_blocks_program, settings, arch),
         "choose_blocks": partial(choose_program, settings),
-        "route_tokens": partial(route_program, settings, arch, coarse=False),
-        "score_tokens": partial(score, settings.block_size, arch, "hisa_score_tokens"),
-        "select_tokens": partial(select_program, settings),
+        "route": partial(route_program, settings, paged, arch),
+        "score_lists": partial(lists_program, heads, dim, keys, size, arch),
+        "select_tokens": partial(select_program, settings, slots),
     }
 
 
 def every(arch: str, heads: int = 64, dim: int = 128, block_size: int = 128, **_: int) -> Programs:
     """Ampere has no FP8."""
-    return {} if arch == AMPERE else indexer(heads, dim, Settings(block_size), arch)
+    return {} if arch == AMPERE else indexer(heads, dim, Settings(block_size), None, False, arch)

@@ -11,10 +11,7 @@ import tilelang.language as T
 from cann_ops_tilelang._cuda import HOPPER
 from cann_ops_tilelang._cuda.barriers import Team
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr
-from cann_ops_tilelang.attention.hisa.cuda.plan import MAX_PIECE_ROWS
-
-# Heads in one step: one query of 64 heads, or several smaller ones.
-STEP_HEADS = 64
+from cann_ops_tilelang.attention.hisa.cuda.plan import MAX_PIECE_ROWS, STEP_HEADS
 
 
 @dataclass(frozen=True)

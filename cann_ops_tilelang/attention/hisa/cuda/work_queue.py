@@ -1,4 +1,4 @@
-"""The scorer's work: for each tile of keys, a list of the rows that need it.
+"""The key-major scorer's work: for each block, a list of the rows that kept it.
 
 Rows are listed in *groups*, and a group's lists are cut into *pieces*. `route` fills the queue,
 and the scorer's teams draw tickets for its pieces, group after group. Atomics decide the order
@@ -28,88 +28,89 @@ _SPLIT_PIECES_PER_TEAM = 2
 _PARTS = 4
 
 _TICKET, _PIECE_COUNT = 0, COUNTER_HEADER // 2
+_LENGTH, _FIRST_SLOT, _BASE = range(3)
 
 
 @dataclass(frozen=True)
 class Queue:
-    """The last arguments of the kernels that fill the queue, and of the scorer.
+    """The last arguments of the kernel that fills the queue, and of the scorer.
 
-    `counters` is `[2, groups, counters]`, and starts at zero. Stages use its halves in turn,
-    each clearing the other. `slots` is `[groups, Plan.slots]`: the lists, then the pieces.
+    `counters` is `[groups, counters]`, and starts at zero. `slots` is `[groups, Plan.slots]`: the
+    lists, in `columns` of `group_rows` slots, and then the pieces.
     """
 
     counters: Buffer
     slots: Buffer
     group_rows: Expr
     piece_rows: Expr
-    half: Expr
-    tiles: Expr
-
-    def entry_slot(self, tile: Expr, place: Expr) -> Expr:
-        return tile * self.group_rows + place
+    columns: Expr
 
     def piece_slot(self, piece: Expr) -> Expr:
-        return self.tiles * self.group_rows + piece
+        return self.columns * self.group_rows + piece
 
     def piece_count(self, group: Expr) -> Expr:
-        return self.counters[self.half, group, _PIECE_COUNT]
+        return self.counters[group, _PIECE_COUNT]
 
-    def length(self, group: Expr, tile: Expr) -> Expr:
-        return self.counters[self.half, group, COUNTER_HEADER + tile * COUNTER_STRIDE]
+    def counter(self, number: Expr, field: int) -> Expr:
+        return COUNTER_HEADER + number * COUNTER_STRIDE + field
+
+
+@dataclass(frozen=True)
+class List:
+    """One block's list in a group. `base` names the block's keys, as `Keys` takes them."""
+
+    number: Expr
+    first_slot: Expr
+    base: Expr
 
 
 @dataclass(frozen=True)
 class Task:
-    """`count` entries of one tile's list. A part of a short piece may have none."""
+    """`count` entries of one list. A part of a short piece may have none."""
 
     group: Expr
-    tile: Expr
+    base: Expr
     first_slot: Expr
     count: Expr
 
 
-# An entry is a row and the tile's index among the row's tiles, of which there are at most 4,096.
-# A piece is a tile and the piece's number in that tile's list.
+# An entry is a row and the block's index among the row's blocks, of which there are at most 1,024.
+# A piece is a list and the piece's number in that list.
 def _pack(high: Expr, low: Expr) -> Expr:
-    return high << 12 | low
+    return high << 10 | low
 
 
 def _unpack(packed: Expr) -> tuple[Expr, Expr]:
-    return packed >> 12, packed & 0xFFF
+    return packed >> 10, packed & 0x3FF
 
 
 @T.macro
-def clear_other_half(queue: Queue, thread: Expr, threads: Expr) -> None:
-    _, groups, width = queue.counters.shape
-    flat = T.reshape(queue.counters, (2, groups * width))
-    counter = T.alloc_var(T.int32)
-    counter = thread * COUNTER_STRIDE
-    while counter < groups * width:
-        flat[1 - queue.half, counter] = 0
-        counter += threads * COUNTER_STRIDE
+def append(queue: Queue, group: Expr, target: List, row: Expr, index: Expr) -> None:
+    """List `row` under its `index`-th block, or nowhere if the list's number is negative.
 
-
-@T.macro
-def append(queue: Queue, row: Expr, tile: Expr, index: Expr) -> None:
-    """List `row` under `tile`, which is the row's `index`-th, or nowhere if `tile` is negative.
-
-    A whole warp calls this, with rows of one group. They often want the same tile, and then one
+    A whole warp calls this, with rows of one group. They often want the same list, and then one
     atomic serves them all.
     """
-    base = T.alloc_var(T.int32, init=0)
+    before = T.alloc_var(T.int32, init=0)
     lane = T.get_thread_binding() % 32
-    group = pinned(T.truncdiv(row, queue.group_rows))
-    peers = T.match_any_sync(tile)
+    peers = T.match_any_sync(target.number)
     leader = highest_bit(peers)
-    if tile >= 0 and lane == leader:
-        base = T.atomic_add(queue.length(group, tile), popcount(peers), return_prev=True)
-    place = T.shfl_sync(base, leader) + popcount(peers & bits_below(lane))
-    if tile >= 0:
-        queue.slots[group, queue.entry_slot(tile, place)] = _pack(row, index)
+    if target.number >= 0 and lane == leader:
+        before = T.atomic_add(
+            queue.counters[group, queue.counter(target.number, _LENGTH)],
+            popcount(peers),
+            return_prev=True,
+        )
+    place = T.shfl_sync(before, leader) + popcount(peers & bits_below(lane))
+    if target.number >= 0:
+        queue.slots[group, target.first_slot + place] = _pack(row, index)
         number = pinned(T.truncdiv(place, queue.piece_rows))
         if place == number * queue.piece_rows:
             piece = T.atomic_add(queue.piece_count(group), 1, return_prev=True)
-            queue.slots[group, queue.piece_slot(piece)] = _pack(tile, number)
+            queue.slots[group, queue.piece_slot(piece)] = _pack(target.number, number)
+        if place == 0:
+            queue.counters[group, queue.counter(target.number, _FIRST_SLOT)] = target.first_slot
+            queue.counters[group, queue.counter(target.number, _BASE)] = target.base
 
 
 @T.macro
@@ -130,7 +131,7 @@ def _split_pieces(pieces: Expr, teams: Expr) -> Expr:
 
 def draw_ticket(queue: Queue, teams: Expr) -> Expr:
     """A team's first ticket is its own index. It draws the later ones."""
-    return teams + T.atomic_add(queue.counters[queue.half, 0, _TICKET], 1, return_prev=True)
+    return teams + T.atomic_add(queue.counters[0, _TICKET], 1, return_prev=True)
 
 
 @T.macro
@@ -148,14 +149,19 @@ def redeem(queue: Queue, ticket: Expr, pieces: Expr, teams: Expr) -> Task:
         piece -= queue.piece_count(group)
         group += 1
     packed = queue.slots[group, queue.piece_slot(piece)]
-    tile, number = _unpack(packed)
+    target, number = _unpack(packed)
+    length, first_slot, base = (
+        pinned(queue.counters[group, queue.counter(target, field)])
+        for field in (_LENGTH, _FIRST_SLOT, _BASE)
+    )
     place = pinned(number * queue.piece_rows + part * size)
-    count = pinned(T.min(queue.length(group, tile) - place, size))
-    return Task(pinned(group), pinned(tile), pinned(queue.entry_slot(tile, place)), count)
+    return Task(
+        pinned(group), base, pinned(first_slot + place), pinned(T.min(length - place, size))
+    )
 
 
 @T.macro
 def read_entry(queue: Queue, task: Task, number: Expr) -> tuple[Expr, Expr]:
-    """A row, and the index of the task's tile among that row's. Past the end, the last repeats."""
+    """A row, and the index of the task's block among that row's. Past the end, the last repeats."""
     entry = queue.slots[task.group, pinned(task.first_slot + T.min(number, task.count - 1))]
     return _unpack(entry)

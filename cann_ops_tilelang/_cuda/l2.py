@@ -1,0 +1,45 @@
+"""Tells L2 what a kernel is about to read, and what it will not read again."""
+
+import tilelang.language as T
+
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr
+
+PRELUDE = """
+__device__ __forceinline__ unsigned long long l2_policy(bool read_once) {
+  unsigned long long first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return read_once ? first : normal;
+}
+__device__ __forceinline__ void l2_fetch(
+    const void* target, const void* source, int bytes, unsigned long long policy) {
+  // The mask changes nothing. Without it, ptxas splits the address over two registers, which
+  // together with a policy makes an illegal instruction.
+  unsigned address = (unsigned)__cvta_generic_to_shared(target) & 0x7FFFFFF0;
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;"
+      :: "r"(address), "l"(source), "r"(bytes), "l"(policy));
+}
+__device__ __forceinline__ void l2_prefetch(const void* source) {
+  asm volatile("prefetch.global.L2 [%0];" :: "l"(source));
+}
+"""
+
+Index = tuple[Expr, ...]
+
+
+def policy(read_once: Expr) -> Expr:
+    """What is read once is evicted first, and so does not push out what will be read again."""
+    return T.call_extern(T.uint64, "l2_policy", read_once)
+
+
+def fetch(
+    source: Buffer, index: Index, target: Buffer, place: Index, exists: Expr, policy: Expr
+) -> Expr:
+    """`tiles.fetch_elements` of 16 single bytes, under a `policy`."""
+    pointers = T.access_ptr(target[place], "r", 16), T.access_ptr(source[index], "r", 16)
+    size = 16 if exists is None else T.Select(exists, 16, 0)
+    return T.call_extern("handle", "l2_fetch", *pointers, size, policy)
+
+
+def prefetch(source: Buffer, index: Index) -> Expr:
+    return T.call_extern("handle", "l2_prefetch", T.access_ptr(source[index], "r", 1))

@@ -1,0 +1,113 @@
+"""Runs the indexer's stages on a GPU, a chunk of rows at a time, wherever the keys lie."""
+
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from cann_ops_tilelang._arguments import dense
+from cann_ops_tilelang.attention.hisa.cuda.plan import (
+    BLOCK_STAGE,
+    SIFTING_CTAS_PER_SM,
+    TOKEN_STAGE,
+    Plan,
+    Schedule,
+    Sizes,
+)
+from cann_ops_tilelang.attention.hisa.widening import Widths, widen
+
+_NEVER = 2**31 - 1
+
+
+class Scratch(NamedTuple):
+    """A plan's workspace. Parts that the call does not need are None."""
+
+    block: Tensor
+    table: Tensor
+    boundaries: Tensor
+    part_lists: Tensor
+    counters: Tensor
+    slots: Any
+    chosen: Tensor
+    scores: Tensor
+    pooled: Any
+    pooled_scale: Any
+    k_copy: Any
+    scale_copy: Any
+    q_copy: Any
+    weights_copy: Any
+
+
+@dataclass(frozen=True)
+class Stages:
+    """All that shapes and settings decide."""
+
+    kernels: SimpleNamespace
+    sms: int
+    sizes: Sizes
+    widths: Widths
+    schedule: Schedule
+    plan: Plan
+
+    def allocate(self, like: Tensor) -> Scratch:
+        return Scratch._make(self.plan.workspace.allocate(like))
+
+    def run(
+        self,
+        out: Tensor,
+        q: Tensor,
+        weights: Tensor,
+        windows: tuple[Tensor, Tensor, Tensor],
+        keys: tuple[Tensor, Tensor],
+        means: tuple[Tensor, Tensor],
+        block_table: Tensor,
+        scratch: Scratch,
+    ) -> None:
+        """`windows` is the starts, ends and offsets. `keys` and `means` have their factors."""
+        kernels, plan, sizes, sms = self.kernels, self.plan, self.sizes, self.sms
+        _, table, boundaries, part_lists, counters, slots, chosen, scores = scratch[:8]
+        q_copy, weights_copy = scratch[-2:]
+        widened = self.widths.q or self.widths.weights
+        as_given = None if widened else (dense(q), dense(weights))
+        listed_rows = self.schedule.listed_rows if plan.queue else _NEVER
+        lengths = *windows, sizes.offsets, sizes.keys
+        room = plan.room, plan.least_pitch, plan.run_rows
+        scoring = block_table, chosen, scores, sms
+        selection = block_table, keys[0].shape[0], chosen, scores
+
+        for first_row, rows, rounds in plan.chunks:
+            if as_given is None:
+                part = slice(first_row, first_row + rows)
+                queries = widen(q[part], q_copy), widen(weights[part], weights_copy), 0
+            else:
+                queries = *as_given, first_row
+            chunk = table, rows
+            kernels.plan_rows(
+                *lengths, first_row, rows, plan.run_rows, listed_rows, table, boundaries, counters
+            )
+            if plan.drops_blocks:
+                if first_row == 0 and not sizes.paged:
+                    kernels.pool_keys(*keys, boundaries, sizes.offsets, *means)
+                kernels.score_blocks(*queries, *means, *scoring, *chunk, BLOCK_STAGE, 0, *room, 0)
+                choose = kernels.sift_blocks if plan.sifts else kernels.choose_blocks
+                choose(*chunk, scores, chosen)
+            if plan.queue:
+                queue = counters, slots, *plan.queue
+                kernels.route(*chunk, listed_rows, block_table, chosen, *queue)
+                kernels.score_lists(*queries, *keys, scores, sms, *queue)
+            for number in range(rounds):
+                this_round = *chunk, TOKEN_STAGE, number, *room
+                if plan.drops_tokens:
+                    kernels.score_tokens(
+                        *queries, *keys, *scoring, *this_round, int(plan.drops_blocks or number > 0)
+                    )
+                if plan.sifts:
+                    ctas = min(rows, SIFTING_CTAS_PER_SM * sms)
+                    parts = plan.row_parts, counters, part_lists
+                    planned = int(plan.drops_blocks or plan.drops_tokens or number > 0)
+                    kernels.sift_tokens(
+                        out, first_row, *selection, ctas, *this_round, planned, *parts
+                    )
+                else:
+                    kernels.select_tokens(out, first_row, *selection, *chunk)

@@ -1,0 +1,1 @@
+"""The paged ops on NVIDIA GPUs. The indexer's own kernels are those of `hisa.cuda`."""

@@ -1,0 +1,117 @@
+"""The paged ops on a GPU."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from cann_ops_tilelang._arguments import dense, dtype_name
+from cann_ops_tilelang._cuda.gpu import Gpu, gpu_of
+from cann_ops_tilelang._programs import Kernel
+from cann_ops_tilelang._sizes import ceil_div
+from cann_ops_tilelang.attention.hisa.contract import Settings
+from cann_ops_tilelang.attention.hisa.cuda.plan import Schedule, Sizes, make_plan
+from cann_ops_tilelang.attention.hisa.cuda.stages import Stages
+from cann_ops_tilelang.attention.hisa.paged.cache import ALIGNMENT, mean_views, sizes, views
+from cann_ops_tilelang.attention.hisa.paged.cuda import programs
+from cann_ops_tilelang.attention.hisa.widening import Widths
+
+_DEFAULT_SCHEDULE = Schedule()
+_POOLING_CTAS_PER_SM = 4
+
+
+def store_index_keys(
+    k: Tensor,
+    cache: Tensor,
+    slot_mapping: Tensor,
+    page_means: Tensor | None,
+    k_scale: Tensor | None,
+    power_of_two: bool,
+) -> None:
+    gpu, (pages, page_size, dim) = gpu_of(k, "FP8"), sizes(cache)
+    kernels = gpu.load(programs.writer, dim, page_size, dtype_name(k), dtype_name(slot_mapping))
+    if not pages or not slot_mapping.shape[0]:
+        return
+    keys, slots = views(cache, k_scale), slot_mapping.contiguous()
+    kernels.store_keys(dense(k), slots, *keys, int(power_of_two))
+    if page_means is not None:
+        _pool(gpu, kernels.pool_pages, slots, page_size, keys, page_means)
+
+
+def pool_index_pages(
+    cache: Tensor, page_means: Tensor, pages: Tensor, k_scale: Tensor | None
+) -> None:
+    gpu, (page_count, page_size, dim) = gpu_of(cache, "FP8"), sizes(cache)
+    kernels = gpu.load(programs.pooler, dim, page_size, dtype_name(pages))
+    if page_count and pages.shape[0]:
+        _pool(gpu, kernels.pool_pages, pages.contiguous(), 1, views(cache, k_scale), page_means)
+
+
+def _pool(
+    gpu: Gpu,
+    kernel: Kernel,
+    numbers: Tensor,
+    per_page: int,
+    keys: tuple[Tensor, Tensor],
+    page_means: Tensor,
+) -> None:
+    share = min(ceil_div(numbers.shape[0], _POOLING_CTAS_PER_SM * gpu.sms), 32)
+    kernel(numbers, per_page.bit_length() - 1, share, *keys, *mean_views(page_means))
+
+
+def hisa_indexer_paged(
+    out: Tensor,
+    q: Tensor,
+    cache: Tensor,
+    weights: Tensor,
+    block_table: Tensor,
+    cu_seqlens_q: Tensor,
+    context_lens: Tensor,
+    page_means: Tensor | None,
+    k_scale: Tensor | None,
+    block_topk: int | None,
+    topk_tokens: int,
+    slots: bool,
+    schedule: Schedule = _DEFAULT_SCHEDULE,
+) -> None:
+    pages, page_size, _ = sizes(cache)
+    shapes, settings = (q.shape, block_table.shape), (page_size, block_topk, topk_tokens)
+    stages = _prepare(gpu_of(q, "FP8"), *shapes, weights.dtype, settings, slots, schedule)
+    if stages is None or not pages:
+        out.fill_(-1)
+        return
+
+    in_place = out.is_contiguous() and out.data_ptr() % ALIGNMENT == 0
+    result = out if in_place else out.new_empty(out.shape)
+    keys, lengths = views(cache, k_scale), context_lens.contiguous()
+    means = mean_views(page_means) if page_means is not None and stages.plan.drops_blocks else keys
+    windows = lengths, lengths, cu_seqlens_q.contiguous()
+    table, scratch = block_table.contiguous(), stages.allocate(result)
+    stages.run(result, q, weights, windows, keys, means, table, scratch)
+    if not in_place:
+        out.copy_(result)
+
+
+hisa_indexer_paged_into = hisa_indexer_paged
+
+
+@functools.lru_cache(maxsize=256)
+def _prepare(
+    gpu: Gpu,
+    q_shape: torch.Size,
+    table_shape: torch.Size,
+    weights_dtype: torch.dtype,
+    values: tuple[int, int | None, int],
+    slots: bool,
+    schedule: Schedule,
+) -> Stages | None:
+    """Loads the kernels, even for a call with no rows or an empty table, which has no stages."""
+    (rows, heads, dim), (requests, width), settings = q_shape, table_shape, Settings(*values)
+    # Narrow keys are widened as they are read.
+    widths = Widths.of(heads, dim, torch.float32, weights_dtype)._replace(k=False)
+    kernels = gpu.load(programs.indexer, widths.heads, widths.dim, settings, dim, slots)
+    if not (rows and requests and width):
+        return None
+    lengths = Sizes(rows, width * settings.block_size, requests + 1, paged=True)
+    plan = make_plan(lengths, widths, settings, schedule, gpu.arch, gpu.sms)
+    return Stages(kernels, gpu.sms, lengths, widths, schedule, plan)

@@ -1,0 +1,54 @@
+"""Recomputes the means of the pages that a list of pages or of slots names."""
+
+import tilelang.language as T
+
+from cann_ops_tilelang._cuda import tiles
+from cann_ops_tilelang._cuda.primitives import bit, follow_previous_kernel, lowest_bit, pinned
+from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang.attention.hisa.cuda import pool
+from cann_ops_tilelang.attention.hisa.cuda.keys import Storage
+
+
+def pool_pages_program(dim: int, page_size: int, index_dtype: str, arch: str) -> Program:
+    """A page is an entry of `numbers` shifted right by `shift`. A CTA takes `share` entries, up to 32.
+
+    An entry in the page of the one before it is passed over. Other repeats write the same mean twice.
+    """
+    count = T.dynamic("count", T.int64)
+    values_type, scales_type = Storage(dim, page_size).parameters()
+    means_type, factors_type = Storage(dim, 1).parameters()
+
+    @T.prim_func
+    def hisa_pool_pages(
+        numbers: T.Tensor((count,), index_dtype),
+        shift: T.int32,
+        share: T.int32,
+        values: values_type,
+        scales: scales_type,
+        means: means_type,
+        factors: factors_type,
+    ) -> None:
+        with T.Kernel(
+            T.cast(T.truncdiv(count + share - 1, share), T.int32), threads=pool.THREADS
+        ) as cta:
+            tiles.set_passes()
+            own = T.alloc_var(T.int32, init=-1)
+            pending = T.alloc_var(T.uint32)
+            lane = T.get_thread_binding() % 32
+            entry = pinned(T.cast(cta, T.int64) * share + lane)
+            follow_previous_kernel(arch)
+
+            if lane < share and entry < count:
+                named = pinned(numbers[entry] >> shift)
+                previous = pinned(numbers[T.max(entry - 1, 0)] >> shift)
+                if named >= 0 and named < scales.shape[0] and (entry == 0 or named != previous):
+                    own = named
+            pending = T.ballot(own >= 0)
+            while pending != 0:
+                holder = pinned(lowest_bit(pending))
+                pending ^= bit(holder)
+                page = pinned(T.shfl_sync(own, holder))
+                pool.pool(values, scales, (page, 0), page_size, means, factors, (page, 0))
+                T.sync_threads()
+
+    return hisa_pool_pages

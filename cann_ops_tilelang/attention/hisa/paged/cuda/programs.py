@@ -1,0 +1,32 @@
+"""The CUDA kernels that keep a cache, and the indexer's as they are built for one."""
+
+from functools import partial
+
+from cann_ops_tilelang._cuda import AMPERE
+from cann_ops_tilelang._programs import Programs
+from cann_ops_tilelang.attention.hisa.contract import Settings
+from cann_ops_tilelang.attention.hisa.cuda.programs import indexer
+
+
+def pooler(dim: int, page_size: int, index_dtype: str, arch: str) -> Programs:
+    from .pool_pages import pool_pages_program
+
+    return {"pool_pages": partial(pool_pages_program, dim, page_size, index_dtype, arch)}
+
+
+def writer(dim: int, page_size: int, dtype: str, index_dtype: str, arch: str) -> Programs:
+    from .store import store_program
+
+    return {
+        "store_keys": partial(store_program, dim, page_size, dtype, index_dtype, arch),
+        **pooler(dim, page_size, index_dtype, arch),
+    }
+
+
+def every(arch: str, heads: int = 64, dim: int = 128, **_: int) -> Programs:
+    """Ampere has no FP8."""
+    if arch == AMPERE:
+        return {}
+    return writer(dim, 64, "bfloat16", "int64", arch) | indexer(
+        heads, dim, Settings(64, 128), dim, True, arch
+    )

@@ -1,0 +1,16 @@
+"""The quantiser on a GPU."""
+
+from torch import Tensor
+
+from cann_ops_tilelang._arguments import dense, dtype_name
+from cann_ops_tilelang._cuda.gpu import gpu_of
+from cann_ops_tilelang.quantize.cuda import programs
+
+
+def quantize_fp8(values: Tensor, scale: Tensor, x: Tensor, power_of_two: bool) -> None:
+    dim = x.shape[-1]
+    kernels = gpu_of(x, "FP8").load(programs.quantizer, dim, dtype_name(x))
+    if x.numel():
+        kernels.rows(
+            values.view(-1, dim), scale.view(-1), dense(x).view(-1, dim), int(power_of_two)
+        )

@@ -1,0 +1,17 @@
+"""The quantiser's CUDA kernel."""
+
+from functools import partial
+
+from cann_ops_tilelang._cuda import AMPERE
+from cann_ops_tilelang._programs import Programs
+
+
+def quantizer(dim: int, dtype: str, arch: str) -> Programs:
+    from .rows import quantize_program
+
+    return {"rows": partial(quantize_program, dim, dtype, arch)}
+
+
+def every(arch: str, dim: int = 128, **_: int) -> Programs:
+    """Ampere has no FP8."""
+    return {} if arch == AMPERE else quantizer(dim, "bfloat16", arch)
