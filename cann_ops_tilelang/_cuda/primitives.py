@@ -98,7 +98,9 @@ def _warp_scan(value: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:
 
 
 @T.macro
-def share_among_warps(tables: Buffer, value: Expr, turn: Expr = 0) -> Expr:
+def share_among_warps(
+    tables: Buffer, value: Expr, turn: Expr = 0, sync: Callable[[], Expr] = T.sync_threads
+) -> Expr:
     """Lane `i` gets the `value` of the last lane of warp `i`, or 0. This holds a barrier.
 
     `tables` is shared, and `[turns, warps]`. Another barrier must come before a turn's next use.
@@ -106,7 +108,7 @@ def share_among_warps(tables: Buffer, value: Expr, turn: Expr = 0) -> Expr:
     lane = T.get_thread_binding() % 32
     if lane == 31:
         tables[turn, T.get_thread_binding() // 32] = value
-    T.sync_threads()
+    sync()
     return pinned(T.if_then_else(lane < tables.shape[1], tables[turn, lane], 0))
 
 

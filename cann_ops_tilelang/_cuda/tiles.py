@@ -21,13 +21,14 @@ Locate = Callable[[Expr], tuple[Index, Expr]]
 
 HALVES = (0, 1)
 
+# This check does not see the writes of `fetch_elements`.
+UNSEEN_FETCHES = {PassConfigKey.TL_DISABLE_BUFFER_INIT_CHECK.value: True}
 _PASSES = {
     # Proofs about swizzled or shifted indices would take minutes, and change nothing.
     PassConfigKey.ARITH_Z3_RLIMIT.value: 1,
     # Otherwise each statement of an `if` gets a copy of it, and a GEMM is parted from its wait.
     PassConfigKey.TL_IF_STMT_BINDING_INLINE_REPLAYABLE_BINDS.value: False,
-    # It does not see the writes of `fetch_elements`.
-    PassConfigKey.TL_DISABLE_BUFFER_INIT_CHECK.value: True,
+    **UNSEEN_FETCHES,
 }
 
 

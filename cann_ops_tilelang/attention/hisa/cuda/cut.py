@@ -1,6 +1,7 @@
 """The radix-4 search on scores that a CTA holds in registers, in one or two runs of 32 a thread."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import tilelang.language as T
 
@@ -13,9 +14,16 @@ SPAN = 8 * 32
 FP32_DIGITS, BF16_DIGITS = 16, 8
 
 
-def barrier_of(live_warps: Expr) -> NamedBarrier:
-    """Warps past the end of the scores take no part."""
-    return NamedBarrier(FIRST_FREE_BARRIER, 32 * live_warps)
+@dataclass(frozen=True)
+class Search:
+    count: int
+    digits: int
+    warps: int
+    live_warps: Expr  # those past the end of the scores take no part
+    hurried: bool = False  # this row's time counts, and not the work of many
+
+    def sync(self) -> Expr:
+        return NamedBarrier(FIRST_FREE_BARRIER, 32 * self.live_warps).sync()
 
 
 def _runs(buffer: Buffer) -> tuple[int, ...]:
@@ -50,11 +58,9 @@ def keep_best(
     begin: Expr,
     end: Expr,
     value_of: Callable[[Expr], Expr],
-    live_warps: Expr,
-    warps: int,
-    digits: int,
+    search: Search,
 ) -> None:
-    """Fill `picks`, which is `[1, count]`, with the values of the best slots, in the slots' order.
+    """Fill the first row of `picks` with the values of the best slots, in the slots' order.
 
     The live warps call this, and meet at its end. Values must be consecutive within a run.
     """
@@ -63,15 +69,15 @@ def keep_best(
     level = T.alloc_local((runs,), T.uint32)
     positions = T.alloc_local((runs,), T.int32)
     wanted = T.alloc_var(T.int32)
-    wanted = picks.shape[1]
+    wanted = search.count
     for run in _runs(planes):
         number = T.get_thread_binding() * runs + run
         positions[run] = value_of(pinned(T.min(number, (end - 1) // 32)) * 32)
         level[run] = radix.regroup(radix.slot_range(number * 32, begin, end))
         above[run] = 0
         radix.gather_bytes(planes, run)
-    _search(planes, above, level, wanted, live_warps, warps, digits)
-    _list_picks(picks, above, level, positions, wanted, live_warps, warps)
+    _search(planes, above, level, wanted, search)
+    _list_picks(picks, above, level, positions, wanted, search)
 
 
 @T.macro
@@ -80,16 +86,15 @@ def _search(
     above: Buffer,
     level: Buffer,
     wanted: T.Ref,
-    live_warps: Expr,
-    warps: int,
-    digits: int,
+    search: Search,
 ) -> None:
     """Settle digits until the picks are `above` and the first `wanted` members of `level`."""
     counts = T.alloc_local((3,), T.int32)
-    warp_counts = T.alloc_shared((digits, 3, warps), T.int32)
+    warp_counts = T.alloc_shared((search.digits, search.warps, 2), T.int32)
+    pair = T.alloc_local((2,), T.int32)
     searching = T.alloc_var(T.bool, init=True)
     lane, warp = T.get_thread_binding() % 32, T.get_thread_binding() // 32
-    for digit in tuple(range(digits)):
+    for digit in tuple(range(search.digits)):
         if searching:
             for i in T.unroll(3):
                 counts[i] = 0
@@ -97,15 +102,20 @@ def _search(
                 if digit % 4 == 0:
                     radix.slice_byte(planes, run, 3 - digit // 4)
                 radix.count_digits(counts, level[run], *radix.digit_planes(planes, run, digit))
-            for i in T.unroll(3):
-                counts[i] = T.warp_reduce_sum(counts[i])
+            # Two counts share a word.
+            pair[0] = T.warp_reduce_sum(counts[0])
+            pair[1] = T.warp_reduce_sum(counts[2] << 16 | counts[1])
             if lane == 0:
-                for i in T.unroll(3):
-                    warp_counts[digit, i, warp] = counts[i]
-            barrier_of(live_warps).sync()
-            for i in T.unroll(3):
-                own = T.if_then_else(lane < live_warps, warp_counts[digit, i, lane], 0)
-                counts[i] = T.warp_reduce_sum(own)
+                for i in T.vectorized(2):
+                    warp_counts[digit, warp, i] = pair[i]
+            search.sync()
+            for i in T.vectorized(2):
+                pair[i] = warp_counts[digit, T.min(lane, search.warps - 1), i]
+            for i in T.unroll(2):
+                pair[i] = T.warp_reduce_sum(T.Select(lane < search.live_warps, pair[i], 0))
+            counts[0] = pair[0]
+            counts[1] = pair[1] & 0xFFFF
+            counts[2] = pair[1] >> 16 & 0xFFFF
 
             # Once the cut falls between two digits, all that is level with it is kept.
             searching = counts[0] != wanted and counts[1] != wanted and counts[2] != wanted
@@ -121,11 +131,10 @@ def _list_picks(
     level: Buffer,
     positions: Buffer,
     wanted: Expr,
-    live_warps: Expr,
-    warps: int,
+    search: Search,
 ) -> None:
     """Each thread counts the picks in lower slots, then writes its own after them."""
-    warp_tallies = T.alloc_shared((warps,), T.uint32)
+    warp_tallies = T.alloc_shared((search.warps,), T.uint32)
     tally = T.alloc_var(T.uint32, init=0)
     lane, warp = T.get_thread_binding() % 32, T.get_thread_binding() // 32
     for run in _runs(level):
@@ -135,13 +144,14 @@ def _list_picks(
     running = warp_running_sum(tally)
     if lane == 31:
         warp_tallies[warp] = running
-    barrier_of(live_warps).sync()
+    search.sync()
     tally = (
         running
         - tally
         + T.warp_reduce_sum(T.if_then_else(lane < warp, warp_tallies[lane], T.uint32(0)))
     )
     for run in _runs(level):
-        radix.emit(picks, 0, above[run], level[run], *radix.untally(tally), wanted, positions[run])
+        sets = above[run], level[run], *radix.untally(tally)
+        radix.emit(picks, 0, *sets, wanted, positions[run], search.hurried)
         tally += radix.tally(above[run], level[run])
-    barrier_of(live_warps).sync()
+    search.sync()

@@ -16,8 +16,9 @@ import tilelang.language as T
 
 from cann_ops_tilelang._cuda import tiles
 from cann_ops_tilelang._cuda.primitives import NAN, Buffer, Expr, pinned, warp_running_sum
+from cann_ops_tilelang._sizes import ceil_div
 from cann_ops_tilelang.attention.hisa.cuda import cut, sieve
-from cann_ops_tilelang.attention.hisa.cuda.plan import PART_HEADER, UNSHARED_STEPS
+from cann_ops_tilelang.attention.hisa.cuda.plan import PART_HEADER, UNSHARED_SLOTS, WARP_STEP
 from cann_ops_tilelang.attention.hisa.cuda.sieve import Row, Sieve
 
 
@@ -39,57 +40,78 @@ def find_best(
 ) -> tuple[Buffer, Expr]:
     """The values of the row's best `count` slots, in their order, and whether this CTA has them.
 
-    The row must have more than that. Values must be consecutive within each run of 32 slots.
+    The row must have more than that, and `SPARE_TILES` after it must be safe to read. Values must be consecutive within each run of 32 slots.
     """
-    planes = T.alloc_local((1, 32), T.uint32)
-    picks = T.alloc_shared((1, best.count), T.int32)
     bar = T.alloc_var(T.float32)
-    cursor, listed = T.alloc_var(T.int32), T.alloc_var(T.int32)
-    finishes, pending = T.alloc_var(T.bool), T.alloc_var(T.bool)
+    cursor, stop, listed = (T.alloc_var(T.int32) for _ in range(3))
+    finishes, pending, sharing = (T.alloc_var(T.bool) for _ in range(3))
+    # They take the place of the list's scores, once those are in registers.
+    picks = T.view(best.scores, (1, best.room), T.int32)
     long = pinned(row.end > best.room)
-    T.sync_threads()
     cursor = row.begin
+    stop = row.end
     listed = 0
-    finishes = parts is None or parts.number == 0
-    if parts is not None:  # noqa: SIM102, known when tracing
-        shared = pinned(parts.count > 1 and row.end > UNSHARED_STEPS * best.room)
-    else:
-        shared = False
-    if pinned(long and (shared or finishes)):
-        bar = sieve.guess_bar(best, row)
-    if shared:
-        _sift_part(best, row, parts, bar, cursor, listed, finishes)
-
+    finishes = True
+    if parts is not None:
+        sharing = parts.count > 1 and row.end > UNSHARED_SLOTS
+        finishes = sharing or parts.number == 0
+        if sharing:
+            size = pinned(T.ceildiv(T.truncdiv(row.end, parts.count) + 1, WARP_STEP) * WARP_STEP)
+            cursor = T.clamp(parts.number * size, row.begin, row.end)
+            stop = T.min((parts.number + 1) * size, row.end)
     pending = finishes
+    T.sync_threads()
+    if long and pending:
+        sieve.start(best, row, cursor, stop)
+        bar = sieve.guess_bar(best, row)
+
     while pending:
-        if pinned(long and cursor < row.end):
-            sieve.sift(best, row, cursor, row.end, bar, listed)
-            cursor = T.Select(listed > best.room, best.slots[best.room - 1] + 1, row.end)
-        if pinned(long and listed < best.count):
-            bar = NAN
+        if long:
+            sieve.sift(best, row, cursor, stop, bar, listed)
+        if parts is not None:  # noqa: SIM102, known when tracing
+            if pinned(sharing):
+                finishes = _publish(best, parts, listed, cursor == stop)
+                pending = finishes
+                sharing = False
+                stop = row.end
+                if finishes:
+                    _join(best, row, parts, cursor, listed)
+
+        if pinned(pending and long and listed < best.count):
+            bar = T.Select(cursor == row.end, NAN, bar)
             cursor = row.begin
             listed = 0
-        else:
-            begin = pinned(T.Select(long, 0, row.begin))
-            end = pinned(T.Select(long, T.min(listed, best.room), row.end))
-            live_warps = pinned(T.ceildiv(end, 32 * 32))
-            if T.get_thread_binding() // 32 < live_warps:
-                if long:
-                    cut.load(planes, lambda place: best.scores[place], end, row.digits)
-                else:
-                    cut.load(planes, row.__getitem__, end, row.digits)
-                search = live_warps, best.threads // 32, row.digits
-                cut.keep_best(
-                    picks, planes, begin, end, lambda slot: _value(long, slot, value_of), *search
-                )
-            T.sync_threads()
+        elif pinned(pending):
+            _cut(best, row, long, listed, picks, value_of)
             pending = long and cursor < row.end
             if pending:
                 bar = _relist(best, row, picks)
                 listed = best.count
+        if pending:
+            sieve.start(best, row, cursor, stop)
     if long and finishes:
         _name_picks(best, picks, value_of)
     return picks, finishes
+
+
+@T.macro
+def _cut(
+    best: Sieve, row: Row, long: Expr, listed: Expr, picks: Buffer, value_of: Callable[[Expr], Expr]
+) -> None:
+    runs = ceil_div(best.room, best.threads * 32)
+    planes = T.alloc_local((runs, 32), T.uint32)
+    begin, end = pinned(T.Select(long, 0, row.begin)), pinned(T.Select(long, listed, row.end))
+    live_warps = pinned(T.ceildiv(end, runs * WARP_STEP))
+    if T.get_thread_binding() // 32 < live_warps:
+        if long:
+            cut.load(planes, lambda place: best.scores[place], end, row.digits)
+        else:
+            cut.load(planes, row.__getitem__, end, row.digits)
+        search = cut.Search(
+            best.count, row.digits, best.threads // 32, live_warps, best.threads > 256
+        )
+        cut.keep_best(picks, planes, begin, end, lambda slot: _value(long, slot, value_of), search)
+    T.sync_threads()
 
 
 @T.macro
@@ -110,9 +132,13 @@ def own_places(best: Sieve) -> tuple[tuple[Expr, Expr], ...]:
 
 @T.macro
 def _name_picks(best: Sieve, picks: Buffer, value_of: Callable[[Expr], Expr]) -> None:
-    for place, own in own_places(best):
+    values = [value_of(pinned(best.slots[picks[0, place]])) for place, _ in own_places(best)]
+    values = [pinned(value) for value in values]
+    if best.count % best.threads:
+        T.sync_threads()
+    for (place, own), value in zip(own_places(best), values, strict=True):
         if own:
-            picks[0, place] = value_of(pinned(best.slots[picks[0, place]]))
+            picks[0, place] = value
 
 
 @T.macro
@@ -134,51 +160,35 @@ def _relist(best: Sieve, row: Row, picks: Buffer) -> Expr:
 
 
 @T.macro
-def _sift_part(
-    best: Sieve, row: Row, parts: Parts, bar: Expr, cursor: T.Ref, listed: T.Ref, finishes: T.Ref
-) -> None:
-    """If the lists together are too long or too short, the last CTA starts on the row alone."""
+def _publish(best: Sieve, parts: Parts, listed: Expr, complete: Expr) -> Expr:
+    """Write the list in whole vectors, filled up with NaN. Returns whether this CTA is the last."""
+    own, arrived = T.alloc_var(T.int32), T.alloc_var(T.int32)
     thread = T.get_thread_binding()
-    steps = pinned(T.truncdiv(T.ceildiv(row.end, best.room) + parts.count - 1, parts.count))
-    begin = pinned(T.max(parts.number * steps * best.room, row.begin))
-    end = pinned(T.min((parts.number + 1) * steps * best.room, row.end))
-    sieve.sift(best, row, begin, end, bar, listed)
-    _publish(best, parts, listed)
-    arrived = T.alloc_var(T.int32)
+    line = pinned(parts.first_line + parts.number)
+    if thread < 3 and listed + thread < best.room:
+        best.scores[listed + thread] = NAN
+    T.sync_threads()
+    own = thread
+    while own * 4 < listed:
+        number = own
+        for half, source in enumerate((T.view(best.scores, dtype=T.int32), best.slots)):
+            for i in T.vectorized(4):
+                parts.lists[line, PART_HEADER + half * best.room + number * 4 + i] = source[
+                    number * 4 + i
+                ]
+        own += best.threads
+    if thread == 0:
+        parts.lists[line, 0] = T.Select(complete, listed, best.room + 1)
+    T.sync_threads()
     arrived = 0
     if thread == 0:
         arrived = T.atomic_add(parts.counters[parts.counter], 1, "acq_rel", return_prev=True)
-    finishes = T.syncthreads_or(arrived == parts.count - 1) != 0
-    listed = 0
-    if finishes:
-        _join(best, row, parts, cursor, listed)
-
-
-@T.macro
-def _publish(best: Sieve, parts: Parts, listed: Expr) -> None:
-    """Whole vectors, filled up with NaN. It ranks behind all that has passed a bar."""
-    vector = T.alloc_local((4,), T.float32)
-    own = T.alloc_var(T.int32)
-    line = pinned(parts.first_line + parts.number)
-    own = T.get_thread_binding()
-    if own == 0:
-        parts.lists[line, 0] = listed
-    while own * 4 < T.min(listed, best.room):
-        number = own
-        for i in T.vectorized(4):
-            vector[i] = best.scores[number * 4 + i]
-        for i in T.unroll(4):
-            vector[i] = T.Select(number * 4 + i < listed, vector[i], NAN)
-        for i in T.vectorized(4):
-            parts.lists[line, PART_HEADER + number * 4 + i] = T.reinterpret(vector[i], T.int32)
-        for i in T.vectorized(4):
-            parts.lists[line, PART_HEADER + best.room + number * 4 + i] = best.slots[number * 4 + i]
-        own += best.threads
-    T.sync_threads()
+    return pinned(T.syncthreads_or(arrived == parts.count - 1) != 0)
 
 
 @T.macro
 def _join(best: Sieve, row: Row, parts: Parts, cursor: T.Ref, listed: T.Ref) -> None:
+    """If the lists together are too long or too short, this CTA starts on the row alone."""
     part, number = T.alloc_var(T.int32), T.alloc_var(T.int32)
     lane, warp = T.get_thread_binding() % 32, T.get_thread_binding() // 32
     count = pinned(T.if_then_else(lane < parts.count, parts.lists[parts.first_line + lane, 0], 0))
@@ -186,6 +196,8 @@ def _join(best: Sieve, row: Row, parts: Parts, cursor: T.Ref, listed: T.Ref) -> 
     running = warp_running_sum(vectors)
     total = pinned(4 * T.shfl_sync(running, 31))
     passed = pinned(T.warp_reduce_sum(count))
+    cursor = row.begin
+    listed = 0
     if passed >= best.count and total <= best.room:
         part = warp
         while part < parts.count:
@@ -200,6 +212,6 @@ def _join(best: Sieve, row: Row, parts: Parts, cursor: T.Ref, listed: T.Ref) -> 
                     tiles.fetch_elements(parts.lists, index, target, place, 4, None)
                 number += 32
             part += best.threads // 32
-        sieve.await_scores()
+        sieve.await_fetches()
         cursor = row.end
         listed = total

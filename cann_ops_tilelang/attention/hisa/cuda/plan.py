@@ -22,7 +22,7 @@ SCORE_SPAN = 512
 BLOCK_STAGE, TOKEN_STAGE = 0, 1
 ROW_FIELDS, STAGE_FIELDS = 5, 7
 TABLE_LINES = ROW_FIELDS + 2 * STAGE_FIELDS
-BAND_ROWS, MAX_BANDS = 512, 32
+BAND_ROWS, MAX_BANDS = 256, 32
 
 # The sizes of `work_queue`.
 MAX_PIECE_ROWS = 64
@@ -31,12 +31,13 @@ COUNTER_STRIDE = 8
 # The ticket counter and the piece counter, the busiest, have a cache line each.
 COUNTER_HEADER = 64
 
-# The sizes of `long_rows`. Some CTAs on an SM read their rows while another searches.
-SIFTING_CTAS_PER_SM = 3
-# To sift this many lists' worth of a row alone takes no longer than to join its parts' lists.
-UNSHARED_STEPS = 4
+# The sizes of `long_rows`.
+WARP_STEP = 32 * 32
+# To sift this much of a row alone takes no longer than to join its parts' lists.
+UNSHARED_SLOTS = 32_768
 PART_HEADER = 32
-_MOST_PARTS = 32
+SPARE_TILES = 6
+_MOST_PARTS, _FEWEST_PART_SLOTS = 20, 8192
 
 _MOST_ROWS = BAND_ROWS * MAX_BANDS
 # Keeps the cost of a chunk's runs within 32 bits.
@@ -49,9 +50,20 @@ def most_run_rows(heads: int, arch: str) -> int:
     return min((16 if is_data_centre(arch) else 8) * STEP_HEADS // heads, 32)
 
 
-def list_room(count: int) -> int:
-    """The entries in the sieve's list. One that has been cut to `count` has room to go on."""
-    return 8192 if count <= 6144 else 9216
+class SieveShape(NamedTuple):
+    threads: int
+    room: int  # entries in the list
+
+    @classmethod
+    def of(cls, count: int, alone: bool, arch: str) -> "SieveShape":
+        """Two small ones share an SM, so that one reads while the other searches.
+
+        A few rows each get a large one, and so an SM `alone`: they are launched while the scorer
+        runs, and would otherwise crowd onto the first SMs that it leaves.
+        """
+        if is_data_centre(arch):
+            return cls(512, 16_384) if alone or count > 3072 else cls(256, 8192)
+        return cls(128, 9216) if count > 3072 else cls(256, 8192)
 
 
 class Schedule(NamedTuple):
@@ -64,8 +76,6 @@ class Schedule(NamedTuple):
     piece_rows: int = MAX_PIECE_ROWS
     # With fewer rows on the same keys, lists are too short to pay for loading their blocks.
     listed_rows: int = 256
-    # Up to this many rows, the sieve is done sooner than the radix selections.
-    sifted_rows: int = 256
 
 
 class Sizes(NamedTuple):
@@ -92,9 +102,11 @@ class Plan:
     room: int
     least_pitch: int
     run_rows: int
+    exact: bool
     drops_blocks: bool  # False if no row can
     drops_tokens: bool
-    sifts: bool
+    few_rows: bool  # each has an SM to itself
+    decodes: bool  # the first scorer plans for itself
     row_parts: int
     queue: Queue | None  # None if no row can be listed
     # The row table, boundaries, counters, slots, chosen blocks and scores; the pooled keys and their
@@ -107,9 +119,8 @@ def make_plan(
 ) -> Plan:
     budget = schedule.chunk_mib * 2**20
     budget = max(budget - bytes_of(*widths.key_copies(sizes.keys)), budget // 4)
-    run_rows = most_run_rows(widths.heads, arch)
     if settings.block_topk is None:
-        return _plan_exact(sizes, widths, settings, budget, run_rows, sms)
+        return _plan_exact(sizes, widths, settings, budget, arch, sms)
 
     blocks = ceil_div(sizes.keys, settings.block_size)
     kept = min(blocks, settings.block_topk)
@@ -140,20 +151,23 @@ def make_plan(
         chunks=[(*chunk, 1) for chunk in chunks(sizes.rows, chunk_rows)],
         room=chunk_rows * width // TILE,
         least_pitch=width // TILE,
-        run_rows=run_rows,
+        run_rows=most_run_rows(widths.heads, arch),
+        exact=False,
         drops_blocks=drops_blocks,
         drops_tokens=drops_tokens,
-        sifts=sizes.rows <= schedule.sifted_rows,
+        few_rows=sizes.rows <= sms,
+        decodes=drops_blocks and not lists and _decodes(sizes, chunk_rows, arch),
         row_parts=1,
         queue=Queue(group_rows, schedule.piece_rows, lists.columns) if lists else None,
         workspace=_workspace(
             sizes,
             widths,
             chunk_rows,
-            _part_lists(1, settings),
+            _part_lists(1, settings, arch),
             *(lists.parts(groups, group_rows) if lists else _NO_LISTS),
-            ((chunk_rows, settings.block_topk), torch.int32),
-            ((chunk_rows, width), torch.float32),
+            # One more row stands for the `SPARE_TILES`.
+            ((chunk_rows + 1, settings.block_topk), torch.int32),
+            ((chunk_rows + 1, width), torch.float32),
             ((whole_blocks, widths.dim), torch.float8_e4m3fn) if whole_blocks else None,
             ((whole_blocks,), torch.float32) if whole_blocks else None,
         ),
@@ -161,18 +175,20 @@ def make_plan(
 
 
 def _plan_exact(
-    sizes: Sizes, widths: Widths, settings: Settings, budget: int, run_rows: int, sms: int
+    sizes: Sizes, widths: Widths, settings: Settings, budget: int, arch: str, sms: int
 ) -> Plan:
     tiles, copy_bytes = ceil_div(sizes.keys, TILE), bytes_of(*widths.query_copies(1))
     most_rows = min(_MOST_ROWS, _MOST_TILES // tiles, max(budget // 8 // max(copy_bytes, 1), 1))
     chunk_rows = even_share(sizes.rows, most_rows)
+    parts = min(sizes.keys // _FEWEST_PART_SLOTS, sms // sizes.rows, _MOST_PARTS)
+    parts = max(parts, 1) if sizes.keys > UNSHARED_SLOTS else 1
+    lines = sizes.rows * parts if parts > 1 else 1
+    budget -= bytes_of(_part_lists(lines, settings, arch))
     room = max((budget - chunk_rows * copy_bytes) // (4 * TILE), tiles)
+    run_rows = most_run_rows(widths.heads, arch)
     while run_rows * tiles > room:
         run_rows //= 2
     room = min(room, tiles * run_rows * ceil_div(chunk_rows, run_rows))
-    steps = ceil_div(sizes.keys, list_room(settings.topk_tokens))
-    parts = max(min(steps, sms // sizes.rows, _MOST_PARTS), 1) if steps > UNSHARED_STEPS else 1
-    lines = sizes.rows * parts if parts > 1 else 1
     round_rows = room // (tiles * run_rows) * run_rows
     return Plan(
         chunks=[
@@ -181,28 +197,37 @@ def _plan_exact(
         room=room,
         least_pitch=1,
         run_rows=run_rows,
+        exact=True,
         drops_blocks=False,
         drops_tokens=sizes.keys > settings.topk_tokens,
-        sifts=True,
+        few_rows=sizes.rows <= sms,
+        decodes=_decodes(sizes, chunk_rows, arch),
         row_parts=parts,
         queue=None,
         workspace=_workspace(
             sizes,
             widths,
             chunk_rows,
-            _part_lists(lines, settings),
+            _part_lists(lines, settings, arch),
             ((1, lines * COUNTER_STRIDE), torch.int32),
             None,
             ((1, 1), torch.int32),
-            ((room + 1, TILE), torch.float32),  # the sieve may read one tile more
+            ((room + SPARE_TILES, TILE), torch.float32),
             None,
             None,
         ),
     )
 
 
-def _part_lists(lines: int, settings: Settings) -> Part:
-    return (lines, PART_HEADER + 2 * list_room(settings.topk_tokens)), torch.int32
+def _decodes(sizes: Sizes, chunk_rows: int, arch: str) -> bool:
+    return sizes.paged and is_data_centre(arch) and sizes.rows <= min(chunk_rows, BAND_ROWS)
+
+
+def _part_lists(lines: int, settings: Settings, arch: str) -> Part:
+    return (
+        lines,
+        PART_HEADER + 2 * SieveShape.of(settings.topk_tokens, True, arch).room,
+    ), torch.int32
 
 
 # A kernel takes no empty tensor.

@@ -1,8 +1,11 @@
 """The first kernel of a chunk: fills the row table, and clears the counters of the work queue."""
 
+from dataclasses import dataclass
+
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import tiles
+from cann_ops_tilelang._cuda.barriers import FIRST_FREE_BARRIER, NamedBarrier
 from cann_ops_tilelang._cuda.primitives import (
     Buffer,
     Expr,
@@ -32,14 +35,30 @@ from cann_ops_tilelang.attention.hisa.cuda.row_table import line
 
 _WARPS = BAND_ROWS // 32
 _CLEARED_PER_THREAD = 8
+_sync = NamedBarrier(FIRST_FREE_BARRIER, BAND_ROWS).sync
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A chunk. Without `window_start`, it has pages, and `offsets` cuts the rows into requests.
+
+    With it, `offsets` cuts the keys into sequences, and its mended entries go to `boundaries`. A
+    row that drops blocks is listed if at least `listed_rows` rows share its keys, unless that is 0.
+    """
+
+    window_start: Buffer
+    window_end: Buffer
+    offsets: Buffer
+    offset_count: Expr
+    keys: Expr
+    first_row: Expr
+    rows: Expr
+    run_rows: Expr
+    listed_rows: Expr
+    boundaries: Buffer
 
 
 def plan_program(settings: Settings, step_rows: int, paged: bool, arch: str) -> Program:
-    """With pages, `offsets` cuts the rows into requests, and `window_start` is not read.
-
-    Without, it cuts the keys into sequences, and its mended entries are left in `boundaries`. A
-    row that drops blocks is listed if at least `listed_rows` rows share its keys.
-    """
     all_rows, offsets_size, boundaries_size = T.dynamic("all_rows, offsets_size, boundaries_size")
     columns, groups, counter_count = T.dynamic("columns, groups, counter_count")
     counters_size = groups * counter_count
@@ -64,45 +83,12 @@ def plan_program(settings: Settings, step_rows: int, paged: bool, arch: str) -> 
         ctas = T.max(bands, T.ceildiv(counters_size, cleared))
         with T.Kernel(ctas, threads=BAND_ROWS) as band:
             tiles.set_passes()
-            start, end = T.alloc_var(T.int32, init=0), T.alloc_var(T.int32, init=0)
             row = pinned(band * BAND_ROWS + T.get_thread_binding())
+            lengths = offsets, offset_count, keys, first_row, rows, run_rows, listed_rows
+            chunk = Rows(None if paged else window_start, window_end, *lengths, boundaries)
             follow_previous_kernel(arch)
-
             if band < bands:
-                if row < rows:
-                    end = window_end[first_row + row]
-                    if not paged:
-                        start = T.clamp(window_start[first_row + row], 0, keys)
-                if paged:
-                    count, below, above = _place(first_row + row, offsets, offset_count, all_rows)
-                    end = T.Select(count > 0 and count < offset_count, T.clamp(end, 0, keys), 0)
-                    shift, source, sharing = 0, count - 1, above - below
-                    listed_from = T.max(below - first_row, 0)
-                else:
-                    count, below, above = _place(start, offsets, offset_count, keys, boundaries)
-                    shift, source, sharing = below % settings.block_size, count, all_rows
-                    listed_from = 0
-                    end = T.clamp(end, start, above) - shift
-                    start -= shift
-
-                window = Window(start, end, settings)
-                listed = window.drops_blocks and window.drops_tokens and sharing >= listed_rows
-                table[row_table.START, row] = start
-                table[row_table.END, row] = end
-                table[row_table.SHIFT, row] = shift
-                table[row_table.SOURCE, row] = source
-                table[row_table.LISTED_FROM, row] = T.Select(listed, listed_from, -1)
-
-                where = table, band, run_rows, step_rows
-                if settings.block_topk is not None:
-                    scored = T.Select(window.drops_blocks, window.inner_blocks[1], 0)
-                    origin = source if paged else window.first_scored_block
-                    _form_runs(*where, BLOCK_STAGE, scored, origin, T.bool(False))
-                scored = T.Select(window.drops_tokens and not listed, window.end_slot, 0)
-                first_key = T.Select(window.drops_blocks, 0, start - window.first_slot) + shift
-                origin = source if paged else first_key
-                _form_runs(*where, TOKEN_STAGE, scored, origin, window.drops_blocks)
-
+                plan_band(table, band, chunk, settings, step_rows)
             flat_counters = T.reshape(counters, (counters_size,))
             for sweep in T.unroll(_CLEARED_PER_THREAD):
                 counter = (sweep * ctas * BAND_ROWS + row) * COUNTER_STRIDE
@@ -113,9 +99,56 @@ def plan_program(settings: Settings, step_rows: int, paged: bool, arch: str) -> 
 
 
 @T.macro
-def _place(
-    value: Expr, offsets: Buffer, offset_count: Expr, limit: Expr, mended: Buffer = None
-) -> tuple[Expr, Expr, Expr]:
+def plan_band(
+    table: Buffer, band: Expr, chunk: Rows, settings: Settings, step_rows: int, whole: Expr = True
+) -> None:
+    """The CTA's first `BAND_ROWS` threads call this. Unless `whole`, it plans only the first stage."""
+    start, end = T.alloc_var(T.int32, init=0), T.alloc_var(T.int32, init=0)
+    row = pinned(band * BAND_ROWS + T.get_thread_binding())
+    own = chunk.first_row + row
+    if row < chunk.rows:
+        end = chunk.window_end[own]
+        if chunk.window_start is not None:
+            start = T.clamp(chunk.window_start[own], 0, chunk.keys)
+    if chunk.window_start is None:
+        count, below, above = _place(own, chunk, chunk.window_end.shape[0], None)
+        end = T.Select(count > 0 and count < chunk.offset_count, T.clamp(end, 0, chunk.keys), 0)
+        shift, source, sharing = 0, count - 1, above - below
+        listed_from = T.max(below - chunk.first_row, 0)
+    else:
+        count, below, above = _place(start, chunk, chunk.keys, chunk.boundaries)
+        shift, source, sharing = below % settings.block_size, count, chunk.listed_rows
+        listed_from = 0
+        end = T.clamp(end, start, above) - shift
+        start -= shift
+
+    window = Window(start, end, settings)
+    listed = (
+        window.drops_blocks
+        and window.drops_tokens
+        and sharing >= chunk.listed_rows
+        and chunk.listed_rows > 0
+    )
+    table[row_table.START, row] = start
+    table[row_table.END, row] = end
+    table[row_table.SHIFT, row] = shift
+    table[row_table.SOURCE, row] = source
+    table[row_table.LISTED_FROM, row] = T.Select(listed, listed_from, -1)
+
+    where = table, band, chunk.run_rows, step_rows
+    if settings.block_topk is not None:
+        scored = T.Select(window.drops_blocks, window.inner_blocks[1], 0)
+        origin = source if chunk.window_start is None else window.first_scored_block
+        _form_runs(*where, BLOCK_STAGE, scored, origin, T.bool(False))
+    if settings.block_topk is None or whole:
+        scored = T.Select(window.drops_tokens and not listed, window.end_slot, 0)
+        first_key = T.Select(window.drops_blocks, 0, start - window.first_slot) + shift
+        origin = source if chunk.window_start is None else first_key
+        _form_runs(*where, TOKEN_STAGE, scored, origin, window.drops_blocks)
+
+
+@T.macro
+def _place(value: Expr, chunk: Rows, limit: Expr, mended: Buffer) -> tuple[Expr, Expr, Expr]:
     """How many offsets are at most `value`, the last of them or 0, and the next one or `limit`.
 
     Offsets are clamped to `[0, limit]`, and each is raised to the largest before it.
@@ -127,15 +160,15 @@ def _place(
     first, peak = T.alloc_var(T.int32, init=0), T.alloc_var(T.int32, init=0)
     thread = T.get_thread_binding()
     above = limit
-    while first < offset_count:
-        offset = offsets[pinned(T.min(first + thread, offset_count - 1))]
+    while first < chunk.offset_count:
+        offset = chunk.offsets[pinned(T.min(first + thread, chunk.offset_count - 1))]
         running = warp_running_max(T.clamp(offset, peak, limit))
-        peaks = share_among_warps(warp_peaks, running)
+        peaks = share_among_warps(warp_peaks, running, 0, _sync)
         staged[thread] = T.max(running, T.warp_reduce_max(of_lower_warps(peaks)))
         peak = T.warp_reduce_max(peaks)
-        T.sync_threads()
+        _sync()
 
-        present = pinned(T.min(offset_count - first, BAND_ROWS))
+        present = pinned(T.min(chunk.offset_count - first, BAND_ROWS))
         passed = search(present + 1, lambda number: staged[number - 1], value)
         count += passed
         if passed > 0:
@@ -172,12 +205,12 @@ def _form_runs(
     leads = pinned(lane & run_rows - 1 == 0 or changes != 0)
     later_leaders = pinned(T.cast(T.ballot(leads), T.uint32) & ~bits_below(lane + 1))
     members = pinned(T.Select(later_leaders == 0, 32, lowest_bit(later_leaders)) - lane)
-    cost = pinned(T.Select(leads, count * row_table.tile_cost(members, step_rows), 0))
+    cost = pinned(T.Select(leads, row_table.run_cost(count, members, step_rows), 0))
     running = warp_running_sum(cost)
     warp_widest = pinned(T.warp_reduce_max(count))
-    lower_costs = of_lower_warps(share_among_warps(warp_costs, running))
+    lower_costs = of_lower_warps(share_among_warps(warp_costs, running, 0, _sync))
     before = pinned(running - cost + T.warp_reduce_sum(lower_costs))
-    widest = T.warp_reduce_max(share_among_warps(warp_tiles, warp_widest))
+    widest = T.warp_reduce_max(share_among_warps(warp_tiles, warp_widest, 0, _sync))
 
     table[line(stage, row_table.COST_BEFORE), row] = before
     table[line(stage, row_table.TILES), row] = T.Select(leads, count, 0)

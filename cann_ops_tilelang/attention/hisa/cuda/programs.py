@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from cann_ops_tilelang._cuda import AMPERE
+from cann_ops_tilelang._cuda import AMPERE, is_data_centre
 from cann_ops_tilelang._programs import Programs
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda.plan import STEP_HEADS
@@ -18,7 +18,7 @@ def indexer(
     from .pool import pool_program
     from .route import route_program
     from .score_lists import lists_program
-    from .score_runs import runs_program
+    from .score_runs import decoding_program, runs_program
     from .select_tokens import select_program
     from .sift import sift_blocks_program, sift_tokens_program
 
@@ -28,11 +28,14 @@ def indexer(
     exact: Programs = {
         "plan_rows": partial(plan_program, settings, STEP_HEADS // heads, paged, arch),
         "score_tokens": partial(runs, keys, settings, arch, "hisa_score_tokens"),
-        "sift_tokens": partial(sift_tokens_program, settings, slots, arch),
+        "sift_few_rows": partial(sift_tokens_program, settings, slots, True, arch),
     }
-    if settings.block_topk is None:
-        return exact
     means = keys._replace(page_size=1) if paged else keys
+    if paged and is_data_centre(arch):
+        first = keys if settings.block_topk is None else means
+        exact["plan_and_score"] = partial(decoding_program, heads, dim, first, settings, arch)
+    if settings.block_topk is None:
+        return exact | {"sift_tokens": partial(sift_tokens_program, settings, slots, False, arch)}
     return {
         **exact,
         **({} if paged else {"pool_keys": partial(pool_program, dim, size, arch)}),

@@ -13,6 +13,9 @@ from cann_ops_tilelang._cuda.barriers import Team
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr
 from cann_ops_tilelang.attention.hisa.cuda.plan import MAX_PIECE_ROWS, STEP_HEADS
 
+# What Hopper has room for beside the keys.
+_MOST_SLOTS = 18
+
 
 @dataclass(frozen=True)
 class Ring:
@@ -44,7 +47,7 @@ class Ring:
 @T.macro
 def allocate(q: Buffer, weights: Buffer, team: Team, arch: str) -> Ring:
     _, heads, dim = q.shape
-    stages = 4 if arch == HOPPER else 2
+    stages = min(4, _MOST_SLOTS // team.count) if arch == HOPPER else 2
     slots = team.count * stages
     rows = T.alloc_shared((team.count, MAX_PIECE_ROWS), T.int32)
     queries = T.alloc_shared((slots, STEP_HEADS, dim), T.float8_e4m3fn)

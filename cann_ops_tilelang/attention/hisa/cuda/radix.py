@@ -159,11 +159,13 @@ def emit(
     level_before: Expr,
     wanted: Expr,
     first_value: Expr,
+    unrolled: bool = False,
 ) -> None:
     """Write one run's picks to their places in the ascending list `out`.
 
     The picks are `above`, and the row's first `wanted` members of `level`. The `*_before`
     arguments count the members in lower slots. Bit `i` stands for the value `first_value + i`.
+    `unrolled` takes more instructions than a loop over the picks, but none waits for another.
     """
     picks = T.alloc_var(T.uint32)
     place = T.alloc_var(T.int32)
@@ -172,9 +174,16 @@ def emit(
     while popcount(picks) > T.max(quota, 0):
         picks ^= bit(highest_bit(picks))
     picks |= above
-    place = above_before + T.min(level_before, wanted) + popcount(picks)
-    while picks != 0:
-        top = highest_bit(picks)
-        picks ^= bit(top)
-        place -= 1
-        out[row, place] = first_value + top
+    place = above_before + T.min(level_before, wanted)
+    if unrolled:
+        for i in T.unroll(32):
+            if picks >> i & 1 != 0:
+                out[row, place] = first_value + i
+                place += 1
+    else:
+        place += popcount(picks)
+        while picks != 0:
+            top = highest_bit(picks)
+            picks ^= bit(top)
+            place -= 1
+            out[row, place] = first_value + top

@@ -29,6 +29,8 @@ COST_BEFORE, TILES, RUN_ROWS, ORIGIN, SCATTERED, BAND_COST, BAND_TILES = range(S
 
 # Memory brings an SM a tile in the time that three steps take to score it.
 _FEWEST_STEPS = 3
+# To drain one run and begin the next takes as long as this many steps.
+RUN_START_COST = 12
 
 
 def line(stage: Expr, field: int) -> Expr:
@@ -37,6 +39,10 @@ def line(stage: Expr, field: int) -> Expr:
 
 def tile_cost(run_rows: Expr, step_rows: int) -> Expr:
     return T.max(T.ceildiv(run_rows, step_rows), _FEWEST_STEPS)
+
+
+def run_cost(tiles: Expr, run_rows: Expr, step_rows: int) -> Expr:
+    return T.Select(tiles > 0, RUN_START_COST + tiles * tile_cost(run_rows, step_rows), 0)
 
 
 @dataclass(frozen=True)

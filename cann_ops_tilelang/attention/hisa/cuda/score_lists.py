@@ -40,8 +40,9 @@ def lists_program(heads: int, dim: int, storage: Storage, tile: int, arch: str) 
     slabs = 2 if tile >= 128 else 1
     team_threads = 2 * slab
     # Hopper overlaps the GEMMs and epilogues of one CTA's warpgroups better than those of several.
-    threads = _THREADS_PER_SM if arch == HOPPER else team_threads
-    cta_teams, sm_ctas = threads // team_threads, _THREADS_PER_SM // threads
+    sm_threads = 768 if slabs == 1 and arch == HOPPER else _THREADS_PER_SM
+    threads = sm_threads if arch == HOPPER else team_threads
+    cta_teams, sm_ctas = threads // team_threads, sm_threads // threads
     batch = STEP_HEADS // heads
 
     @T.prim_func
@@ -61,6 +62,7 @@ def lists_program(heads: int, dim: int, storage: Storage, tile: int, arch: str) 
     ) -> None:
         with T.Kernel(sms * sm_ctas, threads=threads) as cta:
             T.annotate_min_blocks_per_sm(sm_ctas)
+            T.annotate_pass_configs(tiles.UNSEEN_FETCHES)
             team = join_team(team_threads, cta_teams)
             queue = work_queue.Queue(counters, slots, group_rows, piece_rows, columns)
             keys = Keys(k, k_scale)

@@ -74,8 +74,8 @@ def _keep_best(output: Output, scores: Buffer) -> None:
 
     if thread // 32 < live_warps:
         cut.load(planes, lambda slot: scores[output.row, slot], end, cut.FP32_DIGITS)
-        search = live_warps, _warps(window.settings), cut.FP32_DIGITS
-        cut.keep_best(picks, planes, window.first_slot, end, partial(value_of, output), *search)
+        search = cut.Search(topk, cut.FP32_DIGITS, _warps(window.settings), live_warps)
+        cut.keep_best(picks, planes, window.first_slot, end, partial(value_of, output), search)
         cursor = thread
         while cursor < topk // vector:
             number = cursor

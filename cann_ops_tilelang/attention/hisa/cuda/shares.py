@@ -75,29 +75,30 @@ def _band_start(band_ends: Buffer, band: Expr) -> Expr:
 
 
 @T.macro
-def next_piece(share: Share, step_rows: int, threads: int) -> Piece:
+def next_piece(share: Share, step_rows: int) -> Piece:
     """The whole CTA calls this, and meets at a barrier. Another must come before the next call."""
     fields = T.alloc_local((len(_FIELDS),), T.int32)
     band = pinned(popcount(T.cast(T.ballot(share.band_ends[0] <= share.cursor[0]), T.uint32)))
     band_start = _band_start(share.band_ends, band)
     begin, end = pinned(share.cursor[0] - band_start), pinned(share.cursor[1] - band_start)
-    for sweep in T.unroll(BAND_ROWS // threads):
-        row = pinned(band * BAND_ROWS + sweep * threads + T.get_thread_binding())
-        if row < share.rounds.rows:
-            for i, field in enumerate(_FIELDS):
-                fields[i] = share.table[line(share.rounds.stage, field), row]
-            run_cost = fields[1] * row_table.tile_cost(fields[2], step_rows)
-            if fields[0] <= begin and begin < fields[0] + run_cost:
-                for i in T.unroll(len(_FIELDS)):
-                    share.found[i] = fields[i]
-                share.found[len(_FIELDS)] = row
+    row = pinned(band * BAND_ROWS + T.get_thread_binding())
+    if T.get_thread_binding() < BAND_ROWS and row < share.rounds.rows:
+        for i, field in enumerate(_FIELDS):
+            fields[i] = share.table[line(share.rounds.stage, field), row]
+        if fields[0] <= begin and begin < fields[0] + row_table.run_cost(
+            fields[1], fields[2], step_rows
+        ):
+            for i in T.unroll(len(_FIELDS)):
+                share.found[i] = fields[i]
+            share.found[len(_FIELDS)] = row
     T.sync_threads()
 
     before, count, rows, origin, scattered, row = (
         pinned(share.found[i]) for i in range(len(_FIELDS) + 1)
     )
     cost = pinned(row_table.tile_cost(rows, step_rows))
-    first_tile = pinned(T.truncdiv(begin - before + cost - 1, cost))
-    end_tile = pinned(T.min(T.truncdiv(end - before + cost - 1, cost), count))
-    share.cursor[0] = band_start + before + count * cost
+    start = pinned(before + row_table.RUN_START_COST)
+    first_tile = pinned(T.truncdiv(T.max(begin - start, 0) + cost - 1, cost))
+    end_tile = pinned(T.min(T.truncdiv(T.max(end - start, 0) + cost - 1, cost), count))
+    share.cursor[0] = band_start + start + count * cost
     return Piece(row, rows, origin, scattered != 0, first_tile, end_tile)

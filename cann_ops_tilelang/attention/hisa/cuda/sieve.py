@@ -1,6 +1,7 @@
 """Lists the scores of a row that beat a *bar*, in their order, in shared memory.
 
-A compare and a shift for each score is all that it takes, so a row is sifted as fast as it is read.
+A step takes a run of 32 scores for each thread. They come through shared memory, as do the samples:
+beside these lists, L1 is too small to have enough plain loads in flight.
 """
 
 from dataclasses import dataclass
@@ -12,8 +13,6 @@ from cann_ops_tilelang._cuda.primitives import (
     ALL_BITS,
     Buffer,
     Expr,
-    bit,
-    highest_bit,
     of_lower_warps,
     pinned,
     popcount,
@@ -21,19 +20,19 @@ from cann_ops_tilelang._cuda.primitives import (
     warp_running_sum,
 )
 from cann_ops_tilelang.attention.hisa.cuda import cut, radix
-from cann_ops_tilelang.attention.hisa.cuda.plan import list_room
+from cann_ops_tilelang.attention.hisa.cuda.plan import WARP_STEP, SieveShape
 
-# Samples lie so that a warp has two of the wanted scores among its own, on average. Each warp bids
-# its fifth best, and the middle bid is the bar: 2.2 times as many pass as are wanted. Of independent
-# scores, too few pass in about one row of 2,000.
-_WANTED_SAMPLES, _BID_RANK = 2, 5
+# Samples lie so that each of eight warps has two of the wanted scores among its own, on average. It
+# bids its fifth best, and the middle bid is the bar: 2.2 times as many pass as are wanted. Of
+# independent scores, too few pass in about one row of 2,000.
+_BIDDERS, _WANTED_SAMPLES, _BID_RANK = 8, 2, 5
 _LEAST_SAMPLED_COUNT = 1024
-_SAMPLES_IN_FLIGHT = 5
+_SAMPLES_IN_FLIGHT = 6
 
 
 @dataclass(frozen=True)
 class Row:
-    """The slots from `begin` to `end`. They may be read up to the next multiple of `cut.SPAN`."""
+    """The slots from `begin` to `end`."""
 
     scores: Buffer
     offset: Expr  # of slot 0, in vectors of four
@@ -44,31 +43,33 @@ class Row:
     def __getitem__(self, slot: Expr) -> Expr:
         return self.scores[self.offset * 4 + slot]
 
+    def fetch(self, vector: Expr, target: Buffer, place: Expr) -> Expr:
+        index = (pinned(self.offset + vector) * 4,)
+        return tiles.fetch_elements(self.scores, index, target, (place * 4,), 4, None)
+
 
 @dataclass(frozen=True)
 class Sieve:
-    """A list with `room` for 32 entries a thread, of which `count` are wanted."""
+    """A list, of whose entries `count` are wanted."""
 
     count: int
+    threads: int
+    room: int
+    staged: Buffer
     scores: Buffer
     slots: Buffer
     warp_tables: Buffer  # used in turn, so that a step needs one barrier
-
-    @property
-    def room(self) -> int:
-        return list_room(self.count)
-
-    @property
-    def threads(self) -> int:
-        return self.room // 32
+    stopped: Buffer  # the first slot that found no room, and the entries before it
 
 
 @T.macro
-def allocate(count: int) -> Sieve:
-    scores = T.alloc_shared((list_room(count),), T.float32)
-    slots = T.alloc_shared((list_room(count),), T.int32)
-    warp_tables = T.alloc_shared((2, list_room(count) // 1024), T.int32)
-    return Sieve(count, scores, slots, warp_tables)
+def allocate(count: int, shape: SieveShape) -> Sieve:
+    staged = T.alloc_shared((shape.threads * 32,), T.float32)
+    scores = T.alloc_shared((shape.room,), T.float32)
+    slots = T.alloc_shared((shape.room,), T.int32)
+    warp_tables = T.alloc_shared((2, shape.threads // 32), T.int32)
+    stopped = T.alloc_shared((2,), T.int32)
+    return Sieve(count, *shape, staged, scores, slots, warp_tables, stopped)
 
 
 @T.macro
@@ -95,108 +96,127 @@ def share_keys(sieve: Sieve, key: Expr) -> Expr:
 
 @T.macro
 def guess_bar(sieve: Sieve, row: Row) -> Expr:
-    warps = sieve.threads // 32
-    stride = max(sieve.count, _LEAST_SAMPLED_COUNT) // (warps * _WANTED_SAMPLES)
-    loaded = T.alloc_local((_SAMPLES_IN_FLIGHT,), T.float32)
+    """The list must be empty."""
+    bidders = min(sieve.threads // 32, _BIDDERS)
+    threads = 32 * bidders
+    stride = max(sieve.count, _LEAST_SAMPLED_COUNT) // (bidders * _WANTED_SAMPLES)
     best, bid = T.alloc_var(T.uint32), T.alloc_var(T.uint32)
     sample, rank = T.alloc_var(T.int32), T.alloc_var(T.int32)
-    lane, warp = T.get_thread_binding() % 32, T.get_thread_binding() // 32
+    thread = T.get_thread_binding()
     best = ALL_BITS
-    sample = lane * warps + warp
-    while row.begin + sample * stride < row.end:
-        for i in T.unroll(_SAMPLES_IN_FLIGHT):
-            number = sample + i * sieve.threads
-            # The place in a stride varies, so that no period of the scores falls in step with it.
-            slot = pinned(row.begin + number * stride + number * 37 % stride)
-            loaded[i] = T.if_then_else(slot < row.end, row[slot], -T.infinity(T.float32))
-        for i in T.unroll(_SAMPLES_IN_FLIGHT):
-            best = T.min(best, key_of(cut.rounded(loaded[i], row.digits)))
-        sample += _SAMPLES_IN_FLIGHT * sieve.threads
+    sample = thread % 32 * bidders + thread // 32
+    while thread < threads and row.begin + sample * stride < row.end:
+        # The place in a stride varies, so that no period of the scores falls in step with it.
+        numbers = [sample + i * threads for i in range(_SAMPLES_IN_FLIGHT)]
+        slots = [pinned(row.begin + number * stride + number * 37 % stride) for number in numbers]
+        for i, slot in enumerate(slots):
+            if slot < row.end:
+                row.fetch(slot // 4, sieve.scores, i * threads + thread)
+        _await_own_fetches()
+        for i, slot in enumerate(slots):
+            key = key_of(
+                cut.rounded(sieve.scores[(i * threads + thread) * 4 + slot % 4], row.digits)
+            )
+            best = T.min(best, T.Select(slot < row.end, key, ALL_BITS))
+        sample += _SAMPLES_IN_FLIGHT * threads
     for _ in T.unroll(_BID_RANK):
         bid = T.warp_reduce_min(best)
         best = T.Select(best == bid, ALL_BITS, best)
 
     bids = share_keys(sieve, bid)
     rank = 0
-    for other in T.unroll(warps):
+    for other in T.unroll(bidders):
         rank += T.cast(T.shfl_sync(bids, other) < bids, T.int32)
-    middle = pinned(T.warp_reduce_max(T.Select(rank < warps // 2, bids, T.uint32(0))))
+    counted = T.And(thread % 32 < bidders, rank < bidders // 2)
+    middle = pinned(T.warp_reduce_max(T.Select(counted, bids, T.uint32(0))))
     # Just below it, so that the scores that equal it pass.
     return bar_of(T.min(middle, ALL_BITS - 1) + 1)
 
 
 @T.macro
-def sift(sieve: Sieve, row: Row, begin: Expr, end: Expr, bar: Expr, listed: T.Ref) -> None:
-    """Add the slots of a range to the list if they beat `bar`, or all if it is NaN.
+def start(sieve: Sieve, row: Row, begin: Expr, end: Expr) -> None:
+    """Start to fetch the step from the run that holds `begin`. Each warp fetches its own scores."""
+    lane, warp = T.get_thread_binding() % 32, T.get_thread_binding() // 32
+    first = pinned(begin // 32 * 8 + warp * (WARP_STEP // 4) + lane)
+    for sweep in T.unroll(8):
+        if (first + sweep * 32) * 4 < end:
+            run = warp * 32 + sweep * 4 + lane // 8
+            row.fetch(first + sweep * 32, sieve.staged, _staged_vector(run, lane % 8))
 
-    It stops early if they don't fit. The list is then full, and `listed` is more than its room.
+
+def _staged_vector(run: Expr, vector: Expr) -> Expr:
+    """Swizzled, so that eight threads can read the same vector of their runs at once."""
+    return run * 8 + (vector ^ run % 8)
+
+
+@T.macro
+def sift(sieve: Sieve, row: Row, cursor: T.Ref, end: Expr, bar: Expr, listed: T.Ref) -> None:
+    """After `start`: add the slots from `cursor` on that beat `bar`, or all if it is NaN.
+
+    `cursor` ends at `end`, or sooner if the list is full.
     """
     held = T.alloc_local((32,), T.float32)
-    first, fetched, turn, place = (T.alloc_var(T.int32) for _ in range(4))
+    first, turn, place = (T.alloc_var(T.int32) for _ in range(3))
     passing = T.alloc_var(T.uint32)
-    first = begin // cut.SPAN * cut.SPAN
-    fetched = listed
+    thread = T.get_thread_binding()
+    first = cursor // 32 * 32
     turn = 0
-    _load(held, row, first, end)
     while first < end and listed <= sieve.room:
-        own_first = pinned(first + T.get_thread_binding() * 32)
-        passing = _passing(held, bar, row.digits) & radix.slot_range(own_first, begin, end)
-        first += sieve.room
-        _load(held, row, first, end)
+        own_first = pinned(first + thread * 32)
+        first += sieve.threads * 32
+        _await_own_fetches()
+        T.sync_warp()
+        for vector in T.unroll(8):
+            source = pinned(_staged_vector(thread, vector))
+            for i in T.vectorized(4):
+                held[4 * vector + i] = sieve.staged[source * 4 + i]
+        T.sync_warp()
+        start(sieve, row, first, end)
 
-        running = warp_running_sum(popcount(passing))
+        passing = _passing(held, bar, row.digits) & radix.slot_range(own_first, cursor, end)
+        count = pinned(popcount(passing))
+        running = warp_running_sum(count)
         totals = share_among_warps(sieve.warp_tables, running, turn)
         turn ^= 1
-        _fetch_scores(sieve, row, fetched, listed)
-        place = listed + running + T.warp_reduce_sum(of_lower_warps(totals))
-        while passing != 0:
-            top = highest_bit(passing)
-            passing ^= bit(top)
-            place -= 1
-            if place < sieve.room:
-                sieve.slots[place] = own_first + top
+        before = pinned(listed + running - count + T.warp_reduce_sum(of_lower_warps(totals)))
         listed += T.warp_reduce_sum(totals)
-    T.sync_threads()
-    _fetch_scores(sieve, row, fetched, pinned(T.min(listed, sieve.room)))
-    await_scores()
+        if count > 0 and before + count <= sieve.room:
+            place = before
+            for i in T.unroll(32):
+                if passing >> i & 1 != 0:
+                    sieve.scores[place] = held[i]
+                    sieve.slots[place] = own_first + i
+                    place += 1
+        elif before <= sieve.room and before + count > sieve.room:
+            sieve.stopped[0] = own_first
+            sieve.stopped[1] = before
+    await_fetches()
+    full = pinned(listed > sieve.room)
+    cursor = T.Select(full, T.max(sieve.stopped[0], cursor), end)
+    listed = T.Select(full, sieve.stopped[1], listed)
 
 
 @T.macro
-def await_scores() -> None:
+def _await_own_fetches() -> None:
     T.ptx_commit_group()
     T.ptx_wait_group(0)
-    T.sync_threads()
 
 
 @T.macro
-def _load(held: Buffer, row: Row, first: Expr, end: Expr) -> None:
-    """In the load order of `radix.regroup`. Past the end, the last span repeats."""
-    thread = T.get_thread_binding()
-    span = pinned(T.min(first // cut.SPAN + thread // 8, (end - 1) // cut.SPAN))
-    place = pinned(row.offset + span * (cut.SPAN // 4) + thread % 8)
-    for vector in T.unroll(8):
-        for i in T.vectorized(4):
-            held[4 * vector + i] = row.scores[place * 4 + vector * 32 + i]
+def await_fetches() -> None:
+    _await_own_fetches()
+    T.sync_threads()
 
 
 @T.macro
 def _passing(held: Buffer, bar: Expr, digits: int) -> Expr:
     """A score beats the bar if `bar - score` is negative, which NaN never is."""
-    signs = T.alloc_var(T.uint32)
-    signs = 0
-    for i in T.unroll(32):
-        lack = T.reinterpret(T.ieee_sub(bar, cut.rounded(held[31 - i], digits)), T.uint32)
-        signs = T.call_extern(T.uint32, "__funnelshift_l", lack, signs, 1)
-    return radix.regroup(T.Select(T.isnan(bar), ALL_BITS, signs))
-
-
-@T.macro
-def _fetch_scores(sieve: Sieve, row: Row, fetched: T.Ref, listed: Expr) -> None:
-    """Registers can't be indexed, so the listed scores are read again, while caches hold them."""
-    place = T.alloc_var(T.int32)
-    place = fetched + T.get_thread_binding()
-    while place < listed:
-        index = pinned(row.offset * 4 + sieve.slots[place])
-        tiles.fetch_elements(row.scores, (index,), sieve.scores, (place,), 1, None)
-        place += sieve.threads
-    fetched = listed
+    halves = T.alloc_local((2,), T.uint32)
+    for half in T.unroll(2):
+        halves[half] = 0
+    for i in T.unroll(16):
+        for half in T.unroll(2):
+            score = cut.rounded(held[16 * half + 15 - i], digits)
+            lack = T.reinterpret(T.ieee_sub(bar, score), T.uint32)
+            halves[half] = T.call_extern(T.uint32, "__funnelshift_l", lack, halves[half], 1)
+    return T.Select(T.isnan(bar), ALL_BITS, halves[1] << 16 | halves[0])

@@ -16,15 +16,15 @@ from cann_ops_tilelang.attention.hisa.cuda.geometry import load_window
 from cann_ops_tilelang.attention.hisa.cuda.plan import (
     COUNTER_STRIDE,
     PART_HEADER,
-    SIFTING_CTAS_PER_SM,
     TABLE_LINES,
-    list_room,
+    SieveShape,
 )
 
 
 def sift_blocks_program(settings: Settings, arch: str) -> Program:
     columns, chunk_rows, width = T.dynamic("columns, chunk_rows, width")
     inner = (settings.block_topk or 2) - 2
+    shape = SieveShape.of(inner, False, arch)
 
     @T.prim_func
     def hisa_sift_blocks(
@@ -33,7 +33,7 @@ def sift_blocks_program(settings: Settings, arch: str) -> Program:
         scores: T.Tensor((chunk_rows, width), T.float32),
         chosen: T.Tensor((chunk_rows, inner + 2), T.int32),
     ) -> None:
-        with T.Kernel(rows, threads=list_room(inner) // 32, prelude=radix.PRELUDE) as row:
+        with T.Kernel(rows, threads=shape.threads, prelude=radix.PRELUDE) as row:
             tiles.set_passes()
             flat_scores = T.reshape(scores, (chunk_rows * width,))
             # A scorer comes between `plan_rows` and this kernel, so the table is ready.
@@ -41,7 +41,7 @@ def sift_blocks_program(settings: Settings, arch: str) -> Program:
             follow_previous_kernel(arch)
             if window.drops_blocks:
                 if inner > 0:
-                    best = sieve.allocate(inner)
+                    best = sieve.allocate(inner, shape)
                     origin = pinned(window.first_scored_block)
                     bounds = map(pinned, (row * (width // 4), *window.inner_blocks))
                     scored = sieve.Row(flat_scores, *bounds, cut.BF16_DIGITS)
@@ -56,13 +56,14 @@ def sift_blocks_program(settings: Settings, arch: str) -> Program:
     return hisa_sift_blocks
 
 
-def sift_tokens_program(settings: Settings, slots: bool, arch: str) -> Program:
+def sift_tokens_program(settings: Settings, slots: bool, few_rows: bool, arch: str) -> Program:
     """The CTAs take the round's rows in turn. Without `slots`, `block_table` is not read."""
     columns, chunk_rows, all_rows = T.dynamic("columns, chunk_rows, all_rows")
     score_rows, width, requests, table_width = T.dynamic("score_rows, width, requests, table_width")
     topk = settings.topk_tokens
     groups, counter_count, list_count = T.dynamic("groups, counter_count, list_count")
-    threads = list_room(topk) // 32
+    shape = SieveShape.of(topk, few_rows, arch)
+    threads, list_width = shape.threads, PART_HEADER + 2 * SieveShape.of(topk, True, arch).room
 
     @T.prim_func
     def hisa_sift_tokens(
@@ -83,12 +84,12 @@ def sift_tokens_program(settings: Settings, slots: bool, arch: str) -> Program:
         planned: T.int32,
         row_parts: T.int32,
         counters: T.Tensor((groups, counter_count), T.int32),
-        lists: T.Tensor((list_count, PART_HEADER + 2 * list_room(topk)), T.int32),
+        lists: T.Tensor((list_count, list_width), T.int32),
     ) -> None:
         with T.Kernel(ctas, row_parts, threads=threads, prelude=radix.PRELUDE) as (cta, part):
             tiles.set_passes()
-            T.annotate_min_blocks_per_sm(SIFTING_CTAS_PER_SM)
-            best = sieve.allocate(topk)
+            T.annotate_min_blocks_per_sm(1 if shape.room > 8192 else 2)
+            best = sieve.allocate(topk, shape)
             flat_scores = T.reshape(scores, (score_rows * width,))
             next_row = T.alloc_var(T.int32)
             if planned == 0:
@@ -110,7 +111,9 @@ def sift_tokens_program(settings: Settings, slots: bool, arch: str) -> Program:
                         part, row_parts, lists, row * row_parts, counters, counter
                     )
                     value_of = partial(picks.value_of, output)
-                    found, finishes = long_rows.find_best(best, scored, value_of, parts)
+                    found, finishes = long_rows.find_best(
+                        best, scored, value_of, parts if few_rows else None
+                    )
                     for place, own in long_rows.own_places(best):
                         if finishes and own:
                             out[output.out_row, place] = output.final(found[0, place])

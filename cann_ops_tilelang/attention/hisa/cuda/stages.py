@@ -9,7 +9,6 @@ from torch import Tensor
 from cann_ops_tilelang._arguments import dense
 from cann_ops_tilelang.attention.hisa.cuda.plan import (
     BLOCK_STAGE,
-    SIFTING_CTAS_PER_SM,
     TOKEN_STAGE,
     Plan,
     Schedule,
@@ -17,7 +16,7 @@ from cann_ops_tilelang.attention.hisa.cuda.plan import (
 )
 from cann_ops_tilelang.attention.hisa.widening import Widths, widen
 
-_NEVER = 2**31 - 1
+_SIEVES_PER_SM = 2
 
 
 class Scratch(NamedTuple):
@@ -70,7 +69,7 @@ class Stages:
         q_copy, weights_copy = scratch[-2:]
         widened = self.widths.q or self.widths.weights
         as_given = None if widened else (dense(q), dense(weights))
-        listed_rows = self.schedule.listed_rows if plan.queue else _NEVER
+        listed_rows = self.schedule.listed_rows if plan.queue else 0
         lengths = *windows, sizes.offsets, sizes.keys
         room = plan.room, plan.least_pitch, plan.run_rows
         scoring = block_table, chosen, scores, sms
@@ -83,14 +82,26 @@ class Stages:
             else:
                 queries = *as_given, first_row
             chunk = table, rows
-            kernels.plan_rows(
-                *lengths, first_row, rows, plan.run_rows, listed_rows, table, boundaries, counters
-            )
+            if not plan.decodes:
+                kernels.plan_rows(
+                    *lengths,
+                    first_row,
+                    rows,
+                    plan.run_rows,
+                    listed_rows,
+                    table,
+                    boundaries,
+                    counters,
+                )
             if plan.drops_blocks:
                 if first_row == 0 and not sizes.paged:
                     kernels.pool_keys(*keys, boundaries, sizes.offsets, *means)
-                kernels.score_blocks(*queries, *means, *scoring, *chunk, BLOCK_STAGE, 0, *room, 0)
-                choose = kernels.sift_blocks if plan.sifts else kernels.choose_blocks
+                blocks = *queries, *means, *scoring, *chunk, BLOCK_STAGE, 0, *room
+                if plan.decodes:
+                    kernels.plan_and_score(*blocks, *windows[1:], sizes.keys, counters)
+                else:
+                    kernels.score_blocks(*blocks, 0)
+                choose = kernels.sift_blocks if plan.few_rows else kernels.choose_blocks
                 choose(*chunk, scores, chosen)
             if plan.queue:
                 queue = counters, slots, *plan.queue
@@ -98,16 +109,17 @@ class Stages:
                 kernels.score_lists(*queries, *keys, scores, sms, *queue)
             for number in range(rounds):
                 this_round = *chunk, TOKEN_STAGE, number, *room
-                if plan.drops_tokens:
-                    kernels.score_tokens(
-                        *queries, *keys, *scoring, *this_round, int(plan.drops_blocks or number > 0)
-                    )
-                if plan.sifts:
-                    ctas = min(rows, SIFTING_CTAS_PER_SM * sms)
-                    parts = plan.row_parts, counters, part_lists
-                    planned = int(plan.drops_blocks or plan.drops_tokens or number > 0)
-                    kernels.sift_tokens(
-                        out, first_row, *selection, ctas, *this_round, planned, *parts
-                    )
+                # Once another kernel lies between, the next may read the table before it waits.
+                planned = plan.drops_blocks or number > 0
+                tokens = *queries, *keys, *scoring, *this_round
+                if plan.decodes and not planned:
+                    kernels.plan_and_score(*tokens, *windows[1:], sizes.keys, counters)
+                elif plan.drops_tokens:
+                    kernels.score_tokens(*tokens, int(planned))
+                if plan.few_rows or plan.exact:
+                    sift = kernels.sift_few_rows if plan.few_rows else kernels.sift_tokens
+                    ctas = min(rows, _SIEVES_PER_SM * sms)
+                    parts = int(planned or plan.drops_tokens), plan.row_parts, counters, part_lists
+                    sift(out, first_row, *selection, ctas, *this_round, *parts)
                 else:
                     kernels.select_tokens(out, first_row, *selection, *chunk)

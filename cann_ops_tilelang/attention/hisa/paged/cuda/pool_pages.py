@@ -2,8 +2,15 @@
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import tiles
-from cann_ops_tilelang._cuda.primitives import bit, follow_previous_kernel, lowest_bit, pinned
+from cann_ops_tilelang._cuda import l2, tiles
+from cann_ops_tilelang._cuda.primitives import (
+    Buffer,
+    Expr,
+    bit,
+    follow_previous_kernel,
+    lowest_bit,
+    pinned,
+)
 from cann_ops_tilelang._programs import Program
 from cann_ops_tilelang.attention.hisa.cuda import pool
 from cann_ops_tilelang.attention.hisa.cuda.keys import Storage
@@ -29,14 +36,18 @@ def pool_pages_program(dim: int, page_size: int, index_dtype: str, arch: str) ->
         factors: factors_type,
     ) -> None:
         with T.Kernel(
-            T.cast(T.truncdiv(count + share - 1, share), T.int32), threads=pool.THREADS
+            T.cast(T.truncdiv(count + share - 1, share), T.int32),
+            threads=pool.THREADS,
+            prelude=l2.PRELUDE,
         ) as cta:
             tiles.set_passes()
             own = T.alloc_var(T.int32, init=-1)
             pending = T.alloc_var(T.uint32)
             lane = T.get_thread_binding() % 32
             entry = pinned(T.cast(cta, T.int64) * share + lane)
-            follow_previous_kernel(arch)
+            # Slots are an input of the kernel before this one, so they are ready.
+            if shift == 0:
+                follow_previous_kernel(arch)
 
             if lane < share and entry < count:
                 named = pinned(numbers[entry] >> shift)
@@ -48,7 +59,20 @@ def pool_pages_program(dim: int, page_size: int, index_dtype: str, arch: str) ->
                 holder = pinned(lowest_bit(pending))
                 pending ^= bit(holder)
                 page = pinned(T.shfl_sync(own, holder))
+                _prefetch(values, scales, page)
+                follow_previous_kernel(arch)
                 pool.pool(values, scales, (page, 0), page_size, means, factors, (page, 0))
                 T.sync_threads()
+            follow_previous_kernel(arch)
 
     return hisa_pool_pages
+
+
+@T.macro
+def _prefetch(values: Buffer, scales: Buffer, page: Expr) -> None:
+    """The page's older keys come from memory while the new ones are written."""
+    key = T.get_thread_binding()
+    if key < values.shape[1]:
+        l2.prefetch(values, (page, key, 0))
+        if key % 8 == 0:
+            l2.prefetch(scales, (page, key))

@@ -1,0 +1,241 @@
+"""The query-major scorer: a CTA holds the queries of a run, and streams its keys past them.
+
+It scores pooled keys, every key of a row that drops no block, and the kept blocks of rows that are
+too few to share them. In decoding, a run is one request's rows, and memory bounds the kernel. In
+prefill a tile serves many rows, and the tensor cores do.
+
+The CTA's teams share the tiles. Each warp fetches its own 32 keys and moves them to
+registers, which frees their stage for the next tile. So nothing in the loop waits for a barrier.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import tilelang.language as T
+
+from cann_ops_tilelang._cuda import is_data_centre, l2, tiles
+from cann_ops_tilelang._cuda.barriers import Team, join_team
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, follow_previous_kernel, pinned
+from cann_ops_tilelang.attention.hisa.contract import Settings
+from cann_ops_tilelang.attention.hisa.cuda import dots, shares
+from cann_ops_tilelang.attention.hisa.cuda.keys import Keys, Storage
+from cann_ops_tilelang.attention.hisa.cuda.plan import (
+    STEP_HEADS,
+    TILE,
+    most_run_rows,
+)
+from cann_ops_tilelang.attention.hisa.cuda.row_table import Rounds
+from cann_ops_tilelang.attention.hisa.cuda.shares import Piece
+
+_SLAB = TILE // 2
+
+
+class Shape(NamedTuple):
+    heads: int
+    dim: int
+    teams: int
+    step_rows: int
+    most_steps: int
+
+    @classmethod
+    def of(cls, heads: int, dim: int, arch: str) -> "Shape":
+        """As many teams as have 128 registers a thread, or as fit in 99 KiB of shared memory."""
+        step_rows = STEP_HEADS // heads
+        teams = 4 if is_data_centre(arch) else 2
+        return cls(heads, dim, teams, step_rows, most_run_rows(heads, arch) // step_rows)
+
+    @property
+    def threads(self) -> int:
+        return self.teams * TILE
+
+
+@dataclass(frozen=True)
+class Source:
+    keys: Keys
+    storage: Storage
+    settings: Settings
+    block_table: Buffer
+    chosen: Buffer
+
+
+@T.macro
+def score(
+    scores: Buffer,
+    q: Buffer,
+    weights: Buffer,
+    first_row: Expr,
+    source: Source,
+    table: Buffer,
+    rounds: Rounds,
+    ctas: Expr,
+    shape: Shape,
+    arch: str,
+) -> None:
+    """Score this CTA's share. It reads the table and the queries before it waits for the last kernel."""
+    heads, dim, teams, step_rows, most_steps = shape
+    T.annotate_min_blocks_per_sm(1)
+    team = join_team(TILE, teams)
+    queries = tiles.operand(most_steps, STEP_HEADS, dim, T.float8_e4m3fn)
+    staged = tiles.operand(2, teams * _SLAB, dim, T.float8_e4m3fn)
+    head_weights = T.alloc_shared((most_steps * step_rows, heads), T.float32)
+    slabs = [T.alloc_fragment((teams * _SLAB, dim), T.float8_e4m3fn) for _ in range(2)]
+    products = [tiles.accumulator(teams * _SLAB, STEP_HEADS) for _ in range(2)]
+    tile, step, steps_left, base, place = (T.alloc_var(T.int32) for _ in range(5))
+    next_scale = T.alloc_var(T.float32)
+    flat_scores = T.reshape(scores, (scores.shape[0] * scores.shape[1],))
+
+    share = shares.take(table, rounds, T.get_block_binding(), ctas)
+    while share.remains:
+        piece = shares.next_piece(share, step_rows)
+        _fetch_queries(q, weights, first_row, piece, queries, head_weights, shape.threads)
+        T.ptx_commit_group()
+        policy = pinned(l2.policy(2 * piece.rows <= rounds.run_rows))
+        steps = pinned(T.ceildiv(piece.rows, step_rows))
+        _deal(piece, steps, team, tile, step, steps_left)
+        follow_previous_kernel(arch)
+        base = _look_up(source, piece, tile)
+        if steps_left > 0:
+            next_scale = _fetch_keys(source, base, staged, policy)
+        T.ptx_commit_group()
+        base = _look_up(source, piece, tile + 1)
+        T.ptx_wait_group(1)
+        tiles.publish(arch)
+        if share.remains:
+            _prefetch_queries(
+                q, first_row + piece.first_row + piece.rows, piece.rows, shape.threads
+            )
+
+        first_place = pinned(share.round.offset(piece.first_row) + team.thread)
+        while steps_left > 0:
+            _take_keys(staged, slabs)
+            scale = pinned(next_scale)
+            place = first_place + step * step_rows * share.round.pitch + tile * TILE
+            end_step = pinned(T.min(steps, step + steps_left))
+            steps_left -= end_step - step
+            tile += 1
+            if steps_left > 0:
+                next_scale = _fetch_keys(source, base, staged, policy)
+                base = _look_up(source, piece, tile + 1)
+
+            while step < end_step:
+                slot = step
+                dots.start(slabs, queries, slot % most_steps, products, arch)
+                tiles.finish_gemms(arch, *products)
+                for member in tuple(range(step_rows)):
+                    row = slot * step_rows + member
+                    total = dots.sum_heads(products, (head_weights, row), heads, member)
+                    if member == 0 or row < piece.rows:
+                        flat_scores[place] = total * scale
+                    place += share.round.pitch
+                step += 1
+            step = 0
+    follow_previous_kernel(arch)
+
+
+@T.macro
+def _deal(piece: Piece, steps: Expr, team: Team, tile: T.Ref, step: T.Ref, count: T.Ref) -> None:
+    """Where this team begins, and how many steps it takes. Tiles of many steps may be divided."""
+    grain = pinned(T.Select(steps > team.count, 1, steps))
+    grains = pinned((piece.end_tile - piece.first_tile) * T.Select(steps > team.count, steps, 1))
+    begin = pinned(T.ceildiv(grains * team.index, team.count) * grain)
+    count = T.ceildiv(grains * (team.index + 1), team.count) * grain - begin
+    tile = T.truncdiv(begin, steps)
+    step = begin - tile * steps
+    tile += piece.first_tile
+
+
+@T.macro
+def _prefetch_queries(q: Buffer, first_row: Expr, rows: Expr, threads: int) -> None:
+    """Most likely those of the next run. The tensor cores idle while a run's queries are loaded."""
+    heads = int(q.shape[1])
+    head = T.alloc_var(T.int32)
+    head = T.get_thread_binding()
+    while head < T.min(rows, q.shape[0] - first_row) * heads:
+        l2.prefetch(q, (first_row + head // heads, head % heads, 0))
+        head += threads
+
+
+def _warp_slot(tile: Expr) -> Expr:
+    """The first of this warp's 32 keys. They lie in one block."""
+    return tile * TILE + T.get_thread_binding() % TILE // 32 * 32
+
+
+@T.macro
+def _look_up(source: Source, piece: Piece, tile: Expr) -> Expr:
+    """The base of this lane's key. Any tile is safe to ask for."""
+    size, block_topk = source.settings.block_size, source.settings.block_topk
+    page_size = source.storage.page_size
+    position = T.alloc_var(T.int32)
+    position = _warp_slot(tile)
+    if page_size == 1:
+        position += T.get_thread_binding() % 32
+    elif block_topk is not None:  # noqa: SIM102, known when tracing
+        if piece.scattered:
+            index = pinned(T.min(position // size, block_topk - 1))
+            position = source.chosen[piece.first_row, index] * size + position % size
+    if page_size is None:
+        position += piece.origin
+    else:
+        entry = pinned(T.min(position // page_size, source.block_table.shape[1] - 1))
+        position = source.block_table[piece.origin, entry]
+    return position
+
+
+@T.macro
+def _fetch_keys(source: Source, base: Expr, staged: Buffer, policy: Expr) -> Expr:
+    """Start to copy the warp's keys, so that lane `i` ends with the score of key `i`.
+
+    Returns that key's factor.
+    """
+    keys, page_size = source.keys, source.storage.page_size
+    across = int(staged.shape[2]) // 16
+    lane, warp = T.get_thread_binding() % 32, T.get_thread_binding() // 32
+    column = lane % across * 16
+    first = 0 if page_size is None else _warp_slot(0) % page_size
+    for sweep in tuple(range(across)):
+        key = sweep * (32 // across) + lane // across
+        if page_size == 1:
+            index = keys.index(pinned(T.shfl_sync(base, key)), 0)
+        else:
+            index = keys.index(base, first + key)
+        slab, row = dots.row_of_lane(key)
+        keys.fetch(index, staged, (slab, warp * 16 + row, column), policy)
+    return keys.scale(base, 0 if page_size == 1 else first + lane)
+
+
+@T.macro
+def _take_keys(staged: Buffer, slabs: Sequence[Buffer]) -> None:
+    T.ptx_commit_group()
+    T.ptx_wait_group(0)
+    T.sync_warp()
+    for s, slab in enumerate(slabs):
+        T.copy(staged[s, :, :], slab)
+    T.sync_warp()
+
+
+@T.macro
+def _fetch_queries(
+    q: Buffer,
+    weights: Buffer,
+    first_row: Expr,
+    piece: Piece,
+    queries: Buffer,
+    head_weights: Buffer,
+    threads: int,
+) -> None:
+    heads, across = int(q.shape[1]), int(q.shape[2]) // 16
+    thread = T.get_thread_binding()
+    row = pinned(first_row + piece.first_row)
+    head = T.alloc_var(T.int32)
+    head = thread // across
+    while head < piece.rows * heads:
+        column = thread % across * 16
+        index = row + head // heads, head % heads, column
+        place = head // STEP_HEADS, head % STEP_HEADS, column
+        tiles.fetch_elements(q, index, queries, place, 16, None)
+        head += threads // across
+    member, first_head = thread * 4 // heads, thread * 4 % heads
+    if member < piece.rows:
+        index = row + member, first_head
+        tiles.fetch_elements(weights, index, head_weights, (member, first_head), 4, None)
