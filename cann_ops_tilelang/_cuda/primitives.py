@@ -15,13 +15,25 @@ NAN = T.reinterpret(T.uint32(0x7FFFFFFF), T.float32)
 
 @T.macro
 def follow_previous_kernel(arch: str) -> None:
-    """Let this kernel's launch overlap the end of the one before. Comes before any global access.
+    """Let this kernel's launch overlap the end of the one before.
 
-    The two radix selections do without: launched this way after the scorer, they measure slower.
+    Comes before any access to what that one may still read or write. The indexer's `choose_blocks`
+    and `select_tokens` do without: launched this way after a scorer, they measure slower.
     """
-    if arch.startswith(("sm_9", "sm_1")):
+    if _overlaps_launches(arch):
         T.pdl_sync()
         T.pdl_trigger()
+
+
+@T.macro
+def admit_next_kernel(arch: str) -> None:
+    """Let the next kernel start even before this one has followed the previous one."""
+    if _overlaps_launches(arch):
+        T.pdl_trigger()
+
+
+def _overlaps_launches(arch: str) -> bool:
+    return arch.startswith(("sm_9", "sm_1"))
 
 
 @T.macro

@@ -161,15 +161,18 @@ def _relist(best: Sieve, row: Row, picks: Buffer) -> Expr:
 
 @T.macro
 def _publish(best: Sieve, parts: Parts, listed: Expr, complete: Expr) -> Expr:
-    """Write the list in whole vectors, filled up with NaN. Returns whether this CTA is the last."""
+    """Returns whether this CTA is the last.
+
+    The list is filled up with NaN to whole sectors. L2 would fetch the rest of a partial one.
+    """
     own, arrived = T.alloc_var(T.int32), T.alloc_var(T.int32)
     thread = T.get_thread_binding()
     line = pinned(parts.first_line + parts.number)
-    if thread < 3 and listed + thread < best.room:
+    if thread < 7 and listed + thread < best.room:
         best.scores[listed + thread] = NAN
     T.sync_threads()
     own = thread
-    while own * 4 < listed:
+    while own // 2 * 8 < listed:
         number = own
         for half, source in enumerate((T.view(best.scores, dtype=T.int32), best.slots)):
             for i in T.vectorized(4):
@@ -177,8 +180,8 @@ def _publish(best: Sieve, parts: Parts, listed: Expr, complete: Expr) -> Expr:
                     number * 4 + i
                 ]
         own += best.threads
-    if thread == 0:
-        parts.lists[line, 0] = T.Select(complete, listed, best.room + 1)
+    if thread < 8:
+        parts.lists[line, thread] = T.Select(complete, listed, best.room + 1)
     T.sync_threads()
     arrived = 0
     if thread == 0:

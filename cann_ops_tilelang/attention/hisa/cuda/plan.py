@@ -24,6 +24,11 @@ ROW_FIELDS, STAGE_FIELDS = 5, 7
 TABLE_LINES = ROW_FIELDS + 2 * STAGE_FIELDS
 BAND_ROWS, MAX_BANDS = 256, 32
 
+# What a kernel follows, which says how much it may do before that has ended. After the plan,
+# nothing. After another kernel, it may read the table. After those that choose blocks, it may also
+# score the rows that drop none.
+AFTER_PLAN, AFTER_OTHER, AFTER_BLOCKS = range(3)
+
 # The sizes of `work_queue`.
 MAX_PIECE_ROWS = 64
 # Atomics on one 32-byte sector take turns, so each of the queue's counters has its own.
@@ -165,9 +170,9 @@ def make_plan(
             chunk_rows,
             _part_lists(1, settings, arch),
             *(lists.parts(groups, group_rows) if lists else _NO_LISTS),
-            # One more row stands for the `SPARE_TILES`.
-            ((chunk_rows + 1, settings.block_topk), torch.int32),
-            ((chunk_rows + 1, width), torch.float32),
+            # Two more rows hold the `SPARE_TILES`.
+            ((chunk_rows + 2, settings.block_topk), torch.int32),
+            ((chunk_rows + 2, width), torch.float32),
             ((whole_blocks, widths.dim), torch.float8_e4m3fn) if whole_blocks else None,
             ((whole_blocks,), torch.float32) if whole_blocks else None,
         ),
@@ -231,7 +236,7 @@ def _part_lists(lines: int, settings: Settings, arch: str) -> Part:
 
 
 # A kernel takes no empty tensor.
-_NO_LISTS = ((1, 1), torch.int32), None
+_NO_LISTS = ((1, COUNTER_STRIDE), torch.int32), None
 
 
 class _Lists(NamedTuple):

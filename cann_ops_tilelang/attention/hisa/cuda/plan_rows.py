@@ -89,13 +89,20 @@ def plan_program(settings: Settings, step_rows: int, paged: bool, arch: str) -> 
             follow_previous_kernel(arch)
             if band < bands:
                 plan_band(table, band, chunk, settings, step_rows)
-            flat_counters = T.reshape(counters, (counters_size,))
             for sweep in T.unroll(_CLEARED_PER_THREAD):
-                counter = (sweep * ctas * BAND_ROWS + row) * COUNTER_STRIDE
-                if counter < counters_size:
-                    flat_counters[counter] = 0
+                clear_counter(counters, sweep * ctas * BAND_ROWS + row)
 
     return hisa_plan_rows
+
+
+@T.macro
+def clear_counter(counters: Buffer, number: Expr) -> None:
+    """Its whole sector, or L2 would have to fetch the rest before the first atomic."""
+    flat = T.reshape(counters, (counters.shape[0] * counters.shape[1],))
+    if number * COUNTER_STRIDE < flat.shape[0]:
+        for half in T.unroll(COUNTER_STRIDE // 4):
+            for i in T.vectorized(4):
+                flat[number * COUNTER_STRIDE + half * 4 + i] = 0
 
 
 @T.macro

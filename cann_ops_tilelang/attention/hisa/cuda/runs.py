@@ -71,8 +71,12 @@ def score(
     ctas: Expr,
     shape: Shape,
     arch: str,
+    independent: Expr = False,
 ) -> None:
-    """Score this CTA's share. It reads the table and the queries before it waits for the last kernel."""
+    """Score this CTA's share. It reads the table and the queries before it waits.
+
+    If `independent`, the previous kernels have to do only with the rows that drop blocks.
+    """
     heads, dim, teams, step_rows, most_steps = shape
     T.annotate_min_blocks_per_sm(1)
     team = join_team(TILE, teams)
@@ -93,7 +97,8 @@ def score(
         policy = pinned(l2.policy(2 * piece.rows <= rounds.run_rows))
         steps = pinned(T.ceildiv(piece.rows, step_rows))
         _deal(piece, steps, team, tile, step, steps_left)
-        follow_previous_kernel(arch)
+        if piece.scattered or not independent:
+            follow_previous_kernel(arch)
         base = _look_up(source, piece, tile)
         if steps_left > 0:
             next_scale = _fetch_keys(source, base, staged, policy)

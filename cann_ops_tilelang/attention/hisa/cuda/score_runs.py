@@ -3,12 +3,22 @@
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import l2
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, follow_previous_kernel, pinned
+from cann_ops_tilelang._cuda.primitives import (
+    Buffer,
+    admit_next_kernel,
+    follow_previous_kernel,
+    pinned,
+)
 from cann_ops_tilelang._programs import Program
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda import plan_rows
 from cann_ops_tilelang.attention.hisa.cuda.keys import Keys, Storage
-from cann_ops_tilelang.attention.hisa.cuda.plan import BAND_ROWS, COUNTER_STRIDE, TABLE_LINES
+from cann_ops_tilelang.attention.hisa.cuda.plan import (
+    AFTER_BLOCKS,
+    AFTER_PLAN,
+    BAND_ROWS,
+    TABLE_LINES,
+)
 from cann_ops_tilelang.attention.hisa.cuda.row_table import Rounds
 from cann_ops_tilelang.attention.hisa.cuda.runs import Shape, Source, score
 
@@ -40,16 +50,30 @@ def runs_program(
         room: T.int32,
         least_pitch: T.int32,
         run_rows: T.int32,
-        planned: T.int32,
+        after: T.int32,
     ) -> None:
         with T.Kernel(ctas, threads=shape.threads, prelude=l2.PRELUDE, name=name):
             if storage.page_size is not None:
                 _prefetch(block_table, shape)
-            if planned == 0:
+            if after == AFTER_PLAN:
                 follow_previous_kernel(arch)
+            elif after == AFTER_BLOCKS:
+                admit_next_kernel(arch)
             source = Source(Keys(k, k_scale), storage, settings, block_table, chosen)
             rounds = Rounds(rows, stage, number, room, least_pitch, run_rows)
-            score(scores, q, weights, first_row, source, table, rounds, ctas, shape, arch)
+            score(
+                scores,
+                q,
+                weights,
+                first_row,
+                source,
+                table,
+                rounds,
+                ctas,
+                shape,
+                arch,
+                after == AFTER_BLOCKS,
+            )
 
     return hisa_score_runs
 
@@ -106,8 +130,7 @@ def decoding_program(
                 if thread < BAND_ROWS:
                     for line in T.unroll(TABLE_LINES):
                         table[line, thread] = own_table[line, thread]
-                    if thread * COUNTER_STRIDE < counter_count:
-                        counters[0, thread * COUNTER_STRIDE] = 0
+                    plan_rows.clear_counter(counters, thread)
                 # The next kernel may read the table as soon as `score` lets it start.
                 T.call_extern("handle", "__threadfence")
                 T.sync_threads()

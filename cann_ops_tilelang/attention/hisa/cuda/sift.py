@@ -8,12 +8,13 @@ from functools import partial
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import tiles
-from cann_ops_tilelang._cuda.primitives import follow_previous_kernel, pinned
+from cann_ops_tilelang._cuda.primitives import admit_next_kernel, follow_previous_kernel, pinned
 from cann_ops_tilelang._programs import Program
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda import cut, long_rows, picks, radix, row_table, sieve
 from cann_ops_tilelang.attention.hisa.cuda.geometry import load_window
 from cann_ops_tilelang.attention.hisa.cuda.plan import (
+    AFTER_PLAN,
     COUNTER_STRIDE,
     PART_HEADER,
     TABLE_LINES,
@@ -37,8 +38,11 @@ def sift_blocks_program(settings: Settings, arch: str) -> Program:
             tiles.set_passes()
             flat_scores = T.reshape(scores, (chunk_rows * width,))
             # A scorer comes between `plan_rows` and this kernel, so the table is ready.
+            admit_next_kernel(arch)
             window = load_window(table, row, settings)
-            follow_previous_kernel(arch)
+            # One CTA always waits, so that kernels end in their order.
+            if row == 0 or window.drops_blocks:
+                follow_previous_kernel(arch)
             if window.drops_blocks:
                 if inner > 0:
                     best = sieve.allocate(inner, shape)
@@ -81,7 +85,7 @@ def sift_tokens_program(settings: Settings, slots: bool, few_rows: bool, arch: s
         room: T.int32,
         least_pitch: T.int32,
         run_rows: T.int32,
-        planned: T.int32,
+        after: T.int32,
         row_parts: T.int32,
         counters: T.Tensor((groups, counter_count), T.int32),
         lists: T.Tensor((list_count, list_width), T.int32),
@@ -92,7 +96,7 @@ def sift_tokens_program(settings: Settings, slots: bool, few_rows: bool, arch: s
             best = sieve.allocate(topk, shape)
             flat_scores = T.reshape(scores, (score_rows * width,))
             next_row = T.alloc_var(T.int32)
-            if planned == 0:
+            if after == AFTER_PLAN:
                 follow_previous_kernel(arch)
             rounds = row_table.Rounds(rows, stage, number, room, least_pitch, run_rows)
             current = row_table.load_round(table, rounds)

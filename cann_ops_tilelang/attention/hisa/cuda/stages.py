@@ -8,6 +8,9 @@ from torch import Tensor
 
 from cann_ops_tilelang._arguments import dense
 from cann_ops_tilelang.attention.hisa.cuda.plan import (
+    AFTER_BLOCKS,
+    AFTER_OTHER,
+    AFTER_PLAN,
     BLOCK_STAGE,
     TOKEN_STAGE,
     Plan,
@@ -66,11 +69,11 @@ class Stages:
         """`windows` is the starts, ends and offsets. `keys` and `means` have their factors."""
         kernels, plan, sizes, sms = self.kernels, self.plan, self.sizes, self.sms
         _, table, boundaries, part_lists, counters, slots, chosen, scores = scratch[:8]
-        q_copy, weights_copy = scratch[-2:]
-        widened = self.widths.q or self.widths.weights
-        as_given = None if widened else (dense(q), dense(weights))
+        as_given = None if self.widths.q or self.widths.weights else (dense(q), dense(weights))
         listed_rows = self.schedule.listed_rows if plan.queue else 0
         lengths = *windows, sizes.offsets, sizes.keys
+        planning = plan.run_rows, listed_rows, table, boundaries, counters
+        own_plan = *windows[1:], sizes.keys, counters
         room = plan.room, plan.least_pitch, plan.run_rows
         scoring = block_table, chosen, scores, sms
         selection = block_table, keys[0].shape[0], chosen, scores
@@ -78,48 +81,44 @@ class Stages:
         for first_row, rows, rounds in plan.chunks:
             if as_given is None:
                 part = slice(first_row, first_row + rows)
-                queries = widen(q[part], q_copy), widen(weights[part], weights_copy), 0
+                queries = (
+                    widen(q[part], scratch.q_copy),
+                    widen(weights[part], scratch.weights_copy),
+                    0,
+                )
             else:
                 queries = *as_given, first_row
-            chunk = table, rows
+            chunk, after = (table, rows), AFTER_PLAN
             if not plan.decodes:
-                kernels.plan_rows(
-                    *lengths,
-                    first_row,
-                    rows,
-                    plan.run_rows,
-                    listed_rows,
-                    table,
-                    boundaries,
-                    counters,
-                )
+                kernels.plan_rows(*lengths, first_row, rows, *planning)
+
             if plan.drops_blocks:
                 if first_row == 0 and not sizes.paged:
                     kernels.pool_keys(*keys, boundaries, sizes.offsets, *means)
                 blocks = *queries, *means, *scoring, *chunk, BLOCK_STAGE, 0, *room
                 if plan.decodes:
-                    kernels.plan_and_score(*blocks, *windows[1:], sizes.keys, counters)
+                    kernels.plan_and_score(*blocks, *own_plan)
                 else:
-                    kernels.score_blocks(*blocks, 0)
+                    kernels.score_blocks(*blocks, after)
                 choose = kernels.sift_blocks if plan.few_rows else kernels.choose_blocks
                 choose(*chunk, scores, chosen)
+                after = AFTER_BLOCKS
             if plan.queue:
                 queue = counters, slots, *plan.queue
                 kernels.route(*chunk, listed_rows, block_table, chosen, *queue)
                 kernels.score_lists(*queries, *keys, scores, sms, *queue)
+
             for number in range(rounds):
                 this_round = *chunk, TOKEN_STAGE, number, *room
-                # Once another kernel lies between, the next may read the table before it waits.
-                planned = plan.drops_blocks or number > 0
-                tokens = *queries, *keys, *scoring, *this_round
-                if plan.decodes and not planned:
-                    kernels.plan_and_score(*tokens, *windows[1:], sizes.keys, counters)
+                if plan.decodes and after == AFTER_PLAN:
+                    kernels.plan_and_score(*queries, *keys, *scoring, *this_round, *own_plan)
+                    after = AFTER_OTHER
                 elif plan.drops_tokens:
-                    kernels.score_tokens(*tokens, int(planned))
+                    kernels.score_tokens(*queries, *keys, *scoring, *this_round, after)
+                    after = AFTER_OTHER
                 if plan.few_rows or plan.exact:
                     sift = kernels.sift_few_rows if plan.few_rows else kernels.sift_tokens
-                    ctas = min(rows, _SIEVES_PER_SM * sms)
-                    parts = int(planned or plan.drops_tokens), plan.row_parts, counters, part_lists
-                    sift(out, first_row, *selection, ctas, *this_round, *parts)
+                    sifting = min(rows, _SIEVES_PER_SM * sms), *this_round, after
+                    sift(out, first_row, *selection, *sifting, plan.row_parts, counters, part_lists)
                 else:
                     kernels.select_tokens(out, first_row, *selection, *chunk)

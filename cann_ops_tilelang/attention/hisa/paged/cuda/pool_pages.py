@@ -14,6 +14,7 @@ from cann_ops_tilelang._cuda.primitives import (
 from cann_ops_tilelang._programs import Program
 from cann_ops_tilelang.attention.hisa.cuda import pool
 from cann_ops_tilelang.attention.hisa.cuda.keys import Storage
+from cann_ops_tilelang.attention.hisa.paged.cache import ALIGNMENT
 
 
 def pool_pages_program(dim: int, page_size: int, index_dtype: str, arch: str) -> Program:
@@ -41,6 +42,7 @@ def pool_pages_program(dim: int, page_size: int, index_dtype: str, arch: str) ->
             prelude=l2.PRELUDE,
         ) as cta:
             tiles.set_passes()
+            T.assume(values.strides[0] % ALIGNMENT == 0)
             own = T.alloc_var(T.int32, init=-1)
             pending = T.alloc_var(T.uint32)
             lane = T.get_thread_binding() % 32

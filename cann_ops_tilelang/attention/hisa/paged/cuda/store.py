@@ -5,6 +5,7 @@ import tilelang.language as T
 from cann_ops_tilelang._cuda.primitives import follow_previous_kernel, pinned
 from cann_ops_tilelang._programs import Program
 from cann_ops_tilelang.attention.hisa.cuda.keys import Storage
+from cann_ops_tilelang.attention.hisa.paged.cache import ALIGNMENT
 from cann_ops_tilelang.quantize.cuda import rows
 
 
@@ -31,6 +32,7 @@ def store_program(dim: int, page_size: int, dtype: str, index_dtype: str, arch: 
             thread = T.get_thread_binding()
             token = pinned(T.cast(cta, T.int64) * cta_tokens + thread // lanes)
             column = thread % lanes * vector
+            T.assume(values.strides[0] % ALIGNMENT == 0)
             follow_previous_kernel(arch)
 
             if token < tokens:
