@@ -22,9 +22,9 @@ def builds(arch, listed, *names, label=""):
     return {f"{arch}-{label}{name}": (arch, listed[name]) for name in names or listed}.items()
 
 
-def scorer(arch, heads, dim, settings):
-    listed = hisa.indexer(heads, dim, settings, arch)
-    return builds(arch, listed, "score_tokens", label=f"hisa_{heads}x{dim}_")
+def indexer(arch, heads, dim, settings, cached_dim=None):
+    listed = hisa.indexer(heads, dim, settings, cached_dim, cached_dim is not None, arch)
+    return builds(arch, listed, label=f"hisa_{heads}x{dim}_{'_'.join(map(str, settings))}_")
 
 
 def both_passes(label, form, aligned):
@@ -38,11 +38,12 @@ BUILDS = dict(
         [
             *builds(HOPPER, every(HOPPER)),
             # These differ most between architectures.
-            *builds(ADA, every(ADA), "hisa_score_tokens", "nsa_blocks_key_gradients"),
+            *builds(ADA, every(ADA), "hisa_score_lists", "nsa_blocks_key_gradients"),
             *builds(AMPERE, every(AMPERE), "xattention_block_masses"),
         ],
         [
-            *scorer(HOPPER, 16, 64, Settings(32, 37, 333)),
+            *indexer(HOPPER, 16, 64, Settings(32, 37, 333)),
+            *indexer(HOPPER, 64, 128, Settings(64, None), 128),
             *both_passes("unaligned", Form(1, True, "float16", "float16"), False),
             *both_passes("fp32_streams", Form(4, True, "bfloat16", "float32"), True),
         ]
@@ -54,8 +55,8 @@ BUILDS = dict(
         + [
             build
             for arch in (ADA, BLACKWELL)
-            for shape in [(16, 64, Settings(32, 37, 333)), (32, 64, Settings(256))]
-            for build in scorer(arch, *shape)
+            for shape in [(16, 64, Settings(32, 37, 333)), (32, 64, Settings(128, None, 8192), 32)]
+            for build in indexer(arch, *shape)
         ],
     )
 )

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from cann_ops_tilelang._cuda import ADA, HOPPER, compiler
 from cann_ops_tilelang.attention.hisa.contract import BLOCK_SIZES, HEAD_DIMS, Settings
-from cann_ops_tilelang.attention.hisa.cuda import plan as sizing
-from cann_ops_tilelang.attention.hisa.cuda import programs
-from cann_ops_tilelang.attention.hisa.cuda.plan import TILE, Schedule, Sizes, make_plan
+from cann_ops_tilelang.attention.hisa.cuda import programs, shapes
+from cann_ops_tilelang.attention.hisa.cuda.plan import Schedule, Sizes, make_plan
+from cann_ops_tilelang.attention.hisa.cuda.shapes import TILE
 from cann_ops_tilelang.attention.hisa.cuda.stages import Scratch
 from cann_ops_tilelang.attention.hisa.widening import Widths
 
@@ -65,11 +65,11 @@ def test_property_the_workspace_is_bounded_and_large_enough(call, arch):
     kept = min(blocks, setting.block_topk or blocks)
     widest = math.ceil(max(kept * setting.block_size, blocks) / TILE)
     round_rows = plan.room // (max(widest, plan.least_pitch) * plan.run_rows) * plan.run_rows
-    assert scratch.scores.numel() >= (plan.room + sizing.SPARE_TILES) * TILE
+    assert scratch.scores.numel() >= (plan.room + shapes.SPARE_TILES) * TILE
     assert sum(rows for _, rows, _ in plan.chunks) == sizes.rows
     for _, rows, rounds in plan.chunks[:1] + plan.chunks[-1:]:
         assert rows <= min(rounds * round_rows, scratch.table.shape[1])
-        assert rows <= sizing.BAND_ROWS * sizing.MAX_BANDS
+        assert rows <= shapes.BAND_ROWS * shapes.MAX_BANDS
         assert rows * (3 * widest + 12) < 2**31
 
     if plan.row_parts > 1:
@@ -82,6 +82,6 @@ def test_property_the_workspace_is_bounded_and_large_enough(call, arch):
         else:
             lists = columns = blocks + sizes.offsets
         assert lists < 2**21
-        assert scratch.counters.shape[1] >= sizing.COUNTER_HEADER + lists * sizing.COUNTER_STRIDE
+        assert scratch.counters.shape[1] >= shapes.COUNTER_HEADER + lists * shapes.COUNTER_STRIDE
         pieces = rows * kept // schedule.piece_rows + lists
         assert scratch.slots.shape[1] >= columns * rows + pieces

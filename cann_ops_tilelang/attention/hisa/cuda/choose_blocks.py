@@ -16,7 +16,7 @@ from cann_ops_tilelang._programs import Program
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda import radix
 from cann_ops_tilelang.attention.hisa.cuda.geometry import load_window
-from cann_ops_tilelang.attention.hisa.cuda.plan import SCORE_SPAN, TABLE_LINES
+from cann_ops_tilelang.attention.hisa.cuda.shapes import SCORE_SPAN, TABLE_LINES
 
 _WARPS = 4
 # With 32 warps an SM, a chunk of 4,096 rows is one wave on an H100.

@@ -1,4 +1,4 @@
-"""The radix-4 search on scores that a CTA holds in registers, in one or two runs of 32 a thread."""
+"""The radix-4 search on scores that a CTA holds in registers, in a few runs of 32 a thread."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

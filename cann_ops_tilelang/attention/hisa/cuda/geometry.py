@@ -7,7 +7,7 @@ import tilelang.language as T
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda import row_table
-from cann_ops_tilelang.attention.hisa.cuda.plan import TILE
+from cann_ops_tilelang.attention.hisa.cuda.shapes import TILE
 
 
 @dataclass(frozen=True)

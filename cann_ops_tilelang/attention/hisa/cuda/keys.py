@@ -1,6 +1,8 @@
 """Where a scorer finds keys: in one buffer, or in pages that a table names."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import tilelang.language as T
@@ -15,16 +17,21 @@ class Storage(NamedTuple):
     dim: int
     page_size: int | None = None
 
-    def parameters(self) -> tuple[Any, Any]:
-        """The types of the keys and their factors."""
-        count = T.dynamic({None: "key_count", 1: "mean_count"}.get(self.page_size, "page_count"))
-        if self.page_size is None:
-            return T.Tensor((count, self.dim), T.float8_e4m3fn), T.Tensor((count,), T.float32)
-        prefix = "mean" if self.page_size == 1 else "page"
+    def parameters(self) -> tuple[Callable[[], Any], Callable[[], Any]]:
+        """These make the annotations of the keys and of their factors."""
+        size, dim = self.page_size, self.dim
+        if size is None:
+            count = T.dynamic("key_count")
+            return (
+                partial(T.Tensor, (count, dim), T.float8_e4m3fn),
+                partial(T.Tensor, (count,), T.float32),
+            )
+        prefix = "mean" if size == 1 else "page"
+        count = T.dynamic(f"{prefix}_count")
         key_stride, scale_stride = T.dynamic(f"{prefix}_bytes, {prefix}_floats", T.int64)
         return (
-            T.StridedTensor((count, self.page_size, self.dim), (key_stride, self.dim, 1), T.uint8),
-            T.StridedTensor((count, self.page_size), (scale_stride, 1), T.float32),
+            partial(T.StridedTensor, (count, size, dim), (key_stride, dim, 1), T.uint8),
+            partial(T.StridedTensor, (count, size), (scale_stride, 1), T.float32),
         )
 
 

@@ -18,7 +18,7 @@ from cann_ops_tilelang._cuda import tiles
 from cann_ops_tilelang._cuda.primitives import NAN, Buffer, Expr, pinned, warp_running_sum
 from cann_ops_tilelang._sizes import ceil_div
 from cann_ops_tilelang.attention.hisa.cuda import cut, sieve
-from cann_ops_tilelang.attention.hisa.cuda.plan import PART_HEADER, UNSHARED_SLOTS, WARP_STEP
+from cann_ops_tilelang.attention.hisa.cuda.shapes import PART_HEADER, UNSHARED_SLOTS, WARP_STEP
 from cann_ops_tilelang.attention.hisa.cuda.sieve import Row, Sieve
 
 
@@ -40,7 +40,8 @@ def find_best(
 ) -> tuple[Buffer, Expr]:
     """The values of the row's best `count` slots, in their order, and whether this CTA has them.
 
-    The row must have more than that, and `SPARE_TILES` after it must be safe to read. Values must be consecutive within each run of 32 slots.
+    The row must have more than that, and `SPARE_TILES` after it must be safe to read. Values must
+    be consecutive within each run of 32 slots.
     """
     bar = T.alloc_var(T.float32)
     cursor, stop, listed = (T.alloc_var(T.int32) for _ in range(3))
@@ -68,7 +69,7 @@ def find_best(
     while pending:
         if long:
             sieve.sift(best, row, cursor, stop, bar, listed)
-        if parts is not None:  # noqa: SIM102, known when tracing
+        if parts is not None:  # noqa: SIM102
             if pinned(sharing):
                 finishes = _publish(best, parts, listed, cursor == stop)
                 pending = finishes
@@ -216,5 +217,5 @@ def _join(best: Sieve, row: Row, parts: Parts, cursor: T.Ref, listed: T.Ref) -> 
                 number += 32
             part += best.threads // 32
         sieve.await_fetches()
-        cursor = row.end
-        listed = total
+        cursor = row.end  # noqa: F841, these are references
+        listed = total  # noqa: F841

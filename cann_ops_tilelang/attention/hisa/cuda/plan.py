@@ -9,66 +9,27 @@ from cann_ops_tilelang._cuda import is_data_centre
 from cann_ops_tilelang._cuda.workspace import Part, Workspace, bytes_of
 from cann_ops_tilelang._sizes import ceil_div, chunks, even_share
 from cann_ops_tilelang.attention.hisa.contract import Settings
+from cann_ops_tilelang.attention.hisa.cuda import shapes
+from cann_ops_tilelang.attention.hisa.cuda.shapes import (
+    BAND_ROWS,
+    COUNTER_HEADER,
+    COUNTER_STRIDE,
+    MAX_PIECE_ROWS,
+    SCORE_SPAN,
+    SPARE_TILES,
+    TABLE_LINES,
+    TILE,
+    UNSHARED_SLOTS,
+    most_run_rows,
+)
 from cann_ops_tilelang.attention.hisa.widening import Widths
 
-# The query-major scorer takes keys, or pooled keys, in tiles of this many.
-TILE = 128
-# Heads in one step of a scorer: one query of 64 heads, or several smaller ones.
-STEP_HEADS = 64
-# The radix selections load a row's scores in spans of this many, without looking for their end.
-SCORE_SPAN = 512
-
-# The sizes of `row_table`. A warp holds a figure of each band.
-BLOCK_STAGE, TOKEN_STAGE = 0, 1
-ROW_FIELDS, STAGE_FIELDS = 5, 7
-TABLE_LINES = ROW_FIELDS + 2 * STAGE_FIELDS
-BAND_ROWS, MAX_BANDS = 256, 32
-
-# What a kernel follows, which says how much it may do before that has ended. After the plan,
-# nothing. After another kernel, it may read the table. After those that choose blocks, it may also
-# score the rows that drop none.
-AFTER_PLAN, AFTER_OTHER, AFTER_BLOCKS = range(3)
-
-# The sizes of `work_queue`.
-MAX_PIECE_ROWS = 64
-# Atomics on one 32-byte sector take turns, so each of the queue's counters has its own.
-COUNTER_STRIDE = 8
-# The ticket counter and the piece counter, the busiest, have a cache line each.
-COUNTER_HEADER = 64
-
-# The sizes of `long_rows`.
-WARP_STEP = 32 * 32
-# To sift this much of a row alone takes no longer than to join its parts' lists.
-UNSHARED_SLOTS = 32_768
-PART_HEADER = 32
-SPARE_TILES = 6
-_MOST_PARTS, _FEWEST_PART_SLOTS = 20, 8192
-
-_MOST_ROWS = BAND_ROWS * MAX_BANDS
+_MOST_ROWS = BAND_ROWS * shapes.MAX_BANDS
 # Keeps the cost of a chunk's runs within 32 bits.
 _MOST_TILES = 2**29
+# More parts of a row would each sample it, and save little.
+_MOST_PARTS, _FEWEST_PART_SLOTS = 20, 8192
 _WORKSPACE_BYTES = 240 * 2**20
-
-
-def most_run_rows(heads: int, arch: str) -> int:
-    """As many as have room in shared memory, and at most a warp of `plan_rows`."""
-    return min((16 if is_data_centre(arch) else 8) * STEP_HEADS // heads, 32)
-
-
-class SieveShape(NamedTuple):
-    threads: int
-    room: int  # entries in the list
-
-    @classmethod
-    def of(cls, count: int, alone: bool, arch: str) -> "SieveShape":
-        """Two small ones share an SM, so that one reads while the other searches.
-
-        A few rows each get a large one, and so an SM `alone`: they are launched while the scorer
-        runs, and would otherwise crowd onto the first SMs that it leaves.
-        """
-        if is_data_centre(arch):
-            return cls(512, 16_384) if alone or count > 3072 else cls(256, 8192)
-        return cls(128, 9216) if count > 3072 else cls(256, 8192)
 
 
 class Schedule(NamedTuple):
@@ -114,9 +75,7 @@ class Plan:
     decodes: bool  # the first scorer plans for itself
     row_parts: int
     queue: Queue | None  # None if no row can be listed
-    # The row table, boundaries, counters, slots, chosen blocks and scores; the pooled keys and their
-    # factors; the copies of the keys and their factors; those of a chunk's queries and weights.
-    workspace: Workspace
+    workspace: Workspace  # whose parts are those of `stages.Scratch`
 
 
 def make_plan(
@@ -126,13 +85,24 @@ def make_plan(
     budget = max(budget - bytes_of(*widths.key_copies(sizes.keys)), budget // 4)
     if settings.block_topk is None:
         return _plan_exact(sizes, widths, settings, budget, arch, sms)
+    return _plan_blocks(sizes, widths, settings, schedule, budget, arch, sms)
 
+
+def _plan_blocks(
+    sizes: Sizes,
+    widths: Widths,
+    settings: Settings,
+    schedule: Schedule,
+    budget: int,
+    arch: str,
+    sms: int,
+) -> Plan:
+    """A row has at most `candidates` scores, so a chunk is one round."""
+    assert settings.block_topk is not None
     blocks = ceil_div(sizes.keys, settings.block_size)
     kept = min(blocks, settings.block_topk)
-    drops_blocks, drops_tokens = (
-        blocks > kept,
-        min(sizes.keys, settings.candidates) > settings.topk_tokens,
-    )
+    drops_blocks = blocks > kept
+    drops_tokens = min(sizes.keys, settings.candidates) > settings.topk_tokens
     # Token scores take the place of block scores, which are dead by then.
     width = SCORE_SPAN * ceil_div(max(kept * settings.block_size, blocks), SCORE_SPAN)
     row_bytes = 4 * (width + settings.block_topk + TABLE_LINES) + bytes_of(*widths.query_copies(1))
@@ -182,6 +152,7 @@ def make_plan(
 def _plan_exact(
     sizes: Sizes, widths: Widths, settings: Settings, budget: int, arch: str, sms: int
 ) -> Plan:
+    """Any row may see every key, so a chunk has as many rounds as that would take."""
     tiles, copy_bytes = ceil_div(sizes.keys, TILE), bytes_of(*widths.query_copies(1))
     most_rows = min(_MOST_ROWS, _MOST_TILES // tiles, max(budget // 8 // max(copy_bytes, 1), 1))
     chunk_rows = even_share(sizes.rows, most_rows)
@@ -229,10 +200,7 @@ def _decodes(sizes: Sizes, chunk_rows: int, arch: str) -> bool:
 
 
 def _part_lists(lines: int, settings: Settings, arch: str) -> Part:
-    return (
-        lines,
-        PART_HEADER + 2 * SieveShape.of(settings.topk_tokens, True, arch).room,
-    ), torch.int32
+    return (lines, shapes.part_list_words(settings.topk_tokens, arch)), torch.int32
 
 
 # A kernel takes no empty tensor.
@@ -252,7 +220,7 @@ class _Lists(NamedTuple):
         return self.blocks + (0 if self.sizes.paged else self.sizes.offsets)
 
     def parts(self, groups: int, rows: int) -> tuple[Part, Part]:
-        """The counters and the slots. Any row may land in every list, which may end in a short piece."""
+        """Counters and slots. Any row may land in every list, which may end in a short piece."""
         requests = min(self.sizes.offsets, ceil_div(rows, self.schedule.listed_rows) + 1)
         lists = self.columns * (requests if self.sizes.paged else 1)
         pieces = rows * ceil_div(self.kept, self.schedule.piece_rows) + lists

@@ -23,7 +23,8 @@ from cann_ops_tilelang._programs import Program
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda import row_table
 from cann_ops_tilelang.attention.hisa.cuda.geometry import Window
-from cann_ops_tilelang.attention.hisa.cuda.plan import (
+from cann_ops_tilelang.attention.hisa.cuda.row_table import line
+from cann_ops_tilelang.attention.hisa.cuda.shapes import (
     BAND_ROWS,
     BLOCK_STAGE,
     COUNTER_STRIDE,
@@ -31,7 +32,6 @@ from cann_ops_tilelang.attention.hisa.cuda.plan import (
     TILE,
     TOKEN_STAGE,
 )
-from cann_ops_tilelang.attention.hisa.cuda.row_table import line
 
 _WARPS = BAND_ROWS // 32
 _CLEARED_PER_THREAD = 8
@@ -109,7 +109,7 @@ def clear_counter(counters: Buffer, number: Expr) -> None:
 def plan_band(
     table: Buffer, band: Expr, chunk: Rows, settings: Settings, step_rows: int, whole: Expr = True
 ) -> None:
-    """The CTA's first `BAND_ROWS` threads call this. Unless `whole`, it plans only the first stage."""
+    """The CTA's first `BAND_ROWS` threads call this. Unless `whole`, it plans one stage."""
     start, end = T.alloc_var(T.int32, init=0), T.alloc_var(T.int32, init=0)
     row = pinned(band * BAND_ROWS + T.get_thread_binding())
     own = chunk.first_row + row

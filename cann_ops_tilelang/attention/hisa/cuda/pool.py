@@ -25,8 +25,8 @@ def pool_program(dim: int, block_size: int, arch: str) -> Program:
 
     @T.prim_func
     def hisa_pool_keys(
-        k: values_type,
-        k_scale: scales_type,
+        k: values_type(),
+        k_scale: scales_type(),
         boundaries: T.Tensor((boundaries_size,), T.int32),
         boundary_count: T.int32,
         pooled: T.Tensor((blocks, dim), T.float8_e4m3fn),

@@ -5,7 +5,7 @@ from functools import partial
 from cann_ops_tilelang._cuda import AMPERE, is_data_centre
 from cann_ops_tilelang._programs import Programs
 from cann_ops_tilelang.attention.hisa.contract import Settings
-from cann_ops_tilelang.attention.hisa.cuda.plan import STEP_HEADS
+from cann_ops_tilelang.attention.hisa.cuda.shapes import STEP_HEADS
 
 
 def indexer(
@@ -25,7 +25,7 @@ def indexer(
     size, paged = settings.block_size, cached_dim is not None
     keys = Storage(dim) if cached_dim is None else Storage(cached_dim, size)
     runs = partial(runs_program, heads, dim)
-    exact: Programs = {
+    common: Programs = {
         "plan_rows": partial(plan_program, settings, STEP_HEADS // heads, paged, arch),
         "score_tokens": partial(runs, keys, settings, arch, "hisa_score_tokens"),
         "sift_few_rows": partial(sift_tokens_program, settings, slots, True, arch),
@@ -33,11 +33,11 @@ def indexer(
     means = keys._replace(page_size=1) if paged else keys
     if paged and is_data_centre(arch):
         first = keys if settings.block_topk is None else means
-        exact["plan_and_score"] = partial(decoding_program, heads, dim, first, settings, arch)
+        common["plan_and_score"] = partial(decoding_program, heads, dim, first, settings, arch)
     if settings.block_topk is None:
-        return exact | {"sift_tokens": partial(sift_tokens_program, settings, slots, False, arch)}
+        return common | {"sift_tokens": partial(sift_tokens_program, settings, slots, False, arch)}
     return {
-        **exact,
+        **common,
         **({} if paged else {"pool_keys": partial(pool_program, dim, size, arch)}),
         "score_blocks": partial(runs, means, settings, arch, "hisa_score_blocks"),
         "sift_blocks": partial(sift_blocks_program, settings, arch),

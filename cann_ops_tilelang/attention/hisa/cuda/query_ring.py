@@ -11,7 +11,7 @@ import tilelang.language as T
 from cann_ops_tilelang._cuda import HOPPER
 from cann_ops_tilelang._cuda.barriers import Team
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr
-from cann_ops_tilelang.attention.hisa.cuda.plan import MAX_PIECE_ROWS, STEP_HEADS
+from cann_ops_tilelang.attention.hisa.cuda.shapes import MAX_PIECE_ROWS, STEP_HEADS
 
 # What Hopper has room for beside the keys.
 _MOST_SLOTS = 18

@@ -6,7 +6,7 @@ from cann_ops_tilelang._cuda.primitives import follow_previous_kernel, pinned
 from cann_ops_tilelang._programs import Program
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda import row_table, work_queue
-from cann_ops_tilelang.attention.hisa.cuda.plan import TABLE_LINES
+from cann_ops_tilelang.attention.hisa.cuda.shapes import TABLE_LINES
 
 _WARPS = 8
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned
-from cann_ops_tilelang.attention.hisa.cuda.plan import (
+from cann_ops_tilelang.attention.hisa.cuda.shapes import (
     BAND_ROWS,
     MAX_BANDS,
     ROW_FIELDS,

@@ -20,12 +20,12 @@ from cann_ops_tilelang._cuda.primitives import Buffer, Expr, follow_previous_ker
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda import dots, shares
 from cann_ops_tilelang.attention.hisa.cuda.keys import Keys, Storage
-from cann_ops_tilelang.attention.hisa.cuda.plan import (
+from cann_ops_tilelang.attention.hisa.cuda.row_table import Rounds
+from cann_ops_tilelang.attention.hisa.cuda.shapes import (
     STEP_HEADS,
     TILE,
     most_run_rows,
 )
-from cann_ops_tilelang.attention.hisa.cuda.row_table import Rounds
 from cann_ops_tilelang.attention.hisa.cuda.shares import Piece
 
 _SLAB = TILE // 2
@@ -144,9 +144,9 @@ def _deal(piece: Piece, steps: Expr, team: Team, tile: T.Ref, step: T.Ref, count
     grain = pinned(T.Select(steps > team.count, 1, steps))
     grains = pinned((piece.end_tile - piece.first_tile) * T.Select(steps > team.count, steps, 1))
     begin = pinned(T.ceildiv(grains * team.index, team.count) * grain)
-    count = T.ceildiv(grains * (team.index + 1), team.count) * grain - begin
+    count = T.ceildiv(grains * (team.index + 1), team.count) * grain - begin  # noqa: F841
     tile = T.truncdiv(begin, steps)
-    step = begin - tile * steps
+    step = begin - tile * steps  # noqa: F841, these are references
     tile += piece.first_tile
 
 
@@ -242,5 +242,5 @@ def _fetch_queries(
         head += threads // across
     member, first_head = thread * 4 // heads, thread * 4 % heads
     if member < piece.rows:
-        index = row + member, first_head
-        tiles.fetch_elements(weights, index, head_weights, (member, first_head), 4, None)
+        source = row + member, first_head
+        tiles.fetch_elements(weights, source, head_weights, (member, first_head), 4, None)

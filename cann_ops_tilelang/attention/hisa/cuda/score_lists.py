@@ -23,11 +23,13 @@ from cann_ops_tilelang._cuda.primitives import (
 from cann_ops_tilelang._programs import Program
 from cann_ops_tilelang.attention.hisa.cuda import dots, query_ring, work_queue
 from cann_ops_tilelang.attention.hisa.cuda.keys import Keys, Storage
-from cann_ops_tilelang.attention.hisa.cuda.plan import MAX_PIECE_ROWS, STEP_HEADS
 from cann_ops_tilelang.attention.hisa.cuda.query_ring import Ring
+from cann_ops_tilelang.attention.hisa.cuda.shapes import MAX_PIECE_ROWS, STEP_HEADS
 
 # As many as can have 128 registers each.
 _THREADS_PER_SM = 512
+# With one slab, Hopper needs only 80.
+_ONE_SLAB_THREADS = 768
 
 
 def lists_program(heads: int, dim: int, storage: Storage, tile: int, arch: str) -> Program:
@@ -40,7 +42,7 @@ def lists_program(heads: int, dim: int, storage: Storage, tile: int, arch: str) 
     slabs = 2 if tile >= 128 else 1
     team_threads = 2 * slab
     # Hopper overlaps the GEMMs and epilogues of one CTA's warpgroups better than those of several.
-    sm_threads = 768 if slabs == 1 and arch == HOPPER else _THREADS_PER_SM
+    sm_threads = _ONE_SLAB_THREADS if slabs == 1 and arch == HOPPER else _THREADS_PER_SM
     threads = sm_threads if arch == HOPPER else team_threads
     cta_teams, sm_ctas = threads // team_threads, sm_threads // threads
     batch = STEP_HEADS // heads
@@ -50,8 +52,8 @@ def lists_program(heads: int, dim: int, storage: Storage, tile: int, arch: str) 
         q: T.Tensor((all_rows, heads, dim), T.float8_e4m3fn),
         weights: T.Tensor((all_rows, heads), T.float32),
         first_row: T.int32,
-        k: values_type,
-        k_scale: scales_type,
+        k: values_type(),
+        k_scale: scales_type(),
         scores: T.Tensor((chunk_rows, width), T.float32),
         sms: T.int32,
         counters: T.Tensor((groups, counter_count), T.int32),

@@ -13,14 +13,14 @@ from cann_ops_tilelang._programs import Program
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda import plan_rows
 from cann_ops_tilelang.attention.hisa.cuda.keys import Keys, Storage
-from cann_ops_tilelang.attention.hisa.cuda.plan import (
+from cann_ops_tilelang.attention.hisa.cuda.row_table import Rounds
+from cann_ops_tilelang.attention.hisa.cuda.runs import Shape, Source, score
+from cann_ops_tilelang.attention.hisa.cuda.shapes import (
     AFTER_BLOCKS,
     AFTER_PLAN,
     BAND_ROWS,
     TABLE_LINES,
 )
-from cann_ops_tilelang.attention.hisa.cuda.row_table import Rounds
-from cann_ops_tilelang.attention.hisa.cuda.runs import Shape, Source, score
 
 
 def runs_program(
@@ -37,8 +37,8 @@ def runs_program(
         q: T.Tensor((all_rows, heads, dim), T.float8_e4m3fn),
         weights: T.Tensor((all_rows, heads), T.float32),
         first_row: T.int32,
-        k: values_type,
-        k_scale: scales_type,
+        k: values_type(),
+        k_scale: scales_type(),
         block_table: T.Tensor((requests, table_width), T.int32),
         chosen: T.Tensor((chunk_rows, settings.block_topk or 1), T.int32),
         scores: T.Tensor((score_rows, width), T.float32),
@@ -98,8 +98,8 @@ def decoding_program(
         q: T.Tensor((all_rows, heads, dim), T.float8_e4m3fn),
         weights: T.Tensor((all_rows, heads), T.float32),
         first_row: T.int32,
-        k: values_type,
-        k_scale: scales_type,
+        k: values_type(),
+        k_scale: scales_type(),
         block_table: T.Tensor((requests, table_width), T.int32),
         chosen: T.Tensor((chunk_rows, settings.block_topk or 1), T.int32),
         scores: T.Tensor((score_rows, width), T.float32),

@@ -15,7 +15,7 @@ from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda import cut, radix
 from cann_ops_tilelang.attention.hisa.cuda.geometry import load_window
 from cann_ops_tilelang.attention.hisa.cuda.picks import Output, keep_all, value_of
-from cann_ops_tilelang.attention.hisa.cuda.plan import SCORE_SPAN, TABLE_LINES
+from cann_ops_tilelang.attention.hisa.cuda.shapes import SCORE_SPAN, TABLE_LINES
 
 _RUNS = SCORE_SPAN // cut.SPAN
 _WARP_SLOTS = 4 * SCORE_SPAN

@@ -10,8 +10,8 @@ import tilelang.language as T
 
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned, popcount, warp_running_sum
 from cann_ops_tilelang.attention.hisa.cuda import row_table
-from cann_ops_tilelang.attention.hisa.cuda.plan import BAND_ROWS
 from cann_ops_tilelang.attention.hisa.cuda.row_table import Round, Rounds, line
+from cann_ops_tilelang.attention.hisa.cuda.shapes import BAND_ROWS
 
 _FIELDS = (
     row_table.COST_BEFORE,

@@ -4,7 +4,7 @@ A step takes a run of 32 scores for each thread. They come through shared memory
 beside these lists, L1 is too small to have enough plain loads in flight.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import tilelang.language as T
 
@@ -20,7 +20,7 @@ from cann_ops_tilelang._cuda.primitives import (
     warp_running_sum,
 )
 from cann_ops_tilelang.attention.hisa.cuda import cut, radix
-from cann_ops_tilelang.attention.hisa.cuda.plan import WARP_STEP, SieveShape
+from cann_ops_tilelang.attention.hisa.cuda.shapes import WARP_STEP, SieveShape
 
 # Samples lie so that each of eight warps has two of the wanted scores among its own, on average. It
 # bids its fifth best, and the middle bid is the bar: 2.2 times as many pass as are wanted. Of
@@ -38,7 +38,7 @@ class Row:
     offset: Expr  # of slot 0, in vectors of four
     begin: Expr
     end: Expr
-    digits: int
+    digits: int = field(kw_only=True)
 
     def __getitem__(self, slot: Expr) -> Expr:
         return self.scores[self.offset * 4 + slot]

@@ -13,12 +13,12 @@ from cann_ops_tilelang._programs import Program
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda import cut, long_rows, picks, radix, row_table, sieve
 from cann_ops_tilelang.attention.hisa.cuda.geometry import load_window
-from cann_ops_tilelang.attention.hisa.cuda.plan import (
+from cann_ops_tilelang.attention.hisa.cuda.shapes import (
     AFTER_PLAN,
     COUNTER_STRIDE,
-    PART_HEADER,
     TABLE_LINES,
     SieveShape,
+    part_list_words,
 )
 
 
@@ -48,7 +48,7 @@ def sift_blocks_program(settings: Settings, arch: str) -> Program:
                     best = sieve.allocate(inner, shape)
                     origin = pinned(window.first_scored_block)
                     bounds = map(pinned, (row * (width // 4), *window.inner_blocks))
-                    scored = sieve.Row(flat_scores, *bounds, cut.BF16_DIGITS)
+                    scored = sieve.Row(flat_scores, *bounds, digits=cut.BF16_DIGITS)
                     found, _ = long_rows.find_best(best, scored, lambda slot: origin + slot)
                     for place, own in long_rows.own_places(best):
                         if own:
@@ -67,7 +67,7 @@ def sift_tokens_program(settings: Settings, slots: bool, few_rows: bool, arch: s
     topk = settings.topk_tokens
     groups, counter_count, list_count = T.dynamic("groups, counter_count, list_count")
     shape = SieveShape.of(topk, few_rows, arch)
-    threads, list_width = shape.threads, PART_HEADER + 2 * SieveShape.of(topk, True, arch).room
+    threads, list_width = shape.threads, part_list_words(topk, arch)
 
     @T.prim_func
     def hisa_sift_tokens(
@@ -109,7 +109,7 @@ def sift_tokens_program(settings: Settings, slots: bool, few_rows: bool, arch: s
                 follow_previous_kernel(arch)
                 if window.drops_tokens:
                     bounds = current.offset(row) // 4, window.first_slot, window.end_slot
-                    scored = sieve.Row(flat_scores, *map(pinned, bounds), cut.FP32_DIGITS)
+                    scored = sieve.Row(flat_scores, *map(pinned, bounds), digits=cut.FP32_DIGITS)
                     counter = 0, row * COUNTER_STRIDE
                     parts = long_rows.Parts(
                         part, row_parts, lists, row * row_parts, counters, counter

@@ -7,15 +7,13 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from cann_ops_tilelang._arguments import dense
-from cann_ops_tilelang.attention.hisa.cuda.plan import (
+from cann_ops_tilelang.attention.hisa.cuda.plan import Plan, Schedule, Sizes
+from cann_ops_tilelang.attention.hisa.cuda.shapes import (
     AFTER_BLOCKS,
     AFTER_OTHER,
     AFTER_PLAN,
     BLOCK_STAGE,
     TOKEN_STAGE,
-    Plan,
-    Schedule,
-    Sizes,
 )
 from cann_ops_tilelang.attention.hisa.widening import Widths, widen
 
@@ -95,6 +93,7 @@ class Stages:
             if plan.drops_blocks:
                 if first_row == 0 and not sizes.paged:
                     kernels.pool_keys(*keys, boundaries, sizes.offsets, *means)
+                    after = AFTER_OTHER
                 blocks = *queries, *means, *scoring, *chunk, BLOCK_STAGE, 0, *room
                 if plan.decodes:
                     kernels.plan_and_score(*blocks, *own_plan)

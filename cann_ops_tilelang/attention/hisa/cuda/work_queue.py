@@ -17,7 +17,7 @@ from cann_ops_tilelang._cuda.primitives import (
     pinned,
     popcount,
 )
-from cann_ops_tilelang.attention.hisa.cuda.plan import (
+from cann_ops_tilelang.attention.hisa.cuda.shapes import (
     COUNTER_HEADER,
     COUNTER_STRIDE,
 )

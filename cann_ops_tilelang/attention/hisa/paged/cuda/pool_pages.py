@@ -18,9 +18,9 @@ from cann_ops_tilelang.attention.hisa.paged.cache import ALIGNMENT
 
 
 def pool_pages_program(dim: int, page_size: int, index_dtype: str, arch: str) -> Program:
-    """A page is an entry of `numbers` shifted right by `shift`. A CTA takes `share` entries, up to 32.
+    """An entry of `numbers`, shifted right by `shift`, is a page. A CTA takes `share`, up to 32.
 
-    An entry in the page of the one before it is passed over. Other repeats write the same mean twice.
+    An entry in the page of the one before it is passed over. Other repeats write one mean twice.
     """
     count = T.dynamic("count", T.int64)
     values_type, scales_type = Storage(dim, page_size).parameters()
@@ -31,10 +31,10 @@ def pool_pages_program(dim: int, page_size: int, index_dtype: str, arch: str) ->
         numbers: T.Tensor((count,), index_dtype),
         shift: T.int32,
         share: T.int32,
-        values: values_type,
-        scales: scales_type,
-        means: means_type,
-        factors: factors_type,
+        values: values_type(),
+        scales: scales_type(),
+        means: means_type(),
+        factors: factors_type(),
     ) -> None:
         with T.Kernel(
             T.cast(T.truncdiv(count + share - 1, share), T.int32),

@@ -24,9 +24,11 @@ def writer(dim: int, page_size: int, dtype: str, index_dtype: str, arch: str) ->
 
 
 def every(arch: str, heads: int = 64, dim: int = 128, **_: int) -> Programs:
-    """Ampere has no FP8."""
+    """Of the indexer's kernels, those that read pages. Ampere has no FP8."""
     if arch == AMPERE:
         return {}
-    return writer(dim, 64, "bfloat16", "int64", arch) | indexer(
-        heads, dim, Settings(64, 128), dim, True, arch
-    )
+    listed = indexer(heads, dim, Settings(64, 128), dim, True, arch)
+    readers = "plan_and_score", "score_tokens", "route", "score_lists"
+    return writer(dim, 64, "bfloat16", "int64", arch) | {
+        name: trace for name, trace in listed.items() if name in readers
+    }

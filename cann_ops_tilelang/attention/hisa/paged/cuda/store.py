@@ -19,8 +19,8 @@ def store_program(dim: int, page_size: int, dtype: str, index_dtype: str, arch: 
     def hisa_store_keys(
         k: T.Tensor((k_rows, dim), dtype),
         slot_mapping: T.Tensor((tokens,), index_dtype),
-        values: values_type,
-        scales: scales_type,
+        values: values_type(),
+        scales: scales_type(),
         power_of_two: T.int32,
     ) -> None:
         with T.Kernel(T.cast(T.ceildiv(tokens, cta_tokens), T.int32), threads=rows.THREADS) as cta:
