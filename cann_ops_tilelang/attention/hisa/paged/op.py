@@ -11,7 +11,7 @@ from cann_ops_tilelang._arguments import (
     require_tensors,
 )
 from cann_ops_tilelang.attention.hisa.contract import DEFAULTS
-from cann_ops_tilelang.attention.hisa.paged import contract
+from cann_ops_tilelang.attention.hisa.paged import contract, tracing
 
 
 def store_index_keys(
@@ -26,8 +26,7 @@ def store_index_keys(
     """Quantise keys as `quantize_fp8` does, and write them into a paged cache, in place.
 
     For `torch.compile`, give each layer's cache an allocation of its own, and take any view of
-    another dtype outside the graph. PyTorch fixes the offsets of written views when it compiles,
-    and writes a buffer back whole after a change of dtype.
+    another dtype outside the graph. Views that it would copy or misplace are refused.
 
     Args:
         k: ``[T, D]`` bfloat16, float16 or float32 keys. Rows past `slot_mapping` are ignored.
@@ -127,3 +126,4 @@ _STORE = _library.define(contract.store_index_keys, mutates=("cache", "page_mean
 _POOL = _library.define(contract.pool_index_pages, mutates=("page_means",))
 _INDEX = _library.define(contract.hisa_indexer_paged)
 _INDEX_INTO = _library.define(contract.hisa_indexer_paged_into, private=True, mutates=("out",))
+tracing.check_written_views(_STORE, _POOL, _INDEX_INTO)

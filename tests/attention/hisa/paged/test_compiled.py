@@ -57,9 +57,10 @@ def test_hisa_compile_a_step_does_not_copy_the_cache(device, layout, views, dyna
 
     compiled = torch.compile(run, fullgraph=True, dynamic=dynamic)
     given = cache.buffers if views == "inside" else held
-    if (layout, views) == ("split-tails", "outside"):
-        # PyTorch's own refusal: the means are bytes, in a buffer that also goes in as E4M3.
-        with pytest.raises(Exception, match="mutations on views with different dtypes"):
+    if layout == "split-tails":
+        # The means are bytes, in a buffer that is also written as E4M3. Outside, PyTorch refuses.
+        why = r"view\(dtype\)" if views == "inside" else "mutations on views with different dtypes"
+        with pytest.raises(Exception, match=why):
             compiled(step.inputs, *given)
         return
     out, (code,) = run_and_get_code(compiled, step.inputs, *given)
@@ -90,6 +91,80 @@ def test_hisa_compile_refuses_scales_in_a_buffer_that_is_written(writer):
     assert arguments[0].any()
     with pytest.raises(Exception, match=r"k_scale and \w+ must not be views of one buffer"):
         torch.compile(write, fullgraph=True)(*arguments)
+
+
+def _store(cache, *others, **named):
+    k = torch.arange(1.0, 129, device=cache.device).view(2, 64)
+    store_index_keys(k, cache, torch.tensor([1, 70], device=cache.device), *others, **named)
+
+
+def _with_tails(buffer):
+    return buffer[:, :4352].view(-1, 64, 68), buffer[:, 4352:]
+
+
+@pytest.mark.parametrize("inference", [False, True], ids=["plain", "inference"])
+@pytest.mark.parametrize(
+    ("shape", "write", "why"),
+    [
+        (
+            (3, 64, 64),
+            lambda x: _store(x.view(FP8), k_scale=x.new_zeros(3, 64, dtype=torch.float32)),
+            r"cache is written, so it must not come from view\(dtype\)",
+        ),
+        (
+            (3, 256),
+            lambda x: _store(x.new_zeros(3, 64, 64, dtype=FP8), k_scale=x.view(torch.float32)),
+            r"k_scale is written, so it must not come from view\(dtype\)",
+        ),
+        ((2, 3, 4432), lambda x: _store(*_with_tails(x[1])), "no room for a second layer"),
+    ],
+    ids=["cache-dtype", "scale-dtype", "layers-with-tails"],
+)
+def test_hisa_compile_refuses_views_that_it_would_get_wrong(device, shape, write, why, inference):
+    with torch.inference_mode(inference):
+        buffer = torch.zeros(shape, dtype=torch.uint8, device=device)
+        with pytest.raises(Exception, match=f"ValueError: .*{why}"):
+            torch.compile(write, fullgraph=True)(buffer)
+        assert not buffer.any()
+        write(buffer)
+        assert buffer.any()
+
+
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+def test_hisa_compile_refuses_tails_of_layers_in_one_buffer(device, dynamic):
+    """Reused for another layer, the graph would still write the first."""
+    layers = torch.zeros(2, 3, 4432, dtype=torch.uint8, device=device)
+    with pytest.raises(Exception, match=r"ValueError: .*no room for a second layer"):
+        torch.compile(_store, fullgraph=True, dynamic=dynamic)(*_with_tails(layers[0]))
+
+
+def test_hisa_compile_refuses_to_cut_an_input_that_has_an_offset(device):
+    step = Step(SMALL, "packed", device, [(2, 900)])
+    step.inputs["out"] = step.inputs["out"][1:]
+    with pytest.raises(Exception, match=r"ValueError: out is written.* storage offset 100"):
+        torch.compile(step.run, fullgraph=True)(step.inputs, *step.held)
+
+
+@pytest.mark.parametrize("dynamic", [slow_on_cpu(False), True], ids=["static", "dynamic"])
+@pytest.mark.parametrize("views", ["outside", "inside"])
+def test_hisa_compile_writes_the_right_layer(device, views, dynamic):
+    def write(cache, page_means, layer, k, slots):
+        if layer is not None:
+            cache, page_means = cache[layer], page_means[layer]
+        store_index_keys(k, cache, slots, page_means)
+
+    tokens = torch.randn(2, 64, device=device), torch.tensor([1, 70], device=device)
+    results = []
+    for function in (write, torch.compile(write, fullgraph=True, dynamic=dynamic)):
+        held = [
+            torch.zeros(5, 3, *shape, dtype=torch.uint8, device=device)
+            for shape in ((64, 68), (80,))
+        ]
+        for layer in (2, 3):
+            given = (*held, layer) if views == "inside" else (*(x[layer] for x in held), None)
+            function(*given, *tokens)
+        results.append(held)
+    assert all(map(torch.equal, *results))
 
 
 @pytest.mark.parametrize(
