@@ -23,6 +23,12 @@ __device__ __forceinline__ void l2_prefetch(const void* source) {
   asm volatile("prefetch.global.L2 [%0];" :: "l"(source));
 }
 """
+# For Hopper and later.
+BULK_PRELUDE = """
+__device__ __forceinline__ void l2_prefetch_bulk(const void* source, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(source), "r"(bytes));
+}
+"""
 
 Index = tuple[Expr, ...]
 
@@ -43,3 +49,8 @@ def fetch(
 
 def prefetch(source: Buffer, index: Index) -> Expr:
     return T.call_extern("handle", "l2_prefetch", T.access_ptr(source[index], "r", 1))
+
+
+def prefetch_bulk(source: Buffer, index: Index, size: int) -> Expr:
+    """`size` single bytes, a multiple of 16."""
+    return T.call_extern("handle", "l2_prefetch_bulk", T.access_ptr(source[index], "r", size), size)

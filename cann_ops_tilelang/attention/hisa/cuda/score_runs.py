@@ -5,6 +5,7 @@ import tilelang.language as T
 from cann_ops_tilelang._cuda import l2
 from cann_ops_tilelang._cuda.primitives import (
     Buffer,
+    Expr,
     admit_next_kernel,
     follow_previous_kernel,
     pinned,
@@ -12,7 +13,7 @@ from cann_ops_tilelang._cuda.primitives import (
 from cann_ops_tilelang._programs import Program
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda import plan_rows
-from cann_ops_tilelang.attention.hisa.cuda.keys import Keys, Storage
+from cann_ops_tilelang.attention.hisa.cuda.keys import Keys, Storage, is_page
 from cann_ops_tilelang.attention.hisa.cuda.row_table import Rounds
 from cann_ops_tilelang.attention.hisa.cuda.runs import Shape, Source, score
 from cann_ops_tilelang.attention.hisa.cuda.shapes import (
@@ -92,6 +93,10 @@ def decoding_program(
     context_rows, offset_count, counter_count = T.dynamic(
         "context_rows, offset_count, counter_count"
     )
+    cache_pages, cache_stride = T.dynamic("cache_pages"), T.dynamic("cache_stride", T.int64)
+    page_shape = settings.block_size, storage.dim
+    # Pages that a CTA reads ahead: about what memory delivers before the first keys are scored.
+    ahead = (256 if settings.block_topk is None else 896) // settings.block_size
 
     @T.prim_func
     def hisa_plan_and_score(
@@ -115,8 +120,9 @@ def decoding_program(
         cu_seqlens_q: T.Tensor((offset_count,), T.int32),
         keys: T.int32,
         counters: T.Tensor((1, counter_count), T.int32),
+        cache: T.StridedTensor((cache_pages, *page_shape), (cache_stride, storage.dim, 1), T.uint8),
     ) -> None:
-        with T.Kernel(ctas, threads=shape.threads, prelude=l2.PRELUDE) as cta:
+        with T.Kernel(ctas, threads=shape.threads, prelude=l2.PRELUDE + l2.BULK_PRELUDE) as cta:
             own_table = T.alloc_shared((TABLE_LINES, BAND_ROWS), T.int32)
             thread = T.get_thread_binding()
             lengths = context_lens, cu_seqlens_q, offset_count, keys, 0, rows, run_rows, 0
@@ -125,6 +131,8 @@ def decoding_program(
             T.pdl_sync()
             if thread < BAND_ROWS:
                 plan_rows.plan_band(own_table, 0, chunk, settings, shape.step_rows, cta == ctas - 1)
+            elif thread < BAND_ROWS + ahead:
+                _read_ahead(cache, block_table, context_lens, settings, thread - BAND_ROWS, ahead)
             T.sync_threads()
             if cta == ctas - 1:
                 if thread < BAND_ROWS:
@@ -148,3 +156,27 @@ def _prefetch(block_table: Buffer, shape: Shape) -> None:
     request = pinned(T.truncdiv(entry, block_table.shape[1]))
     if request < block_table.shape[0]:
         l2.prefetch(block_table, (request, entry - request * block_table.shape[1]))
+
+
+@T.macro
+def _read_ahead(
+    cache: Buffer,
+    block_table: Buffer,
+    lengths: Buffer,
+    settings: Settings,
+    number: Expr,
+    count: int,
+) -> None:
+    """Memory idles until the keys are scored. A request that drops no page is sure to need them.
+
+    The rows are taken to be shared evenly among the requests. A wrong guess only wastes a read.
+    """
+    cta, size = T.get_block_binding(), settings.block_size
+    lap = pinned(T.truncdiv(cta, block_table.shape[0]))
+    request = pinned(cta - lap * block_table.shape[0])
+    entry = pinned(T.min(lap * count + number, block_table.shape[1] - 1))
+    length = pinned(lengths[T.truncdiv(request * lengths.shape[0], block_table.shape[0])])
+    page = pinned(block_table[request, entry])
+    needed = length > T.max(entry * size, settings.topk_tokens) and length <= settings.candidates
+    if needed and is_page(page, cache.shape[0]):
+        l2.prefetch_bulk(cache, (page, 0, 0), size * int(cache.shape[2]))

@@ -23,8 +23,8 @@ from cann_ops_tilelang.attention.hisa.cuda import cut, radix
 from cann_ops_tilelang.attention.hisa.cuda.shapes import WARP_STEP, SieveShape
 
 # Samples lie so that each of eight warps has two of the wanted scores among its own, on average. It
-# bids its fifth best, and the middle bid is the bar: 2.2 times as many pass as are wanted. Of
-# independent scores, too few pass in about one row of 2,000.
+# bids its fifth best, and the middle bid is the bar: 2.5 times as many pass as are wanted. Of
+# independent scores, too few pass in about one row of 50,000.
 _BIDDERS, _WANTED_SAMPLES, _BID_RANK = 8, 2, 5
 _LEAST_SAMPLED_COUNT = 1024
 _SAMPLES_IN_FLIGHT = 6
@@ -127,7 +127,7 @@ def guess_bar(sieve: Sieve, row: Row) -> Expr:
     rank = 0
     for other in T.unroll(bidders):
         rank += T.cast(T.shfl_sync(bids, other) < bids, T.int32)
-    counted = T.And(thread % 32 < bidders, rank < bidders // 2)
+    counted = T.And(thread % 32 < bidders, rank <= bidders // 2)
     middle = pinned(T.warp_reduce_max(T.Select(counted, bids, T.uint32(0))))
     # Just below it, so that the scores that equal it pass.
     return bar_of(T.min(middle, ALL_BITS - 1) + 1)

@@ -71,7 +71,7 @@ class Stages:
         listed_rows = self.schedule.listed_rows if plan.queue else 0
         lengths = *windows, sizes.offsets, sizes.keys
         planning = plan.run_rows, listed_rows, table, boundaries, counters
-        own_plan = *windows[1:], sizes.keys, counters
+        own_plan = *windows[1:], sizes.keys, counters, keys[0]
         room = plan.room, plan.least_pitch, plan.run_rows
         scoring = block_table, chosen, scores, sms
         selection = block_table, keys[0].shape[0], chosen, scores
