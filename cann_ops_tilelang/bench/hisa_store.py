@@ -87,7 +87,7 @@ def _in_pytorch(k: Tensor, cache: Tensor, slots: Tensor, means: Tensor | None) -
     values, scales[place] = quantize.in_pytorch(k, power_of_two=True)
     keys[place] = values.view(torch.uint8)
     if means is not None:
-        pooled, factors = (view[:, 0] for view in mean_views(means))
+        pooled, factors = mean_views(means)
         mean = (keys.view(FP8).float() * scales[..., None]).mean(1, keepdim=True)
         values, factors[:] = quantize.in_pytorch(mean, power_of_two=False)
         pooled[:] = values.view(torch.uint8)

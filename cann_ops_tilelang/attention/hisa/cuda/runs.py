@@ -4,8 +4,8 @@ It scores pooled keys, every key of a row that drops no block, and the kept bloc
 too few to share them. In decoding, a run is one request's rows, and memory bounds the kernel. In
 prefill a tile serves many rows, and the tensor cores do.
 
-The CTA's teams share the tiles. Each warp fetches its own 32 keys and moves them to
-registers, which frees their stage for the next tile. So nothing in the loop waits for a barrier.
+The CTA's teams share the tiles. Each warp fetches its own 32 keys and moves them to registers,
+which frees their stage for the next tile. So nothing in the loop waits for a barrier.
 """
 
 from collections.abc import Sequence
