@@ -3,6 +3,7 @@
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr
+from cann_ops_tilelang._cuda.tiles import Index
 
 PRELUDE = """
 __device__ __forceinline__ unsigned long long l2_policy(bool read_once) {
@@ -29,8 +30,6 @@ __device__ __forceinline__ void l2_prefetch_bulk(const void* source, int bytes) 
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(source), "r"(bytes));
 }
 """
-
-Index = tuple[Expr, ...]
 
 
 def policy(read_once: Expr) -> Expr:

@@ -1,7 +1,7 @@
 """mHC post as a benchmark workload."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cann_ops_tilelang import mhc_post
 from cann_ops_tilelang._arguments import require_integers, require_range
-from cann_ops_tilelang.bench.workload import Call, passes_of
+from cann_ops_tilelang.bench.workload import Call, Untuned, passes_of
 from cann_ops_tilelang.mhc import contract
 
 _PASSES = ("forward", "backward")
@@ -22,7 +22,7 @@ class Inputs(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Post:
+class Post(Untuned):
     tokens: int
     channels: int
     streams: int = 4
@@ -65,12 +65,6 @@ class Post:
 
     def call(self, inputs: Inputs) -> Call:
         return self._timed(mhc_post, inputs)
-
-    def configuration(self, device: torch.device) -> Mapping[str, int]:
-        return {}
-
-    def tunings(self, inputs: Inputs) -> list[tuple[Mapping[str, int], Call]]:
-        return []
 
     def others(self, inputs: Inputs) -> dict[str, Call]:
         calls = {"pytorch": self._timed(_in_pytorch, inputs)}

@@ -18,7 +18,7 @@ from cann_ops_tilelang.attention.nsa.contract import BRANCHES, DEFAULTS
 from cann_ops_tilelang.attention.nsa.cuda.plan import Blocks, Heads, Shape
 from cann_ops_tilelang.attention.nsa.cuda.schedule import prefers_key_major
 from cann_ops_tilelang.attention.nsa.ops import positions
-from cann_ops_tilelang.bench.workload import Call, passes_of
+from cann_ops_tilelang.bench.workload import Call, Untuned, passes_of
 
 _PASSES = ("forward", "backward", "both")
 _ROPE_THETA = 10_000.0
@@ -27,7 +27,7 @@ _DENSE_BACKENDS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBa
 
 
 @dataclass(frozen=True)
-class _Batch:
+class _Batch(Untuned):
     """`sequences` packed sequences of `tokens` each, in BF16."""
 
     tokens: int
@@ -89,9 +89,6 @@ class _Batch:
             "key_major_forward": int(prefers_key_major(shape, backward=False)),
             "key_major_backward": int(prefers_key_major(shape, backward=True)),
         }
-
-    def tunings(self, inputs: object) -> list[tuple[Mapping[str, int], Call]]:
-        return []
 
 
 class SelectedInputs(NamedTuple):

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -20,13 +19,13 @@ from cann_ops_tilelang._arguments import (
 )
 from cann_ops_tilelang._sizes import ceil_div
 from cann_ops_tilelang.attention.xattention import contract
-from cann_ops_tilelang.bench.workload import Call
+from cann_ops_tilelang.bench.workload import Call, Untuned
 
 Inputs = tuple[Tensor, ...]
 
 
 @dataclass(frozen=True)
-class _Prompt:
+class _Prompt(Untuned):
     """One causal prompt in BF16."""
 
     tokens: int
@@ -53,12 +52,6 @@ class _Prompt:
         rng = torch.Generator(device).manual_seed(0)
         normal = functools.partial(torch.randn, generator=rng, device=device, dtype=torch.bfloat16)
         return tuple(normal(1, heads, self.tokens, self.dim) for heads in head_counts)
-
-    def configuration(self, device: torch.device) -> Mapping[str, int]:
-        return {}
-
-    def tunings(self, inputs: Inputs) -> list[tuple[Mapping[str, int], Call]]:
-        return []
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from cann_ops_tilelang._errors import UserError
 from cann_ops_tilelang.attention.hisa import contract
 from cann_ops_tilelang.attention.hisa.contract import DEFAULTS
 from cann_ops_tilelang.cli._files import load_dictionary
+from cann_ops_tilelang.quantize.contract import E4M3_MAX
 from cann_ops_tilelang.testing import ascend_model
 
 _TENSORS = ("q", "k", "k_scale", "weights", "cu_seqlen_ks", "cu_seqlen_ke")
@@ -135,7 +136,7 @@ def _synthetic(rows: int, planted: bool) -> dict[str, Tensor]:
         k[place * passage_length : (place + 1) * passage_length] += directions[index % topics]
     q = torch.randn(rows, heads, dim, generator=rng) + directions[torch.arange(rows) % topics, None]
 
-    q_scale, k_scale = (x.abs().amax(-1) / contract.E4M3_MAX for x in (q, k))
+    q_scale, k_scale = (x.abs().amax(-1) / E4M3_MAX for x in (q, k))
     ends = torch.arange(keys - rows + 1, keys + 1, dtype=torch.int32)
     return {
         "q": (q / q_scale[..., None]).to(torch.float8_e4m3fn),

@@ -14,7 +14,8 @@ from cann_ops_tilelang._ascend.dialect import (
     share,
 )
 from cann_ops_tilelang._programs import Program
-from cann_ops_tilelang.attention.hisa.contract import E4M3_MAX, MIN_POOLED_SCALE
+from cann_ops_tilelang.attention.hisa.contract import MIN_POOLED_SCALE
+from cann_ops_tilelang.quantize.contract import E4M3_MAX
 
 from .plan import block_start
 

@@ -9,6 +9,7 @@ import tilelang.language as T
 
 from cann_ops_tilelang._cuda import l2, tiles
 from cann_ops_tilelang._cuda.primitives import NAN, Buffer, Expr, pinned
+from cann_ops_tilelang._cuda.tiles import Index
 
 
 class Storage(NamedTuple):
@@ -49,15 +50,13 @@ class Keys:
     def paged(self) -> bool:
         return len(self.scales.shape) == 2
 
-    def index(self, base: Expr, distance: Expr) -> tuple[Expr, ...]:
+    def index(self, base: Expr, distance: Expr) -> Index:
         last = self.scales.shape[0] - 1
         if self.paged:
             return pinned(T.clamp(base, 0, last)), distance
         return (pinned(T.min(base + distance, last)),)
 
-    def fetch(
-        self, index: tuple[Expr, ...], staged: Buffer, place: tuple[Expr, ...], policy: Expr = None
-    ) -> Expr:
+    def fetch(self, index: Index, staged: Buffer, place: Index, policy: Expr = None) -> Expr:
         """Start to copy 16 bytes of a key to the same columns of `staged`, which may be wider."""
         column, dim = place[-1], int(self.values.shape[-1])
         exists = column < dim if dim < int(staged.shape[-1]) else None

@@ -2,16 +2,16 @@
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, follow_previous_kernel, pinned, search
+from cann_ops_tilelang._cuda.primitives import Buffer, follow_previous_kernel, pinned, search
+from cann_ops_tilelang._cuda.tiles import Index
 from cann_ops_tilelang._programs import Program
-from cann_ops_tilelang.attention.hisa.contract import E4M3_MAX, MIN_POOLED_SCALE
+from cann_ops_tilelang.attention.hisa.contract import MIN_POOLED_SCALE
 from cann_ops_tilelang.attention.hisa.cuda.keys import Storage
 from cann_ops_tilelang.attention.hisa.widening import KERNEL_DIMS
+from cann_ops_tilelang.quantize.contract import E4M3_MAX
 
 THREADS = 128
 _VECTOR = 16
-
-Index = tuple[Expr, ...]
 
 
 def pool_program(dim: int, block_size: int, arch: str) -> Program:
