@@ -18,8 +18,17 @@ BLACKWELL, BLACKWELL_RTX = "sm_100a", "sm_120a"
 every = partial(_programs.every, "cuda")
 
 
+def source_of(trace):
+    return getattr(trace, "func", trace)
+
+
 def builds(arch, listed, *names, label=""):
     return {f"{arch}-{label}{name}": (arch, listed[name]) for name in names or listed}.items()
+
+
+def one_of_each_source(listed):
+    """Some programs are listed several times, with other settings."""
+    return {source_of(trace): name for name, trace in reversed(listed.items())}.values()
 
 
 def indexer(arch, heads, dim, settings, cached_dim=None):
@@ -36,7 +45,7 @@ BUILDS = dict(
     up_to_level(
         builds(HOPPER, every(HOPPER), "hisa_score_tokens", "nsa_blocks_forward", "mhc_forward"),
         [
-            *builds(HOPPER, every(HOPPER)),
+            *builds(HOPPER, every(HOPPER), *one_of_each_source(every(HOPPER))),
             # These differ most between architectures.
             *builds(ADA, every(ADA), "hisa_score_lists", "nsa_blocks_key_gradients"),
             *builds(AMPERE, every(AMPERE), "xattention_block_masses"),
@@ -49,7 +58,7 @@ BUILDS = dict(
         ]
         + [
             build
-            for arch in (AMPERE, ADA, BLACKWELL, BLACKWELL_RTX)
+            for arch in (HOPPER, AMPERE, ADA, BLACKWELL, BLACKWELL_RTX)
             for build in builds(arch, every(arch))
         ]
         + [
@@ -78,5 +87,5 @@ def test_every_program_in_the_source_is_listed():
         for node in ast.parse(path.read_text()).body
         if isinstance(node, ast.FunctionDef) and node.name.endswith("_program")
     }
-    listed = {getattr(trace, "func", trace).__name__ for trace in every(HOPPER).values()}
+    listed = {source_of(trace).__name__ for trace in every(HOPPER).values()}
     assert listed == written

@@ -18,10 +18,12 @@ from tests.levels import up_to_level
 
 pytestmark = pytest.mark.ascend
 
-# Lengths and the other settings are arguments of the kernels, so level 1 covers all that can be
+# Lengths and the other settings are arguments of the kernels, so level 2 covers all that can be
 # compiled.
 CONFIGURATIONS = dict.fromkeys(
-    up_to_level([(64, 128, 128)], itertools.product(KERNEL_HEADS, KERNEL_DIMS, BLOCK_SIZES))
+    up_to_level(
+        [(64, 128, 128)], [(16, 64, 32)], itertools.product(KERNEL_HEADS, KERNEL_DIMS, BLOCK_SIZES)
+    )
 )
 
 
