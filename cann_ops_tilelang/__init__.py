@@ -8,6 +8,7 @@ from cann_ops_tilelang.attention.hisa.paged.op import (
     store_index_keys,
 )
 from cann_ops_tilelang.attention.hisa.recall import hisa_recall
+from cann_ops_tilelang.attention.mla.op import sparse_mla, store_mla_kv
 from cann_ops_tilelang.attention.nsa import (
     NativeSparseAttention,
     native_sparse_attention,
@@ -34,7 +35,9 @@ __all__ = [
     "pool_index_pages",
     "quantize_fp8",
     "selected_attention",
+    "sparse_mla",
     "store_index_keys",
+    "store_mla_kv",
     "traffic",
     "xattention_prefill",
     "xattn_estimate",

@@ -20,6 +20,8 @@ _AUTOCAST_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # `Library` rather than `custom_op`: a call costs about a quarter of the host time.
 _LIBRARY = torch.library.Library(_NAMESPACE, "FRAGMENT")
 
+_Lowering = Collection[int] | Callable[..., Sequence[Any]]
+
 _KERNELS: dict[Any, "_Kernels"] = {}
 
 _import = functools.cache(importlib.import_module)
@@ -31,7 +33,7 @@ def define(
     private: bool = False,
     ascend: bool = False,
     mutates: Collection[str] = (),
-    autocast: Collection[int] = (),
+    autocast: _Lowering = (),
 ) -> Any:
     """Define an op in ``torch.ops.cann_ops_tilelang``, and return its default overload.
 
@@ -46,7 +48,8 @@ def define(
             name: `torch.compile` finds graphs on disk by their ops' names.
         ascend: Whether it has Ascend kernels. Otherwise it refuses an NPU's tensors.
         mutates: The arguments that it writes. It then returns nothing, as `torch.compile` requires.
-        autocast: The positions of the tensors that `torch.autocast` lowers to its dtype.
+        autocast: The positions of the tensors that `torch.autocast` lowers to its dtype. Or, for
+            an op with a rule of its own, a function from the arguments to the lowered arguments.
     """
     name = "_" * private + contract.__name__
     op = _declare(name, contract, mutates)
@@ -201,11 +204,16 @@ def refuse_backward(*ops: Any) -> None:
         ]
 
     def backward(op: Any, ctx: Any, *grads: Tensor) -> list[Tensor | None]:
-        never = _NO_BACKWARD(grads, op.name())
+        never = refusal(op.name(), *grads)
         return [like and never.expand(like[0]).to(like[1]) for like in ctx.inputs]
 
     for op in ops:
         define_backward(op, save, functools.partial(backward, op))
+
+
+def refusal(name: str, *grads: Tensor) -> Tensor:
+    """A scalar for a backward pass to build its results on. To compute it raises."""
+    return _NO_BACKWARD(grads, name)
 
 
 def _no_backward(grads: Sequence[Tensor], name: str) -> Tensor:
@@ -224,15 +232,20 @@ def _has_tangent(argument: object) -> bool:
     return isinstance(argument, Tensor) and forward_ad.unpack_dual(argument).tangent is not None
 
 
-def _autocast_kernel(op: Any, device_type: str, positions: Collection[int]) -> Callable[..., Any]:
+def lower(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """As autocast does, which leaves FP64, FP8 and integers alone."""
+    return tensor.to(dtype) if tensor.dtype in _AUTOCAST_DTYPES else tensor
+
+
+def _autocast_kernel(op: Any, device_type: str, lowering: _Lowering) -> Callable[..., Any]:
     """Unlike `torch.library.register_autocast`, this follows the dtype that the user chose."""
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         dtype = torch.get_autocast_dtype(device_type)
-        lowered = [
-            arg.to(dtype) if i in positions and arg.dtype in _AUTOCAST_DTYPES else arg
-            for i, arg in enumerate(args)
-        ]
+        if callable(lowering):
+            lowered = lowering(*args)
+        else:
+            lowered = [lower(arg, dtype) if i in lowering else arg for i, arg in enumerate(args)]
         # A reference's own matmuls must keep their precision.
         with torch.autocast(device_type, enabled=False):
             return op(*lowered, **kwargs)

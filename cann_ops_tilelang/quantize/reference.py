@@ -13,9 +13,11 @@ from cann_ops_tilelang.quantize.contract import (
 _MANTISSA = 2**23 - 1
 
 
-def quantize_fp8(values: Tensor, scale: Tensor, x: Tensor, power_of_two: bool) -> None:
+def quantize_fp8(
+    values: Tensor, scale: Tensor, x: Tensor, power_of_two: bool, min_absmax: float = MIN_ABSMAX
+) -> None:
     x = x.float()
-    factor = x.abs().amax(-1).clamp(min=MIN_ABSMAX) / E4M3_MAX
+    factor = x.abs().amax(-1).clamp(min=min_absmax) / E4M3_MAX
     bits = factor.view(torch.int32)
     if power_of_two:
         bits = (bits + _MANTISSA) & ~_MANTISSA  # any mantissa but zero carries into the exponent

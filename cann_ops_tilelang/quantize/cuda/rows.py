@@ -90,10 +90,10 @@ def raise_peak(peak: T.Ref, held: Buffer) -> None:
 
 
 @T.macro
-def scale_of(peak: T.Ref, lanes: int, power_of_two: Expr) -> Expr:
+def scale_of(peak: T.Ref, lanes: int, power_of_two: Expr, min_absmax: float = MIN_ABSMAX) -> Expr:
     """The whole warp calls this."""
     max_over_lanes(peak, lanes)
-    floor = T.reinterpret(T.float32(MIN_ABSMAX), T.int32)
+    floor = T.reinterpret(T.float32(min_absmax), T.int32)
     scale = pinned(T.reinterpret(T.max(peak, floor), T.float32) / E4M3_MAX)
     # Any mantissa but zero carries into the exponent.
     bits = T.reinterpret(scale, T.uint32) + _MANTISSA & ~T.uint32(_MANTISSA)

@@ -16,15 +16,13 @@ from cann_ops_tilelang._arguments import (
     require_range,
     require_shape,
 )
+from cann_ops_tilelang._in_place import describe_layout, require_aligned, stride_of
 from cann_ops_tilelang.attention.hisa.contract import HEAD_DIMS
 
 PAGE_SIZES = (64, 128)
 MAX_SLOTS = 2**31
 SCALE_BYTES = 4
 MEAN_TAIL_BYTES = 16
-
-# Of a vector load, and of TMA.
-ALIGNMENT = 16
 
 
 def sizes(cache: Tensor) -> tuple[int, int, int]:
@@ -36,25 +34,20 @@ def sizes(cache: Tensor) -> tuple[int, int, int]:
 def views(cache: Tensor, k_scale: Tensor | None) -> tuple[Tensor, Tensor]:
     """uint8 keys ``[pages, page, D]`` and FP32 scales ``[pages, page]``, dense within a page."""
     pages, page, dim = sizes(cache)
-    stride = _page_stride(cache, page * (dim + SCALE_BYTES))
+    stride = stride_of(cache, 0, page * (dim + SCALE_BYTES))
     if k_scale is None:
         keys = cache.as_strided((pages, page, dim), (stride, dim, 1))
         return keys, _floats(cache, page, stride, page * dim)
     keys = cache.view(torch.uint8).as_strided((pages, page, dim), (stride, dim, 1))
-    return keys, k_scale.as_strided((pages, page), (_page_stride(k_scale, page), 1))
+    return keys, k_scale.as_strided((pages, page), (stride_of(k_scale, 0, page), 1))
 
 
 def mean_views(page_means: Tensor) -> tuple[Tensor, Tensor]:
     """Like the `views` of a cache whose pages hold one key."""
     pages, width = page_means.shape
-    dim, stride = width - MEAN_TAIL_BYTES, _page_stride(page_means, width)
+    dim, stride = width - MEAN_TAIL_BYTES, stride_of(page_means, 0, width)
     keys = page_means.as_strided((pages, 1, dim), (stride, dim, 1))
     return keys, _floats(page_means, 1, stride, dim)
-
-
-def _page_stride(tensor: Tensor, otherwise: int) -> int:
-    """With fewer than two pages, the tensor's own may be anything."""
-    return tensor.stride(0) if tensor.shape[0] > 1 else otherwise
 
 
 def _floats(raw: Tensor, count: int, stride: int, first_byte: int) -> Tensor:
@@ -106,12 +99,12 @@ def check_layouts(
     if cache.shape[0] == 0:
         return
     _require_in_place("cache", cache, writes_keys)
-    _require_aligned("cache", cache)
+    require_aligned("cache", cache, 0)
     if k_scale is not None:
         _require_in_place("k_scale", k_scale, writes_keys)
     if page_means is not None:
         _require_in_place("page_means", page_means, writes_means)
-        _require_aligned("page_means", page_means)
+        require_aligned("page_means", page_means, 0)
     if isinstance(k_scale, FakeTensor):
         if writes_keys:
             _require_apart(k_scale, "cache", cache)
@@ -125,7 +118,7 @@ def _require_in_place(name: str, tensor: Tensor, written: bool) -> None:
         if shape[axis] != 1 and strides[axis] != elements:
             raise ValueError(
                 f"{name} is used in place, so its axes after the first must be dense, "
-                f"got shape {list(shape)} with strides {list(strides)}"
+                f"got {describe_layout(tensor)}"
             )
         elements *= shape[axis]
     if written and shape[0] > 1 and strides[0] < elements:
@@ -140,18 +133,4 @@ def _require_apart(k_scale: Tensor, name: str, written: Tensor) -> None:
         raise ValueError(
             f"k_scale and {name} must not be views of one buffer in a compiled graph, which would "
             "copy it to write through two dtypes: allocate k_scale by itself, or use a uint8 cache"
-        )
-
-
-def _require_aligned(name: str, tensor: Tensor) -> None:
-    if _page_stride(tensor, 0) % ALIGNMENT != 0:
-        raise ValueError(
-            f"{name} is used in place, so its stride(0) must be a multiple of {ALIGNMENT} bytes, "
-            f"got {tensor.stride(0)}"
-        )
-    # A fake has no address. The real call is checked when the graph runs.
-    if not isinstance(tensor, FakeTensor) and (excess := tensor.data_ptr() % ALIGNMENT):
-        raise ValueError(
-            f"{name} is used in place, so its address must be a multiple of {ALIGNMENT} bytes, "
-            f"got one that is {excess} past"
         )

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from cann_ops_tilelang import _library
+from cann_ops_tilelang import _library, _tracing
 from cann_ops_tilelang._arguments import (
     require_flags,
     require_integers,
@@ -126,4 +126,5 @@ _STORE = _library.define(contract.store_index_keys, mutates=("cache", "page_mean
 _POOL = _library.define(contract.pool_index_pages, mutates=("page_means",))
 _INDEX = _library.define(contract.hisa_indexer_paged)
 _INDEX_INTO = _library.define(contract.hisa_indexer_paged_into, private=True, mutates=("out",))
-tracing.check_written_views(_STORE, _POOL, _INDEX_INTO)
+_tracing.check_written_views(_STORE, _POOL, also=tracing.require_one_layer)
+_tracing.check_written_views(_INDEX_INTO)

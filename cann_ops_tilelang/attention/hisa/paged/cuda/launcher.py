@@ -7,12 +7,13 @@ from torch import Tensor
 
 from cann_ops_tilelang._arguments import dense, dtype_name
 from cann_ops_tilelang._cuda.gpu import Gpu, gpu_of
+from cann_ops_tilelang._in_place import ALIGNMENT
 from cann_ops_tilelang._programs import Kernel
 from cann_ops_tilelang._sizes import ceil_div
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda.plan import Schedule, Sizes, make_plan
 from cann_ops_tilelang.attention.hisa.cuda.stages import Stages
-from cann_ops_tilelang.attention.hisa.paged.cache import ALIGNMENT, mean_views, sizes, views
+from cann_ops_tilelang.attention.hisa.paged.cache import mean_views, sizes, views
 from cann_ops_tilelang.attention.hisa.paged.cuda import programs
 from cann_ops_tilelang.attention.hisa.widening import Widths
 

@@ -11,10 +11,10 @@ from cann_ops_tilelang._cuda.primitives import (
     lowest_bit,
     pinned,
 )
+from cann_ops_tilelang._in_place import ALIGNMENT
 from cann_ops_tilelang._programs import Program
 from cann_ops_tilelang.attention.hisa.cuda import pool
 from cann_ops_tilelang.attention.hisa.cuda.keys import Storage
-from cann_ops_tilelang.attention.hisa.paged.cache import ALIGNMENT
 
 
 def pool_pages_program(dim: int, page_size: int, index_dtype: str, arch: str) -> Program:

@@ -3,9 +3,9 @@
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda.primitives import follow_previous_kernel, pinned
+from cann_ops_tilelang._in_place import ALIGNMENT
 from cann_ops_tilelang._programs import Program
 from cann_ops_tilelang.attention.hisa.cuda.keys import Storage
-from cann_ops_tilelang.attention.hisa.paged.cache import ALIGNMENT
 from cann_ops_tilelang.quantize.cuda import rows
 
 

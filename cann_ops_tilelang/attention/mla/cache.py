@@ -1,0 +1,93 @@
+"""How MLA's keys lie in memory. They are used in place, and never copied.
+
+A token has one row: 512 latent values, then 64 RoPE values unless the model has none. Rows stand
+in ``[N, row]``, ``[pages, page, row]`` or ``[pages, page, 1, row]``. In a uint8 cache a row is 656
+bytes: the latent values in E4M3, an FP32 scale for each 128 of them, and the RoPE values in BF16.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from cann_ops_tilelang._arguments import require_one_of, require_range
+from cann_ops_tilelang._in_place import describe_layout, require_aligned, stride_of
+from cann_ops_tilelang.quantize.contract import E4M3_MAX
+
+LATENT_DIM, ROPE_DIM = 512, 64
+KEY_DIM = LATENT_DIM + ROPE_DIM
+MAX_SLOTS = 2**31 - 1
+
+# The latent values that share a scale, and the bytes at which a quantised row's parts start.
+GROUP = 128
+SCALES_AT = LATENT_DIM
+ROPE_AT = SCALES_AT + 4 * (LATENT_DIM // GROUP)
+ROW_BYTES = ROPE_AT + 2 * ROPE_DIM
+
+# The format's scale is at least 1e-4. Once rounded up, that is the scale of this magnitude.
+MIN_ABSMAX = E4M3_MAX * 1e-4
+
+
+def is_quantized(cache: Tensor) -> bool:
+    return cache.dtype == torch.uint8
+
+
+def has_kernel_limits(tensor: Tensor) -> bool:
+    """The CPU takes FP32, any widths and any strides too. A meta tensor may stand for either."""
+    return not (tensor.is_cpu or tensor.is_meta)
+
+
+def slot_count(cache: Tensor) -> int:
+    return math.prod(cache.shape[:-1])
+
+
+def as_pages(cache: Tensor) -> Tensor:
+    """A view ``[pages, page, row]``, with aligned strides even on axes of size 1.
+
+    Keys that are not paged become pages of one.
+    """
+    shape = cache.shape
+    pages, page, row = shape[0], shape[1] if len(shape) > 2 else 1, shape[-1]
+    if len(shape) == 3 and pages > 1 and page > 1:
+        return cache
+    strides = stride_of(cache, 0, row), cache.stride(1) if page > 1 else row, cache.stride(-1)
+    return cache.as_strided((pages, page, row), strides)
+
+
+def check_shape(name: str, cache: Tensor) -> None:
+    """All but the width of a row that is not quantised, which the other arguments decide."""
+    if cache.dim() not in (2, 3) and (cache.dim() != 4 or cache.shape[2] != 1):
+        raise ValueError(
+            f"{name} must have shape [N, row], [pages, page, row] or [pages, page, 1, row], "
+            f"got {list(cache.shape)}"
+        )
+    why = " (a slot's number is an int32)"
+    require_range(f"the number of rows in {name}", slot_count(cache), 0, MAX_SLOTS, why)
+    if is_quantized(cache):
+        require_one_of(f"the last size of a uint8 {name}", cache.shape[-1], [ROW_BYTES])
+
+
+def check_layout(name: str, cache: Tensor) -> None:
+    """Kernels read and write rows in vectors of 16 bytes."""
+    if not has_kernel_limits(cache) or cache.numel() == 0:
+        return
+    if cache.is_contiguous():  # every width that they take is a whole number of vectors
+        return require_aligned(name, cache)
+    if cache.stride(-1) != 1:
+        raise ValueError(
+            f"{name} is used in place, so its last stride must be 1, got {describe_layout(cache)}"
+        )
+    require_aligned(name, cache, *range(cache.dim() - 1))
+
+
+def check_rows_apart(name: str, cache: Tensor) -> None:
+    """In the order of their strides, each axis must step over all that the ones before it span."""
+    if cache.is_contiguous():
+        return
+    span = 1
+    for stride, size in sorted(zip(cache.stride(), cache.shape, strict=True)):
+        if size > 1 and stride < span:
+            raise ValueError(
+                f"{name} is written, so its rows must not overlap, got {describe_layout(cache)}"
+            )
+        span += stride * (size - 1)

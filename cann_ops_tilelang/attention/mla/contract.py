@@ -1,0 +1,226 @@
+"""What sparse MLA and its writer accept on every back end, and the shapes of the results."""
+
+import torch
+from torch import Tensor
+
+from cann_ops_tilelang._arguments import (
+    INDEX_DTYPES,
+    remembered,
+    require_device,
+    require_dtype,
+    require_factor,
+    require_one_of,
+    require_range,
+    require_rank,
+    require_shape,
+)
+from cann_ops_tilelang._in_place import describe_layout, require_aligned
+from cann_ops_tilelang.attention.mla.cache import (
+    KEY_DIM,
+    LATENT_DIM,
+    ROPE_DIM,
+    check_layout,
+    check_rows_apart,
+    check_shape,
+    has_kernel_limits,
+    is_quantized,
+)
+
+MAX_HEADS = 128
+MAX_INDICES = 8192
+
+# The planes of `statistics`, FP32 [PLANES, T, H]. A back end keeps in the others what its backward
+# pass needs: at logits of 1e8, the log-sum-exp has rounded away the logarithm of the sum.
+LSE, PLANES = 0, 3
+
+
+def sparse_mla_forward(
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    softmax_scale: float,
+    rope: Tensor | None,
+    offsets: Tensor | None,
+    sinks: Tensor | None,
+    value_dim: int,
+) -> tuple[Tensor, Tensor]:
+    _check_attention(q, kv, indices, softmax_scale, rope, offsets, sinks, value_dim, None, None)
+    _check_layouts(kv, rope)
+    tokens, heads, _ = q.shape
+    return q.new_empty((tokens, heads, value_dim)), new_statistics(q)
+
+
+def new_statistics(q: Tensor) -> Tensor:
+    return q.new_empty((PLANES, *q.shape[:2]), dtype=torch.float32)
+
+
+def sparse_mla_into(
+    out: Tensor,
+    statistics: Tensor,
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    softmax_scale: float,
+    rope: Tensor | None,
+    offsets: Tensor | None,
+    sinks: Tensor | None,
+    value_dim: int,
+) -> None:
+    results = out, statistics
+    _check_attention(q, kv, indices, softmax_scale, rope, offsets, sinks, value_dim, *results)
+    _check_layouts(kv, rope)
+    _check_result_layouts(*results)
+
+
+def sparse_mla_backward(
+    grad_out: Tensor,
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    softmax_scale: float,
+    rope: Tensor | None,
+    offsets: Tensor | None,
+    sinks: Tensor | None,
+    out: Tensor,
+    statistics: Tensor,
+    key_gradients: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The gradients of `q`, `kv`, `rope` and `sinks`. One that is not wanted has no elements."""
+    require_rank("out", out, "T", "H", "value_dim")
+    results, value_dim = (out, statistics), out.shape[2]
+    _check_attention(q, kv, indices, softmax_scale, rope, offsets, sinks, value_dim, *results)
+    _check_layouts(kv, rope)
+    _check_result_layouts(*results)
+    require_dtype("kv", kv, q.dtype)
+    require_dtype("grad_out", grad_out, q.dtype)
+    require_device("q", q, grad_out=grad_out)
+    require_shape("grad_out", grad_out, "[T, H, value_dim]", *out.shape)
+    return (
+        q.new_empty(q.shape),
+        q.new_empty(kv.shape if key_gradients else 0),
+        q.new_empty(rope.shape if key_gradients and rope is not None else 0),
+        q.new_empty(0 if sinks is None else sinks.shape, dtype=torch.float32),
+    )
+
+
+@remembered
+def _check_attention(
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    softmax_scale: float,
+    rope: Tensor | None,
+    offsets: Tensor | None,
+    sinks: Tensor | None,
+    value_dim: int,
+    out: Tensor | None,
+    statistics: Tensor | None,
+) -> None:
+    require_device("q", q, kv=kv, indices=indices, rope=rope, offsets=offsets, sinks=sinks)
+    require_dtype("kv", kv, *_float_dtypes(q), torch.uint8)
+    require_dtype("q", q, *_float_dtypes(q))
+    require_rank("q", q, "T", "H", "D")
+    tokens, heads, dim = q.shape
+    require_range("H, the second size of q,", heads, 1, MAX_HEADS)
+    if has_kernel_limits(q) or is_quantized(kv):
+        require_one_of("D, the last size of q,", dim, (LATENT_DIM, KEY_DIM))
+    if has_kernel_limits(q):
+        require_one_of("value_dim", value_dim, [LATENT_DIM])
+    _check_keys(q, kv, rope)
+    require_range("value_dim", value_dim, 1, dim, " (the last size of q)")
+    require_factor("softmax_scale", softmax_scale)
+
+    require_dtype("indices", indices, torch.int32)
+    if indices.dim() == 3:
+        require_shape("indices", indices, "[T, 1, K]", tokens, 1, indices.shape[2])
+    else:
+        require_rank("indices", indices, "T", "K")
+        require_shape("indices", indices, "[T, K]", tokens, indices.shape[1])
+    require_range("K, the last size of indices,", indices.shape[-1], 0, MAX_INDICES)
+    if offsets is not None:
+        require_dtype("offsets", offsets, *INDEX_DTYPES)
+        require_shape("offsets", offsets, "[T]", tokens)
+    if sinks is not None:
+        require_dtype("sinks", sinks, torch.float32)
+        require_shape("sinks", sinks, "[H]", heads)
+
+    if out is not None and statistics is not None:
+        require_device("q", q, out=out, statistics=statistics)
+        require_dtype("out", out, q.dtype)
+        require_shape("out", out, "[T, H, value_dim]", tokens, heads, value_dim)
+        require_dtype("statistics", statistics, torch.float32)
+        require_shape("statistics", statistics, f"[{PLANES}, T, H]", PLANES, tokens, heads)
+
+
+def _check_keys(q: Tensor, kv: Tensor, rope: Tensor | None) -> None:
+    check_shape("kv", kv)
+    if is_quantized(kv):
+        if rope is not None:
+            raise ValueError("rope must be None with a uint8 kv, which holds its own RoPE values")
+        return
+    require_dtype("kv", kv, q.dtype, torch.uint8)
+    dim, (*rows, width) = q.shape[2], kv.shape
+    if rope is None:
+        require_one_of("the last size of kv, without rope,", width, _row_widths(dim))
+        return
+    require_dtype("rope", rope, kv.dtype)
+    if has_kernel_limits(q):
+        require_one_of("D, the last size of q, with rope,", dim, [KEY_DIM])
+        require_one_of("the last size of kv, with rope,", width, [LATENT_DIM])
+    require_range("the last size of kv, with rope,", width, 1, dim - 1, " (less than D)")
+    require_shape("rope", rope, "[kv's rows, the rest of D]", *rows, dim - width)
+
+
+def _row_widths(dim: int) -> list[int]:
+    """A model without RoPE may keep the usual rows, and leave their ends unused."""
+    return [LATENT_DIM, KEY_DIM] if dim == LATENT_DIM else [dim]
+
+
+def _float_dtypes(like: Tensor) -> tuple[torch.dtype, ...]:
+    return (torch.bfloat16,) if has_kernel_limits(like) else (torch.bfloat16, torch.float32)
+
+
+def _check_layouts(kv: Tensor, rope: Tensor | None) -> None:
+    check_layout("kv", kv)
+    if rope is not None:
+        check_layout("rope", rope)
+
+
+def _check_result_layouts(out: Tensor, statistics: Tensor) -> None:
+    for name, tensor in (("out", out), ("statistics", statistics)):
+        if not tensor.is_contiguous():
+            raise ValueError(f"{name} must be contiguous, got {describe_layout(tensor)}")
+    if has_kernel_limits(out):
+        require_aligned("out", out)
+
+
+def store_mla_kv(latent: Tensor, rope: Tensor | None, cache: Tensor, slot_mapping: Tensor) -> None:
+    _check_store(latent, rope, cache, slot_mapping)
+    check_layout("cache", cache)
+    check_rows_apart("cache", cache)
+
+
+@remembered
+def _check_store(latent: Tensor, rope: Tensor | None, cache: Tensor, slot_mapping: Tensor) -> None:
+    require_device("latent", latent, rope=rope, cache=cache, slot_mapping=slot_mapping)
+    require_dtype("latent", latent, *_float_dtypes(latent))
+    require_dtype("cache", cache, latent.dtype, torch.uint8)
+    require_dtype("slot_mapping", slot_mapping, *INDEX_DTYPES)
+    require_rank("latent", latent, "T", "latent")
+    require_rank("slot_mapping", slot_mapping, "T")
+    check_shape("cache", cache)
+
+    tokens, dim = latent.shape
+    why = " (the rows of latent)"
+    require_range("the size of slot_mapping", slot_mapping.shape[0], 0, tokens, why)
+    standard_widths = has_kernel_limits(latent) or is_quantized(cache)
+    if standard_widths:
+        require_one_of("the last size of latent", dim, [LATENT_DIM])
+    if rope is not None:
+        require_dtype("rope", rope, latent.dtype)
+        require_rank("rope", rope, "T", "RoPE")
+        rope_dim = ROPE_DIM if standard_widths else rope.shape[1]
+        require_shape("rope", rope, "[T, RoPE]", tokens, rope_dim)
+    if not is_quantized(cache):
+        widths = _row_widths(dim) if rope is None else [dim + rope.shape[1]]
+        require_one_of("the last size of cache", cache.shape[-1], widths)

@@ -1,0 +1,165 @@
+"""The public functions and their registration."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cann_ops_tilelang import _library, _tracing
+from cann_ops_tilelang._arguments import (
+    require_flags,
+    require_integers,
+    require_number,
+    require_optional_tensors,
+    require_tensors,
+)
+from cann_ops_tilelang.attention.mla import contract
+from cann_ops_tilelang.attention.mla.cache import LATENT_DIM, is_quantized
+
+
+def sparse_mla(
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    softmax_scale: float,
+    *,
+    rope: Tensor | None = None,
+    offsets: Tensor | None = None,
+    sinks: Tensor | None = None,
+    value_dim: int = LATENT_DIM,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+) -> Any:
+    """Attention in latent space to the tokens that each query lists, as in DeepSeek-V3.2.
+
+    ``out[t, h] = sum_j softmax_j(softmax_scale * q[t, h] . kv[i_j]) * kv[i_j, :value_dim]``, where
+    ``i = indices[t]``. The list is the only mask.
+
+    Gradients go to `q`, `kv`, `rope` and `sinks`, but a uint8 cache is forward only. On a GPU those
+    of the keys are summed with atomics, which `torch.use_deterministic_algorithms` refuses.
+    Autocast lowers `q` and keys of shape ``[N, D]`` to bfloat16, and never converts pages.
+
+    Args:
+        q: ``[T, H, D]`` bfloat16 queries. H is from 1 to 128, and D is 576, or 512 without RoPE.
+            The CPU takes float32 and any D too.
+        kv: ``[N, D]`` or ``[pages, page, D]`` keys of the dtype of `q`, or the uint8
+            ``[pages, page, 656]`` cache of `store_mla_kv`. Pages may have an axis of size 1 before
+            the last. Queries of 512 ignore the RoPE part of a row. It is read in place, so on a GPU
+            rows must be dense, and start at multiples of 16 bytes.
+        indices: ``[T, K]`` or ``[T, 1, K]`` int32 rows of `kv`: ``page * page size + offset``. K is
+            at most 8192. Those outside `kv` are skipped, and a repeated one counts each time.
+        softmax_scale: Positive.
+        rope: The keys' last 64 columns, if `kv` has only the first 512. It has the same rows.
+        offsets: ``[T]`` int32 or int64, added to each of a query's indices that is not negative.
+        sinks: ``[H]`` float32. One more logit in each head's softmax, which has no value.
+        value_dim: The columns of a key that are also its value. Only the CPU takes other than 512.
+        return_lse: Return the log-sum-exp too.
+        out: A contiguous tensor to write and return. The call then records no gradient.
+
+    Returns:
+        ``[T, H, value_dim]`` in the dtype of `q`. With `return_lse`, also the ``[T, H]`` float32
+        natural log-sum-exp of the logits, without the sink and with no gradient. A query with no
+        valid index gives zeros and -inf.
+    """
+    require_tensors(q=q, kv=kv, indices=indices)
+    require_optional_tensors(rope=rope, offsets=offsets, sinks=sinks, out=out)
+    scale = require_number("softmax_scale", softmax_scale)
+    (value_dim,) = require_integers(value_dim=value_dim)
+    (return_lse,) = require_flags(return_lse=return_lse)
+    arguments = q, kv, indices, scale, rope, offsets, sinks, value_dim
+    if out is None:
+        out, statistics = _FORWARD(*arguments)
+    else:
+        statistics = contract.new_statistics(q)
+        _INTO(out, statistics, *arguments)
+    return (out, statistics[contract.LSE]) if return_lse else out
+
+
+def store_mla_kv(latent: Tensor, rope: Tensor | None, cache: Tensor, slot_mapping: Tensor) -> None:
+    """Write tokens into the cache that `sparse_mla` reads, in place.
+
+    A uint8 cache is FlashMLA's and vLLM's ``fp8_ds_mla``. A token has 512 E4M3 values, a float32
+    scale for each 128 of them, and then 64 bfloat16 RoPE values. The scale is
+    ``max(absmax / 448, 1e-4)``, rounded up to a power of two. A group that held NaN or infinity
+    reads as NaN. vllm-ascend's rows have the same size but another order, and are not supported.
+
+    For `torch.compile`, give each layer's cache an allocation of its own, and take any view of
+    another dtype outside the graph.
+
+    Args:
+        latent: ``[T, 512]`` bfloat16. Rows past `slot_mapping` are ignored. On the CPU it may be
+            float32, and of any width unless the cache is uint8.
+        rope: ``[T, 64]``, or None, which writes zeros if the cache has room for RoPE values.
+        cache: uint8 ``[pages, page, 656]``, or ``[pages, page, 576 or 512]`` in the dtype of
+            `latent`. It may have any layout that `kv` may, if its rows do not overlap.
+        slot_mapping: ``[T]`` int32 or int64 slot of each token: ``page * page size + offset``.
+            Slots outside the cache are skipped. What a slot holds is unspecified if it is named
+            twice.
+    """
+    require_tensors(latent=latent, cache=cache, slot_mapping=slot_mapping)
+    require_optional_tensors(rope=rope)
+    _STORE(latent, rope, cache, slot_mapping)
+
+
+def _with_log_sum_exp(
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    softmax_scale: float,
+    rope: Tensor | None = None,
+    offsets: Tensor | None = None,
+    sinks: Tensor | None = None,
+    *,
+    value_dim: int = LATENT_DIM,
+) -> tuple[Tensor, Tensor]:
+    """The public op."""
+    out, statistics = _FORWARD(q, kv, indices, softmax_scale, rope, offsets, sinks, value_dim)
+    return out, statistics[contract.LSE]
+
+
+def _autocast(
+    q: Tensor, kv: Tensor, indices: Tensor, scale: float, rope: Tensor | None, *others: Any
+) -> tuple[Any, ...]:
+    """To BF16 whatever the region's dtype, as there are no other kernels. Pages are not copied."""
+    if kv.dim() == 2:
+        kv = _library.lower(kv, torch.bfloat16)
+        rope = None if rope is None else _library.lower(rope, torch.bfloat16)
+    q = _library.lower(q, torch.float32 if kv.dtype == torch.float32 else torch.bfloat16)
+    return q, kv, indices, scale, rope, *others
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    q, kv, indices, ctx.scale, rope, offsets, sinks, _ = inputs
+    # An engine goes on writing its cache, and autograd's complaint would hide the real one.
+    ctx.save_for_backward(
+        q, None if is_quantized(kv) else kv, indices, rope, offsets, sinks, *output
+    )
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+    ctx.key_gradients = kv.requires_grad or (rope is not None and rope.requires_grad)
+
+
+def _backward(ctx: Any, grad_out: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    if grad_out is None:
+        return (None,) * 8
+    q, kv, indices, rope, offsets, sinks, *results = ctx.saved_tensors
+    if kv is None:
+        never = _library.refusal("sparse_mla on a uint8 cache", grad_out)
+        grad_q, grad_kv, grad_rope = never.expand_as(q).to(q.dtype), None, None
+        grad_sinks = never.expand(q.shape[1])
+    else:
+        grad_q, grad_kv, grad_rope, grad_sinks = _BACKWARD(
+            grad_out, q, kv, indices, ctx.scale, rope, offsets, sinks, *results, ctx.key_gradients
+        )
+    grad_kv = grad_kv if ctx.key_gradients else None
+    grad_rope = grad_rope if ctx.key_gradients and rope is not None else None
+    return grad_q, grad_kv, None, None, grad_rope, None, None if sinks is None else grad_sinks, None
+
+
+_FORWARD = _library.define(contract.sparse_mla_forward, private=True, autocast=_autocast)
+_INTO = _library.define(contract.sparse_mla_into, private=True, mutates=("out", "statistics"))
+_BACKWARD = _library.define(contract.sparse_mla_backward, private=True)
+_STORE = _library.define(contract.store_mla_kv, mutates=("cache",))
+_library.define_backward(_FORWARD, _save, _backward)
+_library.define_composite("sparse_mla", _with_log_sum_exp)
+_tracing.check_written_views(_INTO, _STORE)

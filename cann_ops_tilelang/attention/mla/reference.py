@@ -1,0 +1,181 @@
+"""Sparse MLA and its writer in plain PyTorch. This is also the CPU implementation."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from cann_ops_tilelang._sizes import chunks
+from cann_ops_tilelang.attention.mla.cache import (
+    GROUP,
+    MAX_SLOTS,
+    MIN_ABSMAX,
+    ROPE_AT,
+    SCALES_AT,
+    as_pages,
+    is_quantized,
+    slot_count,
+)
+from cann_ops_tilelang.attention.mla.contract import LSE
+from cann_ops_tilelang.quantize.reference import quantize_fp8
+
+# The most elements in a chunk's keys or scores, unless one query has more.
+_CHUNK_ELEMENTS = 2**21
+
+
+class _Chunk(NamedTuple):
+    """Some queries and their lists, in FP32."""
+
+    rows: slice
+    q: Tensor  # [t, H, D]
+    keys: Tensor  # [t, k, D], zero where an index is skipped
+    valid: Tensor  # [t, k]
+    slots: Tensor  # of the valid entries, in order
+
+
+class _Softmax(NamedTuple):
+    probabilities: Tensor  # [t, H, k]
+    sink_probability: Tensor  # [t, H]
+    lse: Tensor  # [t, H]
+
+
+def sparse_mla_forward(
+    out: Tensor,
+    statistics: Tensor,
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    softmax_scale: float,
+    rope: Tensor | None,
+    offsets: Tensor | None,
+    sinks: Tensor | None,
+    value_dim: int,
+) -> None:
+    out.zero_()
+    statistics.zero_()[LSE] = -torch.inf  # the backward pass computes its own
+    for chunk in _chunks(q, kv, indices, rope, offsets):
+        probabilities, _, statistics[LSE, chunk.rows] = _softmax(chunk, softmax_scale, sinks)
+        out[chunk.rows] = probabilities @ chunk.keys[..., :value_dim]
+
+
+sparse_mla_into = torch.no_grad()(sparse_mla_forward)
+
+
+def sparse_mla_backward(
+    grad_q: Tensor,
+    grad_kv: Tensor,
+    grad_rope: Tensor,
+    grad_sinks: Tensor,
+    grad_out: Tensor,
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    softmax_scale: float,
+    rope: Tensor | None,
+    offsets: Tensor | None,
+    sinks: Tensor | None,
+    out: Tensor,
+    statistics: Tensor,
+    key_gradients: bool,
+) -> None:
+    dim, value_dim = q.shape[2], out.shape[2]
+    width = max(dim, kv.shape[-1])
+    grad_keys = q.new_zeros((slot_count(kv) if key_gradients else 0, width), dtype=torch.float32)
+    grad_q.zero_()
+    grad_sinks.zero_()
+    for chunk in _chunks(q, kv, indices, rope, offsets):
+        probabilities, sink_probability, _ = _softmax(chunk, softmax_scale, sinks)
+        # A padded query's gradient may hold anything.
+        grad = grad_out[chunk.rows].float().where(chunk.valid.any(1)[:, None, None], 0)
+        grad_probabilities = grad @ chunk.keys[..., :value_dim].mT
+        mean = (probabilities * grad_probabilities).sum(2)
+        grad_scores = probabilities * (grad_probabilities - mean[..., None]) * softmax_scale
+        grad_q[chunk.rows] = grad_scores @ chunk.keys
+        if sinks is not None:
+            grad_sinks -= (sink_probability * mean).sum(0)
+        if key_gradients:
+            grad_listed = grad_scores.mT @ chunk.q
+            grad_listed[..., :value_dim] += probabilities.mT @ grad
+            grad_keys[:, :dim].index_add_(0, chunk.slots, grad_listed[chunk.valid])
+
+    if key_gradients:
+        grad_kv.flatten(0, -2).copy_(grad_keys[:, : kv.shape[-1]])
+        if rope is not None:
+            grad_rope.flatten(0, -2).copy_(grad_keys[:, kv.shape[-1] :])
+
+
+def _chunks(
+    q: Tensor, kv: Tensor, indices: Tensor, rope: Tensor | None, offsets: Tensor | None
+) -> Iterator[_Chunk]:
+    """Lists are cut after the last valid entry of any in the chunk. One with none is left out."""
+    (tokens, heads, dim), indices = q.shape, indices.flatten(1)
+    step = max(_CHUNK_ELEMENTS // (max(indices.shape[1], heads) * max(dim, heads)), 1)
+    for first, count in chunks(tokens, step):
+        rows = slice(first, first + count)
+        slots = indices[rows].long()
+        if offsets is not None:
+            # The clamp keeps the sum from wrapping around, and what is outside stays outside.
+            slots += offsets[rows, None].long().clamp(-MAX_SLOTS - 1, MAX_SLOTS)
+        valid = (indices[rows] >= 0) & (slots >= 0) & (slots < slot_count(kv))
+        if not valid.any():
+            continue
+        slots, valid = slots[valid], valid[:, : valid.any(0).nonzero().max() + 1]
+        keys = q.new_zeros((*valid.shape, dim), dtype=torch.float32)
+        keys[valid] = _read_keys(kv, rope, slots)[:, :dim]
+        yield _Chunk(rows, q[rows].float(), keys, valid, slots)
+
+
+def _softmax(chunk: _Chunk, scale: float, sinks: Tensor | None) -> _Softmax:
+    skipped = ~chunk.valid[:, None]
+    empty = skipped.all(2)
+    scores = (chunk.q @ chunk.keys.mT).masked_fill_(skipped, -torch.inf)
+    peak = scores.amax(2).masked_fill_(empty, 0)
+    weights = ((scores - peak[..., None]) * scale).exp_()
+    total = weights.sum(2).masked_fill_(empty, 1)
+    # In FP32, a large peak would round away the total, and with it the sink's share.
+    lse = peak.double() * scale + total.log()
+    lead = lse - (-torch.inf if sinks is None else sinks)
+    weights *= (lead.sigmoid().float() / total).masked_fill_(empty, 0)[..., None]
+    sink_probability = (-lead).sigmoid().float().masked_fill_(empty, 0)
+    return _Softmax(weights, sink_probability, lse.float().masked_fill_(empty, -torch.inf))
+
+
+def _read_keys(kv: Tensor, rope: Tensor | None, slots: Tensor) -> Tensor:
+    rows = as_pages(kv)[_places(kv, slots)]
+    if is_quantized(kv):
+        values, scales, rotary = _parts(rows.contiguous())
+        return torch.cat(((values.float() * scales[..., None]).flatten(1), rotary), 1)
+    if rope is not None:
+        rows = torch.cat((rows, as_pages(rope)[_places(rope, slots)]), 1)
+    return rows.float()
+
+
+@torch.no_grad()
+def store_mla_kv(latent: Tensor, rope: Tensor | None, cache: Tensor, slot_mapping: Tensor) -> None:
+    slots = slot_mapping.long()
+    tokens = ((slots >= 0) & (slots < slot_count(cache))).nonzero().flatten()
+    if not len(tokens):
+        return
+    rows = cache.new_zeros((len(tokens), cache.shape[-1]))
+    if is_quantized(cache):
+        values, scales, rotary = _parts(rows)
+        quantize_fp8(values, scales, latent[tokens].unflatten(1, (-1, GROUP)), True, MIN_ABSMAX)
+    else:
+        values, rotary = rows.tensor_split([latent.shape[1]], 1)
+        values.copy_(latent[tokens])
+    if rope is not None:
+        rotary.copy_(rope[tokens])
+    as_pages(cache)[_places(cache, slots[tokens])] = rows
+
+
+def _places(cache: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+    page_size = as_pages(cache).shape[1]
+    return slots // page_size, slots % page_size
+
+
+def _parts(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Views of quantised rows: the groups of latent values, their scales, and the RoPE values."""
+    values, scales, rotary = rows.tensor_split([SCALES_AT, ROPE_AT], 1)
+    groups = values.view(torch.float8_e4m3fn).unflatten(1, (-1, GROUP))
+    return groups, scales.view(torch.float32), rotary.view(torch.bfloat16)
