@@ -9,6 +9,7 @@ from cann_ops_tilelang import (
     hisa_indexer,
     hisa_indexer_paged,
     quantize_fp8,
+    sparse_mla,
     store_index_keys,
     xattention_prefill,
 )
@@ -16,6 +17,7 @@ from cann_ops_tilelang.attention import nsa, xattention
 from cann_ops_tilelang.testing import ascend_model
 from tests.attention.hisa.inputs import causal, integers
 from tests.attention.hisa.paged import engine
+from tests.attention.mla import inputs as mla
 from tests.attention.nsa.inputs import SMALL, offsets, random_blocks
 from tests.attention.nsa.test_module import KERNEL, OPTIONS
 from tests.attention.nsa.test_native import make_inputs
@@ -35,11 +37,13 @@ def calls():
     stats = xattention.softmax_compute_partial_stats(scores, 16, 16, 0.5)
     indexer = {"k_block_size": 64, "block_topk": 6, "topk_tokens": 100}
     batch = engine.Batch(engine.SMALL, "packed", "cpu", [[900]])
+    latent = mla.draw("cpu", 3, 8, 9, softmax_scale=0.25, value_dim=200)
     return [
         (hisa_indexer, integers(causal(3, 900), 900, 64, 16, 64), indexer),
         (hisa_indexer_paged, (), batch.arguments()),
         (quantize_fp8, (inputs[0],), {"power_of_two": True}),
         (stored_keys, (k[0, 0, :9, :64], False), {}),
+        (sparse_mla, (), latent.arguments() | {"return_lse": True}),
         (nsa.selected_attention, (*inputs[:3], listed, 32, cu_seqlens, 0.25), {}),
         (nsa.native_sparse_attention, (*inputs, cu_seqlens), OPTIONS | {"softmax_scale": 0.25}),
         (nsa.compress, (inputs[1], cu_seqlens), KERNEL),

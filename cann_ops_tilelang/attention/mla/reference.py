@@ -86,8 +86,7 @@ def sparse_mla_backward(
     grad_sinks.zero_()
     for chunk in _chunks(q, kv, indices, rope, offsets):
         probabilities, sink_probability, _ = _softmax(chunk, softmax_scale, sinks)
-        # A padded query's gradient may hold anything.
-        grad = grad_out[chunk.rows].float().where(chunk.valid.any(1)[:, None, None], 0)
+        grad = grad_out[chunk.rows].float()
         grad_probabilities = grad @ chunk.keys[..., :value_dim].mT
         mean = (probabilities * grad_probabilities).sum(2)
         grad_scores = probabilities * (grad_probabilities - mean[..., None]) * softmax_scale

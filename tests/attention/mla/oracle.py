@@ -1,0 +1,172 @@
+"""Sparse MLA in FP64, with the error that rounding may cause in each result.
+
+It is dense attention to all the rows that any query lists, each weighted by how often this query
+lists it. Beside each result goes its *noise*: the root sum of squares of what each rounding could
+do at worst. A kernel rounds P, dS, dequantised keys and its results to BF16, and sums in FP32.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+FP8 = torch.float8_e4m3fn
+ROUNDOFF = {torch.bfloat16: 2.0**-8, torch.float32: 2.0**-21}
+
+# FP32 may flush what is smaller.
+_UNDERFLOW = 1e-35
+_CHUNK_SCORES = 2**23
+
+
+class Expected(NamedTuple):
+    value: torch.Tensor
+    variance: torch.Tensor
+
+    def check(self, name, got):
+        """A typical rounding is 0.43 of the worst. So a row stays within its noise, and an element
+        within four times that, which is nine standard deviations."""
+        assert got.shape == self.value.shape, name
+        if not got.numel():
+            return
+        error = (got.double() - self.value).where(got != self.value, 0)
+        ratio = error.abs() / (self.variance.sqrt() + _UNDERFLOW)
+        for excess in (ratio / 4, ratio.square().mean(-1).sqrt()):
+            if not (excess <= 1).all():
+                worst = torch.unravel_index(excess.nan_to_num(torch.inf).argmax(), excess.shape)
+                raise AssertionError(
+                    f"{name}{[int(i) for i in worst]} is off by {excess[worst]:.3g} tolerances, "
+                    f"and {int((~(excess <= 1)).sum())} of {excess.numel()} by more than one"
+                )
+
+
+def quantized_rows(latent, rope):
+    """The 656 bytes of each token."""
+    groups = latent.double().unflatten(1, (4, 128))
+    least = (groups.abs().amax(2) / 448).clamp(min=1e-4)
+    powers = torch.tensor([2.0**n for n in range(-14, 128)], dtype=least.dtype, device=least.device)
+    scales = powers[torch.searchsorted(powers, least)]
+    return joined_rows((groups / scales[..., None]).float().to(FP8).flatten(1), scales, rope)
+
+
+def joined_rows(values, scales, rope):
+    rope = values.new_zeros(len(values), 64, dtype=torch.bfloat16) if rope is None else rope
+    parts = values, scales.float(), rope.bfloat16()
+    return torch.cat([part.contiguous().view(torch.uint8) for part in parts], 1)
+
+
+def rows_of(cache, slots):
+    if not len(slots):
+        return cache.new_empty(0, cache.shape[-1])
+    return cache[torch.unravel_index(slots, cache.shape[:-1])]
+
+
+def keys_of(kv, rope, slots):
+    rows = rows_of(kv, slots)
+    if kv.dtype != torch.uint8:
+        return (rows if rope is None else torch.cat((rows, rows_of(rope, slots)), 1)).double()
+    values, scales, rotary = (part.contiguous() for part in rows.split([512, 16, 128], 1))
+    scales = scales.view(torch.float32).double().repeat_interleave(128, 1)
+    return torch.cat((values.view(FP8).double() * scales, rotary.view(torch.bfloat16)), 1)
+
+
+def slots_of(case):
+    """``[T, K]``, with -1 for what is skipped. FP64 holds every sum that is in range."""
+    slots = indices = case.indices.flatten(1).double()
+    if case.offsets is not None:
+        slots = indices + case.offsets[:, None].double()
+    inside = (indices >= 0) & (slots >= 0) & (slots < case.kv.shape[:-1].numel())
+    return slots.where(inside, -1).long()
+
+
+def expect(case, grad_out=None):
+    """The listed slots, and what is `Expected` by name. `grad_keys` has a row for each slot."""
+    slots = slots_of(case)
+    listed = slots[slots >= 0].unique()
+    keys = keys_of(case.kv.detach(), case.rope, listed).detach()[:, : case.q.shape[2]]
+    step = max(_CHUNK_SCORES // (case.q.shape[1] * max(len(listed), 576)), 1)
+    parts, sums = {}, {}
+    for first in range(0, max(len(slots), 1), step):
+        rows = slice(first, first + step)
+        counts = keys.new_zeros(len(slots[rows]), len(listed) + 1)
+        columns = torch.searchsorted(listed, slots[rows].contiguous())
+        counts.scatter_add_(1, columns, (slots[rows] >= 0).double())
+        grad = None if grad_out is None else grad_out[rows].double()
+        for name, pair in _attend(case, case.q[rows], keys, counts[:, None, :-1], grad):
+            if name in ("grad_keys", "grad_sinks"):
+                sums[name] = sums.get(name, 0) + torch.stack(pair)
+            else:
+                parts.setdefault(name, []).append(torch.stack(pair))
+
+    expected = {}
+    for name, (value, variance) in (sums | {n: torch.cat(p, 1) for n, p in parts.items()}).items():
+        if name in ("lse", "grad_sinks"):
+            last_step = 2.0**-19 * (value.abs() + (name == "lse")).nan_to_num(posinf=0)
+        else:
+            # The result's own rounding, and one that tied probabilities all share.
+            last_step = 2**0.5 * ROUNDOFF[case.q.dtype] * value
+        expected[name] = Expected(value, variance + last_step**2)
+    return listed, expected
+
+
+@torch.no_grad()
+def _attend(case, q, keys, counts, grad):
+    """Yields each result's name, value and variance, before its last rounding."""
+    u, scale, q = ROUNDOFF[q.dtype], case.softmax_scale, q.double()
+    sinks = q.new_full(q.shape[1:2], -torch.inf) if case.sinks is None else case.sinks.double()
+    logits = scale * q @ keys.T
+    lse = (logits + counts.log()).logsumexp(2)
+    alone = (logits + counts.log() - lse[..., None]).exp().where(counts > 0, 0)
+    lead = (lse - sinks).where(lse > -torch.inf, -torch.inf)
+    p, values = alone * lead.sigmoid()[..., None], keys[:, : case.value_dim]
+    out = p @ values
+
+    # A probability's relative error is its logit's, and the log-sum-exp's. An error that a whole
+    # row shares does not average out over it, so such terms get room for their own tails.
+    key_variance = (u * keys).square().where(keys != keys.to(case.q.dtype), 0)
+    drift = 9 * scale**2 * q.square() @ key_variance.T if key_variance.any() else 0 * logits
+    if not case.exact_scores:
+        # Tensor cores truncate each partial sum, and the terms' magnitudes bound those.
+        drift += (2.0**-18 * logits.abs() + 2.0**-20 * scale * q.abs() @ keys.abs().T) ** 2
+    lse_variance = (alone * drift).sum(2)
+    drift += lse_variance[..., None]
+    p_variance = p.square() * (u**2 + drift)
+    out_variance = p_variance @ values.square() + p.square() @ key_variance[:, : case.value_dim]
+    yield "out", (out, out_variance + out.square() * lse_variance[..., None])
+    yield "lse", (lse, lse_variance)
+    if grad is None:
+        return
+
+    # Kernels take the mean of dP from the rounded output.
+    mean = (grad * out).sum(2, keepdim=True)
+    mean_variance = 4 * (grad.square() * (out_variance + 2 * (u * out) ** 2)).sum(2, keepdim=True)
+    ds = scale * p * (grad @ values.T - mean)
+    ds_variance = ds.square() * (2 * u**2 + drift) + (scale * p) ** 2 * mean_variance
+    shared = mean_variance * (scale * p @ keys) ** 2
+    yield "grad_q", (ds @ keys, ds_variance @ keys.square() + shared)
+
+    def over_queries(weights, rows):
+        total = weights.flatten(0, 1).T @ rows.flatten(0, 1)
+        return torch.nn.functional.pad(total, (0, keys.shape[1] - rows.shape[2]))
+
+    key_variance = over_queries(ds_variance, q.square()) + over_queries(p_variance, grad.square())
+    yield "grad_keys", (over_queries(ds, q) + over_queries(p, grad), key_variance)
+    sink, mean, mean_variance = (-lead).sigmoid(), mean[..., 0], mean_variance[..., 0]
+    sink_variance = sink.square() * (mean_variance + mean.square() * (lse_variance + 2.0**-36))
+    yield "grad_sinks", (-(sink * mean).sum(0), sink_variance.sum(0))
+
+
+def check(case, out, lse, grad_out=None, grads=None):
+    """`grads` are by the names of the arguments, and may lack some."""
+    listed, expected = expect(case, grad_out)
+    assert (out.dtype, lse.dtype) == (case.q.dtype, torch.float32)
+    expected["out"].check("out", out)
+    expected["lse"].check("lse", lse)
+    for name, got in (grads or {}).items():
+        assert (got.shape, got.dtype) == (getattr(case, name).shape, getattr(case, name).dtype)
+        if name in ("q", "sinks"):
+            expected[f"grad_{name}"].check(f"grad_{name}", got)
+            continue
+        first = case.kv.shape[-1] if name == "rope" else 0
+        columns = Expected(*(x[:, first : first + got.shape[-1]] for x in expected["grad_keys"]))
+        read = rows_of(got, listed)[:, : columns.value.shape[1]]
+        columns.check(f"grad_{name}", read)
+        assert got.count_nonzero() == read.count_nonzero(), f"grad_{name} of what was not read"

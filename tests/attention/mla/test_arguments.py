@@ -1,0 +1,238 @@
+"""What `sparse_mla` and `store_mla_kv` refuse."""
+
+import inspect
+import re
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+
+from cann_ops_tilelang import sparse_mla, store_mla_kv
+from cann_ops_tilelang.testing import ascend_model
+from tests.attention.hisa.paged.test_arguments import becomes, elsewhere
+from tests.attention.hisa.test_indexer import transposed, unaligned
+from tests.attention.mla.inputs import draw
+
+ATTEND, STORE = sparse_mla, store_mla_kv
+BF16, UINT8 = torch.bfloat16, torch.uint8
+
+
+def good_arguments(function, device):
+    def zeros(*shape, dtype=BF16):
+        return torch.zeros(shape, dtype=dtype, device=device)
+
+    if function is STORE:
+        tokens = {"latent": zeros(3, 512), "rope": zeros(3, 64)}
+        return tokens | {"cache": zeros(5, 4, 576), "slot_mapping": zeros(3, dtype=torch.int64)}
+    return {
+        "q": zeros(3, 8, 576),
+        "kv": zeros(5, 4, 512),
+        "indices": zeros(3, 6, dtype=torch.int32),
+        "softmax_scale": 0.1,
+        "rope": zeros(5, 4, 64),
+        "offsets": zeros(3, dtype=torch.int32),
+        "sinks": zeros(8, dtype=torch.float32),
+        "value_dim": 512,
+        "return_lse": True,
+        "out": zeros(3, 8, 512),
+    }
+
+
+def like(*shape, strides=None, dtype=None):
+    def make(x):
+        if strides is None:
+            return x.new_empty(shape, dtype=dtype)
+        return x.new_empty_strided(shape, strides, dtype=dtype)
+
+    return make
+
+
+def check_refusal(device, error, function, changes, message):
+    arguments = good_arguments(function, device)
+    arguments |= {name: change(arguments[name]) for name, change in changes.items()}
+    allocates = function is ATTEND and "out" not in changes
+    for each in [arguments, arguments | {"out": None}][: 1 + allocates]:
+        with pytest.raises(error, match=re.escape(message)):
+            function(**each)
+
+
+def each_of(cases):
+    ids = [f"{function.__name__}-{'-'.join(changes)}" for function, changes, _ in cases]
+    return pytest.mark.parametrize(("function", "changes", "message"), cases, ids=ids)
+
+
+HALF, NO_ROPE = torch.Tensor.half, {"rope": becomes(None)}
+QUANTIZED = like(5, 4, 656, dtype=UINT8)
+
+WRONG_TYPES = [
+    (ATTEND, {"q": becomes(None)}, "q must be a torch.Tensor, got NoneType"),
+    (ATTEND, {"q": HALF}, "q must have dtype torch.bfloat16"),
+    (ATTEND, {"kv": HALF}, "or torch.uint8, got torch.float16"),
+    (ATTEND, {"kv": torch.Tensor.float}, "kv must have dtype torch.bfloat16 or torch.uint8, got"),
+    (ATTEND, {"rope": HALF}, "rope must have dtype torch.bfloat16, got torch.float16"),
+    (
+        ATTEND,
+        {"indices": torch.Tensor.long},
+        "indices must have dtype torch.int32, got torch.int64",
+    ),
+    (ATTEND, {"softmax_scale": becomes(None)}, "softmax_scale must be a number, got NoneType"),
+    (ATTEND, {"offsets": becomes(0)}, "offsets must be Tensor or None, got int"),
+    (ATTEND, {"offsets": HALF}, "offsets must have dtype torch.int32 or torch.int64, got"),
+    (ATTEND, {"sinks": HALF}, "sinks must have dtype torch.float32, got torch.float16"),
+    (ATTEND, {"value_dim": float}, "value_dim must be an int, got float"),
+    (ATTEND, {"return_lse": int}, "return_lse must be True or False, got int"),
+    (ATTEND, {"out": HALF}, "out must have dtype torch.bfloat16, got torch.float16"),
+    (STORE, {"latent": HALF}, "latent must have dtype torch.bfloat16"),
+    (STORE, {"rope": becomes([])}, "rope must be Tensor or None, got list"),
+    (STORE, {"rope": HALF}, "rope must have dtype torch.bfloat16, got torch.float16"),
+    (STORE, {"cache": becomes(None)}, "cache must be a torch.Tensor, got NoneType"),
+    (STORE, {"cache": HALF}, "cache must have dtype torch.bfloat16 or torch.uint8, got"),
+    (STORE, {"slot_mapping": HALF}, "slot_mapping must have dtype torch.int32 or torch.int64"),
+]
+
+WRONG_VALUES = [
+    (ATTEND, {"q": like(3, 576)}, "q must have shape [T, H, D], got [3, 576]"),
+    (ATTEND, {"q": like(3, 0, 576)}, "H, the second size of q, must be from 1 to 128, got 0"),
+    (ATTEND, {"q": like(3, 129, 576)}, "must be from 1 to 128, got 129"),
+    (ATTEND, {"q": like(3, 8, 64), "kv": QUANTIZED}, "of q, must be 512 or 576, got 64"),
+    (ATTEND, {"kv": like(512)}, "kv must have shape [N, row], [pages, page, row] or"),
+    (ATTEND, {"kv": like(5, 4, 2, 512)}, "[pages, page, 1, row], got [5, 4, 2, 512]"),
+    (ATTEND, {"kv": like(5, 4, 576)}, "the last size of kv, with rope, must be"),
+    (ATTEND, NO_ROPE, "the last size of kv, without rope, must be 576, got 512"),
+    (ATTEND, {"kv": like(5, 4, 576, dtype=UINT8)}, "of a uint8 kv must be 656, got 576"),
+    (ATTEND, {"kv": QUANTIZED}, "rope must be None with a uint8 kv"),
+    (
+        ATTEND,
+        {"kv": like(2**25, 64, 512, strides=(0, 512, 1))},
+        "the number of rows in kv must be from 0 to 2147483647 (a slot's number is an int32), got",
+    ),
+    (ATTEND, {"rope": like(20, 64)}, "the rest of D] = [5, 4, 64], got [20, 64]"),
+    (ATTEND, {"indices": like(3)}, "indices must have shape [T, K], got [3]"),
+    (ATTEND, {"indices": like(4, 6)}, "indices must have shape [T, K] = [3, 6], got [4, 6]"),
+    (ATTEND, {"indices": like(3, 2, 6)}, "[T, 1, K] = [3, 1, 6], got [3, 2, 6]"),
+    (ATTEND, {"indices": like(3, 8193)}, "size of indices, must be from 0 to 8192, got 8193"),
+    (ATTEND, {"offsets": like(4)}, "offsets must have shape [T] = [3], got [4]"),
+    (ATTEND, {"sinks": like(1, 8)}, "sinks must have shape [H] = [8], got [1, 8]"),
+    *[
+        (ATTEND, {"softmax_scale": becomes(scale)}, "softmax_scale must be positive, from 1e-30")
+        for scale in (0, -1.0, torch.nan, torch.inf)
+    ],
+    *[(ATTEND, {"value_dim": becomes(dim)}, "value_dim must be") for dim in (0, 577)],
+    (ATTEND, {"out": like(4, 8, 512)}, "[T, H, value_dim] = [3, 8, 512], got [4, 8, 512]"),
+    (ATTEND, {"out": transposed}, "out must be contiguous, got shape [3, 8, 512] with strides"),
+    *[
+        (ATTEND, {name: elsewhere}, f"{name} must be on")
+        for name in ("kv", "indices", "rope", "offsets", "sinks", "out")
+    ],
+    (STORE, {"latent": like(3, 1, 512)}, "latent must have shape [T, latent], got [3, 1, 512]"),
+    (STORE, {"latent": like(3, 576), "cache": QUANTIZED}, "of latent must be 512, got 576"),
+    (STORE, {"rope": like(2, 64)}, "rope must have shape [T, RoPE] = [3, 64], got [2, 64]"),
+    (STORE, {"rope": like(3, 32), "cache": QUANTIZED}, "[T, RoPE] = [3, 64], got [3, 32]"),
+    (STORE, {"cache": like(5, 4, 512)}, "the last size of cache must be 576, got 512"),
+    (STORE, {"cache": like(5, 4, 640)} | NO_ROPE, "of cache must be 512 or 576, got 640"),
+    (STORE, {"cache": like(5, 4, 528, dtype=UINT8)}, "of a uint8 cache must be 656, got 528"),
+    *[
+        (STORE, {"cache": like(5, 4, 576, strides=strides)}, "its rows must not overlap, got shape")
+        for strides in [(0, 576, 1), (2304, 512, 1), (2296, 576, 1), (576, 576, 1)]
+    ],
+    (STORE, {"slot_mapping": like(3, 1)}, "slot_mapping must have shape [T], got [3, 1]"),
+    (STORE, {"slot_mapping": like(4)}, "must be from 0 to 3 (the rows of latent), got 4"),
+    *[(STORE, {name: elsewhere}, f"{name} must be on") for name in ("rope", "cache")],
+]
+
+# The CPU takes these.
+NOT_FOR_KERNELS = [
+    (ATTEND, {"q": like(3, 8, 544), "rope": like(5, 4, 32)}, "must be 512 or 576, got 544"),
+    (ATTEND, {"kv": like(5, 4, 448), "rope": like(5, 4, 128)}, "with rope, must be 512, got 448"),
+    (
+        ATTEND,
+        {"value_dim": becomes(576), "out": like(3, 8, 576)},
+        "value_dim must be 512, got 576",
+    ),
+    (
+        ATTEND,
+        {"kv": like(5, 4, 512, strides=(4096, 1024, 2))},
+        "kv is used in place, so its last stride must be 1, got shape [5, 4, 512] with strides",
+    ),
+    (
+        ATTEND,
+        {"kv": like(5, 4, 512, strides=(2052, 512, 1))},
+        "kv is used in place, so its stride(0) must be a multiple of 16 bytes, got 4104",
+    ),
+    (
+        ATTEND,
+        {"rope": like(5, 4, 64, strides=(512, 68, 1))},
+        "rope is used in place, so its stride(1) must be a multiple of 16 bytes, got 136",
+    ),
+    (STORE, {"latent": like(3, 448), "rope": like(3, 128)}, "of latent must be 512, got 448"),
+    (
+        STORE,
+        {"cache": like(5, 4, 656, strides=(2632, 656, 1), dtype=UINT8)},
+        "cache is used in place, so its stride(0) must be a multiple of 16 bytes, got 2632",
+    ),
+]
+
+
+@pytest.mark.parametrize("function", [ATTEND, STORE])
+def test_the_good_arguments_are_all_there_and_accepted(device, function):
+    arguments = good_arguments(function, device)
+    assert list(arguments) == list(inspect.signature(function).parameters)
+    function(**arguments)
+
+
+@each_of(WRONG_TYPES)
+def test_wrong_types(device, function, changes, message):
+    check_refusal(device, TypeError, function, changes, message)
+
+
+@each_of(WRONG_VALUES)
+def test_wrong_values(device, function, changes, message):
+    check_refusal(device, ValueError, function, changes, message)
+
+
+@each_of(NOT_FOR_KERNELS)
+def test_what_only_a_gpu_refuses(function, changes, message):
+    arguments = good_arguments(function, "cpu")
+    function(**arguments | {name: change(arguments[name]) for name, change in changes.items()})
+    with FakeTensorMode():
+        check_refusal("cuda", ValueError, function, changes, message)
+
+
+def test_a_gpu_refuses_fp32():
+    with FakeTensorMode():
+        changes = {"q": like(3, 8, 576, dtype=torch.float32), "kv": QUANTIZED} | NO_ROPE
+        message = "q must have dtype torch.bfloat16, got torch.float32"
+        check_refusal("cuda", TypeError, ATTEND, changes, message)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("function", "name"), [(ATTEND, "kv"), (ATTEND, "rope"), (ATTEND, "out"), (STORE, "cache")]
+)
+def test_an_address_that_is_not_aligned(device, function, name):
+    message = f"{name} is used in place, so its address must be a multiple of 16 bytes"
+    check_refusal(device, ValueError, function, {name: unaligned}, message)
+
+
+@pytest.mark.parametrize("function", [ATTEND, STORE])
+def test_ascend_refuses(function):
+    arguments = good_arguments(function, "cpu")
+    with ascend_model(), pytest.raises(NotImplementedError, match=r"mla.* has no Ascend kernels"):
+        function(**arguments)
+
+
+@pytest.mark.parametrize("name", ["q", "sinks"])
+def test_a_quantised_cache_is_forward_only(device, name):
+    case = draw(device, 2, 16, 9, "fp8")
+    getattr(case, name).requires_grad_()
+    out, _ = case.run()
+    case.kv.zero_()
+    with pytest.raises(NotImplementedError, match="sparse_mla on a uint8 cache is forward only"):
+        out.sum().backward()
+
+
+def test_there_is_no_second_derivative(device):
+    case = draw(device, 2, 8, 9)
+    case.q.requires_grad_()
+    with pytest.raises(NotImplementedError, match="has no second derivative"):
+        torch.autograd.grad(case.run()[0].sum(), case.q, create_graph=True)

@@ -1,0 +1,193 @@
+"""`torch.compile`, `opcheck` and autocast. None of them may copy a cache."""
+
+import importlib
+import re
+
+import pytest
+import torch
+from torch._inductor.utils import run_and_get_code
+
+from cann_ops_tilelang import sparse_mla, store_mla_kv
+from tests.attention.hisa.paged.test_compiled import no_stored_graphs  # noqa: F401
+from tests.attention.mla import oracle
+from tests.attention.mla.inputs import ROWS, Case, Random, draw, same_bits
+from tests.attention.mla.test_store import distinct_slots, expected_rows, new_cache, tokens_of
+from tests.attention.nsa.test_integration import compiler
+from tests.levels import slow_on_cpu, up_to_level
+
+OPS = torch.ops.cann_ops_tilelang
+
+
+@pytest.fixture
+def addresses(device, monkeypatch):
+    """Those of all the tensors that each call of a back end gets."""
+    name = "cuda.launcher" if device == "cuda" else "reference"
+    module, calls = importlib.import_module(f"cann_ops_tilelang.attention.mla.{name}"), []
+
+    def spy_on(function):
+        def spy(*args):
+            calls.append({arg.data_ptr() for arg in args if isinstance(arg, torch.Tensor)})
+            function(*args)
+
+        return spy
+
+    for name in ("store_mla_kv", "sparse_mla_forward", "sparse_mla_into"):
+        monkeypatch.setattr(module, name, spy_on(getattr(module, name)))
+    return calls
+
+
+def step(keys, slots, q, indices, cache, out, cut):
+    """With `cut`, `cache` is the buffer under a strided one."""
+    if cut:
+        vector = 16 // cache.itemsize
+        cache = cache[:, 1:, :, vector:]
+    store_mla_kv(keys[:, :512], keys[:, 512:], cache, slots)
+    return sparse_mla(q, cache, indices, 0.04, return_lse=True, out=out)
+
+
+@pytest.mark.parametrize(
+    ("form", "cut", "into", "dynamic"),
+    up_to_level(
+        [("fp8-strided", True, True, True)],
+        [slow_on_cpu("strided", False, False, False)],
+        [
+            (form, cut, into, dynamic)
+            for form, cut in [("fp8", False), ("fp8-strided", False), ("strided", True)]
+            for into in (False, True)
+            for dynamic in (False, True)
+        ],
+    ),
+)
+def test_mla_compile_a_step_does_not_copy_the_cache(device, form, cut, into, dynamic, addresses):
+    compiled = torch.compile(step, fullgraph=True, dynamic=dynamic)
+    for tokens, count, rows in [(5, 70, 3 * ROWS), (11, 130, 5 * ROWS)][: 1 + dynamic]:
+        random, cache = Random(device, tokens), new_cache(device, form, rows)
+        q, keys = random.normal(tokens, 16, 576), random.normal(tokens + 2, 576)
+        slots = distinct_slots(device, len(keys), rows)
+        picks = random.integers(0, len(keys), tokens, count)
+        out = torch.empty_like(q[..., :512]) if into else None
+        given = keys, slots, q, slots[picks].int(), cache._base if cut else cache, out, cut
+        addresses.clear()
+        if tokens == 5:
+            results, (code,) = run_and_get_code(compiled, *given)
+        else:
+            with torch.compiler.set_stance("fail_on_recompile"):
+                results = compiled(*given)
+
+        written = expected_rows(*keys.split([512, 64], 1), cache)
+        oracle.check(Case(q, written, picks, 0.04), *results)
+        assert [cache.data_ptr() in seen for seen in addresses] == [True, True]
+        assert not into or results[0].data_ptr() == out.data_ptr() in addresses[1]
+    # No kernel of Inductor's own, which might copy the cache onto itself.
+    assert not re.findall(r"= async_compile.*", code)
+
+
+def test_mla_compile_refuses_to_write_through_a_view_of_another_dtype(device):
+    def write(buffer, latent, rope, slots):
+        store_mla_kv(latent, rope, buffer.view(torch.bfloat16), slots)
+
+    buffer = torch.zeros(3, 4, 1152, dtype=torch.uint8, device=device)
+    compiled = torch.compile(write, fullgraph=True, backend="aot_eager")
+    with pytest.raises(Exception, match=r"cache is written, so it must not come from view\(dtype"):
+        compiled(buffer, *tokens_of(device, 2), torch.arange(2, device=device))
+
+
+@pytest.mark.parametrize("form", up_to_level(["split-strided"], [], ["flat"]))
+def test_mla_compile_trains_on_new_lengths(device, form, addresses):
+    compiled = torch.compile(sparse_mla, fullgraph=True, dynamic=True, backend=compiler(device))
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        # Sizes that are equal at first would share a symbol.
+        for tokens, count, rows in [(5, 70, 2 * ROWS), (11, 130, ROWS)]:
+            offsets = torch.arange(tokens, device=device)
+            case = draw(device, tokens, 8, count, form, rows=rows, offsets=offsets)
+            case.check(function=compiled)
+            assert case.kv.data_ptr() in addresses[-1]
+
+
+def test_mla_compile_serves_a_model_whose_weights_want_gradients(device):
+    """The backward pass is traced, and may raise only when it runs."""
+
+    def attend(case, out):
+        return case.run(), case.run(out=out)
+
+    case = draw(device, 3, 16, 9, "fp8")
+    case.q.requires_grad_()
+    compiled = torch.compile(attend, fullgraph=True, backend="aot_eager")
+    made, given = compiled(case, case.q.new_empty(3, 16, 512))
+    oracle.check(case, *given)
+    assert all(map(same_bits, made, given))
+    assert not given[0].requires_grad
+    with pytest.raises(NotImplementedError, match="sparse_mla on a uint8 cache is forward only"):
+        made[0].sum().backward()
+
+
+@pytest.mark.parametrize(
+    "name",
+    up_to_level(["public"], ["store", *map(slow_on_cpu, ["fp8", "forward", "into", "backward"])]),
+)
+def test_mla_compile_opcheck(device, name, opcheck):
+    case = draw(device, 3, 16, 9, "fp8" if name in ("fp8", "store") else "split", rows=ROWS)
+    case.offsets = torch.zeros(3, dtype=torch.int32, device=device)
+    for keys in filter(torch.is_tensor, (case.kv, case.rope)):  # NaN would count as a difference
+        keys.masked_fill_(keys == 0xFF if keys.dtype == torch.uint8 else keys.isnan(), 0)
+    # With one query for each key, the order of the atomics changes nothing.
+    case.indices = torch.arange(27, dtype=torch.int32, device=device).view(3, 9)
+    *arguments, value_dim = case.arguments().values()
+    results = OPS._sparse_mla_forward(*arguments, value_dim)
+    if name in ("public", "forward"):
+        for leaf in (case.q, case.kv, case.rope, case.sinks):
+            leaf.requires_grad_()
+
+    if name == "store":
+        opcheck(OPS.store_mla_kv, *tokens_of(device, 5), case.kv, distinct_slots(device, 5))
+    elif name == "forward":
+        opcheck(OPS._sparse_mla_forward, *arguments, value_dim)
+    elif name == "into":
+        opcheck(OPS._sparse_mla_into, *map(torch.zeros_like, results), *arguments, value_dim)
+    elif name == "backward":
+        opcheck(OPS._sparse_mla_backward, case.grad_out(), *arguments, *results, True)
+    else:
+        opcheck(OPS.sparse_mla, *arguments)
+
+
+def test_the_public_schemas():
+    assert str(OPS.sparse_mla.default._schema) == (
+        "cann_ops_tilelang::sparse_mla(Tensor q, Tensor kv, Tensor indices, float softmax_scale, "
+        "Tensor? rope=None, Tensor? offsets=None, Tensor? sinks=None, *, SymInt value_dim=512) "
+        "-> (Tensor, Tensor)"
+    )
+    assert str(OPS.store_mla_kv.default._schema) == (
+        "cann_ops_tilelang::store_mla_kv(Tensor latent, Tensor? rope, Tensor(a2!) cache, "
+        "Tensor slot_mapping) -> ()"
+    )
+
+
+def under_autocast(dtype):
+    def attend(q, **arguments):
+        with torch.autocast(q.device.type, dtype):
+            return sparse_mla(q, **arguments)
+
+    return attend
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_autocast_lowers_queries_and_unpaged_keys_to_bf16(device, dtype):
+    case = draw(device, 4, 8, 70, "split")
+    wide = case.but(q=case.q.float(), kv=case.kv.float(), rope=case.rope.float())
+    out, lse, grads = wide.with_gradients(case.grad_out(), under_autocast(dtype))
+    assert {grad.dtype for grad in grads.values()} == {torch.float32}
+    grads = {name: grad.to(getattr(case, name).dtype) for name, grad in grads.items()}
+    oracle.check(case, out, lse, case.grad_out(), grads)
+
+
+@pytest.mark.parametrize("form", ["flat", "strided", "fp8"])
+def test_autocast_does_not_copy_a_cache(device, form, addresses):
+    case = draw(device, 4, 16, 70, form)
+    oracle.check(case, *case.but(q=case.q.float()).run(under_autocast(torch.float16)))
+    assert case.kv.data_ptr() in addresses[0]
+
+
+def test_autocast_leaves_fp32_pages_on_the_cpu_and_their_queries_alone():
+    case = draw("cpu", 4, 8, 70, "paged")
+    case = case.but(q=case.q.float(), kv=case.kv.float())
+    oracle.check(case, *case.run(under_autocast(torch.bfloat16)))

@@ -1,0 +1,222 @@
+"""What sparse MLA promises on a GPU: graphs, streams, memory, large caches and no new kernels."""
+
+import contextlib
+import warnings
+
+import pytest
+import torch
+
+from cann_ops_tilelang import store_mla_kv
+from cann_ops_tilelang._cuda import ADA, AMPERE
+from tests.attention.mla import oracle
+from tests.attention.mla.inputs import EACH_KERNEL, ROWS, SCALE, Case, Random, draw, same_bits
+from tests.attention.mla.test_store import (
+    check_store,
+    distinct_slots,
+    expected_rows,
+    new_cache,
+    tokens_of,
+)
+from tests.levels import up_to_level
+
+pytestmark = pytest.mark.cuda
+
+MIB = 2**20
+
+
+@EACH_KERNEL
+@pytest.mark.parametrize("tokens", [3, 140])
+def test_mla_compile_graph_replays_other_contents(device, heads, form, tokens):
+    def drawn(seed):
+        offsets = Random(device, seed).integers(-9, 9, tokens)
+        return draw(device, tokens, heads, 1100, form, seed=seed, offsets=offsets)
+
+    # The warm-up is too short for most kernels, whose first launch is then in the capture.
+    draw(device, 1, heads, 1, form).check()
+    static, graph = drawn(0), torch.cuda.CUDAGraph()
+    grad_out = static.grad_out()
+    with torch.cuda.graph(graph):
+        out, lse, grads = static.with_gradients(grad_out)
+
+    for seed, length in enumerate([1100, 0, 70, 1100], 1):
+        case = drawn(seed)
+        case.indices[:, length:] = -1
+        for name, source in case.tensors().items():
+            getattr(static, name).copy_(source)
+        graph.replay()
+        oracle.check(case, out, lse, grad_out, grads)
+
+
+@pytest.mark.parametrize("form", ["paged", "fp8"])
+def test_mla_compile_graph_replays_a_write_and_the_read_that_follows(device, form):
+    random, cache, graph = Random(device), new_cache(device, form), torch.cuda.CUDAGraph()
+    keys, slots = random.normal(70, 576), distinct_slots(device, 70)
+    indices = slots.int().repeat(2, 1)
+    case = Case(random.normal(2, 16, 576), cache, indices)
+    for context in (contextlib.nullcontext(), torch.cuda.graph(graph)):
+        with context:
+            store_mla_kv(*keys.split([512, 64], 1), cache, slots)
+            results = case.run()
+
+    for _ in range(3):
+        keys.copy_(random.normal(70, 576))
+        indices.copy_(slots.copy_(random.uniform(ROWS).argsort()[:70]))
+        graph.replay()
+        written = expected_rows(*keys.split([512, 64], 1), cache)
+        assert same_bits(oracle.rows_of(cache, slots), written)
+        oracle.check(case, *results)
+
+
+@pytest.mark.parametrize(("heads", "form"), [(16, "fp8"), (64, "flat")])
+def test_calls_queue_on_the_current_stream_and_do_not_wait(device, heads, form):
+    cases = [draw(device, tokens, heads, 1100, form) for tokens in (2, 140)]
+    grad_outs, late = [case.grad_out() for case in cases], [case.q.clone() for case in cases]
+    cache, slots = new_cache(device, form), distinct_slots(device, 9)
+    latent, rope = tokens_of(device, 9)
+    late_slots = torch.full_like(slots, -1)
+
+    def run():
+        store_mla_kv(latent, rope, cache, late_slots)
+        results = []
+        for case, q, grad_out in zip(cases, late, grad_outs, strict=True):
+            results.append(case.but(q=q.copy_(case.q)).with_gradients(grad_out))
+            q.zero_()
+        return results
+
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        run()
+        torch.cuda._sleep(10**9)
+        late_slots.copy_(slots)
+        results = run()
+        assert not torch.cuda.current_stream().query()
+        assert same_bits(oracle.rows_of(cache, slots), expected_rows(latent, rope, cache))
+        for case, grad_out, (out, lse, grads) in zip(cases, grad_outs, results, strict=True):
+            oracle.check(case, out, lse, grad_out, grads)
+
+
+@pytest.mark.parametrize(
+    ("heads", "forms"), [(16, ["fp8", "fp8-strided"]), (64, ["paged", "flat", "strided"])]
+)
+def test_new_lengths_page_sizes_and_strides_compile_nothing(device, heads, forms, forbid_loading):
+    draw(device, 0, heads, 0, forms[0]).check()
+    check_store(*tokens_of(device, 0), new_cache(device, forms[0]), distinct_slots(device, 0))
+    forbid_loading()
+    for form in forms:
+        for tokens, count in [(1, 8192), (40, 70), (300, 513)]:
+            draw(device, tokens, heads, count, form).check()
+            slots = distinct_slots(device, tokens, 2 * ROWS)
+            check_store(*tokens_of(device, tokens), new_cache(device, form, 2 * ROWS), slots)
+
+
+@contextlib.contextmanager
+def deterministic(**options):
+    """This also fills new tensors with NaN, so a result that depends on one shows it."""
+    torch.use_deterministic_algorithms(True, **options)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize("name", ["kv", "rope"])
+def test_the_keys_gradient_is_refused_as_not_deterministic(device, name):
+    case = draw(device, 4, 8, 70, "split")
+    grad_out, message = case.grad_out(), "does not have a deterministic implementation"
+    with deterministic(), pytest.raises(RuntimeError, match=message):
+        case.with_gradients(grad_out, names=[name])
+    with deterministic(warn_only=True), pytest.warns(UserWarning, match=message):
+        out, lse, grads = case.with_gradients(grad_out, names=[name])
+    oracle.check(case, out, lse, grad_out, grads)
+
+
+@EACH_KERNEL
+@pytest.mark.parametrize("tokens", [5, 140])
+def test_all_else_is_deterministic(device, heads, form, tokens):
+    case = draw(device, tokens, heads, 1100, form)
+    grad_out = case.grad_out()
+    with deterministic(), warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*deterministic")
+        out, lse, grads = case.with_gradients(grad_out, names=["q", "sinks"])
+    oracle.check(case, out, lse, grad_out, grads)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "heads", "count"),
+    up_to_level([(1500, 128, 2048)], [(5000, 16, 2048)], [(700, 96, 8192), (70_000, 8, 576)]),
+)
+def test_a_backward_pass_of_several_chunks(device, tokens, heads, count):
+    """P and dS of all queries would be over twice the workspace."""
+    draw(device, tokens, heads, count, rows=4 * ROWS).check()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "width", "pages"),
+    [(torch.uint8, 656, 52_000), (torch.bfloat16, 576, 59_000)],
+    ids=["fp8", "bf16"],
+)
+def test_a_cache_of_more_than_2_to_the_31_elements(device, dtype, width, pages):
+    cache, random = torch.empty(pages, 64, width, dtype=dtype, device=device), Random(device)
+    boundaries = 0, 2**30 // width - 20, 2**31 // width - 20, pages * 64 - 40
+    slots = torch.cat([torch.arange(first, first + 40, device=device) for first in boundaries])
+    latent, rope = random.normal(len(slots), 576).split([512, 64], 1)
+    written = expected_rows(latent, rope, cache)
+    for view in (cache, cache.view(1, -1, width), cache.view(-1, width)):
+        cache.view(-1, width)[slots] = 0
+        store_mla_kv(latent, rope, view, slots.int())
+        assert same_bits(oracle.rows_of(cache, slots), written)
+        for tokens, heads in [(2, 16), (140, 64)]:
+            q, picks = random.normal(tokens, heads, 576), random.integers(0, 160, tokens, 200)
+            oracle.check(Case(q, written, picks), *Case(q, view, slots[picks].int()).run())
+
+
+@pytest.mark.parametrize("rows", up_to_level([10**6], [], [3_800_000]))
+def test_a_gradient_past_2_to_the_31_bytes_or_elements(device, rows):
+    random = Random(device)
+    kv = torch.empty(rows, 576, dtype=torch.bfloat16, device=device)
+    kv[-ROWS:] = random.normal(ROWS, 576)
+    indices = len(kv) - 1 - random.integers(0, ROWS, 5, 200)
+    Case(random.normal(5, 16, 576), kv, indices).check()
+
+
+@pytest.mark.parametrize(
+    ("tokens", "heads"),
+    up_to_level([(4096, 16)], [], [(131_072, 16), (131_072, 64), (32_768, 128)]),
+)
+def test_workspace_stays_under_256_mib(device, tokens, heads):
+    """Beside the results, their statistics, and an FP32 gradient of the keys."""
+    q = torch.randn(tokens, heads, 576, dtype=torch.bfloat16, device=device)
+    kv = torch.randn(32_768, 576, dtype=torch.bfloat16, device=device)
+    indices = torch.randint(len(kv), (tokens, 2048), dtype=torch.int32, device=device)
+    grad_out = torch.randn(tokens, heads, 512, dtype=torch.bfloat16, device=device)
+    case = Case(q.requires_grad_(), kv.requires_grad_(), indices, SCALE)
+
+    def measured(function):
+        torch.cuda.reset_peak_memory_stats()
+        results = function()
+        return results, torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+
+    (out, lse), workspace = measured(case.run)
+    assert workspace < 256 * MIB
+    (grad_q, _), workspace = measured(
+        lambda: torch.autograd.grad(out, (q, kv), grad_out, retain_graph=True)
+    )
+    assert workspace < 256 * MIB + 4 * kv.numel()
+
+    rows = torch.linspace(0, tokens - 1, 4, device=device).long()
+    some = case.but(q=q[rows], indices=indices[rows])
+    oracle.check(some, out[rows], lse[rows], grad_out[rows], {"q": grad_q[rows]})
+
+
+@pytest.mark.parametrize(
+    ("arch", "heads", "form"),
+    up_to_level(
+        [(ADA, 16, "fp8")],
+        [],
+        [(ADA, 64, "fp8"), (ADA, 128, "split"), (AMPERE, 8, "strided"), (AMPERE, 40, "flat")],
+    ),
+)
+def test_the_kernels_for_older_gpus_are_right_on_this_one(device, arch, heads, form, run_as):
+    run_as(arch)
+    for tokens in (2, 70):
+        draw(device, tokens, heads, 700, form).check()

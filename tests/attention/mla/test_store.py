@@ -1,0 +1,175 @@
+"""`store_mla_kv` writes exactly the format's bytes, and no others."""
+
+import pytest
+import torch
+
+from cann_ops_tilelang import store_mla_kv
+from cann_ops_tilelang._cuda import ADA, AMPERE
+from tests.attention.hisa.test_indexer import strided, transposed, unaligned
+from tests.attention.mla import oracle
+from tests.attention.mla.inputs import (
+    INT32,
+    INT64,
+    ROWS,
+    Case,
+    Random,
+    large,
+    lay_out,
+    poison,
+    same_bits,
+)
+
+BOTH_DTYPES = pytest.mark.parametrize("form", ["strided", "fp8-strided"])
+
+
+def new_cache(device, form, rows=ROWS, width=576):
+    dtype, width = (torch.uint8, 656) if "fp8" in form else (torch.bfloat16, width)
+    return lay_out(poison(torch.empty(rows, width, dtype=dtype, device=device)), form)[0]
+
+
+def tokens_of(device, count, seed=0):
+    """Slices of one projection. The groups' magnitudes lie on both sides of the scale's floor."""
+    random = Random(device, seed)
+    projection = random.normal(count, 17, 128) * (9 * random.uniform(count, 17, 1) - 6).exp()
+    return projection.bfloat16().flatten(1)[:, 1536:2112].split([512, 64], 1)
+
+
+def expected_rows(latent, rope, cache):
+    if cache.dtype == torch.uint8:
+        return oracle.quantized_rows(latent, rope)
+    rows = latent if rope is None else torch.cat((latent, rope), 1)
+    return torch.nn.functional.pad(rows, (0, cache.shape[-1] - rows.shape[1]))
+
+
+def memory_of(tensor):
+    return tensor.new_empty(0).set_(tensor.untyped_storage())
+
+
+def check_store(latent, rope, cache, slots, store=store_mla_kv):
+    """Looks at all the memory under the cache, with its gaps."""
+    memory = memory_of(cache).clone()
+    expected = memory.as_strided(cache.shape, cache.stride(), cache.storage_offset())
+    (tokens,) = torch.where((slots >= 0) & (slots < cache.shape[:-1].numel()))
+    rows = expected_rows(latent, rope, cache)[tokens]
+    expected[torch.unravel_index(slots[tokens].long(), cache.shape[:-1])] = rows
+    assert store(latent, rope, cache, slots) is None
+    assert same_bits(memory_of(cache), memory)
+
+
+def distinct_slots(device, count, rows=ROWS):
+    return Random(device, count).uniform(rows).argsort()[:count]
+
+
+@pytest.mark.parametrize("form", ["flat", "paged", "strided", "fp8", "fp8-strided"])
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+@pytest.mark.parametrize("count", [0, 1, 5, ROWS, large(8193)])
+def test_the_bytes_of_each_form(device, form, dtype, count):
+    rows = (count // ROWS + 1) * ROWS
+    slots = distinct_slots(device, count, rows).to(dtype)
+    check_store(*tokens_of(device, count), new_cache(device, form, rows), slots)
+
+
+@pytest.mark.parametrize(("form", "width"), [("fp8", None), ("paged", 576), ("strided", 512)])
+def test_without_rope_the_rest_of_a_row_is_zero(device, form, width):
+    cache = new_cache(device, form, width=width)
+    check_store(tokens_of(device, 9)[0], None, cache, distinct_slots(device, 9))
+
+
+@BOTH_DTYPES
+@pytest.mark.parametrize("limits", [INT32, INT64], ids=["int32", "int64"])
+def test_slots_outside_the_cache_and_rows_past_the_slots_are_skipped(device, form, limits):
+    slots = [-1, 0, ROWS, ROWS - 1, limits.min, limits.max, limits.min + 3, limits.max // 2 + 6, 7]
+    slots = torch.tensor(slots, dtype=getattr(torch, limits.dtype), device=device)
+    check_store(*tokens_of(device, 20), new_cache(device, form), slots)
+    check_store(*tokens_of(device, 20), new_cache(device, form, 0), slots)
+
+
+@BOTH_DTYPES
+@pytest.mark.parametrize("layout", [strided, unaligned, transposed])
+@pytest.mark.parametrize("count", [1, 6])
+def test_any_layout_of_the_inputs_and_none_is_modified(device, form, layout, count):
+    inputs = *tokens_of(device, count), distinct_slots(device, count)
+    latent, rope, slots = map(layout, inputs)
+    check_store(latent, rope, new_cache(device, form), slots)
+    assert all(map(same_bits, inputs, (latent, rope, slots)))
+
+
+@pytest.mark.parametrize("form", ["flat", "fp8"])
+def test_one_page_pages_of_one_and_pages_that_interleave(device, form):
+    rows = new_cache(device, form).flatten(0, -2)
+    width = rows.shape[1]
+    for seed, cache in enumerate(
+        (
+            rows.as_strided((1, ROWS, width), (3, width, 1)),
+            rows.as_strided((ROWS, 1, width), (width, 3, 1)),
+            rows.view(12, -1, width).transpose(0, 1),
+        )
+    ):
+        check_store(*tokens_of(device, 9, seed), cache, distinct_slots(device, 9))
+
+
+def test_every_finite_value_as_a_groups_peak_and_beside_one(device):
+    """That has each scale at its threshold, the floor, and each tie of the rounding."""
+    every = torch.arange(2**16, device=device).short().view(torch.bfloat16)
+    every = every.where(every.isfinite(), 0)
+    groups = every.new_zeros(2**15 + 2**10, 128)
+    groups[: 2**15, 77] = every[: 2**15] * (-1) ** torch.arange(2**15, device=device)
+    groups[2**15 :] = every.repeat(2).view(-1, 128)
+    groups[-(2**9) :, 0] = 448
+    latent = groups.view(-1, 512)
+    cache = new_cache(device, "fp8", len(latent))
+    check_store(latent, None, cache, torch.arange(len(latent), device=device))
+
+
+def test_the_floor_comes_after_the_division(device):
+    latent = torch.zeros(1, 512, dtype=torch.bfloat16, device=device)
+    latent[0, ::128] = torch.tensor([0, 448 * 2.0**-13, 450 * 2.0**-13, 448])
+    cache = new_cache(device, "fp8")
+    store_mla_kv(latent, None, cache, torch.tensor([0], device=device))
+    assert cache[0, 0, 512:528].view(torch.float32).tolist() == [2.0**-13, 2.0**-13, 2.0**-12, 1]
+
+
+@pytest.mark.parametrize("value", [torch.nan, -torch.nan, torch.inf, -torch.inf], ids=str)
+def test_a_group_with_nan_or_infinity_reads_as_nan(device, value):
+    (latent, rope), slots = tokens_of(device, 2), torch.arange(2, device=device)
+    clean = oracle.keys_of(oracle.quantized_rows(latent, rope), None, slots)
+    latent[1, 200] = value
+    cache, on_cpu = new_cache(device, "fp8"), new_cache("cpu", "fp8")
+    store_mla_kv(latent, rope, cache, slots)
+    store_mla_kv(latent.cpu(), rope.cpu(), on_cpu, slots.cpu())
+    clean[1, 128:256] = torch.nan
+    keys = oracle.keys_of(cache, None, slots)
+    torch.testing.assert_close(keys, clean, rtol=0, atol=0, equal_nan=True)
+    assert same_bits(cache.cpu(), on_cpu)
+
+
+@BOTH_DTYPES
+def test_the_attention_reads_what_was_written(device, form):
+    random, cache, slots = Random(device), new_cache(device, form), distinct_slots(device, 90)
+    q, keys = random.normal(3, 16, 576), random.normal(90, 576)
+    store_mla_kv(*keys.split([512, 64], 1), cache, slots)
+    picks = random.integers(0, 90, 3, 70)
+    unpaged = Case(q, expected_rows(*keys.split([512, 64], 1), cache), picks)
+    oracle.check(unpaged, *Case(q, cache, slots[picks].int()).run())
+
+
+def test_autograd_does_not_follow_into_the_cache_but_notices_the_write(device):
+    cache, slots = new_cache(device, "paged"), distinct_slots(device, 2)
+    latent, rope = (x.detach().requires_grad_() for x in tokens_of(device, 2))
+    product = cache[0, 0, :64] * rope
+    store_mla_kv(latent, rope, cache, slots)
+    assert not cache.requires_grad
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.sum().backward()
+
+
+def test_the_cpu_takes_tiny_models():
+    keys = Random("cpu").normal(5, 11, dtype=torch.float32)
+    check_store(keys[:, :8], keys[:, 8:], torch.zeros(4, 3, 11), distinct_slots("cpu", 5, 12))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("arch", "form"), [(AMPERE, "strided"), (ADA, "fp8-strided")])
+def test_the_kernels_for_older_gpus_are_right_on_this_one(device, arch, form, run_as):
+    run_as(arch)
+    check_store(*tokens_of(device, 70), new_cache(device, form), distinct_slots(device, 70))
