@@ -9,10 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from cann_ops_tilelang._errors import UserError
+from cann_ops_tilelang.bench.dsa import DsaLayer
 from cann_ops_tilelang.bench.hisa import Hisa
 from cann_ops_tilelang.bench.hisa_paged import Paged
 from cann_ops_tilelang.bench.hisa_store import Store
 from cann_ops_tilelang.bench.mhc import Post
+from cann_ops_tilelang.bench.mla import Attention
+from cann_ops_tilelang.bench.mla_store import StoreRows
 from cann_ops_tilelang.bench.nsa import Layer, Selected
 from cann_ops_tilelang.bench.quantize import Quantize
 from cann_ops_tilelang.bench.workload import Workload
@@ -25,6 +28,9 @@ WORKLOADS: dict[str, Any] = {
     "hisa_indexer_paged": Paged,
     "store_index_keys": Store,
     "quantize_fp8": Quantize,
+    "sparse_mla": Attention,
+    "store_mla_kv": StoreRows,
+    "dsa_layer": DsaLayer,
     "selected_attention": Selected,
     "NativeSparseAttention": Layer,
     "xattn_estimate": Estimate,

@@ -27,7 +27,7 @@ from cann_ops_tilelang.bench.workload import Call, Untuned, replayed
 
 _MOST_REQUESTS = 2**16
 # For a request with more rows, engines gather its keys and call DeepGEMM's other kernel.
-_MOST_DRAFT_ROWS = 8
+MOST_DRAFT_ROWS = 8
 
 
 class Inputs(NamedTuple):
@@ -133,9 +133,9 @@ class Paged(Untuned):
         requests = self._requests()
         calls: dict[str, Call] = {"pytorch": lambda: self._in_pytorch(inputs, requests)}
         rows = [request.queries for request in requests]
-        decoding = self.page_size == 64 and max(rows) <= _MOST_DRAFT_ROWS
+        decoding = self.page_size == 64 and max(rows) <= MOST_DRAFT_ROWS
         if decoding and (deep_gemm := deep_gemm_for(inputs.q)):
-            calls["deep_gemm (scores only)"] = _deep_gemm_scores(deep_gemm, inputs, rows)
+            calls["deep_gemm (scores only)"] = deep_gemm_scores(deep_gemm, inputs, rows)
         return {name: replayed(call, self.graph, inputs.q.device) for name, call in calls.items()}
 
     def _in_pytorch(self, inputs: Inputs, requests: list[Hisa]) -> list[Tensor]:
@@ -153,7 +153,7 @@ class Paged(Untuned):
         return picks
 
 
-def _deep_gemm_scores(deep_gemm: ModuleType, inputs: Inputs, rows: list[int]) -> Call:
+def deep_gemm_scores(deep_gemm: ModuleType, inputs: Inputs, rows: list[int]) -> Call:
     """On Hopper its requests all have one row or all two, so longer ones are split."""
     together = 1 if any(count % 2 for count in rows) else 2
     q, lengths = inputs.q.unflatten(0, (-1, together)), inputs.context_lens.view(-1, together)

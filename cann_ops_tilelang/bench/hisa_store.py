@@ -17,7 +17,7 @@ from cann_ops_tilelang._sizes import ceil_div
 from cann_ops_tilelang.attention.hisa import contract
 from cann_ops_tilelang.attention.hisa.paged.cache import PAGE_SIZES, mean_views, views
 from cann_ops_tilelang.bench import quantize
-from cann_ops_tilelang.bench.pages import FP8, blank_means, random_cache
+from cann_ops_tilelang.bench.pages import FP8, blank_means, random_cache, written_slots
 from cann_ops_tilelang.bench.workload import Call, Untuned, replayed
 
 
@@ -56,9 +56,7 @@ class Store(Untuned):
     def inputs(self, device: torch.device) -> Inputs:
         rng = torch.Generator(device).manual_seed(0)
         cache = random_cache(self._pages, self.page_size, self.dim, rng)
-        pages = torch.randperm(self._pages, generator=rng, device=device)
-        slots = pages[:, None] * self.page_size + torch.arange(self.page_size, device=device)
-        slots = slots.view(self.requests, -1)[:, -self.tokens :].contiguous().flatten()
+        slots = written_slots(self.requests, self.tokens, self.page_size, rng)
         k = torch.randn(len(slots), self.dim, generator=rng, device=device, dtype=torch.bfloat16)
         return Inputs(k, cache, slots, blank_means(cache) if self.page_means else None)
 

@@ -18,9 +18,8 @@ from cann_ops_tilelang.attention.nsa.contract import BRANCHES, DEFAULTS
 from cann_ops_tilelang.attention.nsa.cuda.plan import Blocks, Heads, Shape
 from cann_ops_tilelang.attention.nsa.cuda.schedule import prefers_key_major
 from cann_ops_tilelang.attention.nsa.ops import positions
-from cann_ops_tilelang.bench.workload import Call, Untuned, passes_of
+from cann_ops_tilelang.bench.workload import Call, Untuned, in_passes, passes_of, require_passes
 
-_PASSES = ("forward", "backward", "both")
 _ROPE_THETA = 10_000.0
 # cuDNN's is the fastest dense attention on Hopper, but PyTorch does not always pick it.
 _DENSE_BACKENDS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
@@ -41,8 +40,7 @@ class _Batch(Untuned):
 
     def __post_init__(self) -> None:
         sizes = dataclasses.asdict(self)
-        if sizes.pop("passes") not in _PASSES:
-            raise ValueError(f"passes must be 'forward', 'backward' or 'both', got {self.passes!r}")
+        require_passes(sizes.pop("passes"))
         require_integers(**sizes)
         contract.check_heads("heads", self.heads, "kv_heads", self.kv_heads)
         most = min(contract.MAX_TOKENS, contract.MAX_ROWS // self.heads)
@@ -66,12 +64,10 @@ class _Batch(Untuned):
         whole = (position // self.block_size).clamp(max=self.topk - 1)
         return whole * self.block_size + position % self.block_size + 1
 
-    def _in_passes(self, forward: int, backward: int) -> int:
-        return forward * (self.passes != "backward") + backward * (self.passes != "forward")
-
     def _attention_flops(self, keys: Tensor) -> int:
         """Two GEMMs forward and five backward."""
-        return 2 * self.dim * self.heads * self.sequences * int(keys.sum()) * self._in_passes(2, 5)
+        gemm = 2 * self.dim * self.heads * self.sequences * int(keys.sum())
+        return gemm * in_passes(self.passes, 2, 5)
 
     def _dense(self, *qkv: Tensor) -> Tensor:
         q, k, v = (x.unflatten(0, (self.sequences, -1)).transpose(1, 2) for x in qkv)
@@ -126,7 +122,7 @@ class Selected(_Batch):
 
     def bytes(self) -> int:
         states, indices = 4 * (self.heads + self.kv_heads) * self.dim, 4 * self.kv_heads * self.topk
-        return self._all_tokens * self._in_passes(states + indices, 2 * states + indices)
+        return self._all_tokens * in_passes(self.passes, states + indices, 2 * states + indices)
 
     def call(self, inputs: SelectedInputs, schedule: str = "auto") -> Call:
         arguments = *inputs.qkv, inputs.block_indices, self.block_size, inputs.cu_seqlens
@@ -184,11 +180,11 @@ class Layer(_Batch):
         keys = entries + self._selected_keys() + seen.clamp(max=DEFAULTS.window_size + 1)
         projections, compression = self._weights()
         linear = self.sequences * (self.tokens * projections + int(entries[-1]) * compression)
-        return self._attention_flops(keys) + 2 * linear * self._in_passes(1, 2)
+        return self._attention_flops(keys) + 2 * linear * in_passes(self.passes, 1, 2)
 
     def bytes(self) -> int:
         weights, states = sum(self._weights()), self._all_tokens * self.hidden
-        return 2 * self._in_passes(weights + 2 * states, 2 * weights + 3 * states)
+        return 2 * in_passes(self.passes, weights + 2 * states, 2 * weights + 3 * states)
 
     def call(self, inputs: LayerInputs, schedule: str = "auto") -> Call:
         def forward() -> Tensor:

@@ -1,11 +1,29 @@
-"""A cache of random index keys in vLLM's layout, for the workloads that read or write one."""
+"""Shuffled pages, and a cache of random index keys in vLLM's layout."""
 
 import torch
 from torch import Tensor
 
+from cann_ops_tilelang._sizes import ceil_div
 from cann_ops_tilelang.attention.hisa.paged.cache import MEAN_TAIL_BYTES, SCALE_BYTES, sizes, views
 
 FP8 = torch.float8_e4m3fn
+
+
+def slots_of(block_table: Tensor, page_size: int) -> Tensor:
+    """The slot of each position, ``[requests, pages * page_size]``."""
+    offsets = torch.arange(page_size, dtype=block_table.dtype, device=block_table.device)
+    return (block_table[..., None] * page_size + offsets).flatten(1)
+
+
+def shuffled_slots(requests: int, pages_each: int, page_size: int, rng: torch.Generator) -> Tensor:
+    pages = torch.randperm(requests * pages_each, generator=rng, device=rng.device)
+    return slots_of(pages.view(requests, pages_each), page_size)
+
+
+def written_slots(requests: int, tokens: int, page_size: int, rng: torch.Generator) -> Tensor:
+    """Those of `tokens` consecutive tokens of each request, the last of which fills a page."""
+    slots = shuffled_slots(requests, ceil_div(tokens, page_size), page_size, rng)
+    return slots[:, -tokens:].contiguous().flatten()
 
 
 def random_cache(pages: int, page_size: int, dim: int, rng: torch.Generator) -> Tensor:

@@ -73,6 +73,16 @@ def replayed(call: Call, graph: bool, device: torch.device) -> Call:
     return Replay(call) if graph and device.type == "cuda" else call
 
 
+def require_passes(passes: object) -> None:
+    if passes not in ("forward", "backward", "both"):
+        raise ValueError(f"passes must be 'forward', 'backward' or 'both', got {passes!r}")
+
+
+def in_passes(passes: str, forward: int, backward: int) -> int:
+    """The cost of those passes, given that of each."""
+    return forward * (passes != "backward") + backward * (passes != "forward")
+
+
 def passes_of(
     forward: Callable[[], Tensor], passes: str, leaves: Sequence[Tensor], grad: Tensor
 ) -> Call:

@@ -1,0 +1,160 @@
+"""The workloads of sparse MLA, its cache's writer and the whole DSA layer."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from cann_ops_tilelang import hisa_indexer_paged, sparse_mla
+from cann_ops_tilelang.attention.hisa.paged.cache import views
+from cann_ops_tilelang.bench import dsa, mla_peer
+from cann_ops_tilelang.bench.dsa import DsaLayer
+from cann_ops_tilelang.bench.hisa_paged import Paged
+from cann_ops_tilelang.bench.mla import Attention
+from cann_ops_tilelang.bench.mla_store import StoreRows
+from cann_ops_tilelang.bench.pages import FP8
+from cann_ops_tilelang.cli import main
+from tests.baselines import benchmark_cases, check_against_baseline
+
+CPU = torch.device("cpu")
+OPS = ("sparse_mla", "store_mla_kv", "dsa_layer")
+SMALL = {"queries": 3, "keys": 200, "requests": 2, "heads": 4, "topk": 128}
+
+
+class FlashMla:
+    """Stands in for the peer: insists on its shapes, and computes with the op."""
+
+    def get_mla_metadata():
+        return "schedule", None
+
+    def flash_mla_sparse_fwd(q, kv, indices, sm_scale, *, topk_length, use_legacy):
+        assert (q.shape[1], kv.shape[1], indices.shape[1], use_legacy) == (64, 1, 1, True)
+        if topk_length is not None:
+            indices = indices.where(torch.arange(indices.shape[2]) < topk_length[:, None, None], -1)
+        return sparse_mla(q, kv, indices, sm_scale), None, None
+
+    def flash_mla_with_kvcache(q, k_cache, *, indices, softmax_scale, use_legacy, **_):
+        assert (q.shape[2], k_cache.shape[1:], use_legacy) == (64, (64, 1, 656), True)
+        assert indices.shape[:2] == q.shape[:2]
+        out = sparse_mla(q.flatten(0, 1), k_cache, indices.flatten(0, 1), softmax_scale)
+        return out.unflatten(0, q.shape[:2]), None
+
+
+def scores(q, k, k_scale, weights, ends):
+    """DeepGEMM leaves unwritten what a row does not see."""
+    seen = (weights[:, None] @ (q.float() @ k.float().T).relu())[:, 0] * k_scale
+    return seen.where(torch.arange(len(k)) < ends[:, None], torch.nan)
+
+
+def paged_scores(q, cache, weights, lengths, table, *_):
+    keys, scales = (part[table[:, :4]].flatten(1, 2) for part in views(cache, None))
+    by_request = q, keys.view(FP8), scales, weights.unflatten(0, lengths.shape), lengths
+    return torch.cat([scores(*request) for request in zip(*by_request, strict=True)])
+
+
+@pytest.fixture
+def peers(monkeypatch):
+    deep_gemm = SimpleNamespace(
+        get_num_sms=lambda: 132,
+        get_paged_mqa_logits_metadata=lambda *_: "schedule",
+        fp8_paged_mqa_logits=paged_scores,
+        fp8_mqa_logits=lambda q, kv, weights, starts, ends, clean: scores(q, *kv, weights, ends),
+    )
+    monkeypatch.setattr(dsa, "deep_gemm_for", lambda q: deep_gemm)
+    monkeypatch.setattr(mla_peer, "flash_mla_for", lambda q, topk: FlashMla)
+
+
+def assert_all_do_the_same_job(workload, count):
+    inputs = workload.inputs(CPU)
+    ours, others = workload.call(inputs)(), workload.others(inputs)
+    assert len(others) == count
+    for call in others.values():
+        torch.testing.assert_close(call(), ours, atol=0.03, rtol=0.03)
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_the_smoke_tier_runs(tmp_path, op):
+    assert main(["bench", "--op", op, "--output", str(tmp_path / "out")]) == 0
+    records = json.loads((tmp_path / "out").read_bytes())["cases"]
+    results = [each for record in records for each in (record["fixed"], *record["others"].values())]
+    assert {result["status"] for result in results} == {"ok"}
+
+
+def test_lists_are_distinct_unsorted_and_in_their_requests_own_pages():
+    indices = Attention(**SMALL).inputs(CPU).indices
+    assert all(row != sorted(row) and len(set(row)) == 128 for row in indices.tolist())
+    first, second = (set(pages.tolist()) for pages in indices.view(2, -1) // 64)
+    assert len(first) == len(second) == 4
+    assert first | second == set(range(8))
+
+
+@pytest.mark.parametrize(
+    ("changes", "count"),
+    [({}, 2), ({"quantized": True}, 2), ({"passes": "backward"}, 1), ({"passes": "both"}, 1)],
+    ids=str,
+)
+def test_the_attentions_rivals_do_the_same_job(peers, changes, count):
+    assert_all_do_the_same_job(Attention(**SMALL, **changes), count)
+
+
+@pytest.mark.parametrize(
+    ("requests", "queries", "quantized", "count"),
+    [(2, 1, True, 2), (2, 2, True, 2), (1, 90, False, 2), (2, 9, False, 0)],
+    ids=["decoding", "drafts", "a prefill with short lists", "no peer for two prefills"],
+)
+def test_the_layers_rivals_do_the_same_job(peers, requests, queries, quantized, count):
+    shape = SMALL | {"requests": requests, "queries": queries}
+    assert_all_do_the_same_job(DsaLayer(**shape, quantized=quantized), count)
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_the_writers_baseline_and_bytes_are_the_ops(quantized):
+    workload = StoreRows(requests=2, tokens=64, quantized=quantized)
+    ours, plain = workload.inputs(CPU), workload.inputs(CPU)
+    workload.call(ours)()
+    assert not torch.equal(ours.cache, plain.cache)
+    workload.others(plain)["pytorch"]()
+    assert torch.equal(ours.cache, plain.cache)
+    assert workload.bytes() == sum(tensor.nbytes for tensor in ours)
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_bytes_are_those_of_the_tensors_when_every_key_is_listed(quantized):
+    workload = Attention(**SMALL | {"keys": 128}, quantized=quantized)
+    inputs = workload.inputs(CPU)
+    assert workload.bytes() == sum(tensor.nbytes for tensor in (*inputs, workload.call(inputs)()))
+
+
+@pytest.mark.parametrize("block_topk", [None, 2])
+def test_the_layers_flops_count_only_valid_picks(block_topk):
+    settings = {"block_topk": block_topk, "topk_tokens": 128}
+    indexer = Paged(2, 200, 90, **settings)
+    picks = hisa_indexer_paged(*indexer.inputs(CPU), **settings)
+    layer = DsaLayer(2, 200, 90, heads=4, topk=128, block_topk=block_topk)
+    assert layer.flops() == indexer.flops() + int((picks >= 0).sum()) * 2 * 4 * (576 + 512)
+
+
+@pytest.mark.parametrize(
+    ("workload", "changes", "message"),
+    [
+        (Attention, {"heads": 129}, "heads must be from 1 to 128"),
+        (Attention, {"topk": 201}, "topk must be from 1 to 200"),
+        (Attention, {"passes": "all"}, "passes must be"),
+        (Attention, {"passes": "both", "quantized": True}, "graph, must be 'forward'"),
+        (DsaLayer, {"requests": [1, 2]}, "requests must be an int"),
+        (DsaLayer, {"queries": 201}, "queries must be from 1 to 200"),
+        (DsaLayer, {"table_width": 3}, "keys must be from 1 to 192"),
+    ],
+)
+def test_a_bad_field_is_named(workload, changes, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        workload(**SMALL | changes)
+
+
+@pytest.mark.benchmark
+@pytest.mark.parametrize(
+    "case", [case for op in OPS for case in benchmark_cases(op)], ids=lambda case: case.name
+)
+def test_time_and_memory_have_not_regressed(case, pytestconfig):
+    check_against_baseline(case, pytestconfig)
