@@ -10,6 +10,7 @@ from cann_ops_tilelang import _programs
 from cann_ops_tilelang._cuda import ADA, AMPERE, HOPPER, compiler
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda import programs as hisa
+from cann_ops_tilelang.attention.mla.cuda import programs as mla
 from cann_ops_tilelang.mhc.cuda import programs as mhc
 from cann_ops_tilelang.mhc.form import Form
 from tests.levels import up_to_level
@@ -46,6 +47,8 @@ BUILDS = dict(
         builds(HOPPER, every(HOPPER), "hisa_score_tokens", "nsa_blocks_forward", "mhc_forward"),
         [
             *builds(HOPPER, every(HOPPER), *one_of_each_source(every(HOPPER))),
+            # Sparse MLA's forms share too little to stand for each other.
+            *builds(HOPPER, mla.every(HOPPER), label="mla_"),
             # These differ most between architectures.
             *builds(ADA, every(ADA), "hisa_score_lists", "nsa_blocks_key_gradients"),
             *builds(AMPERE, every(AMPERE), "xattention_block_masses"),

@@ -32,10 +32,11 @@ def test_nothing_slow_is_imported():
     up_to_level(
         ["torch.distributed.tensor, cann_ops_tilelang", "cann_ops_tilelang"],
         # These import DTensor while they are themselves only partly imported.
-        [f"cann_ops_tilelang, torch.{name}" for name in ("_dynamo", "distributed.fsdp")],
+        ["cann_ops_tilelang, torch._dynamo"],
         [
             f"cann_ops_tilelang, torch.{name}"
             for name in (
+                "distributed.fsdp",
                 "nn.attention.flex_attention",
                 "distributed.checkpoint",
                 "distributed._functional_collectives",
