@@ -20,6 +20,10 @@ __device__ __forceinline__ void l2_fetch(
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;"
       :: "r"(address), "l"(source), "r"(bytes), "l"(policy));
 }
+__device__ __forceinline__ void l2_fetch_vector(const void* target, const void* source, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+      :: "r"((unsigned)__cvta_generic_to_shared(target)), "l"(source), "r"(bytes));
+}
 __device__ __forceinline__ void l2_prefetch(const void* source) {
   asm volatile("prefetch.global.L2 [%0];" :: "l"(source));
 }
@@ -44,6 +48,12 @@ def fetch(
     pointers = T.access_ptr(target[place], "r", 16), T.access_ptr(source[index], "r", 16)
     size = 16 if exists is None else T.Select(exists, 16, 0)
     return T.call_extern("handle", "l2_fetch", *pointers, size, policy)
+
+
+def fetch_vector(source: Buffer, index: Index, target: Buffer, place: Index, exists: Expr) -> Expr:
+    """`fetch` without a policy. Unlike TileLang's copy, it takes tensors of two types."""
+    pointers = T.access_ptr(target[place], "r", 1), T.access_ptr(source[index], "r", 1)
+    return T.call_extern("handle", "l2_fetch_vector", *pointers, T.Select(exists, 16, 0))
 
 
 def prefetch(source: Buffer, index: Index) -> Expr:

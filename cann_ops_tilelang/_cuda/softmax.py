@@ -98,7 +98,7 @@ def update(softmax: Softmax, scores: Buffer, visible: Visible) -> None:
     """
     mask_edges(scores, visible)
     for half, (low, high) in enumerate(visible):
-        _raise_peak(softmax, half, _own_maximum(scores, half), low < high)
+        raise_peak(softmax, half, _own_maximum(scores, half), low < high)
         subtract_from_row(scores, half, T.Select(low < high, softmax.peak[half], INFINITY))
         for octet in T.unroll(scores.shape[1] // 8):
             for i in T.unroll(2):
@@ -124,7 +124,7 @@ def update_lazily(softmax: Softmax, scores: Buffer, visible: Visible) -> None:
     softmax.adjusted[0] = T.any_sync(needs[0] | needs[1])
     if softmax.adjusted[0] != 0:
         for half in HALVES:
-            _raise_peak(softmax, half, highest[half], sees[half])
+            raise_peak(softmax, half, highest[half], sees[half])
             subtract_from_row(scores, half, T.Select(sees[half], softmax.origin(half), 0.0))
     for half in HALVES:
         exponentiate(
@@ -144,7 +144,7 @@ def _own_maximum(scores: Buffer, half: int) -> Expr:
 
 
 @T.macro
-def _raise_peak(softmax: Softmax, half: int, own_maximum: Expr, sees: Expr) -> None:
+def raise_peak(softmax: Softmax, half: int, own_maximum: Expr, sees: Expr) -> None:
     highest = T.alloc_var(T.float32)
     highest = own_maximum
     max_over_lanes(highest, 4)

@@ -1,12 +1,141 @@
 """Sparse MLA and its writer on a GPU."""
 
-from torch import Tensor
+import math
 
-from cann_ops_tilelang._arguments import dtype_name
+import torch
+from torch import Tensor
+from torch._prims_common import alert_not_deterministic
+
+from cann_ops_tilelang._arguments import dense, dtype_name
 from cann_ops_tilelang._cuda.gpu import gpu_of
-from cann_ops_tilelang._in_place import aligned_rows
-from cann_ops_tilelang.attention.mla.cache import as_pages, is_quantized
-from cann_ops_tilelang.attention.mla.cuda import programs
+from cann_ops_tilelang._in_place import ALIGNMENT, aligned_rows
+from cann_ops_tilelang._sizes import chunks
+from cann_ops_tilelang.attention.mla.cache import LATENT_DIM, as_pages, is_quantized, slot_count
+from cann_ops_tilelang.attention.mla.contract import LSE
+from cann_ops_tilelang.attention.mla.cuda import plan, programs
+
+
+def sparse_mla_forward(
+    out: Tensor,
+    statistics: Tensor,
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    softmax_scale: float,
+    rope: Tensor | None,
+    offsets: Tensor | None,
+    sinks: Tensor | None,
+    _value_dim: int,
+) -> None:
+    quantized, (tokens, heads, dim) = is_quantized(kv), q.shape
+    gpu = gpu_of(q, "FP8" if quantized else "BF16")
+    kernels = gpu.load(programs.forward, plan.head_group(heads, gpu.arch), dim, quantized)
+    if not indices.numel() or not kv.numel():
+        out.zero_()
+        statistics.zero_()[LSE].fill_(-math.inf)
+        return
+    work = plan.forward(tokens, heads, indices.shape[-1], gpu.arch, gpu.sms)
+    _, partials, states = work.workspace.allocate(q)
+    sinks_or_any = states.view(-1) if sinks is None else sinks.contiguous()
+    results = sinks_or_any, int(sinks is not None), softmax_scale, out, statistics, partials, states
+    inputs = *_cache(kv, rope), *_lists(indices, offsets)
+    kernels.attend(_aligned_heads(q), *inputs, *results, work.ctas)
+    if work.splits > 1:
+        kernels.merge(*results)
+
+
+sparse_mla_into = sparse_mla_forward
+
+
+def sparse_mla_backward(
+    grad_q: Tensor,
+    grad_kv: Tensor,
+    grad_rope: Tensor,
+    grad_sinks: Tensor,
+    grad_out: Tensor,
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    softmax_scale: float,
+    rope: Tensor | None,
+    offsets: Tensor | None,
+    sinks: Tensor | None,
+    out: Tensor,
+    statistics: Tensor,
+    key_gradients: bool,
+) -> None:
+    if key_gradients:
+        alert_not_deterministic("the gradient of sparse_mla's keys")
+    gpu, (tokens, heads, dim) = gpu_of(q), q.shape
+    groups = plan.head_group(heads, gpu.arch), plan.summed_heads(heads, gpu.arch)
+    kernels = gpu.load(programs.backward, *groups, dim)
+    if not indices.numel() or not kv.numel():
+        for gradient in (grad_q, grad_kv, grad_rope, grad_sinks):
+            gradient.zero_()
+        return
+    work = plan.backward(
+        tokens, heads, indices.shape[-1] if key_gradients else 1, gpu.arch, gpu.sms
+    )
+    _, weights, deltas, lengths = work.workspace.allocate(q)
+    q, grad_out = _aligned_heads(q), _aligned_heads(grad_out)
+    cache, shared = _cache(kv, rope), (*_lists(indices, offsets), grad_out, weights, lengths)
+    if key_gradients:
+        grad_keys = q.new_zeros((slot_count(kv), dim), dtype=torch.float32)
+    if sinks is not None:
+        sinks = sinks.contiguous()
+        grad_sinks.zero_()
+    for chunk in chunks(tokens, work.chunk):
+        results = deltas, out, statistics, grad_q
+        kernels.query_gradient(
+            q, *cache, *shared, *results, softmax_scale, int(key_gradients), *chunk
+        )
+        if key_gradients:
+            kernels.key_gradient(q, *shared, grad_keys, *chunk)
+        if sinks is not None:
+            kernels.sink_gradient(sinks, statistics, deltas, grad_sinks, softmax_scale, *chunk)
+    if key_gradients:
+        _round_gradient(
+            grad_keys, grad_kv.flatten(0, -2), None if rope is None else grad_rope.flatten(0, -2)
+        )
+
+
+def _round_gradient(grad_keys: Tensor, grad_kv: Tensor, grad_rope: Tensor | None) -> None:
+    """Queries without RoPE may leave the ends of the rows of `kv` unread."""
+    used = min(grad_keys.shape[1], grad_kv.shape[1])
+    grad_kv[:, :used].copy_(grad_keys[:, :used])
+    grad_kv[:, used:].zero_()
+    if grad_rope is not None:
+        grad_rope.copy_(grad_keys[:, LATENT_DIM:])
+
+
+def _cache(kv: Tensor, rope: Tensor | None) -> tuple[Tensor, Tensor]:
+    pages = as_pages(kv)
+    return pages, pages if rope is None else as_pages(rope)
+
+
+def _lists(indices: Tensor, offsets: Tensor | None) -> tuple[Tensor, Tensor, int]:
+    """The arguments of `lists.Lists`."""
+    indices = indices.contiguous()
+    if indices.dim() == 3:
+        indices = indices.squeeze(1)
+    if offsets is None:
+        return indices, indices.view(-1), 0
+    return (
+        indices,
+        dense(offsets).as_strided(offsets.shape, (1,)).view(torch.int32),
+        offsets.itemsize // 4,
+    )
+
+
+def _aligned_heads(heads: Tensor) -> Tensor:
+    """The tensor itself if each head's values are dense and aligned, otherwise a copy."""
+    token_stride, head_stride, stride = heads.stride()
+    if (
+        stride == 1
+        and ((token_stride | head_stride) * heads.itemsize | heads.data_ptr()) % ALIGNMENT == 0
+    ):
+        return heads
+    return heads.clone(memory_format=torch.contiguous_format)
 
 
 def store_mla_kv(latent: Tensor, rope: Tensor | None, cache: Tensor, slot_mapping: Tensor) -> None:

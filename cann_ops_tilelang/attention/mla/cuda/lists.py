@@ -1,0 +1,82 @@
+"""The queries' lists of keys."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import tilelang.language as T
+
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned, share_among_warps
+
+_INT32_MAX = 2**31 - 1
+_READS_IN_FLIGHT = 8
+
+
+def indices_parameter(tokens: Expr) -> Buffer:
+    return T.Tensor((tokens, T.dynamic("picks")), T.int32)
+
+
+def offsets_parameter() -> Buffer:
+    """As words, of which `offset_words` make an offset. With 0 there are no offsets."""
+    return T.Tensor((T.dynamic("all_offset_words", T.int64),), T.int32)
+
+
+@dataclass(frozen=True)
+class Lists:
+    indices: Buffer
+    offsets: Buffer
+    offset_words: Expr
+    slots: Expr
+
+    @property
+    def picks(self) -> Expr:
+        return self.indices.shape[1]
+
+    def index(self, query: Expr, position: Expr) -> Expr:
+        return T.if_then_else(position < self.picks, self.indices[query, position], -1)
+
+    def slot(self, index: Expr, offset: Expr) -> Expr:
+        """-1 for an index that is skipped. A negative sum wraps to beyond any cache."""
+        total = T.cast(index, T.uint32) + T.cast(offset, T.uint32)
+        exists = (index >= 0) & (total < T.cast(self.slots, T.uint32))
+        return T.Select(exists, T.cast(total, T.int32), -1)
+
+
+@T.macro
+def offset_of(lists: Lists, query: Expr) -> Expr:
+    """One that int32 can't hold becomes its largest value, which skips every index just as well."""
+    offset = T.alloc_var(T.int32)
+    offset = 0
+    if lists.offset_words > 0:
+        first = T.cast(query, T.int64) * lists.offset_words
+        low, high = (
+            pinned(lists.offsets[first]),
+            pinned(lists.offsets[first + lists.offset_words - 1]),
+        )
+        offset = T.Select((lists.offset_words == 1) | (high == low >> 31), low, _INT32_MAX)
+    return offset
+
+
+@T.macro
+def count_tiles(
+    lists: Lists,
+    query: Expr,
+    keys: int,
+    first: Expr,
+    stride: Expr,
+    table: Buffer,
+    sync: Callable[[], Expr],
+) -> Expr:
+    """Of the tiles `first`, `first + stride` and so on, those up to the last with any index >= 0.
+
+    The CTA's first warps share the search, one for each entry of `table`, and meet at `sync`.
+    """
+    thread, together = T.get_thread_binding(), int(table.shape[1]) * 32 // keys
+    count, tile = T.alloc_var(T.int32), T.alloc_var(T.int32)
+    count = 0
+    tile = thread // keys
+    while (first + tile * stride) * keys < lists.picks:
+        for _ in T.unroll(_READS_IN_FLIGHT):
+            index = pinned(lists.index(query, (first + tile * stride) * keys + thread % keys))
+            count = T.Select(index >= 0, tile + 1, count)
+            tile += together
+    return pinned(T.warp_reduce_max(share_among_warps(table, T.warp_reduce_max(count), sync=sync)))

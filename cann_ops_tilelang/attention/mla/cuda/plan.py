@@ -1,0 +1,104 @@
+"""The kernels' shapes, and how a call's work is divided."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from cann_ops_tilelang._cuda import HOPPER, is_data_centre
+from cann_ops_tilelang._cuda.workspace import Workspace
+from cann_ops_tilelang._sizes import ceil_div
+from cann_ops_tilelang.attention.mla.cache import LATENT_DIM
+
+WORKSPACE_BYTES = 256 * 2**20
+MAX_SPLITS = 32
+# The keys of a tile of weights, which the backward pass keeps between its two kernels.
+WEIGHT_KEYS = 64
+
+# What starting and finishing an item costs, in tiles.
+_ITEM_COST = 2
+# Lists are split only while their items take no more than this many turns on the SMs.
+_MOST_TURNS = 4
+
+
+def head_group(heads: int, arch: str) -> int:
+    """The heads that share one reading of a list. Only WGMMA takes 64."""
+    if heads <= 16 or not is_data_centre(arch):
+        return 16
+    return 64 if heads > 32 and arch == HOPPER else 32
+
+
+class Shape(NamedTuple):
+    """Of a CTA that streams tiles of keys past a group of heads."""
+
+    heads: int
+    keys: int
+    stages: int
+
+    @property
+    def head_blocks(self) -> int:
+        """A warp has 16 heads. Warps with the same heads divide the keys or the columns."""
+        return self.heads // 16
+
+
+def forward_shape(group: int, arch: str) -> Shape:
+    return Shape(group, 64 if arch == HOPPER else 32, 3 if is_data_centre(arch) else 2)
+
+
+def backward_shape(group: int, arch: str) -> Shape:
+    return Shape(group, 32, 2 if is_data_centre(arch) else 1)
+
+
+def summed_heads(heads: int, arch: str) -> int:
+    """Those whose shares of a key's gradient are added up on chip."""
+    most = 128 if arch == HOPPER else 32
+    return min(max(1 << (heads - 1).bit_length(), 16), most)
+
+
+class Forward(NamedTuple):
+    """An *item* is a query, a group of heads, and every `splits`-th tile of the query's list."""
+
+    splits: int
+    ctas: int
+    workspace: Workspace
+
+
+@functools.lru_cache(4096)
+def forward(tokens: int, heads: int, picks: int, arch: str, sms: int) -> Forward:
+    shape = forward_shape(head_group(heads, arch), arch)
+    lists, tiles = tokens * ceil_div(heads, shape.heads), ceil_div(picks, shape.keys)
+
+    def time(splits: int) -> int:
+        merging = splits > 1
+        return ceil_div(lists * splits, sms) * (ceil_div(tiles, splits) + _ITEM_COST + merging)
+
+    most = max(min(tiles, MAX_SPLITS, _MOST_TURNS * sms // lists), 1)
+    splits = min(range(1, most + 1), key=time)
+    # Unsplit, the kernel is still handed the parts.
+    rows = tokens * heads if splits > 1 else 1
+    parts = ((rows, splits, size) for size in (LATENT_DIM, 2))
+    workspace = Workspace(*((part, torch.float32) for part in parts))
+    return Forward(splits, min(lists * splits, sms), workspace)
+
+
+class Backward(NamedTuple):
+    chunk: int  # of queries
+    workspace: Workspace
+
+
+@functools.lru_cache(4096)
+def backward(tokens: int, heads: int, picks: int, arch: str, sms: int) -> Backward:
+    """Without the keys' gradient, `picks` is 1."""
+    weights = ceil_div(picks, WEIGHT_KEYS), 2, heads, WEIGHT_KEYS
+    query_bytes = 2 * weights[0] * 2 * heads * WEIGHT_KEYS + 4 * heads + 4
+    chunk = (WORKSPACE_BYTES - 2**20) // query_bytes
+    # Whole waves of CTAs leave no SM idle at the end of a chunk.
+    wave = max(sms // ceil_div(heads, head_group(heads, arch)), 1)
+    chunk = min(chunk // wave * wave or chunk, tokens)
+    workspace = Workspace(
+        ((chunk, *weights), torch.bfloat16),
+        ((chunk, heads), torch.float32),
+        ((chunk,), torch.int32),
+        limit=WORKSPACE_BYTES - 2**20,
+    )
+    return Backward(chunk, workspace)

@@ -1,0 +1,209 @@
+"""The forward pass's four scoring warps: they hold the queries, and turn keys into probabilities.
+
+With 64 heads each warp has 16. With fewer, those that have the same heads divide a tile's keys.
+With every step they leave a factor for each head's output so far: its decay, or at the end of an
+item what normalises it.
+"""
+
+from dataclasses import dataclass
+
+import tilelang.language as T
+
+from cann_ops_tilelang._cuda import LOG2_E, VECTOR, softmax, tiles
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, max_over_lanes, pinned, sum_over_lanes
+from cann_ops_tilelang._cuda.softmax import INFINITY, Softmax
+from cann_ops_tilelang._cuda.tiles import HALVES
+from cann_ops_tilelang.attention.mla.cache import LATENT_DIM
+from cann_ops_tilelang.attention.mla.cuda import panels, rows
+from cann_ops_tilelang.attention.mla.cuda.panels import PANEL, WARP_ROWS, Tile, register
+from cann_ops_tilelang.attention.mla.cuda.stream import KEYS, SCORER_THREADS, Items, Ring
+
+# WGMMA can't use a thread's first 24 registers, so beside the scores there is room for this many of
+# a query's columns. The others take the last 10 KiB of shared memory.
+_WGMMA_HELD = 496
+
+
+@dataclass(frozen=True)
+class _Warp:
+    ring: Ring
+    exchange: Buffer  # between the warps that divide a tile
+
+    @property
+    def parts(self) -> int:
+        return SCORER_THREADS // 32 // self.ring.shape.head_blocks
+
+    @property
+    def keys(self) -> int:
+        return self.ring.shape.keys // self.parts
+
+    @property
+    def part(self) -> Expr:
+        return T.get_thread_binding() // 32 % 4 // self.ring.shape.head_blocks
+
+    @property
+    def first_head(self) -> Expr:
+        return T.get_thread_binding() // 32 % self.ring.shape.head_blocks * WARP_ROWS
+
+    def head(self, half: int) -> Expr:
+        return self.first_head + panels.own_row(half)
+
+
+@dataclass(frozen=True)
+class _Queries:
+    held: Buffer
+    rest: Tile | None  # transposed, as its rows are no multiple of a panel
+
+    @property
+    def columns_held(self) -> int:
+        return 2 * int(self.held.shape[0])
+
+
+@T.macro
+def run(ring: Ring, items: Items, ends: rows.Rows, states: Buffer, dim: int) -> None:
+    warp = _Warp(ring, panels.table((ring.shape.stages, ring.shape.heads, 4), T.float32))
+    queries = _allocate_queries(ring, dim)
+    scores = T.alloc_local((warp.keys // 2,), T.float32)
+    stage, item = T.alloc_var(T.int32), T.alloc_var(T.int32)
+    stage = 0
+    ring.filled(stage).sync()
+    item = ring.steps[stage]
+    while item < items.count:
+        _take(warp, queries, ring.tile(stage))
+        state = softmax.start(ends.scale * LOG2_E)
+        _pass_on(ring, stage)
+        while ring.steps[stage] == KEYS:
+            _start_scores(ring, queries, ring.tile(stage).from_row(warp.part * warp.keys), scores)
+            _weigh(warp, state, scores, stage)
+            _pass_on(ring, stage)
+        _finish(warp, state, stage, items, item, ends, states)
+        item = ring.steps[stage]
+    ring.scored(stage).arrive()
+
+
+@T.macro
+def _pass_on(ring: Ring, stage: T.Ref) -> None:
+    ring.cores.publish()
+    ring.scored(stage).arrive()
+    stage = ring.after(stage)
+    ring.filled(stage).sync()
+
+
+def _allocate_queries(ring: Ring, dim: int) -> _Queries:
+    if not ring.cores.in_warpgroups:
+        return _Queries(T.alloc_local((dim // 2,), T.bfloat16), None)
+    rest = panels.allocate(dim - _WGMMA_HELD, PANEL).transpose()
+    return _Queries(T.alloc_local((_WGMMA_HELD // 2,), T.bfloat16), rest)
+
+
+@T.macro
+def _take(warp: _Warp, queries: _Queries, tile: Tile) -> None:
+    panels.hold(tile.from_row(warp.first_head), queries.held)
+    if queries.rest is not None:
+        head, rest = T.get_thread_binding() % PANEL, queries.rest
+        vector = T.alloc_local((VECTOR,), T.bfloat16)
+        for pair in T.unroll(rest.rows // (2 * VECTOR)):
+            first = (2 * pair + T.get_thread_binding() // PANEL % 2) * VECTOR
+            source = tile.from_column(queries.columns_held + first)
+            for i in T.vectorized(VECTOR):
+                vector[i] = tile.vectors[source.vector(head, 0), i]
+            for i in T.unroll(VECTOR):
+                rest.vectors[rest.from_row(first).vector(i, head // VECTOR), head % VECTOR] = (
+                    vector[i]
+                )
+
+
+@T.macro
+def _start_scores(ring: Ring, queries: _Queries, keys: Tile, scores: Buffer) -> None:
+    held, rest = queries.columns_held, queries.rest
+    ring.cores.multiply(queries.held, keys, scores, held)
+    if rest is not None:
+        for start, end in ((held, LATENT_DIM), (LATENT_DIM, held + rest.rows)):
+            if end > start:
+                factors = rest.from_row(start - held), keys.from_column(start)
+                ring.cores.multiply(*factors, scores, end - start, add=True)
+
+
+@T.macro
+def _weigh(warp: _Warp, state: Softmax, scores: Buffer, stage: Expr) -> None:
+    ring, octets = warp.ring, warp.keys // 8
+    flags = [ring.exists[stage, (panels.lane() + i) % ring.shape.keys] != 0 for i in (0, 32)]
+    whole = pinned(T.all_sync(flags[0] & flags[1]))
+    ring.cores.finish(scores)
+    if whole == 0:
+        for octet in T.unroll(octets):
+            for i in T.unroll(2):
+                if ring.exists[stage, warp.part * warp.keys + tiles.own_column(octet, i)] == 0:
+                    for half in HALVES:
+                        scores[register(half, octet, i)] = -INFINITY
+
+    highest = _highest(warp, scores, stage)
+    for half in HALVES:
+        softmax.raise_peak(state, half, highest[half], T.bool(True))
+        ring.factors[stage, warp.head(half)] = state.decay[half]
+        origin = pinned(rows.origin_of(state.peak[half]))
+        for octet in T.unroll(octets):
+            for i in T.unroll(2):
+                own = register(half, octet, i)
+                scores[own] = T.exp2((scores[own] - origin) * state.scale)
+                state.partial_sum[half] += scores[own]
+    corner = ring.weights(stage).from_row(warp.first_head).within(warp.part * warp.keys)
+    panels.write(corner, scores)
+
+
+@T.macro
+def _highest(warp: _Warp, scores: Buffer, stage: Expr) -> Buffer:
+    """A quad's maximum of it is that of the whole tile. After it, no warp reads the RoPE values."""
+    highest = T.alloc_local((2,), T.float32)
+    for half in HALVES:
+        own = T.alloc_var(T.float32)
+        own = -INFINITY
+        for octet in T.unroll(warp.keys // 8):
+            for i in T.unroll(2):
+                own = T.max(own, scores[register(half, octet, i)])
+        if warp.parts > 1:
+            max_over_lanes(own, 4)
+        highest[half] = own
+    _exchange(warp, highest, stage)
+    return highest
+
+
+@T.macro
+def _exchange(warp: _Warp, values: Buffer, stage: Expr) -> None:
+    """A barrier. Each lane of a quad gets the `values` of one of the tile's parts."""
+    if warp.parts > 1:
+        for half in HALVES:
+            warp.exchange[stage, warp.head(half), warp.part] = values[half]
+    warp.ring.scorers.sync()
+    if warp.parts > 1:
+        for half in HALVES:
+            values[half] = warp.exchange[stage, warp.head(half), panels.lane() % warp.parts]
+
+
+@T.macro
+def _finish(
+    warp: _Warp,
+    state: Softmax,
+    stage: Expr,
+    items: Items,
+    item: Expr,
+    ends: rows.Rows,
+    states: Buffer,
+) -> None:
+    """A split's output stays as it is, and its state is left for `merge.py`."""
+    totals, heads = state.partial_sum, ends.statistics.shape[2]
+    for half in HALVES:
+        sum_over_lanes(totals[half], 4)
+    _exchange(warp, totals, stage)
+    query, split, group = map(pinned, items.decode(item))
+    records = (warp.part == 0) & tiles.is_first_in_quad()
+    for half in HALVES:
+        sum_over_lanes(totals[half], warp.parts)
+        head, factor = group * warp.ring.shape.heads + warp.head(half), T.alloc_var(T.float32)
+        factor = 1
+        if head < heads:
+            if items.splits == 1:
+                factor = rows.finish(ends, query, head, state.peak[half], totals[half], records)
+            elif records:
+                states[query * heads + head, split, rows.PEAK] = state.peak[half]
+                states[query * heads + head, split, rows.TOTAL] = totals[half]
+        warp.ring.factors[stage, warp.head(half)] = factor

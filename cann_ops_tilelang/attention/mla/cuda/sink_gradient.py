@@ -1,0 +1,43 @@
+"""Adds a chunk's share to the sinks' gradient, always in the same order."""
+
+import tilelang.language as T
+
+from cann_ops_tilelang._cuda.primitives import pinned, sum_over_lanes
+from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang.attention.mla.cuda import rows
+
+
+def sink_gradient_program() -> Program:
+    """A sink has no value, so its gradient is its probability times minus the head's delta."""
+    tokens, chunk = T.dynamic("tokens, chunk", T.int64)
+    heads = T.dynamic("heads")
+
+    @T.prim_func
+    def mla_sink_gradient(
+        sinks: T.Tensor((heads,), T.float32),
+        statistics: rows.statistics_parameter(tokens, heads),
+        deltas: T.Tensor((chunk, heads), T.float32),
+        grad_sinks: T.Tensor((heads,), T.float32),
+        scale: T.float32,
+        first: T.int32,
+        count: T.int32,
+    ) -> None:
+        with T.Kernel(heads, threads=32) as head:
+            total, own = T.alloc_var(T.float32), T.alloc_var(T.int32)
+            total = 0
+            own = T.get_thread_binding()
+            while own < count:
+                exponent = rows.sink_exponent(
+                    sinks[head], statistics[rows.ORIGIN, first + own, head], scale
+                )
+                # The minimum also drops the NaN of two infinities, where the delta is 0.
+                relative = pinned(
+                    T.min(exponent - statistics[rows.LOG_TOTAL, first + own, head], 0.0)
+                )
+                total -= T.exp2(relative) * deltas[own, head]
+                own += 32
+            sum_over_lanes(total, 32)
+            if T.get_thread_binding() == 0:
+                grad_sinks[head] += total
+
+    return mla_sink_gradient
