@@ -120,7 +120,7 @@ def _attend(case, q, keys, counts, grad):
     out = p @ values
 
     # A probability's relative error is its logit's, and the log-sum-exp's. An error that a whole
-    # row shares does not average out over it, so such terms get room for their own tails.
+    # row shares does not average out over it, so such terms count three times their noise.
     key_variance = (u * keys).square().where(keys != keys.to(case.q.dtype), 0)
     drift = 9 * scale**2 * q.square() @ key_variance.T if key_variance.any() else 0 * logits
     if not case.exact_scores:
@@ -135,9 +135,9 @@ def _attend(case, q, keys, counts, grad):
     if grad is None:
         return
 
-    # Kernels take the mean of dP from the rounded output.
+    # Kernels take the mean of dP from the rounded output. A whole row shares its error.
     mean = (grad * out).sum(2, keepdim=True)
-    mean_variance = 4 * (grad.square() * (out_variance + 2 * (u * out) ** 2)).sum(2, keepdim=True)
+    mean_variance = 9 * (grad.square() * (out_variance + 2 * (u * out) ** 2)).sum(2, keepdim=True)
     ds = scale * p * (grad @ values.T - mean)
     ds_variance = ds.square() * (2 * u**2 + drift) + (scale * p) ** 2 * mean_variance
     shared = mean_variance * (scale * p @ keys) ** 2

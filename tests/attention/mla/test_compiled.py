@@ -107,13 +107,13 @@ def test_mla_compile_trains_on_new_lengths(device, form, addresses):
 def test_mla_compile_serves_a_model_whose_weights_want_gradients(device):
     """The backward pass is traced, and may raise only when it runs."""
 
-    def attend(case, out):
-        return case.run(), case.run(out=out)
+    def attend(arguments, out):
+        return [sparse_mla(**arguments, return_lse=True, out=each) for each in (None, out)]
 
     case = draw(device, 3, 16, 9, "fp8")
     case.q.requires_grad_()
     compiled = torch.compile(attend, fullgraph=True, backend="aot_eager")
-    made, given = compiled(case, case.q.new_empty(3, 16, 512))
+    made, given = compiled(case.arguments(), case.q.new_empty(3, 16, 512))
     oracle.check(case, *given)
     assert all(map(same_bits, made, given))
     assert not given[0].requires_grad

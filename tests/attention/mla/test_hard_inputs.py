@@ -96,8 +96,8 @@ def test_the_most_slots_that_an_index_can_name(device, form):
         pages = INT32.max // page
         kv = case.kv[:1, :page].expand(pages, page, -1)
         indices = (pages * page - case.indices.long() * 1_000_003).int()
-        huge = case.but(kv=kv, indices=indices)
-        oracle.check(huge, *huge.run())
+        one_page = case.but(indices=(indices % page).where(indices < pages * page, -1))
+        oracle.check(one_page, *case.but(kv=kv, indices=indices).run())
 
 
 @EACH_KERNEL

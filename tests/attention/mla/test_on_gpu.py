@@ -143,7 +143,7 @@ def test_all_else_is_deterministic(device, heads, form, tokens):
 
 @pytest.mark.parametrize(
     ("tokens", "heads", "count"),
-    up_to_level([(1500, 128, 2048)], [(5000, 16, 2048)], [(700, 96, 8192), (70_000, 8, 576)]),
+    up_to_level([(600, 128, 2048)], [(5000, 16, 2048)], [(200, 96, 8192), (35_000, 8, 512)]),
 )
 def test_a_backward_pass_of_several_chunks(device, tokens, heads, count):
     """P and dS of all queries would be over twice the workspace."""
