@@ -118,7 +118,7 @@ def update_lazily(softmax: Softmax, scores: Buffer, visible: Visible) -> None:
     sees = [low < high for low, high in visible]
     highest = [_own_maximum(scores, half) for half in HALVES]
     needs = [
-        sees[half] & ((softmax.rise(half, highest[half]) > _SLACK) | softmax.is_large(half))
+        sees[half] & (would_rise(softmax, half, highest[half]) | softmax.is_large(half))
         for half in HALVES
     ]
     softmax.adjusted[0] = T.any_sync(needs[0] | needs[1])
@@ -141,6 +141,10 @@ def _own_maximum(scores: Buffer, half: int) -> Expr:
         for i in T.unroll(2):
             highest = T.max(highest, scores[own(half, octet, i)])
     return highest
+
+
+def would_rise(softmax: Softmax, half: int, score: Expr) -> Expr:
+    return softmax.rise(half, score) > _SLACK
 
 
 @T.macro

@@ -9,57 +9,24 @@ from dataclasses import dataclass
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import HOPPER, VECTOR, l2, softmax, tiles
-from cann_ops_tilelang._cuda.primitives import (
-    Buffer,
-    Expr,
-    follow_previous_kernel,
-    pinned,
-    store_streaming,
-)
+from cann_ops_tilelang._cuda import HOPPER, l2, softmax, tiles
+from cann_ops_tilelang._cuda.barriers import join_team
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, follow_previous_kernel, pinned
 from cann_ops_tilelang._cuda.tiles import HALVES
 from cann_ops_tilelang._programs import Program
 from cann_ops_tilelang.attention.mla.cache import LATENT_DIM
 from cann_ops_tilelang.attention.mla.cuda import keys, lists, panels, plan, rows, scorers, stream
 from cann_ops_tilelang.attention.mla.cuda.panels import PANEL, WARP_ROWS, Tile, register
-from cann_ops_tilelang.attention.mla.cuda.stream import KEYS, Items, Loader, Ring
+from cann_ops_tilelang.attention.mla.cuda.stream import KEYS, Items, Loader
 
-
-@dataclass(frozen=True)
-class _Output:
-    ring: Ring
-    items: Items
-    out: Buffer
-    partials: Buffer
-
-    @property
-    def columns(self) -> int:
-        """Those of one warp."""
-        shape = self.ring.shape
-        return LATENT_DIM * shape.head_blocks // (stream.loader_threads(shape) // 32)
-
-
-@dataclass(frozen=True)
-class _Corner:
-    """Of a warp's part of the output."""
-
-    head: Expr
-    part: Expr
-    panels: int
-
-    def columns_of(self, tile: Tile) -> Tile:
-        return tile.panel(self.part * self.panels)
-
-    @property
-    def column(self) -> Expr:
-        return self.part * (self.panels * PANEL)
+# On Hopper, what a scorer and one loader of each warpgroup have together.
+_REGISTERS = 504
 
 
 def attend_program(group: int, dim: int, quantized: bool, arch: str) -> Program:
     shape = plan.forward_shape(group, arch)
-    loaders = stream.loader_threads(shape)
-    # Of the 504 registers that a loader, another and a scorer have. The output takes 2 a head.
-    loader_registers = 160 if group == 64 else 136
+    loaders, teams = stream.loader_threads(shape), stream.loader_teams(shape)
+    loader_registers = 160 if shape.uses_wgmma else 136
     tokens, heads = T.dynamic("tokens", T.int64), T.dynamic("heads")
     split_rows, splits = T.dynamic("split_rows, splits")
     latent_type, rope_type = keys.cache_parameters(quantized)
@@ -91,56 +58,93 @@ def attend_program(group: int, dim: int, quantized: bool, arch: str) -> Program:
                     T.set_max_nreg(loader_registers, 0)
                 cache = keys.Cache(latent, rope, dim)
                 picks = lists.Lists(indices, offsets, offset_words, cache.slots)
-                loader = stream.start_loader(ring, q, cache, picks, items, cta, ctas)
-                _load_and_add(loader, _Output(ring, items, out, partials))
+                sources = stream.Sources(q, cache, picks, items, ctas)
+                loader = stream.start_loader(ring, sources, join_team(loaders // teams, teams), cta)
+                _load_and_add(_Warp(loader, out, partials))
             else:
                 if arch == HOPPER:
-                    T.set_max_nreg(504 - 2 * loader_registers, 1)
-                scorers.run(
-                    ring, items, rows.Rows(statistics, sinks, has_sinks, scale), states, dim
-                )
+                    T.set_max_nreg(_REGISTERS - 2 * loader_registers, 1)
+                ends = rows.Rows(statistics, sinks, has_sinks, scale)
+                scorers.run(ring, items, ends, states, dim)
 
     return mla_attend
 
 
+@dataclass(frozen=True)
+class _Warp:
+    """It has 16 heads of the output, and some of the columns that its team fetches."""
+
+    loader: Loader
+    out: Buffer
+    partials: Buffer
+
+    @property
+    def head(self) -> Expr:
+        return T.get_thread_binding() // 32 % self.loader.ring.shape.head_blocks * WARP_ROWS
+
+    @property
+    def panels(self) -> int:
+        warps = self.loader.team.threads // 32
+        return self.loader.share.panels * self.loader.ring.shape.head_blocks // warps
+
+    @property
+    def first_panel(self) -> Expr:
+        part = self.loader.team.thread // 32 // self.loader.ring.shape.head_blocks
+        return self.loader.share.first + part * self.panels
+
+    def columns(self, stage: Expr) -> Tile:
+        return self.loader.ring.tile(stage).panel(self.first_panel)
+
+
 @T.macro
-def _load_and_add(loader: Loader, output: _Output) -> None:
+def _load_and_add(warp: _Warp) -> None:
     """The first turn round the ring only fills it."""
-    ring, shape = loader.ring, loader.ring.shape
-    # The shuffle tells the compiler that the warp's part is uniform, as a descriptor must be.
-    part = pinned(T.shfl_sync(T.get_thread_binding() // 32 // shape.head_blocks, 0))
-    head = T.get_thread_binding() // 32 % shape.head_blocks * WARP_ROWS
-    corner = _Corner(head, part, output.columns // PANEL)
-    values = T.alloc_local((output.columns // 2,), T.float32)
-    stage, turn = T.alloc_var(T.int32), T.alloc_var(T.int32)
+    loader, ring, team = warp.loader, warp.loader.ring, warp.loader.team
+    values = T.alloc_local((warp.panels * PANEL // 2,), T.float32)
+    stage, fetched, step = T.alloc_var(T.int32), T.alloc_var(T.int32), T.alloc_var(T.int32)
     stage = 0
-    turn = 0
+    fetched = 0
+    step = 0
     panels.clear(values)
-    while turn >= 0:
-        if turn >= shape.stages:
-            ring.scored(stage).sync()
-            step = pinned(ring.steps[stage])
-            _rescale(ring, corner, values, stage)
-            if step == KEYS:
-                weights = ring.weights(stage).from_row(corner.head)
-                columns = corner.columns_of(ring.tile(stage)).transpose()
-                ring.cores.multiply(weights, columns, values, shape.keys, add=True)
-                ring.cores.finish(values)
-            else:
-                if step >= loader.ctas:
-                    _write(output, corner, values, stage, step - loader.ctas)
-                if step >= output.items.count:
-                    T.loop_break()
+    while step < loader.sources.items.count:
+        #S0
+        if fetched == ring.shape.stages:
+            ring.turn(team.index, stage).sync()
+            step = ring.steps[team.index, stage]
+            _rescale(warp, values, stage)
+        #S1
+        # With WGMMA a step is handed on behind the product. Without, two steps are in flight.
+        if step == KEYS:
+            factors = ring.weights(stage).from_row(warp.head), warp.columns(stage).transpose()
+            ring.cores.multiply(*factors, values, ring.shape.keys, add=True)
+            if ring.shape.uses_wgmma:
+                stream.publish_step(loader, ring.before(stage), later_steps=0)
+            ring.cores.finish(values)
+        elif ring.shape.uses_wgmma and fetched > 0:
+            stream.publish_step(loader, ring.before(stage), later_steps=0)
+        #S3
+        if fetched == ring.shape.stages:
+            if team.index < team.count - 1:
+                ring.turn(team.index + 1, stage).arrive()
+            if step != KEYS:
+                if step >= loader.sources.ctas:
+                    _write(warp, values, stage, step - loader.sources.ctas)
                 panels.clear(values)
-            ring.loaders.sync()
-        stream.advance(loader, stage, turn == 0)
+        team.sync()
+        #S4
+        stream.fetch_step(loader, stage)
+        #S5
+        if not ring.shape.uses_wgmma and fetched > 0:
+            stream.publish_step(loader, ring.before(stage), later_steps=1)
+        #S6
         stage = ring.after(stage)
-        turn = T.min(turn + 1, shape.stages)
+        fetched = T.min(fetched + 1, ring.shape.stages)
 
 
 @T.macro
-def _rescale(ring: Ring, corner: _Corner, values: Buffer, stage: Expr) -> None:
-    factors = [pinned(ring.factors[stage, corner.head + panels.own_row(half)]) for half in HALVES]
+def _rescale(warp: _Warp, values: Buffer, stage: Expr) -> None:
+    table = warp.loader.ring.factors
+    factors = [pinned(table[stage, warp.head + panels.own_row(half)]) for half in HALVES]
     if T.any_sync((factors[0] != 1) | (factors[1] != 1)) != 0:
         for octet in T.unroll(values.shape[0] // 4):
             for half in HALVES:
@@ -149,19 +153,19 @@ def _rescale(ring: Ring, corner: _Corner, values: Buffer, stage: Expr) -> None:
 
 
 @T.macro
-def _write(output: _Output, corner: _Corner, values: Buffer, stage: Expr, item: Expr) -> None:
-    heads = output.out.shape[1]
-    query, split, group = map(pinned, output.items.decode(item))
-    first_head = group * output.ring.shape.heads + corner.head
-    if output.items.splits == 1:
-        staged = corner.columns_of(output.ring.tile(stage)).from_row(corner.head)
-        panels.store(values, staged, output.out, (query, first_head, corner.column))
+def _write(warp: _Warp, values: Buffer, stage: Expr, item: Expr) -> None:
+    items, heads = warp.loader.sources.items, warp.out.shape[1]
+    query, split, group = map(pinned, items.decode(item))
+    first_head, first_column = group * warp.loader.ring.shape.heads + warp.head, warp.first_panel * PANEL
+    if items.splits == 1:
+        staged = warp.columns(stage).from_row(warp.head)
+        panels.store(values, staged, warp.out, (query, first_head, first_column))
     else:
         for half in HALVES:
             head = first_head + panels.own_row(half)
             if head < heads:
                 row = pinned(query * heads + head)
-                for octet in T.unroll(output.columns // 8):
+                for octet in T.unroll(values.shape[0] // 4):
                     for i in T.vectorized(2):
-                        column = corner.column + tiles.own_column(octet, i)
-                        output.partials[row, split, column] = values[register(half, octet, i)]
+                        column = first_column + tiles.own_column(octet, i)
+                        warp.partials[row, split, column] = values[register(half, octet, i)]

@@ -6,13 +6,14 @@ from functools import partial
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import VECTOR, l2, tiles
+from cann_ops_tilelang._cuda import VECTOR, l2
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned
+from cann_ops_tilelang._cuda.tiles import Index
 from cann_ops_tilelang.attention.mla.cache import GROUP, LATENT_DIM, ROPE_DIM, SCALES_AT
-from cann_ops_tilelang.attention.mla.cuda.panels import PANEL, ROW_LANES, Cores, Tile
+from cann_ops_tilelang.attention.mla.cuda.panels import PANEL, ROW_LANES, Tile
 
 ROPE_PANEL = LATENT_DIM // PANEL
-GROUPS = LATENT_DIM // GROUP
+_GROUP_PANELS = GROUP // PANEL
 
 
 def cache_parameters(quantized: bool) -> tuple[Callable[[], Buffer], ...]:
@@ -37,36 +38,51 @@ def row_lane() -> Expr:
 
 
 def rows_of_thread(rows: int, threads: int) -> tuple[Expr, ...]:
-    first = T.get_thread_binding() >> 3
+    first = T.get_thread_binding() % threads // ROW_LANES
     return tuple(first + before for before in range(0, rows, threads // ROW_LANES))
+
+
+@dataclass(frozen=True)
+class Share:
+    """The panels of a row that one of `count` teams copies. The last has the RoPE values too."""
+
+    index: Expr = 0
+    count: int = 1
+
+    @property
+    def panels(self) -> int:
+        return ROPE_PANEL // self.count
+
+    @property
+    def first(self) -> Expr:
+        return self.index * self.panels
+
+    @property
+    def has_rope(self) -> Expr:
+        return self.index == self.count - 1
 
 
 @T.macro
 def fetch_heads(
-    source: Buffer, corner: tiles.Index, tile: Tile, heads: int, columns: int, threads: int
+    source: Buffer, query: Expr, first_head: Expr, tile: Tile, heads: int, threads: int, share: Share
 ) -> None:
-    """Start to copy a block of the last two axes, which L2 need not keep. Zeros stand past them."""
-    first_head, first_column = corner[-2:]
-    last_head, width = source.shape[-2] - 1, int(source.shape[-1])
+    """Start to copy some heads of a query, which L2 need not keep. Zeros stand past the last."""
     policy = pinned(l2.policy(T.bool(True)))
     for row in rows_of_thread(heads, threads):
         if row < heads:
-            head = pinned(T.min(first_head + row, last_head))
-            for panel in T.unroll(columns // PANEL):
-                column = first_column + panel * PANEL
-                index = *corner[:-2], head, T.min(column, width - PANEL) + row_lane() * VECTOR
-                place = tile.panel(panel).vector(row, row_lane()), 0
-                exists = (first_head + row <= last_head) & (column < width)
-                l2.fetch(source, index, tile.vectors, place, exists, policy)
+            head = pinned(first_head + row)
+            copy = partial(_copy_head, source, (query, head), tile, row, policy)
+            for panel in T.unroll(share.panels):
+                copy(share.first + panel)
+            if int(source.shape[2]) > LATENT_DIM and share.has_rope:
+                copy(ROPE_PANEL)
 
 
-@T.macro
-def await_fetches(cores: Cores) -> None:
-    """A barrier, after which products see all that the CTA has fetched."""
-    T.ptx_commit_group()
-    T.ptx_wait_group(0)
-    cores.publish()
-    T.sync_threads()
+def _copy_head(source: Buffer, index: Index, tile: Tile, row: Expr, policy: Expr, panel: Expr) -> Expr:
+    (query, head), heads = index, source.shape[1]
+    start = query, T.min(head, heads - 1), panel * PANEL + row_lane() * VECTOR
+    place = tile.panel(panel).vector(row, row_lane()), 0
+    return l2.fetch(source, start, tile.vectors, place, head < heads, policy)
 
 
 @dataclass(frozen=True)
@@ -87,63 +103,61 @@ class Cache:
 
 
 @T.macro
-def fetch(cache: Cache, slot: Expr, tile: Tile, row: Expr) -> None:
+def fetch(cache: Cache, slot: Expr, tile: Tile, row: Expr, share: Share) -> None:
     """Start to copy a key, or zeros for the slot -1. E4M3 values land where `expand` reads them."""
-    exists = slot >= 0
-    number, page_size = T.cast(T.max(slot, 0), T.uint32), T.cast(cache.latent.shape[1], T.uint32)
-    page = pinned(T.cast(number // page_size, T.int32))
-    index = page, pinned(T.max(slot, 0) - page * cache.latent.shape[1])
-    vector = 2 * VECTOR if cache.quantized else VECTOR
-    for part in T.unroll(LATENT_DIM // (ROW_LANES * vector)):
-        column = (part * ROW_LANES + row_lane()) * vector
+    number, page_size = T.max(slot, 0), cache.latent.shape[1]
+    page = pinned(T.cast(T.cast(number, T.uint32) // T.cast(page_size, T.uint32), T.int32))
+    copy = partial(_copy_vector, (page, pinned(number - page * page_size)), slot >= 0, tile.vectors)
+    own, vector = tile.panel(share.first), 2 * VECTOR if cache.quantized else VECTOR
+    for part in T.unroll(share.panels * VECTOR // vector):
+        column = share.first * PANEL + (part * ROW_LANES + row_lane()) * vector
         if cache.quantized:
-            _copy(
-                cache.latent, (*index, column), tile.vectors, _expanded(tile, row, part, 0), exists
-            )
+            copy(cache.latent, column, _codes(own, row, part, row_lane()))
         else:
-            place = tile.panel(part).vector(row, row_lane())
-            _copy(cache.latent, (*index, column), tile.vectors, place, exists)
-    if cache.dim > LATENT_DIM:
+            copy(cache.latent, column, own.panel(part).vector(row, row_lane()))
+    if cache.quantized and row_lane() == 0:
+        copy(cache.latent, SCALES_AT, own.vector(row, 0))
+    if cache.dim > LATENT_DIM and share.has_rope:
         column = cache.rope.shape[2] + (row_lane() - ROPE_DIM // VECTOR) * vector
-        place = tile.panel(ROPE_PANEL).vector(row, row_lane())
-        _copy(cache.rope, (*index, column), tile.vectors, place, exists)
-    if cache.quantized:
-        _copy(cache.latent, (*index, SCALES_AT), tile.vectors, _expanded(tile, row, 0, 1), exists)
+        copy(cache.rope, column, tile.panel(ROPE_PANEL).vector(row, row_lane()))
 
 
-def _copy(source: Buffer, index: tiles.Index, vectors: Buffer, place: Expr, exists: Expr) -> Expr:
-    return l2.fetch_vector(source, index, vectors, (place, 0), exists)
+def _copy_vector(
+    index: Index, exists: Expr, vectors: Buffer, source: Buffer, column: Expr, place: Expr
+) -> Expr:
+    return l2.fetch_vector(source, (*index, column), vectors, (place, 0), exists)
 
 
-def _expanded(tile: Tile, row: Expr, group: Expr, turn: int) -> Expr:
-    """A thread's 16 bytes of a group become two vectors, and it writes one in each turn.
+def _codes(tile: Tile, row: Expr, group: Expr, number: Expr) -> Expr:
+    """A group's 128 bytes land in the second of its two panels.
 
-    A row's lanes span two panels, whose vectors of one number share their banks. So the lanes of
-    the second panel take theirs in the other order.
+    They stay in one row, or a copy would read each sector twice. Odd rows swap their halves, so
+    that two rows are read without a bank conflict.
     """
-    second = row_lane() >> 2
-    return tile.panel(2 * group + second).vector(row, (row_lane() & 3) * 2 + (second ^ turn))
+    return tile.panel(_GROUP_PANELS * group + 1).start + row * ROW_LANES + (number ^ (row & 1) * 4)
 
 
 @T.macro
-def expand(tile: Tile, row: Expr) -> None:
-    """Turn a fetched row into BF16, in place. A thread overwrites only what it has copied itself."""
-    scales = T.alloc_local((VECTOR,), T.bfloat16)
-    factors = T.view(scales, (GROUPS,), T.float32)
-    packed = T.alloc_local((VECTOR,), T.bfloat16)
-    codes = T.view(packed, (2 * VECTOR,), T.float8_e4m3fn)
+def expand(tile: Tile, row: Expr, share: Share) -> None:
+    """Turn a fetched row into BF16, in place. Only this warp's lanes touch the row."""
+    own, groups = tile.panel(share.first), share.panels // _GROUP_PANELS
+    words = T.view(tile.vectors, (int(tile.vectors.shape[0]), 4), T.float32)
+    scales, read = T.alloc_local((groups,), T.float32), T.alloc_local((2 * _GROUP_PANELS,), T.float32)
+    codes = T.view(read, (_GROUP_PANELS * VECTOR,), T.float8_e4m3fn)
     values = T.alloc_local((VECTOR,), T.float32)
-    for i in T.vectorized(VECTOR):
-        scales[i] = tile.vectors[_expanded(tile, row, 0, 1), i]
-    for group in T.unroll(GROUPS):
-        for turn in (0, 1):
-            for i in T.vectorized(VECTOR // 2):
-                half = (row_lane() >> 2) ^ turn
-                packed[turn * 4 + i] = tile.vectors[_expanded(tile, row, group, 0), half * 4 + i]
-        for turn in (0, 1):
+    for i in T.vectorized(groups):
+        scales[i] = words[own.vector(row, 0), share.index * groups + i]
+    for group in T.unroll(groups):
+        for panel in (0, 1):
+            for i in T.vectorized(2):
+                place = _codes(own, row, group, panel * 4 + (row_lane() >> 1))
+                read[2 * panel + i] = words[place, (row_lane() & 1) * 2 + i]
+        T.sync_warp()
+        for panel in (0, 1):
             for i in T.vectorized(VECTOR):
-                values[i] = codes[turn * VECTOR + i]
+                values[i] = codes[panel * VECTOR + i]
             for i in T.unroll(VECTOR):
-                values[i] *= factors[group]
+                values[i] *= scales[group]
             for i in T.vectorized(VECTOR):
-                tile.vectors[_expanded(tile, row, group, turn), i] = values[i]
+                place = own.panel(_GROUP_PANELS * group + panel).vector(row, row_lane())
+                tile.vectors[place, i] = values[i]

@@ -67,36 +67,27 @@ def sparse_mla_backward(
     if key_gradients:
         alert_not_deterministic("the gradient of sparse_mla's keys")
     gpu, (tokens, heads, dim) = gpu_of(q), q.shape
-    groups = plan.head_group(heads, gpu.arch), plan.summed_heads(heads, gpu.arch)
-    kernels = gpu.load(programs.backward, *groups, dim)
+    kernels = gpu.load(programs.backward, plan.head_group(heads, gpu.arch), dim)
     if not indices.numel() or not kv.numel():
         for gradient in (grad_q, grad_kv, grad_rope, grad_sinks):
             gradient.zero_()
         return
-    work = plan.backward(
-        tokens, heads, indices.shape[-1] if key_gradients else 1, gpu.arch, gpu.sms
-    )
-    _, weights, deltas, lengths = work.workspace.allocate(q)
-    q, grad_out = _aligned_heads(q), _aligned_heads(grad_out)
-    cache, shared = _cache(kv, rope), (*_lists(indices, offsets), grad_out, weights, lengths)
-    if key_gradients:
-        grad_keys = q.new_zeros((slot_count(kv), dim), dtype=torch.float32)
-    if sinks is not None:
-        sinks = sinks.contiguous()
-        grad_sinks.zero_()
+    work = plan.backward(tokens, heads, indices.shape[-1])
+    _, ordered, lengths, deltas = work.workspace.allocate(q)
+    grad_keys = q.new_zeros((slot_count(kv) if key_gradients else 1, dim), dtype=torch.float32)
+    lists = *_lists(indices, offsets), slot_count(kv)
+    inputs = _aligned_heads(q), *_cache(kv, rope), out, _aligned_heads(grad_out)
+    gradients = grad_q, grad_keys, int(key_gradients)
+    grad_sinks.zero_()
     for chunk in chunks(tokens, work.chunk):
-        results = deltas, out, statistics, grad_q
-        kernels.query_gradient(
-            q, *cache, *shared, *results, softmax_scale, int(key_gradients), *chunk
-        )
-        if key_gradients:
-            kernels.key_gradient(q, *shared, grad_keys, *chunk)
+        rows = statistics, deltas, softmax_scale, *chunk
+        kernels.order(*lists, ordered, lengths, *chunk)
+        kernels.gradients(*inputs, *gradients, ordered, lengths, *rows)
         if sinks is not None:
-            kernels.sink_gradient(sinks, statistics, deltas, grad_sinks, softmax_scale, *chunk)
+            kernels.sink_gradient(sinks.contiguous(), grad_sinks, *rows)
     if key_gradients:
-        _round_gradient(
-            grad_keys, grad_kv.flatten(0, -2), None if rope is None else grad_rope.flatten(0, -2)
-        )
+        rope_rows = None if rope is None else grad_rope.flatten(0, -2)
+        _round_gradient(grad_keys, grad_kv.flatten(0, -2), rope_rows)
 
 
 def _round_gradient(grad_keys: Tensor, grad_kv: Tensor, grad_rope: Tensor | None) -> None:

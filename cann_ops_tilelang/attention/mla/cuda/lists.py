@@ -1,11 +1,11 @@
 """The queries' lists of keys."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned, share_among_warps
+from cann_ops_tilelang._cuda.barriers import Team
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned
 
 _INT32_MAX = 2**31 - 1
 _READS_IN_FLIGHT = 8
@@ -58,25 +58,20 @@ def offset_of(lists: Lists, query: Expr) -> Expr:
 
 @T.macro
 def count_tiles(
-    lists: Lists,
-    query: Expr,
-    keys: int,
-    first: Expr,
-    stride: Expr,
-    table: Buffer,
-    sync: Callable[[], Expr],
+    lists: Lists, query: Expr, keys: int, first: Expr, stride: Expr, team: Team, table: Buffer
 ) -> Expr:
     """Of the tiles `first`, `first + stride` and so on, those up to the last with any index >= 0.
 
-    The CTA's first warps share the search, one for each entry of `table`, and meet at `sync`.
+    `table` is shared, and `[teams, warps]`. Another barrier must come before its next use.
     """
-    thread, together = T.get_thread_binding(), int(table.shape[1]) * 32 // keys
     count, tile = T.alloc_var(T.int32), T.alloc_var(T.int32)
     count = 0
-    tile = thread // keys
+    tile = team.thread // keys
     while (first + tile * stride) * keys < lists.picks:
         for _ in T.unroll(_READS_IN_FLIGHT):
-            index = pinned(lists.index(query, (first + tile * stride) * keys + thread % keys))
+            index = pinned(lists.index(query, (first + tile * stride) * keys + team.thread % keys))
             count = T.Select(index >= 0, tile + 1, count)
-            tile += together
-    return pinned(T.warp_reduce_max(share_among_warps(table, T.warp_reduce_max(count), sync=sync)))
+            tile += team.threads // keys
+    table[team.index, team.thread // 32] = T.warp_reduce_max(count)
+    team.sync()
+    return pinned(T.warp_reduce_max(table[team.index, team.thread % table.shape[1]]))

@@ -99,6 +99,18 @@ def write(tile: Tile, values: Buffer) -> None:
 
 
 @T.macro
+def _write_matrices(tile: Tile, values: Buffer) -> None:
+    """`write` in a quarter of the instructions, which only Hopper and later have."""
+    rounded = T.alloc_local((VECTOR,), T.bfloat16)
+    words = T.view(rounded, (4,), T.int32)
+    for step in T.unroll(values.shape[0] // VECTOR):
+        for i in T.vectorized(VECTOR):
+            rounded[i] = values[step * VECTOR + i]
+        target = tile.from_column(step * 16).pointer(lane() & 15, lane() >> 4)
+        T.call_extern("handle", "tl::ptx_stmatrix_m8n8_x4", target, *(words[i] for i in range(4)))
+
+
+@T.macro
 def clear(values: Buffer) -> None:
     for i in T.unroll(values.shape[0]):
         values[i] = 0
@@ -119,12 +131,14 @@ def _read_first_factor(tile: Tile, depth: Expr, held: Buffer, place: Expr) -> Ex
     return T.ptx_ldmatrix(T.bool(tile.transposed), 4, source, T.access_ptr(held[place], "w", 8))
 
 
-def _read_second_factor(tile: Tile, depth: Expr, octet: Expr, held: Buffer) -> Expr:
+def _read_second_factor(tile: Tile, depth: Expr, steps: int, octet: Expr, held: Buffer) -> Expr:
+    """For one step of 16 in depth, or two."""
     if tile.transposed:
-        source = tile.from_row(depth).from_column(octet * 8).pointer(lane(), 0)
+        source = tile.from_row(depth).from_column(octet * 8).pointer(lane() % (16 * steps), 0)
     else:
         source = tile.from_row(octet * 8).from_column(depth).pointer(lane() & 7, lane() >> 3)
-    return T.ptx_ldmatrix(T.bool(tile.transposed), 4, source, T.access_ptr(held[0], "w", 8))
+    target = T.access_ptr(held[0], "w", 4 * steps)
+    return T.ptx_ldmatrix(T.bool(tile.transposed), 2 * steps, source, target)
 
 
 @dataclass(frozen=True)
@@ -143,6 +157,9 @@ class Cores:
         if self.in_warpgroups:
             _await_wgmma(*products)
 
+    def write(self, tile: Tile, values: Buffer) -> None:
+        (_write_matrices if self.in_warpgroups else write)(tile, values)
+
     def publish(self) -> None:
         """Comes between a thread's writes to a tile and the barrier before its use."""
         if self.in_warpgroups:
@@ -156,20 +173,21 @@ def _fence() -> None:
 
 @T.macro
 def _run_mma(a: Tile | Buffer, b: Tile, product: Buffer, depth: int, add: bool) -> None:
-    first, second = T.alloc_local((16,), T.bfloat16), T.alloc_local((8,), T.bfloat16)
+    steps = min(depth // 16, 2)  # of 16 in depth, which one read serves
+    first, second = T.alloc_local((8 * steps,), T.bfloat16), T.alloc_local((4 * steps,), T.bfloat16)
     if not add:
         clear(product)
-    for step in T.unroll(depth // 32):
+    for done in T.unroll(0, depth // 16, steps):
         if isinstance(a, Tile):
-            for half in tiles.HALVES:
-                _read_first_factor(a, step * 32 + half * 16, first, half * 8)
+            for step in T.unroll(steps):
+                _read_first_factor(a, (done + step) * 16, first, step * 8)
         for octet in T.unroll(product.shape[0] // 4):
-            _read_second_factor(b, step * 32, octet, second)
-            for half in tiles.HALVES:
+            _read_second_factor(b, done * 16, steps, octet, second)
+            for step in T.unroll(steps):
                 if isinstance(a, Tile):
-                    _mma(first, half * 8, second, half * 4, product, octet * 4)
+                    _mma(first, step * 8, second, step * 4, product, octet * 4)
                 else:
-                    _mma(a, step * 16 + half * 8, second, half * 4, product, octet * 4)
+                    _mma(a, (done + step) * 8, second, step * 4, product, octet * 4)
 
 
 def _mma(a: Buffer, a_at: Expr, b: Buffer, b_at: Expr, c: Buffer, c_at: Expr) -> Expr:

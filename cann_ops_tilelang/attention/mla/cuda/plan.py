@@ -6,19 +6,19 @@ from typing import NamedTuple
 import torch
 
 from cann_ops_tilelang._cuda import HOPPER, is_data_centre
-from cann_ops_tilelang._cuda.workspace import Workspace
-from cann_ops_tilelang._sizes import ceil_div
+from cann_ops_tilelang._cuda.workspace import Workspace, bytes_of
+from cann_ops_tilelang._sizes import ceil_div, even_share
 from cann_ops_tilelang.attention.mla.cache import LATENT_DIM
 
-WORKSPACE_BYTES = 256 * 2**20
+WORKSPACE_BYTES = 128 * 2**20
 MAX_SPLITS = 32
-# The keys of a tile of weights, which the backward pass keeps between its two kernels.
-WEIGHT_KEYS = 64
 
 # What starting and finishing an item costs, in tiles.
 _ITEM_COST = 2
 # Lists are split only while their items take no more than this many turns on the SMs.
 _MOST_TURNS = 4
+# Of the second axis.
+_MAX_GRID = 2**16 - 1
 
 
 def head_group(heads: int, arch: str) -> int:
@@ -36,6 +36,10 @@ class Shape(NamedTuple):
     stages: int
 
     @property
+    def uses_wgmma(self) -> bool:
+        return self.heads == 64
+
+    @property
     def head_blocks(self) -> int:
         """A warp has 16 heads. Warps with the same heads divide the keys or the columns."""
         return self.heads // 16
@@ -47,12 +51,6 @@ def forward_shape(group: int, arch: str) -> Shape:
 
 def backward_shape(group: int, arch: str) -> Shape:
     return Shape(group, 32, 2 if is_data_centre(arch) else 1)
-
-
-def summed_heads(heads: int, arch: str) -> int:
-    """Those whose shares of a key's gradient are added up on chip."""
-    most = 128 if arch == HOPPER else 32
-    return min(max(1 << (heads - 1).bit_length(), 16), most)
 
 
 class Forward(NamedTuple):
@@ -87,18 +85,9 @@ class Backward(NamedTuple):
 
 
 @functools.lru_cache(4096)
-def backward(tokens: int, heads: int, picks: int, arch: str, sms: int) -> Backward:
-    """Without the keys' gradient, `picks` is 1."""
-    weights = ceil_div(picks, WEIGHT_KEYS), 2, heads, WEIGHT_KEYS
-    query_bytes = 2 * weights[0] * 2 * heads * WEIGHT_KEYS + 4 * heads + 4
-    chunk = (WORKSPACE_BYTES - 2**20) // query_bytes
-    # Whole waves of CTAs leave no SM idle at the end of a chunk.
-    wave = max(sms // ceil_div(heads, head_group(heads, arch)), 1)
-    chunk = min(chunk // wave * wave or chunk, tokens)
-    workspace = Workspace(
-        ((chunk, *weights), torch.bfloat16),
-        ((chunk, heads), torch.float32),
-        ((chunk,), torch.int32),
-        limit=WORKSPACE_BYTES - 2**20,
-    )
-    return Backward(chunk, workspace)
+def backward(tokens: int, heads: int, picks: int) -> Backward:
+    # For each query: its ordered slots, their number, and each head's delta.
+    parts = ((picks,), torch.int32), ((), torch.int32), ((heads,), torch.float32)
+    chunk = even_share(tokens, min(WORKSPACE_BYTES // bytes_of(*parts), _MAX_GRID))
+    shaped = (((chunk, *shape), dtype) for shape, dtype in parts)
+    return Backward(chunk, Workspace(*shaped, limit=WORKSPACE_BYTES))

@@ -24,32 +24,25 @@ def forward(group: int, dim: int, quantized: bool, arch: str) -> Programs:
     }
 
 
-def backward(group: int, summed_heads: int, dim: int, arch: str) -> Programs:
-    from .key_gradient import key_gradient_program
-    from .query_gradient import query_gradient_program
+def backward(group: int, dim: int, arch: str) -> Programs:
+    from .gradients import gradients_program
+    from .order import order_program
     from .sink_gradient import sink_gradient_program
 
     return {
-        "query_gradient": partial(query_gradient_program, group, dim, arch),
-        "key_gradient": partial(key_gradient_program, summed_heads, dim, arch),
+        "order": order_program,
+        "gradients": partial(gradients_program, group, dim, arch),
         "sink_gradient": sink_gradient_program,
     }
 
 
 def every(arch: str, **_: int) -> Programs:
     """Ampere has no FP8."""
+    many, few = (plan.head_group(heads, arch) for heads in (128, 16))
     listed = writer(False, "int64", arch)
-    for label, heads in (("", 128), ("_16_heads", 16)):
-        group = plan.head_group(heads, arch)
-        passes = forward(group, KEY_DIM, False, arch)
-        passes |= backward(group, plan.summed_heads(heads, arch), KEY_DIM, arch)
-        if arch != AMPERE:
-            passes["attend_fp8"] = forward(group, KEY_DIM, True, arch)["attend"]
-        listed |= {
-            name + label: trace
-            for name, trace in passes.items()
-            if not label or name not in ("merge", "sink_gradient")
-        }
+    listed |= forward(many, KEY_DIM, False, arch) | backward(many, KEY_DIM, arch)
+    listed["gradients_few_heads"] = backward(few, KEY_DIM, arch)["gradients"]
     if arch != AMPERE:
+        listed["attend_fp8_few_heads"] = forward(few, KEY_DIM, True, arch)["attend"]
         listed["store_fp8"] = writer(True, "int64", arch)["store"]
     return listed

@@ -66,26 +66,39 @@ def run(ring: Ring, items: Items, ends: rows.Rows, states: Buffer, dim: int) -> 
     stage, item = T.alloc_var(T.int32), T.alloc_var(T.int32)
     stage = 0
     ring.filled(stage).sync()
-    item = ring.steps[stage]
+    item = ring.steps[0, stage]
     while item < items.count:
         _take(warp, queries, ring.tile(stage))
         state = softmax.start(ends.scale * LOG2_E)
-        _pass_on(ring, stage)
-        while ring.steps[stage] == KEYS:
+        _advance(ring, stage)
+        while ring.steps[0, stage] == KEYS:
+            #S8
             _start_scores(ring, queries, ring.tile(stage).from_row(warp.part * warp.keys), scores)
+            _release_late(ring, stage)
             _weigh(warp, state, scores, stage)
-            _pass_on(ring, stage)
+            #S10
+            _advance(ring, stage)
+            #S11
+        _release_late(ring, stage)
         _finish(warp, state, stage, items, item, ends, states)
-        item = ring.steps[stage]
-    ring.scored(stage).arrive()
+        item = ring.steps[0, stage]
+    ring.turn(0, stage).arrive()
 
 
 @T.macro
-def _pass_on(ring: Ring, stage: T.Ref) -> None:
+def _advance(ring: Ring, stage: T.Ref) -> None:
     ring.cores.publish()
-    ring.scored(stage).arrive()
+    if not ring.shape.uses_wgmma:
+        ring.turn(0, stage).arrive()
     stage = ring.after(stage)
     ring.filled(stage).sync()
+
+
+@T.macro
+def _release_late(ring: Ring, stage: Expr) -> None:
+    """Values are added only once the next scores are under way, and so meet their softmax."""
+    if ring.shape.uses_wgmma:
+        ring.turn(0, ring.before(stage)).arrive()
 
 
 def _allocate_queries(ring: Ring, dim: int) -> _Queries:
@@ -129,6 +142,7 @@ def _weigh(warp: _Warp, state: Softmax, scores: Buffer, stage: Expr) -> None:
     flags = [ring.exists[stage, (panels.lane() + i) % ring.shape.keys] != 0 for i in (0, 32)]
     whole = pinned(T.all_sync(flags[0] & flags[1]))
     ring.cores.finish(scores)
+    #S9
     if whole == 0:
         for octet in T.unroll(octets):
             for i in T.unroll(2):
@@ -137,8 +151,14 @@ def _weigh(warp: _Warp, state: Softmax, scores: Buffer, stage: Expr) -> None:
                         scores[register(half, octet, i)] = -INFINITY
 
     highest = _highest(warp, scores, stage)
+    rises = softmax.would_rise(state, 0, highest[0]) | softmax.would_rise(state, 1, highest[1])
     for half in HALVES:
-        softmax.raise_peak(state, half, highest[half], T.bool(True))
+        state.decay[half] = 1
+    any_rises = pinned(T.any_sync(rises))
+    if any_rises != 0:
+        for half in HALVES:
+            softmax.raise_peak(state, half, highest[half], T.bool(True))
+    for half in HALVES:
         ring.factors[stage, warp.head(half)] = state.decay[half]
         origin = pinned(rows.origin_of(state.peak[half]))
         for octet in T.unroll(octets):
@@ -147,7 +167,7 @@ def _weigh(warp: _Warp, state: Softmax, scores: Buffer, stage: Expr) -> None:
                 scores[own] = T.exp2((scores[own] - origin) * state.scale)
                 state.partial_sum[half] += scores[own]
     corner = ring.weights(stage).from_row(warp.first_head).within(warp.part * warp.keys)
-    panels.write(corner, scores)
+    ring.cores.write(corner, scores)
 
 
 @T.macro

@@ -15,9 +15,9 @@ def sink_gradient_program() -> Program:
     @T.prim_func
     def mla_sink_gradient(
         sinks: T.Tensor((heads,), T.float32),
+        grad_sinks: T.Tensor((heads,), T.float32),
         statistics: rows.statistics_parameter(tokens, heads),
         deltas: T.Tensor((chunk, heads), T.float32),
-        grad_sinks: T.Tensor((heads,), T.float32),
         scale: T.float32,
         first: T.int32,
         count: T.int32,
