@@ -1,5 +1,7 @@
 """What a tensor must satisfy for kernels to use it where it lies, as they do a cache."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
@@ -29,12 +31,12 @@ def require_aligned(name: str, tensor: Tensor, *axes: int) -> None:
         )
 
 
-def aligned_rows(matrix: Tensor) -> Tensor:
-    """The matrix itself if its rows are dense and aligned, however far apart, otherwise a copy."""
-    down, across = matrix.stride()
-    if across == 1 and (down * matrix.itemsize | matrix.data_ptr()) % ALIGNMENT == 0:
-        return matrix
-    return matrix.clone(memory_format=torch.contiguous_format)
+def aligned_rows(tensor: Tensor) -> Tensor:
+    """The tensor itself if its rows are dense and aligned, however far apart, otherwise a copy."""
+    *between, within = tensor.stride()
+    if within == 1 and (math.gcd(*between) * tensor.itemsize | tensor.data_ptr()) % ALIGNMENT == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def describe_layout(tensor: Tensor) -> str:

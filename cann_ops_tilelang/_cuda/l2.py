@@ -20,7 +20,7 @@ __device__ __forceinline__ void l2_fetch(
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;"
       :: "r"(address), "l"(source), "r"(bytes), "l"(policy));
 }
-__device__ __forceinline__ void l2_fetch_vector(const void* target, const void* source, int bytes) {
+__device__ __forceinline__ void l2_fetch(const void* target, const void* source, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
       :: "r"((unsigned)__cvta_generic_to_shared(target)), "l"(source), "r"(bytes));
 }
@@ -44,16 +44,15 @@ def policy(read_once: Expr) -> Expr:
 def fetch(
     source: Buffer, index: Index, target: Buffer, place: Index, exists: Expr, policy: Expr
 ) -> Expr:
-    """`tiles.fetch_elements` of 16 single bytes, under a `policy`."""
-    pointers = T.access_ptr(target[place], "r", 16), T.access_ptr(source[index], "r", 16)
+    """`tiles.fetch_elements` of 16 bytes, under a `policy`."""
+    return fetch_from(T.access_ptr(source[index], "r", 16), target, place, exists, policy)
+
+
+def fetch_from(address: Expr, target: Buffer, place: Index, exists: Expr, policy: Expr) -> Expr:
+    """Its `policy` may be None."""
     size = 16 if exists is None else T.Select(exists, 16, 0)
-    return T.call_extern("handle", "l2_fetch", *pointers, size, policy)
-
-
-def fetch_vector(source: Buffer, index: Index, target: Buffer, place: Index, exists: Expr) -> Expr:
-    """`fetch` without a policy. Unlike TileLang's copy, it takes tensors of two types."""
-    pointers = T.access_ptr(target[place], "r", 1), T.access_ptr(source[index], "r", 1)
-    return T.call_extern("handle", "l2_fetch_vector", *pointers, T.Select(exists, 16, 0))
+    copy = T.access_ptr(target[place], "r", 16), address, size
+    return T.call_extern("handle", "l2_fetch", *copy, *([] if policy is None else [policy]))
 
 
 def prefetch(source: Buffer, index: Index) -> Expr:

@@ -78,6 +78,9 @@ def check_layout(name: str, cache: Tensor) -> None:
             f"{name} is used in place, so its last stride must be 1, got {describe_layout(cache)}"
         )
     require_aligned(name, cache, *range(cache.dim() - 1))
+    if cache.dim() > 2:
+        row_bytes = stride_of(cache, 1, 0) * cache.itemsize
+        require_range(f"the bytes between the rows of a page of {name}", row_bytes, 0, 2**32 - 1)
 
 
 def check_rows_apart(name: str, cache: Tensor) -> None:

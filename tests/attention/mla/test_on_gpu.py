@@ -8,6 +8,7 @@ import torch
 
 from cann_ops_tilelang import store_mla_kv
 from cann_ops_tilelang._cuda import ADA, AMPERE
+from cann_ops_tilelang.attention.mla.cuda import plan
 from tests.attention.mla import oracle
 from tests.attention.mla.inputs import EACH_KERNEL, ROWS, SCALE, Case, Random, draw, same_bits
 from tests.attention.mla.test_store import (
@@ -143,10 +144,10 @@ def test_all_else_is_deterministic(device, heads, form, tokens):
 
 @pytest.mark.parametrize(
     ("tokens", "heads", "count"),
-    up_to_level([(600, 128, 2048)], [(5000, 16, 2048)], [(200, 96, 8192), (35_000, 8, 512)]),
+    up_to_level([(4200, 8, 8192)], [(66_000, 2, 40)], [(4200, 96, 8192)]),
 )
 def test_a_backward_pass_of_several_chunks(device, tokens, heads, count):
-    """P and dS of all queries would be over twice the workspace."""
+    assert plan.backward(tokens, heads, count).chunk < tokens
     draw(device, tokens, heads, count, rows=4 * ROWS).check()
 
 

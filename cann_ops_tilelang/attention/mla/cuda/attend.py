@@ -2,7 +2,7 @@
 
 Four warps hold the queries in registers and score (`scorers.py`), which leaves shared memory to
 three stages of keys. The others hold the output, each some of its columns. They add up the values
-of a scored stage, and then refill it (`stream.py`).
+of a scored stage, and then refill it (`loaders.py`).
 """
 
 from dataclasses import dataclass
@@ -15,9 +15,21 @@ from cann_ops_tilelang._cuda.primitives import Buffer, Expr, follow_previous_ker
 from cann_ops_tilelang._cuda.tiles import HALVES
 from cann_ops_tilelang._programs import Program
 from cann_ops_tilelang.attention.mla.cache import LATENT_DIM
-from cann_ops_tilelang.attention.mla.cuda import keys, lists, panels, plan, rows, scorers, stream
-from cann_ops_tilelang.attention.mla.cuda.panels import PANEL, WARP_ROWS, Tile, register
-from cann_ops_tilelang.attention.mla.cuda.stream import KEYS, Items, Loader
+from cann_ops_tilelang.attention.mla.cuda import (
+    keys,
+    lists,
+    loaders,
+    panels,
+    plan,
+    products,
+    rows,
+    scorers,
+    stages,
+)
+from cann_ops_tilelang.attention.mla.cuda.loaders import Loader
+from cann_ops_tilelang.attention.mla.cuda.panels import PANEL, Tile
+from cann_ops_tilelang.attention.mla.cuda.products import WARP_ROWS, register
+from cann_ops_tilelang.attention.mla.cuda.stages import KEYS, Items
 
 # On Hopper, what a scorer and one loader of each warpgroup have together.
 _REGISTERS = 504
@@ -25,17 +37,21 @@ _REGISTERS = 504
 
 def attend_program(group: int, dim: int, quantized: bool, arch: str) -> Program:
     shape = plan.forward_shape(group, arch)
-    loaders, teams = stream.loader_threads(shape), stream.loader_teams(shape)
+    threads, teams = stages.loader_threads(shape), stages.loader_teams(shape)
+    # A WGMMA into 128 registers needs 154.
     loader_registers = 160 if shape.uses_wgmma else 136
     tokens, heads = T.dynamic("tokens", T.int64), T.dynamic("heads")
     split_rows, splits = T.dynamic("split_rows, splits")
     latent_type, rope_type = keys.cache_parameters(quantized)
+    prelude = l2.PRELUDE + panels.PRELUDE
 
     @T.prim_func
     def mla_attend(
         q: keys.heads_parameter("q", tokens, heads, dim),
         latent: latent_type(),
         rope: rope_type(),
+        page_factor: T.int64,
+        page_shift: T.int32,
         indices: lists.indices_parameter(tokens),
         offsets: lists.offsets_parameter(),
         offset_words: T.int32,
@@ -47,19 +63,20 @@ def attend_program(group: int, dim: int, quantized: bool, arch: str) -> Program:
         partials: T.Tensor((split_rows, splits, LATENT_DIM), T.float32),
         states: T.Tensor((split_rows, splits, 2), T.float32),
         ctas: T.int32,
+        read_once: T.int32,
     ) -> None:
-        with T.Kernel(ctas, threads=loaders + stream.SCORER_THREADS, prelude=l2.PRELUDE) as cta:
+        with T.Kernel(ctas, threads=threads + stages.SCORER_THREADS, prelude=prelude) as cta:
             softmax.fast_exponentials()
-            ring = stream.allocate(shape)
+            ring = stages.allocate(shape, quantized)
             items = Items(T.cast(tokens, T.int32), (heads + group - 1) // group, splits)
             follow_previous_kernel(arch)
-            if T.get_thread_binding() < loaders:
+            if T.get_thread_binding() < threads:
                 if arch == HOPPER:
                     T.set_max_nreg(loader_registers, 0)
-                cache = keys.Cache(latent, rope, dim)
+                cache = keys.Cache(latent, rope, dim, (page_factor, page_shift), read_once != 0)
                 picks = lists.Lists(indices, offsets, offset_words, cache.slots)
-                sources = stream.Sources(q, cache, picks, items, ctas)
-                loader = stream.start_loader(ring, sources, join_team(loaders // teams, teams), cta)
+                sources = loaders.Sources(q, cache, picks, items, ctas)
+                loader = loaders.start(ring, sources, join_team(threads // teams, teams), cta)
                 _load_and_add(_Warp(loader, out, partials))
             else:
                 if arch == HOPPER:
@@ -99,44 +116,29 @@ class _Warp:
 @T.macro
 def _load_and_add(warp: _Warp) -> None:
     """The first turn round the ring only fills it."""
-    loader, ring, team = warp.loader, warp.loader.ring, warp.loader.team
+    loader, ring = warp.loader, warp.loader.ring
     values = T.alloc_local((warp.panels * PANEL // 2,), T.float32)
     stage, fetched, step = T.alloc_var(T.int32), T.alloc_var(T.int32), T.alloc_var(T.int32)
     stage = 0
     fetched = 0
     step = 0
-    panels.clear(values)
+    products.clear(values)
     while step < loader.sources.items.count:
-        #S0
         if fetched == ring.shape.stages:
-            ring.turn(team.index, stage).sync()
-            step = ring.steps[team.index, stage]
+            ring.scored(loader.team.index, stage).sync()
+            step = ring.steps[loader.team.index, stage]
             _rescale(warp, values, stage)
-        #S1
-        # With WGMMA a step is handed on behind the product. Without, two steps are in flight.
         if step == KEYS:
             factors = ring.weights(stage).from_row(warp.head), warp.columns(stage).transpose()
             ring.cores.multiply(*factors, values, ring.shape.keys, add=True)
-            if ring.shape.uses_wgmma:
-                stream.publish_step(loader, ring.before(stage), later_steps=0)
             ring.cores.finish(values)
-        elif ring.shape.uses_wgmma and fetched > 0:
-            stream.publish_step(loader, ring.before(stage), later_steps=0)
-        #S3
-        if fetched == ring.shape.stages:
-            if team.index < team.count - 1:
-                ring.turn(team.index + 1, stage).arrive()
-            if step != KEYS:
-                if step >= loader.sources.ctas:
-                    _write(warp, values, stage, step - loader.sources.ctas)
-                panels.clear(values)
-        team.sync()
-        #S4
-        stream.fetch_step(loader, stage)
-        #S5
-        if not ring.shape.uses_wgmma and fetched > 0:
-            stream.publish_step(loader, ring.before(stage), later_steps=1)
-        #S6
+        else:
+            if step >= loader.sources.ctas:
+                _write(warp, values, stage, step - loader.sources.ctas)
+            products.clear(values)
+            # Or the compiler would clear them at every step, by selecting.
+            ring.cores.finish(values)
+        loaders.refill(loader, stage, is_first=fetched == 0)
         stage = ring.after(stage)
         fetched = T.min(fetched + 1, ring.shape.stages)
 
@@ -144,7 +146,7 @@ def _load_and_add(warp: _Warp) -> None:
 @T.macro
 def _rescale(warp: _Warp, values: Buffer, stage: Expr) -> None:
     table = warp.loader.ring.factors
-    factors = [pinned(table[stage, warp.head + panels.own_row(half)]) for half in HALVES]
+    factors = [pinned(table[stage, warp.head + products.own_row(half)]) for half in HALVES]
     if T.any_sync((factors[0] != 1) | (factors[1] != 1)) != 0:
         for octet in T.unroll(values.shape[0] // 4):
             for half in HALVES:
@@ -154,15 +156,15 @@ def _rescale(warp: _Warp, values: Buffer, stage: Expr) -> None:
 
 @T.macro
 def _write(warp: _Warp, values: Buffer, stage: Expr, item: Expr) -> None:
-    items, heads = warp.loader.sources.items, warp.out.shape[1]
+    ring, items, heads = warp.loader.ring, warp.loader.sources.items, warp.out.shape[1]
     query, split, group = map(pinned, items.decode(item))
-    first_head, first_column = group * warp.loader.ring.shape.heads + warp.head, warp.first_panel * PANEL
+    first_head, first_column = group * ring.shape.heads + warp.head, warp.first_panel * PANEL
     if items.splits == 1:
         staged = warp.columns(stage).from_row(warp.head)
-        panels.store(values, staged, warp.out, (query, first_head, first_column))
+        products.store(ring.cores, values, staged, warp.out, (query, first_head, first_column))
     else:
         for half in HALVES:
-            head = first_head + panels.own_row(half)
+            head = first_head + products.own_row(half)
             if head < heads:
                 row = pinned(query * heads + head)
                 for octet in T.unroll(values.shape[0] // 4):

@@ -10,19 +10,13 @@ import tilelang.language as T
 
 from cann_ops_tilelang._cuda import tiles
 from cann_ops_tilelang._cuda.barriers import Team
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr
 from cann_ops_tilelang._cuda.tiles import HALVES
 from cann_ops_tilelang.attention.mla.cache import LATENT_DIM
-from cann_ops_tilelang.attention.mla.cuda import keys, panels
-from cann_ops_tilelang.attention.mla.cuda.keys import ROPE_PANEL, Share
-from cann_ops_tilelang.attention.mla.cuda.panels import PANEL, WARP_ROWS, Cores, Tile, register
-
-# Told of a write, TileLang would put a fence before the next product, and wait for the atomics.
-PRELUDE = """
-__device__ __forceinline__ void store_unseen(const void* target, float value) {
-  *(float*)target = value;
-}
-"""
+from cann_ops_tilelang.attention.mla.cuda import keys, panels, products
+from cann_ops_tilelang.attention.mla.cuda.keys import Share
+from cann_ops_tilelang.attention.mla.cuda.panels import PANEL, ROPE_PANEL, Tile
+from cann_ops_tilelang.attention.mla.cuda.products import WARP_ROWS, Cores, register
 
 # The FP32 values of a vector, and of a panel's row.
 _VECTOR, _LINE = 4, PANEL // 2
@@ -63,9 +57,13 @@ def add(factors: Factors, team: Team, spent: Tile, slots: list[Expr], grad_keys:
 
 
 @T.macro
-def _start(factors: Factors, team: Team, panel: Expr, values: Buffer, has_values: bool = True) -> None:
+def _start(
+    factors: Factors, team: Team, panel: Expr, values: Buffer, has_values: bool = True
+) -> None:
     heads, column = factors.q.rows, team.thread // 32 * WARP_ROWS
-    q, grad_out = (tile.panel(panel).within(column).transpose() for tile in (factors.q, factors.grad_out))
+    q, grad_out = (
+        tile.panel(panel).within(column).transpose() for tile in (factors.q, factors.grad_out)
+    )
     factors.cores.multiply(q, factors.slopes.transpose(), values, heads)
     if has_values:
         factors.cores.multiply(grad_out, factors.probabilities.transpose(), values, heads, add=True)
@@ -79,13 +77,12 @@ def _as_floats(tile: Tile) -> Buffer:
 def _stage(values: Buffer, team: Team, staged: Tile) -> None:
     floats = _as_floats(staged)
     for half in HALVES:
-        column = team.thread // 32 * WARP_ROWS + panels.own_row(half)
+        column = team.thread // 32 * WARP_ROWS + products.own_row(half)
         for octet in T.unroll(staged.rows // 8):
             for i in T.unroll(2):
                 line = staged.panel(column // _LINE).from_row(octet * 8)
                 place = line.vector(tiles.own_column(0, i), column % _LINE // _VECTOR)
-                target = T.access_ptr(floats[place, column % _VECTOR], "r", 1)
-                T.call_extern("handle", "store_unseen", target, values[register(half, octet, i)])
+                panels.note(floats, (place, column % _VECTOR), values[register(half, octet, i)])
 
 
 @T.macro

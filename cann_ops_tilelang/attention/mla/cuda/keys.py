@@ -10,9 +10,9 @@ from cann_ops_tilelang._cuda import VECTOR, l2
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned
 from cann_ops_tilelang._cuda.tiles import Index
 from cann_ops_tilelang.attention.mla.cache import GROUP, LATENT_DIM, ROPE_DIM, SCALES_AT
-from cann_ops_tilelang.attention.mla.cuda.panels import PANEL, ROW_LANES, Tile
+from cann_ops_tilelang.attention.mla.cuda.lists import Slot
+from cann_ops_tilelang.attention.mla.cuda.panels import PANEL, ROPE_PANEL, ROW_LANES, Tile
 
-ROPE_PANEL = LATENT_DIM // PANEL
 _GROUP_PANELS = GROUP // PANEL
 
 
@@ -38,6 +38,7 @@ def row_lane() -> Expr:
 
 
 def rows_of_thread(rows: int, threads: int) -> tuple[Expr, ...]:
+    """With fewer rows than the threads cover, some lie past the last."""
     first = T.get_thread_binding() % threads // ROW_LANES
     return tuple(first + before for before in range(0, rows, threads // ROW_LANES))
 
@@ -64,7 +65,13 @@ class Share:
 
 @T.macro
 def fetch_heads(
-    source: Buffer, query: Expr, first_head: Expr, tile: Tile, heads: int, threads: int, share: Share
+    source: Buffer,
+    query: Expr,
+    first_head: Expr,
+    tile: Tile,
+    heads: int,
+    threads: int,
+    share: Share,
 ) -> None:
     """Start to copy some heads of a query, which L2 need not keep. Zeros stand past the last."""
     policy = pinned(l2.policy(T.bool(True)))
@@ -78,7 +85,9 @@ def fetch_heads(
                 copy(ROPE_PANEL)
 
 
-def _copy_head(source: Buffer, index: Index, tile: Tile, row: Expr, policy: Expr, panel: Expr) -> Expr:
+def _copy_head(
+    source: Buffer, index: Index, tile: Tile, row: Expr, policy: Expr, panel: Expr
+) -> Expr:
     (query, head), heads = index, source.shape[1]
     start = query, T.min(head, heads - 1), panel * PANEL + row_lane() * VECTOR
     place = tile.panel(panel).vector(row, row_lane()), 0
@@ -92,6 +101,8 @@ class Cache:
     latent: Buffer
     rope: Buffer
     dim: int
+    divider: tuple[Expr, Expr]  # `plan.divider` of the page size
+    read_once: Expr = None
 
     @property
     def quantized(self) -> bool:
@@ -103,29 +114,57 @@ class Cache:
 
 
 @T.macro
-def fetch(cache: Cache, slot: Expr, tile: Tile, row: Expr, share: Share) -> None:
-    """Start to copy a key, or zeros for the slot -1. E4M3 values land where `expand` reads them."""
-    number, page_size = T.max(slot, 0), cache.latent.shape[1]
-    page = pinned(T.cast(T.cast(number, T.uint32) // T.cast(page_size, T.uint32), T.int32))
-    copy = partial(_copy_vector, (page, pinned(number - page * page_size)), slot >= 0, tile.vectors)
-    own, vector = tile.panel(share.first), 2 * VECTOR if cache.quantized else VECTOR
-    for part in T.unroll(share.panels * VECTOR // vector):
-        column = share.first * PANEL + (part * ROW_LANES + row_lane()) * vector
-        if cache.quantized:
-            copy(cache.latent, column, _codes(own, row, part, row_lane()))
-        else:
-            copy(cache.latent, column, own.panel(part).vector(row, row_lane()))
-    if cache.quantized and row_lane() == 0:
-        copy(cache.latent, SCALES_AT, own.vector(row, 0))
+def fetch(
+    cache: Cache, slots: list[Slot], tile: Tile, rows: tuple[Expr, ...], share: Share
+) -> None:
+    """Start to copy keys, or zeros for those skipped. A quantised row then needs `expand`."""
+    own, part_bytes = tile.panel(share.first), ROW_LANES * 16
+    share_bytes = share.panels * PANEL * cache.latent.dtype.bytes
+    # A policy costs instructions, which only the shorter rows can afford.
+    policy = pinned(l2.policy(cache.read_once)) if cache.quantized else None
+    copy = partial(_copy_vector, tile.vectors, policy)
+    pages = [_page_of(cache, slot) for slot in slots]
+    own_bytes = share.index * share_bytes + row_lane() * 16
+    for row, slot, page in zip(rows, slots, pages, strict=True):
+        address = _address(cache.latent, slot, page, own_bytes)
+        for part in tuple(range(share_bytes // part_bytes)):
+            if cache.quantized:
+                copy(address, part * part_bytes, slot, _codes(own, row, part, row_lane()))
+            else:
+                copy(address, part * part_bytes, slot, own.panel(part).vector(row, row_lane()))
+        if cache.quantized and row_lane() == 0:
+            copy(address, SCALES_AT - share.index * share_bytes, slot, own.vector(row, 0))
     if cache.dim > LATENT_DIM and share.has_rope:
-        column = cache.rope.shape[2] + (row_lane() - ROPE_DIM // VECTOR) * vector
-        copy(cache.rope, column, tile.panel(ROPE_PANEL).vector(row, row_lane()))
+        own_bytes = cache.rope.shape[2] * cache.rope.dtype.bytes - 2 * ROPE_DIM + row_lane() * 16
+        for row, slot, page in zip(rows, slots, pages, strict=True):
+            address = _address(cache.rope, slot, page, own_bytes)
+            copy(address, 0, slot, tile.panel(ROPE_PANEL).vector(row, row_lane()))
+
+
+def _wide(number: Expr) -> Expr:
+    """The product of two such is one instruction."""
+    return T.cast(T.cast(number, T.uint32), T.uint64)
+
+
+def _page_of(cache: Cache, slot: Slot) -> Expr:
+    factor, shift = cache.divider
+    return pinned(T.cast(_wide(slot.number) * _wide(factor) >> _wide(shift), T.uint32))
+
+
+def _address(source: Buffer, slot: Slot, page: Expr, byte: Expr) -> Expr:
+    """Of a byte of a key. The warps that fetch have little time, so it takes three instructions."""
+    page_bytes, row_bytes = (T.cast(x * source.dtype.bytes, T.uint64) for x in source.strides[:2])
+    gap = pinned(page_bytes - _wide(source.shape[1]) * _wide(row_bytes))
+    start = T.call_extern(T.uint64, "(uint64_t)", T.access_ptr(source[0, 0, 0], "r", 1))
+    base = pinned(start + _wide(byte))
+    return pinned(_wide(slot.number) * _wide(row_bytes) + base + _wide(page) * gap)
 
 
 def _copy_vector(
-    index: Index, exists: Expr, vectors: Buffer, source: Buffer, column: Expr, place: Expr
+    vectors: Buffer, policy: Expr, address: Expr, further: Expr, slot: Slot, place: Expr
 ) -> Expr:
-    return l2.fetch_vector(source, (*index, column), vectors, (place, 0), exists)
+    source = T.call_extern("handle", "(const void*)", address + T.cast(further, T.uint64))
+    return l2.fetch_from(source, vectors, (place, 0), slot.exists, policy)
 
 
 def _codes(tile: Tile, row: Expr, group: Expr, number: Expr) -> Expr:
@@ -134,7 +173,8 @@ def _codes(tile: Tile, row: Expr, group: Expr, number: Expr) -> Expr:
     They stay in one row, or a copy would read each sector twice. Odd rows swap their halves, so
     that two rows are read without a bank conflict.
     """
-    return tile.panel(_GROUP_PANELS * group + 1).start + row * ROW_LANES + (number ^ (row & 1) * 4)
+    swap = row % 2 * (ROW_LANES // 2)
+    return tile.panel(_GROUP_PANELS * group + 1).start + row * ROW_LANES + (number ^ swap)
 
 
 @T.macro
@@ -142,7 +182,8 @@ def expand(tile: Tile, row: Expr, share: Share) -> None:
     """Turn a fetched row into BF16, in place. Only this warp's lanes touch the row."""
     own, groups = tile.panel(share.first), share.panels // _GROUP_PANELS
     words = T.view(tile.vectors, (int(tile.vectors.shape[0]), 4), T.float32)
-    scales, read = T.alloc_local((groups,), T.float32), T.alloc_local((2 * _GROUP_PANELS,), T.float32)
+    scales = T.alloc_local((groups,), T.float32)
+    read = T.alloc_local((2 * _GROUP_PANELS,), T.float32)
     codes = T.view(read, (_GROUP_PANELS * VECTOR,), T.float8_e4m3fn)
     values = T.alloc_local((VECTOR,), T.float32)
     for i in T.vectorized(groups):

@@ -8,7 +8,7 @@ from torch._prims_common import alert_not_deterministic
 
 from cann_ops_tilelang._arguments import dense, dtype_name
 from cann_ops_tilelang._cuda.gpu import gpu_of
-from cann_ops_tilelang._in_place import ALIGNMENT, aligned_rows
+from cann_ops_tilelang._in_place import aligned_rows
 from cann_ops_tilelang._sizes import chunks
 from cann_ops_tilelang.attention.mla.cache import LATENT_DIM, as_pages, is_quantized, slot_count
 from cann_ops_tilelang.attention.mla.contract import LSE
@@ -39,7 +39,7 @@ def sparse_mla_forward(
     sinks_or_any = states.view(-1) if sinks is None else sinks.contiguous()
     results = sinks_or_any, int(sinks is not None), softmax_scale, out, statistics, partials, states
     inputs = *_cache(kv, rope), *_lists(indices, offsets)
-    kernels.attend(_aligned_heads(q), *inputs, *results, work.ctas)
+    kernels.attend(aligned_rows(q), *inputs, *results, work.ctas, int(work.read_once))
     if work.splits > 1:
         kernels.merge(*results)
 
@@ -76,7 +76,7 @@ def sparse_mla_backward(
     _, ordered, lengths, deltas = work.workspace.allocate(q)
     grad_keys = q.new_zeros((slot_count(kv) if key_gradients else 1, dim), dtype=torch.float32)
     lists = *_lists(indices, offsets), slot_count(kv)
-    inputs = _aligned_heads(q), *_cache(kv, rope), out, _aligned_heads(grad_out)
+    inputs = aligned_rows(q), *_cache(kv, rope), out, aligned_rows(grad_out)
     gradients = grad_q, grad_keys, int(key_gradients)
     grad_sinks.zero_()
     for chunk in chunks(tokens, work.chunk):
@@ -99,9 +99,10 @@ def _round_gradient(grad_keys: Tensor, grad_kv: Tensor, grad_rope: Tensor | None
         grad_rope.copy_(grad_keys[:, LATENT_DIM:])
 
 
-def _cache(kv: Tensor, rope: Tensor | None) -> tuple[Tensor, Tensor]:
+def _cache(kv: Tensor, rope: Tensor | None) -> tuple[Tensor, Tensor, int, int]:
+    """The arguments of `keys.Cache`."""
     pages = as_pages(kv)
-    return pages, pages if rope is None else as_pages(rope)
+    return pages, pages if rope is None else as_pages(rope), *plan.divider(pages.shape[1])
 
 
 def _lists(indices: Tensor, offsets: Tensor | None) -> tuple[Tensor, Tensor, int]:
@@ -111,22 +112,8 @@ def _lists(indices: Tensor, offsets: Tensor | None) -> tuple[Tensor, Tensor, int
         indices = indices.squeeze(1)
     if offsets is None:
         return indices, indices.view(-1), 0
-    return (
-        indices,
-        dense(offsets).as_strided(offsets.shape, (1,)).view(torch.int32),
-        offsets.itemsize // 4,
-    )
-
-
-def _aligned_heads(heads: Tensor) -> Tensor:
-    """The tensor itself if each head's values are dense and aligned, otherwise a copy."""
-    token_stride, head_stride, stride = heads.stride()
-    if (
-        stride == 1
-        and ((token_stride | head_stride) * heads.itemsize | heads.data_ptr()) % ALIGNMENT == 0
-    ):
-        return heads
-    return heads.clone(memory_format=torch.contiguous_format)
+    words = dense(offsets).as_strided(offsets.shape, (1,)).view(torch.int32)
+    return indices, words, offsets.itemsize // 4
 
 
 def store_mla_kv(latent: Tensor, rope: Tensor | None, cache: Tensor, slot_mapping: Tensor) -> None:

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 import tilelang.language as T
 
+from cann_ops_tilelang._cuda import l2
 from cann_ops_tilelang._cuda.barriers import Team
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned
+from cann_ops_tilelang.attention.mla.cuda import panels
 
 _INT32_MAX = 2**31 - 1
 _READS_IN_FLIGHT = 8
@@ -18,6 +20,12 @@ def indices_parameter(tokens: Expr) -> Buffer:
 def offsets_parameter() -> Buffer:
     """As words, of which `offset_words` make an offset. With 0 there are no offsets."""
     return T.Tensor((T.dynamic("all_offset_words", T.int64),), T.int32)
+
+
+@dataclass(frozen=True)
+class Slot:
+    number: Expr  # anything, unless it exists
+    exists: Expr
 
 
 @dataclass(frozen=True)
@@ -34,11 +42,10 @@ class Lists:
     def index(self, query: Expr, position: Expr) -> Expr:
         return T.if_then_else(position < self.picks, self.indices[query, position], -1)
 
-    def slot(self, index: Expr, offset: Expr) -> Expr:
-        """-1 for an index that is skipped. A negative sum wraps to beyond any cache."""
-        total = T.cast(index, T.uint32) + T.cast(offset, T.uint32)
-        exists = (index >= 0) & (total < T.cast(self.slots, T.uint32))
-        return T.Select(exists, T.cast(total, T.int32), -1)
+    def slot(self, index: Expr, offset: Expr) -> Slot:
+        """A negative sum wraps to beyond any cache."""
+        total = pinned(T.cast(index, T.uint32) + T.cast(offset, T.uint32))
+        return Slot(total, (pinned(index) >= 0) & (total < T.cast(self.slots, T.uint32)))
 
 
 @T.macro
@@ -57,6 +64,13 @@ def offset_of(lists: Lists, query: Expr) -> Expr:
 
 
 @T.macro
+def prefetch(lists: Lists, query: Expr, team: Team) -> None:
+    """Ask L2 for as much of a list as a line for each thread holds."""
+    if team.thread * 32 < lists.picks:
+        l2.prefetch(lists.indices, (query, team.thread * 32))
+
+
+@T.macro
 def count_tiles(
     lists: Lists, query: Expr, keys: int, first: Expr, stride: Expr, team: Team, table: Buffer
 ) -> Expr:
@@ -72,6 +86,6 @@ def count_tiles(
             index = pinned(lists.index(query, (first + tile * stride) * keys + team.thread % keys))
             count = T.Select(index >= 0, tile + 1, count)
             tile += team.threads // keys
-    table[team.index, team.thread // 32] = T.warp_reduce_max(count)
+    panels.note(table, (team.index, team.thread // 32), T.warp_reduce_max(count))
     team.sync()
     return pinned(T.warp_reduce_max(table[team.index, team.thread % table.shape[1]]))

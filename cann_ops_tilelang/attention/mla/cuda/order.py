@@ -6,7 +6,7 @@ gradient's rows in L2. On lists in random order those take half as long again.
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned
+from cann_ops_tilelang._cuda.primitives import ALL_BITS, Buffer, Expr, pinned
 from cann_ops_tilelang._programs import Program
 from cann_ops_tilelang.attention.mla.contract import MAX_INDICES
 from cann_ops_tilelang.attention.mla.cuda import lists
@@ -35,7 +35,8 @@ def order_program() -> Program:
             table = T.alloc_shared((MAX_INDICES,), T.uint32)
             offset, descends = lists.offset_of(source, first + own), T.alloc_var(T.int32)
             for position in T.serial(T.get_thread_binding(), picks, _THREADS):
-                table[position] = source.slot(indices[first + own, position], offset)
+                listed = source.slot(pinned(indices[first + own, position]), offset)
+                table[position] = T.Select(listed.exists, listed.number, ALL_BITS)
             T.sync_threads()
             descends = 0
             for position in T.serial(T.get_thread_binding(), picks - 1, _THREADS):

@@ -10,22 +10,36 @@ from cann_ops_tilelang._cuda.workspace import Workspace, bytes_of
 from cann_ops_tilelang._sizes import ceil_div, even_share
 from cann_ops_tilelang.attention.mla.cache import LATENT_DIM
 
+# Of the backward pass. The forward one stays below it by `_MOST_TURNS`.
 WORKSPACE_BYTES = 128 * 2**20
-MAX_SPLITS = 32
+# The merge has a lane for each.
+_MAX_SPLITS = 32
+# Up to so many queries are taken for a decoding step, in which no two read the same key.
+_DECODING_QUERIES = 256
 
 # What starting and finishing an item costs, in tiles.
 _ITEM_COST = 2
 # Lists are split only while their items take no more than this many turns on the SMs.
 _MOST_TURNS = 4
-# Of the second axis.
+# CTAs on the second axis of a grid.
 _MAX_GRID = 2**16 - 1
 
 
 def head_group(heads: int, arch: str) -> int:
-    """The heads that share one reading of a list. Only WGMMA takes 64."""
+    """The heads that share one reading of a list.
+
+    On Hopper, WGMMA on 64 rows is faster than `mma.sync` on 32, even when half of them are empty.
+    """
     if heads <= 16 or not is_data_centre(arch):
         return 16
-    return 64 if heads > 32 and arch == HOPPER else 32
+    return 64 if arch == HOPPER else 32
+
+
+@functools.cache
+def divider(size: int) -> tuple[int, int]:
+    """`n // size` is `n * factor >> shift` for every int32 `n >= 0`. The factor has 32 bits."""
+    shift = 31 + (size - 1).bit_length()
+    return 2**shift // size + 1, shift
 
 
 class Shape(NamedTuple):
@@ -58,6 +72,7 @@ class Forward(NamedTuple):
 
     splits: int
     ctas: int
+    read_once: bool
     workspace: Workspace
 
 
@@ -70,13 +85,13 @@ def forward(tokens: int, heads: int, picks: int, arch: str, sms: int) -> Forward
         merging = splits > 1
         return ceil_div(lists * splits, sms) * (ceil_div(tiles, splits) + _ITEM_COST + merging)
 
-    most = max(min(tiles, MAX_SPLITS, _MOST_TURNS * sms // lists), 1)
+    most = max(min(tiles, _MAX_SPLITS, _MOST_TURNS * sms // lists), 1)
     splits = min(range(1, most + 1), key=time)
     # Unsplit, the kernel is still handed the parts.
     rows = tokens * heads if splits > 1 else 1
     parts = ((rows, splits, size) for size in (LATENT_DIM, 2))
     workspace = Workspace(*((part, torch.float32) for part in parts))
-    return Forward(splits, min(lists * splits, sms), workspace)
+    return Forward(splits, min(lists * splits, sms), tokens <= _DECODING_QUERIES, workspace)
 
 
 class Backward(NamedTuple):

@@ -14,9 +14,10 @@ from cann_ops_tilelang._cuda.primitives import Buffer, Expr, max_over_lanes, pin
 from cann_ops_tilelang._cuda.softmax import INFINITY, Softmax
 from cann_ops_tilelang._cuda.tiles import HALVES
 from cann_ops_tilelang.attention.mla.cache import LATENT_DIM
-from cann_ops_tilelang.attention.mla.cuda import panels, rows
-from cann_ops_tilelang.attention.mla.cuda.panels import PANEL, WARP_ROWS, Tile, register
-from cann_ops_tilelang.attention.mla.cuda.stream import KEYS, SCORER_THREADS, Items, Ring
+from cann_ops_tilelang.attention.mla.cuda import panels, products, rows, stages
+from cann_ops_tilelang.attention.mla.cuda.panels import PANEL, Tile
+from cann_ops_tilelang.attention.mla.cuda.products import WARP_ROWS, register
+from cann_ops_tilelang.attention.mla.cuda.stages import KEYS, SCORER_THREADS, Items, Reader, Ring
 
 # WGMMA can't use a thread's first 24 registers, so beside the scores there is room for this many of
 # a query's columns. The others take the last 10 KiB of shared memory.
@@ -45,13 +46,13 @@ class _Warp:
         return T.get_thread_binding() // 32 % self.ring.shape.head_blocks * WARP_ROWS
 
     def head(self, half: int) -> Expr:
-        return self.first_head + panels.own_row(half)
+        return self.first_head + products.own_row(half)
 
 
 @dataclass(frozen=True)
 class _Queries:
     held: Buffer
-    rest: Tile | None  # transposed, as its rows are no multiple of a panel
+    rest: Tile | None  # transposed, as its columns would not fill their panels
 
     @property
     def columns_held(self) -> int:
@@ -61,48 +62,26 @@ class _Queries:
 @T.macro
 def run(ring: Ring, items: Items, ends: rows.Rows, states: Buffer, dim: int) -> None:
     warp = _Warp(ring, panels.table((ring.shape.stages, ring.shape.heads, 4), T.float32))
-    queries = _allocate_queries(ring, dim)
-    scores = T.alloc_local((warp.keys // 2,), T.float32)
-    stage, item = T.alloc_var(T.int32), T.alloc_var(T.int32)
-    stage = 0
-    ring.filled(stage).sync()
-    item = ring.steps[0, stage]
-    while item < items.count:
-        _take(warp, queries, ring.tile(stage))
+    queries, item = _allocate_queries(ring, dim), T.alloc_var(T.int32)
+    reader = stages.start_reader(ring)
+    while reader.step < items.count:
+        item = reader.step
+        _take(warp, queries, ring.tile(reader.stage))
         state = softmax.start(ends.scale * LOG2_E)
-        _advance(ring, stage)
-        while ring.steps[0, stage] == KEYS:
-            #S8
-            _start_scores(ring, queries, ring.tile(stage).from_row(warp.part * warp.keys), scores)
-            _release_late(ring, stage)
-            _weigh(warp, state, scores, stage)
-            #S10
-            _advance(ring, stage)
-            #S11
-        _release_late(ring, stage)
-        _finish(warp, state, stage, items, item, ends, states)
-        item = ring.steps[0, stage]
-    ring.turn(0, stage).arrive()
-
-
-@T.macro
-def _advance(ring: Ring, stage: T.Ref) -> None:
-    ring.cores.publish()
-    if not ring.shape.uses_wgmma:
-        ring.turn(0, stage).arrive()
-    stage = ring.after(stage)
-    ring.filled(stage).sync()
-
-
-@T.macro
-def _release_late(ring: Ring, stage: Expr) -> None:
-    """Values are added only once the next scores are under way, and so meet their softmax."""
-    if ring.shape.uses_wgmma:
-        ring.turn(0, ring.before(stage)).arrive()
+        stages.advance(reader)
+        if ring.alternates:
+            ring.scorers.sync()  # for the rest of the queries
+        while reader.step == KEYS:
+            _score(warp, queries, state, reader)
+            stages.advance(reader)
+        for team in tuple(range(ring.teams)):
+            stages.release_previous(reader, team)
+        _finish(warp, state, reader.stage, items, item, ends, states)
+    stages.release(reader)
 
 
 def _allocate_queries(ring: Ring, dim: int) -> _Queries:
-    if not ring.cores.in_warpgroups:
+    if not ring.shape.uses_wgmma:
         return _Queries(T.alloc_local((dim // 2,), T.bfloat16), None)
     rest = panels.allocate(dim - _WGMMA_HELD, PANEL).transpose()
     return _Queries(T.alloc_local((_WGMMA_HELD // 2,), T.bfloat16), rest)
@@ -110,7 +89,7 @@ def _allocate_queries(ring: Ring, dim: int) -> _Queries:
 
 @T.macro
 def _take(warp: _Warp, queries: _Queries, tile: Tile) -> None:
-    panels.hold(tile.from_row(warp.first_head), queries.held)
+    products.hold(tile.from_row(warp.first_head), queries.held)
     if queries.rest is not None:
         head, rest = T.get_thread_binding() % PANEL, queries.rest
         vector = T.alloc_local((VECTOR,), T.bfloat16)
@@ -120,54 +99,39 @@ def _take(warp: _Warp, queries: _Queries, tile: Tile) -> None:
             for i in T.vectorized(VECTOR):
                 vector[i] = tile.vectors[source.vector(head, 0), i]
             for i in T.unroll(VECTOR):
-                rest.vectors[rest.from_row(first).vector(i, head // VECTOR), head % VECTOR] = (
-                    vector[i]
-                )
+                place = rest.from_row(first).vector(i, head // VECTOR)
+                rest.vectors[place, head % VECTOR] = vector[i]
 
 
 @T.macro
-def _start_scores(ring: Ring, queries: _Queries, keys: Tile, scores: Buffer) -> None:
-    held, rest = queries.columns_held, queries.rest
+def _score(warp: _Warp, queries: _Queries, state: Softmax, reader: Reader) -> None:
+    """The two teams get the previous stage so that their products fall within this softmax."""
+    ring, held, rest = warp.ring, queries.columns_held, queries.rest
+    scores = T.alloc_local((warp.keys // 2,), T.float32)
+    keys = ring.tile(reader.stage).from_row(warp.part * warp.keys)
     ring.cores.multiply(queries.held, keys, scores, held)
+    stages.release_previous(reader, 0)
     if rest is not None:
         for start, end in ((held, LATENT_DIM), (LATENT_DIM, held + rest.rows)):
             if end > start:
                 factors = rest.from_row(start - held), keys.from_column(start)
                 ring.cores.multiply(*factors, scores, end - start, add=True)
+    none_skipped = pinned(reader.none_skipped())
+    ring.cores.finish(scores)
+    if none_skipped == 0:
+        _hide_skipped(warp, scores, reader.stage)
+    highest = _highest(warp, scores, reader.stage)
+    stages.release_previous(reader, 1)
+    _weigh(warp, state, scores, highest, reader.stage)
 
 
 @T.macro
-def _weigh(warp: _Warp, state: Softmax, scores: Buffer, stage: Expr) -> None:
-    ring, octets = warp.ring, warp.keys // 8
-    flags = [ring.exists[stage, (panels.lane() + i) % ring.shape.keys] != 0 for i in (0, 32)]
-    whole = pinned(T.all_sync(flags[0] & flags[1]))
-    ring.cores.finish(scores)
-    #S9
-    if whole == 0:
-        for octet in T.unroll(octets):
-            for i in T.unroll(2):
-                if ring.exists[stage, warp.part * warp.keys + tiles.own_column(octet, i)] == 0:
-                    for half in HALVES:
-                        scores[register(half, octet, i)] = -INFINITY
-
-    highest = _highest(warp, scores, stage)
-    rises = softmax.would_rise(state, 0, highest[0]) | softmax.would_rise(state, 1, highest[1])
-    for half in HALVES:
-        state.decay[half] = 1
-    any_rises = pinned(T.any_sync(rises))
-    if any_rises != 0:
-        for half in HALVES:
-            softmax.raise_peak(state, half, highest[half], T.bool(True))
-    for half in HALVES:
-        ring.factors[stage, warp.head(half)] = state.decay[half]
-        origin = pinned(rows.origin_of(state.peak[half]))
-        for octet in T.unroll(octets):
-            for i in T.unroll(2):
-                own = register(half, octet, i)
-                scores[own] = T.exp2((scores[own] - origin) * state.scale)
-                state.partial_sum[half] += scores[own]
-    corner = ring.weights(stage).from_row(warp.first_head).within(warp.part * warp.keys)
-    ring.cores.write(corner, scores)
+def _hide_skipped(warp: _Warp, scores: Buffer, stage: Expr) -> None:
+    for octet in T.unroll(warp.keys // 8):
+        for i in T.unroll(2):
+            if warp.ring.is_skipped(stage, warp.part * warp.keys + tiles.own_column(octet, i)):
+                for half in HALVES:
+                    scores[register(half, octet, i)] = -INFINITY
 
 
 @T.macro
@@ -190,13 +154,35 @@ def _highest(warp: _Warp, scores: Buffer, stage: Expr) -> Buffer:
 @T.macro
 def _exchange(warp: _Warp, values: Buffer, stage: Expr) -> None:
     """A barrier. Each lane of a quad gets the `values` of one of the tile's parts."""
-    if warp.parts > 1:
+    if warp.parts > 1 and tiles.is_first_in_quad():
         for half in HALVES:
             warp.exchange[stage, warp.head(half), warp.part] = values[half]
     warp.ring.scorers.sync()
     if warp.parts > 1:
         for half in HALVES:
             values[half] = warp.exchange[stage, warp.head(half), panels.lane() % warp.parts]
+
+
+@T.macro
+def _weigh(warp: _Warp, state: Softmax, scores: Buffer, highest: Buffer, stage: Expr) -> None:
+    ring = warp.ring
+    rises = [softmax.would_rise(state, half, highest[half]) for half in HALVES]
+    any_rises = pinned(T.any_sync(rises[0] | rises[1]))
+    for half in HALVES:
+        state.decay[half] = 1
+    if any_rises != 0:
+        for half in HALVES:
+            softmax.raise_peak(state, half, highest[half], T.bool(True))
+    for half in HALVES:
+        ring.factors[stage, warp.head(half)] = state.decay[half]
+        origin = pinned(rows.origin_of(state.peak[half]))
+        for octet in T.unroll(warp.keys // 8):
+            for i in T.unroll(2):
+                own = register(half, octet, i)
+                scores[own] = T.exp2((scores[own] - origin) * state.scale)
+                state.partial_sum[half] += scores[own]
+    corner = ring.weights(stage).from_row(warp.first_head).within(warp.part * warp.keys)
+    ring.cores.write(corner, scores)
 
 
 @T.macro
