@@ -178,27 +178,31 @@ def _codes(tile: Tile, row: Expr, group: Expr, number: Expr) -> Expr:
 
 
 @T.macro
-def expand(tile: Tile, row: Expr, share: Share) -> None:
-    """Turn a fetched row into BF16, in place. Only this warp's lanes touch the row."""
+def expand(tile: Tile, rows: tuple[Expr, ...], share: Share) -> None:
+    """Turn fetched rows into BF16, in place. Only this warp's lanes touch them.
+
+    All reads come first, as each would otherwise wait behind the writes before it.
+    """
     own, groups = tile.panel(share.first), share.panels // _GROUP_PANELS
     words = T.view(tile.vectors, (int(tile.vectors.shape[0]), 4), T.float32)
-    scales = T.alloc_local((groups,), T.float32)
-    read = T.alloc_local((2 * _GROUP_PANELS,), T.float32)
-    codes = T.view(read, (_GROUP_PANELS * VECTOR,), T.float8_e4m3fn)
+    scales = T.alloc_local((len(rows), groups), T.float32)
+    read = T.alloc_local((len(rows), share.panels, 2), T.float32)
+    codes = T.view(read, (len(rows), share.panels, VECTOR), T.float8_e4m3fn)
     values = T.alloc_local((VECTOR,), T.float32)
-    for i in T.vectorized(groups):
-        scales[i] = words[own.vector(row, 0), share.index * groups + i]
-    for group in T.unroll(groups):
-        for panel in (0, 1):
+    for n, row in enumerate(rows):
+        for i in T.vectorized(groups):
+            scales[n, i] = words[own.vector(row, 0), share.index * groups + i]
+        for panel in T.unroll(share.panels):
+            number = panel % _GROUP_PANELS * 4 + (row_lane() >> 1)
             for i in T.vectorized(2):
-                place = _codes(own, row, group, panel * 4 + (row_lane() >> 1))
-                read[2 * panel + i] = words[place, (row_lane() & 1) * 2 + i]
-        T.sync_warp()
-        for panel in (0, 1):
+                place = _codes(own, row, panel // _GROUP_PANELS, number)
+                read[n, panel, i] = words[place, (row_lane() & 1) * 2 + i]
+    T.sync_warp()
+    for n, row in enumerate(rows):
+        for panel in T.unroll(share.panels):
             for i in T.vectorized(VECTOR):
-                values[i] = codes[panel * VECTOR + i]
+                values[i] = codes[n, panel, i]
             for i in T.unroll(VECTOR):
-                values[i] *= scales[group]
+                values[i] *= scales[n, panel // _GROUP_PANELS]
             for i in T.vectorized(VECTOR):
-                place = own.panel(_GROUP_PANELS * group + panel).vector(row, row_lane())
-                tile.vectors[place, i] = values[i]
+                tile.vectors[own.panel(panel).vector(row, row_lane()), i] = values[i]

@@ -142,7 +142,9 @@ def _publish_step(loader: Loader, stage: Expr) -> None:
         T.sync_warp()
         step = pinned(ring.steps[loader.team.index, stage])
         if step == KEYS:
-            for row in loader.rows:
-                keys.expand(ring.tile(stage), row, loader.share)
+            # Beside WGMMA's output there are registers for one row.
+            at_once = 1 if ring.shape.uses_wgmma else len(loader.rows)
+            for first in tuple(range(0, len(loader.rows), at_once)):
+                keys.expand(ring.tile(stage), loader.rows[first : first + at_once], loader.share)
     ring.cores.publish()
     ring.filled(stage).arrive()
