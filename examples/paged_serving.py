@@ -250,13 +250,13 @@ def check(layer: Layer, request: Request) -> tuple[float, float]:
     best_left = scores.where(visible & ~picked, -torch.inf).amax(1)
     worst_picked = scores.where(picked, torch.inf).amin(1)
     miss = ((best_left - worst_picked) / scores.std(1)).clamp(min=0).max().item()
-    assert miss < 0.4, f"a key that was left out beats a pick by {miss:.2f} standard deviations"
+    assert miss < 0.2, f"a key that was left out beats a pick by {miss:.2f} standard deviations"
 
     kv = torch.cat((rounded_to_fp8(latent), rope), -1)
     logits = (q.float() @ kv.T * SOFTMAX_SCALE).where(picked[:, None], -torch.inf)
     expected = layer.output((logits.softmax(-1) @ kv[:, :LATENT]).bfloat16()).float()
     error = ((out - expected).norm(dim=1) / expected.norm(dim=1)).max().item()
-    assert error < 0.04, f"an output is off by {error:.1%}"
+    assert error < 0.02, f"an output is off by {error:.1%}"
     return miss, error
 
 

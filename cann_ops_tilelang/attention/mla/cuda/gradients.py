@@ -59,14 +59,8 @@ def gradients_program(group: int, dim: int, arch: str) -> Program:
         with T.Kernel(groups, count, threads=THREADS, prelude=prelude) as (block, own):
             softmax.fast_exponentials()
             team, query = join_team(TEAM, 2), pinned(first + own)
-            work = Work(
-                shape,
-                team,
-                Cache(latent, rope, dim, (page_factor, page_shift)),
-                query,
-                block * group,
-                scale,
-            )
+            cache = Cache(latent, rope, dim, (page_factor, page_shift))
+            work = Work(shape, team, cache, query, block * group, scale)
             shared = slopes.allocate(work)
             for source, tile in ((q, shared.q), (grad_out, shared.grad_out)):
                 keys.fetch_heads(source, query, work.first_head, tile, group, THREADS, Share())
@@ -108,13 +102,8 @@ def _fetch_keys(work: Work, shared: Shared, reader: _Reader, step: Expr) -> None
         for i, row in enumerate(reader.rows):
             reader.slots[i] = reader.slot((step + 1) * work.shape.keys + row)
             panels.note(shared.slots, (stage, row), slots[i])
-        keys.fetch(
-            work.cache,
-            [Slot(slot, slot >= 0) for slot in slots],
-            shared.stage(stage, work.cache.dim),
-            reader.rows,
-            Share(),
-        )
+        listed = [Slot(slot, slot >= 0) for slot in slots]
+        keys.fetch(work.cache, listed, shared.stage(stage, work.cache.dim), reader.rows, Share())
 
 
 @T.macro

@@ -90,9 +90,9 @@ def _fetch_step(loader: Loader, stage: Expr) -> None:
         if cursor[_ITEM] < loader.sources.items.count:
             _begin_item(loader, stage)
     T.ptx_commit_group()
-    # Every thread writes it, so that each can read it back without a barrier.
-    step = T.Select(has_keys, KEYS, cursor[_ITEM])
-    panels.note(loader.ring.steps, (loader.team.index, stage), step)
+    if loader.team.thread == 0:
+        step = T.Select(has_keys, KEYS, cursor[_ITEM])
+        panels.note(loader.ring.steps, (loader.team.index, stage), step)
 
 
 @T.macro

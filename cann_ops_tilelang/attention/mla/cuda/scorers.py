@@ -174,7 +174,8 @@ def _weigh(warp: _Warp, state: Softmax, scores: Buffer, highest: Buffer, stage: 
         for half in HALVES:
             softmax.raise_peak(state, half, highest[half], T.bool(True))
     for half in HALVES:
-        ring.factors[stage, warp.head(half)] = state.decay[half]
+        if warp.part == 0:
+            ring.factors[stage, warp.head(half)] = state.decay[half]
         origin = pinned(rows.origin_of(state.peak[half]))
         for octet in T.unroll(warp.keys // 8):
             for i in T.unroll(2):
@@ -212,4 +213,5 @@ def _finish(
             elif records:
                 states[query * heads + head, split, rows.PEAK] = state.peak[half]
                 states[query * heads + head, split, rows.TOTAL] = totals[half]
-        warp.ring.factors[stage, warp.head(half)] = factor
+        if warp.part == 0:
+            warp.ring.factors[stage, warp.head(half)] = factor
