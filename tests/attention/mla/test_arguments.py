@@ -198,6 +198,13 @@ def test_what_only_a_gpu_refuses(function, changes, message):
         check_refusal("cuda", ValueError, function, changes, message)
 
 
+def test_a_gpu_refuses_rows_4_gib_apart():
+    with FakeTensorMode():
+        changes = {"kv": like(5, 4, 512, strides=(512, 2**31, 1))}
+        message = "the bytes between the rows of a page of kv must be from 0 to 4294967295"
+        check_refusal("cuda", ValueError, ATTEND, changes, message)
+
+
 def test_a_gpu_refuses_fp32():
     with FakeTensorMode():
         changes = {"q": like(3, 8, 576, dtype=torch.float32), "kv": QUANTIZED} | NO_ROPE
