@@ -61,7 +61,11 @@ def _owner(row: Expr, column: Expr) -> Expr:
 
 
 def _register(row: Expr, column: Expr) -> Expr:
-    octet, half, i = column // 8, row % 16 // 8, column % 2
+    return register(row % 16 // 8, column // 8, column % 2)
+
+
+def register(half: Expr, octet: Expr, i: Expr) -> Expr:
+    """Where a thread keeps `own(half, octet, i)`."""
     return octet * 4 + half * 2 + i
 
 

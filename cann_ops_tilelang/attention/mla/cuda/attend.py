@@ -12,7 +12,7 @@ import tilelang.language as T
 from cann_ops_tilelang._cuda import HOPPER, l2, softmax, tiles
 from cann_ops_tilelang._cuda.barriers import join_team
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, follow_previous_kernel, pinned
-from cann_ops_tilelang._cuda.tiles import HALVES
+from cann_ops_tilelang._cuda.tiles import HALVES, register
 from cann_ops_tilelang._programs import Program
 from cann_ops_tilelang.attention.mla.cache import LATENT_DIM
 from cann_ops_tilelang.attention.mla.cuda import (
@@ -28,7 +28,7 @@ from cann_ops_tilelang.attention.mla.cuda import (
 )
 from cann_ops_tilelang.attention.mla.cuda.loaders import Loader
 from cann_ops_tilelang.attention.mla.cuda.panels import PANEL, Tile
-from cann_ops_tilelang.attention.mla.cuda.products import WARP_ROWS, register
+from cann_ops_tilelang.attention.mla.cuda.products import WARP_ROWS
 from cann_ops_tilelang.attention.mla.cuda.stages import KEYS, Items
 
 # On Hopper, what a scorer and one loader of each warpgroup have together.

@@ -11,12 +11,12 @@ import tilelang.language as T
 from cann_ops_tilelang._cuda import tiles
 from cann_ops_tilelang._cuda.barriers import Team
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr
-from cann_ops_tilelang._cuda.tiles import HALVES
+from cann_ops_tilelang._cuda.tiles import HALVES, register
 from cann_ops_tilelang.attention.mla.cache import LATENT_DIM
 from cann_ops_tilelang.attention.mla.cuda import keys, panels, products
 from cann_ops_tilelang.attention.mla.cuda.keys import Share
 from cann_ops_tilelang.attention.mla.cuda.panels import PANEL, ROPE_PANEL, Tile
-from cann_ops_tilelang.attention.mla.cuda.products import WARP_ROWS, Cores, register
+from cann_ops_tilelang.attention.mla.cuda.products import WARP_ROWS, Cores
 
 # The FP32 values of a vector, and of a panel's row.
 _VECTOR, _LINE = 4, PANEL // 2
@@ -69,13 +69,9 @@ def _start(
         factors.cores.multiply(grad_out, factors.probabilities.transpose(), values, heads, add=True)
 
 
-def _as_floats(tile: Tile) -> Buffer:
-    return T.view(tile.vectors, (int(tile.vectors.shape[0]), _VECTOR), T.float32)
-
-
 @T.macro
 def _stage(values: Buffer, team: Team, staged: Tile) -> None:
-    floats = _as_floats(staged)
+    floats = staged.as_floats()
     for half in HALVES:
         column = team.thread // 32 * WARP_ROWS + products.own_row(half)
         for octet in T.unroll(staged.rows // 8):
@@ -87,7 +83,7 @@ def _stage(values: Buffer, team: Team, staged: Tile) -> None:
 
 @T.macro
 def _send(team: Team, staged: Tile, slots: list[Expr], grad_keys: Buffer, panel: Expr) -> None:
-    floats, vectors = _as_floats(staged), T.alloc_local((len(slots), 2, _VECTOR), T.float32)
+    floats, vectors = staged.as_floats(), T.alloc_local((len(slots), 2, _VECTOR), T.float32)
     team.sync()
     for n, row in enumerate(keys.rows_of_thread(staged.rows, team.threads)):
         for line in (0, 1):

@@ -184,7 +184,7 @@ def expand(tile: Tile, rows: tuple[Expr, ...], share: Share) -> None:
     All reads come first, as each would otherwise wait behind the writes before it.
     """
     own, groups = tile.panel(share.first), share.panels // _GROUP_PANELS
-    words = T.view(tile.vectors, (int(tile.vectors.shape[0]), 4), T.float32)
+    words = tile.as_floats()
     scales = T.alloc_local((len(rows), groups), T.float32)
     read = T.alloc_local((len(rows), share.panels, 2), T.float32)
     codes = T.view(read, (len(rows), share.panels, VECTOR), T.float8_e4m3fn)

@@ -60,6 +60,10 @@ class Tile:
     def pointer(self, row: Expr, number: Expr) -> Expr:
         return T.access_ptr(self.vectors[self.vector(row, number), 0], "r", VECTOR)
 
+    def as_floats(self) -> Buffer:
+        """`vectors`, with four FP32 values in each."""
+        return T.view(self.vectors, (int(self.vectors.shape[0]), VECTOR // 2), T.float32)
+
 
 @T.macro
 def allocate(rows: int, columns: int) -> Tile:
@@ -76,6 +80,6 @@ def table(shape: tuple[int, ...], dtype: str) -> Buffer:
 def note(target: Buffer, index: tiles.Index, value: Expr) -> Expr:
     """A write to shared memory that no product reads.
 
-    Told of it, TileLang would put a fence before the next, which waits for all that is in flight.
+    Told of it, TileLang would put a needless fence before the next product.
     """
     return T.call_extern("handle", "store_unseen", T.access_ptr(target[index], "r", 1), value)

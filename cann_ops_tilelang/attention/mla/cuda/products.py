@@ -11,17 +11,13 @@ import tilelang.language as T
 
 from cann_ops_tilelang._cuda import VECTOR, tiles
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned, store_streaming
+from cann_ops_tilelang._cuda.tiles import register
 from cann_ops_tilelang.attention.mla.cuda.panels import PANEL, ROW_LANES, Tile, lane
 
 WARP_ROWS = 16
 
 _TYPES = "bf16", "bf16", "fp32"
 _SWIZZLE_128_BYTES = 1
-
-
-def register(half: int, octet: Expr, i: Expr) -> Expr:
-    """Where a thread keeps `tiles.own(half, octet, i)`."""
-    return octet * 4 + half * 2 + i
 
 
 def own_row(half: int) -> Expr:

@@ -12,11 +12,11 @@ import tilelang.language as T
 from cann_ops_tilelang._cuda import LOG2_E, VECTOR, softmax, tiles
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, max_over_lanes, pinned, sum_over_lanes
 from cann_ops_tilelang._cuda.softmax import INFINITY, Softmax
-from cann_ops_tilelang._cuda.tiles import HALVES
+from cann_ops_tilelang._cuda.tiles import HALVES, register
 from cann_ops_tilelang.attention.mla.cache import LATENT_DIM
 from cann_ops_tilelang.attention.mla.cuda import panels, products, rows, stages
 from cann_ops_tilelang.attention.mla.cuda.panels import PANEL, Tile
-from cann_ops_tilelang.attention.mla.cuda.products import WARP_ROWS, register
+from cann_ops_tilelang.attention.mla.cuda.products import WARP_ROWS
 from cann_ops_tilelang.attention.mla.cuda.stages import KEYS, SCORER_THREADS, Items, Reader, Ring
 
 # WGMMA can't use a thread's first 24 registers, so beside the scores there is room for this many of

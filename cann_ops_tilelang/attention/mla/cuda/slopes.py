@@ -10,13 +10,13 @@ import tilelang.language as T
 from cann_ops_tilelang._cuda import LOG2_E, VECTOR, softmax, tiles
 from cann_ops_tilelang._cuda.barriers import FIRST_FREE_BARRIER, NamedBarrier, Team
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned, sum_over_lanes
-from cann_ops_tilelang._cuda.tiles import HALVES
+from cann_ops_tilelang._cuda.tiles import HALVES, register
 from cann_ops_tilelang.attention.mla.cache import LATENT_DIM, ROPE_DIM
 from cann_ops_tilelang.attention.mla.cuda import keys, panels, products, rows
 from cann_ops_tilelang.attention.mla.cuda.keys import Cache
 from cann_ops_tilelang.attention.mla.cuda.panels import PANEL, ROPE_PANEL, ROW_LANES, Tile
 from cann_ops_tilelang.attention.mla.cuda.plan import Shape
-from cann_ops_tilelang.attention.mla.cuda.products import WARP_ROWS, Cores, register
+from cann_ops_tilelang.attention.mla.cuda.products import WARP_ROWS, Cores
 
 TEAM, THREADS = 128, 256
 _HANDED_OVER = NamedBarrier(FIRST_FREE_BARRIER + 2, THREADS)
