@@ -38,6 +38,21 @@ def has_npu():
 needs_npu = pytest.mark.skipif(not has_npu(), reason="needs an Ascend 950 with CANN and torch_npu")
 
 
+def compiler_for(device):
+    """For `torch.compile`. On an NPU, Inductor would need triton-ascend."""
+    return "aot_eager" if device == "npu" else "inductor"
+
+
+def fp64(tensor):
+    """On the CPU for an NPU's tensor, as torch_npu would substitute FP32."""
+    return (tensor.cpu() if tensor.device.type == "npu" else tensor).double()
+
+
+def of_dtype(dtype):
+    """Makes a tensor's like in a wrong dtype. An NPU can't convert between every two."""
+    return lambda tensor: tensor.new_empty(tensor.shape, dtype=dtype)
+
+
 def devices():
     found = [pytest.param(Backend("cpu", max_rows=48, large=False), id="cpu")]
     if torch.cuda.is_available():

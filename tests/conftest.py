@@ -4,7 +4,7 @@ import hypothesis
 import pytest
 import torch
 
-from tests.backends import Backend, backends, devices
+from tests.backends import Backend, backends, devices, fp64
 from tests.levels import level
 
 hypothesis.settings.register_profile(
@@ -53,16 +53,28 @@ def pytest_collection_modifyitems(config, items):
     """Leave out what is not meant to run, so that a skip always means missing kit."""
     unwanted = [item for item in items if not _applies(item)]
     config.hook.pytest_deselected(items=unwanted)
-    items[:] = [item for item in items if _applies(item)]
+    items[:] = sorted(filter(_applies, items), key=_may_fault)
+
+
+def _backend_of(item):
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    backend = params.get("backend") or params.get("device")
+    return backend if isinstance(backend, Backend) else None
+
+
+def _may_fault(item):
+    """The vendor warns that NaN in the cube may fault, which would fail every later test."""
+    backend = _backend_of(item)
+    return bool(backend and backend.device == "npu" and item.get_closest_marker("nan_in_cube"))
 
 
 def _applies(item):
     if item.get_closest_marker("benchmark"):
         return item.config.getoption("--run-benchmark")
-    params = item.callspec.params if hasattr(item, "callspec") else {}
-    backend = params.get("backend") or params.get("device")
-    if not isinstance(backend, Backend):
+    if not (backend := _backend_of(item)):
         return True
+    if item.get_closest_marker("inductor") and backend.device == "npu":
+        return False
     if item.get_closest_marker("large") and not backend.large:
         return False
     return backend.device == "cuda" or not item.get_closest_marker("cuda")
@@ -83,9 +95,7 @@ def fresh_compiler():
 def opcheck(monkeypatch):
     """For ops on FP8. PyTorch looks for modified inputs with `allclose`, which can't take it."""
     allclose = torch.allclose
-    monkeypatch.setattr(
-        torch, "allclose", lambda a, b, **kw: allclose(a.double(), b.double(), **kw)
-    )
+    monkeypatch.setattr(torch, "allclose", lambda a, b, **kw: allclose(fp64(a), fp64(b), **kw))
 
     def check(op, *args, **kwargs):
         assert set(torch.library.opcheck(op, args, kwargs).values()) == {"SUCCESS"}

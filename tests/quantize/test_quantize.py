@@ -8,6 +8,7 @@ import torch
 from cann_ops_tilelang import quantize_fp8
 from cann_ops_tilelang._cuda import ADA
 from cann_ops_tilelang.testing import ascend_model
+from tests.backends import compiler_for
 from tests.levels import up_to_level
 from tests.quantize import oracle
 from tests.quantize.inputs import special, wide_range
@@ -107,7 +108,9 @@ def test_hisa_compile_opcheck(device, rows, opcheck):
 @pytest.mark.usefixtures("fresh_compiler")
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_hisa_compile_fullgraph(device, dynamic):
-    compiled = torch.compile(quantize_fp8, fullgraph=True, dynamic=dynamic)
+    compiled = torch.compile(
+        quantize_fp8, backend=compiler_for(device), fullgraph=True, dynamic=dynamic
+    )
     with torch._dynamo.config.patch(error_on_recompile=True):
         for seed, rows in enumerate([9, 21] if dynamic else [9, 9]):
             x = wide_range(rows, 128, seed=seed).to(device)

@@ -100,13 +100,15 @@ def test_workspace_stays_under_256_mib(device, rows, keys):
 
 
 def within_256_mib(inputs):
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
+    memory = torch.get_device_module(inputs.q.device)
+    memory.reset_peak_memory_stats()
+    before = memory.memory_allocated()
     out = hisa_indexer(*inputs, **EXACT.flat)
-    assert torch.cuda.max_memory_allocated() - before - out.nbytes < 256 * 2**20
+    assert memory.max_memory_allocated() - before - out.nbytes < 256 * 2**20
     return out
 
 
+@pytest.mark.nan_in_cube
 def test_keys_outside_the_window_change_nothing(device):
     inputs = normal([(130, 9900)] * 2, 10_000, ODD_EXACT.heads, ODD_EXACT.dim)
     expected = run(inputs, ODD_EXACT, device)

@@ -24,6 +24,7 @@ from tests.attention.hisa.inputs import (
     with_scores,
 )
 from tests.attention.hisa.oracle import Oracle
+from tests.backends import compiler_for, of_dtype
 from tests.baselines import benchmark_cases, check_against_baseline
 from tests.levels import level, up_to_level
 
@@ -98,6 +99,7 @@ def test_any_heads_and_narrow_keys(backend, heads, dim):
     Oracle(inputs, **SMALL).assert_equal(run(backend, inputs, **SMALL), sample(rows, 24))
 
 
+@pytest.mark.nan_in_cube
 @pytest.mark.parametrize("heads", [16, 8])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_narrow_weights_and_factors_give_what_their_values_give(backend, heads, dtype):
@@ -199,6 +201,7 @@ def test_first_and_last_blocks_are_kept_whatever_they_score(backend):
     assert out[0].tolist() == [*range(28), *range(156, 420), *[-1] * 220]
 
 
+@pytest.mark.nan_in_cube
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
 @pytest.mark.parametrize("name", ["q", "k", "k_scale", "weights"])
 def test_rows_that_meet_nan_or_infinity_stay_well_formed(backend, name, poison):
@@ -216,6 +219,7 @@ def test_nan_scores_rank_last(backend):
     Oracle(inputs).assert_equal(run(backend, inputs))
 
 
+@pytest.mark.nan_in_cube
 @pytest.mark.parametrize("window", [(130, 2900), (65, 400), (64, 2048)], ids=case_id)
 def test_keys_outside_the_window_change_nothing(backend, window):
     inputs = normal([window] * 2, 3000, 16, 64)
@@ -374,7 +378,7 @@ def test_workspace_stays_under_256_mib(backend, rows, keys, setting, widths):
 
 
 def cast(name, dtype):
-    return lambda inputs: {name: getattr(inputs, name).to(dtype)}
+    return lambda inputs: {name: of_dtype(dtype)(getattr(inputs, name))}
 
 
 def sliced(name, index):
@@ -398,9 +402,9 @@ BAD_ARGUMENTS = {
         TypeError,
         cast("k", torch.float8_e5m2),
     ),
-    "k_scale must have dtype torch.float32 or torch.float8_e8m0fnu, got torch.float64": (
+    "k_scale must have dtype torch.float32 or torch.float8_e8m0fnu, got torch.float16": (
         TypeError,
-        cast("k_scale", torch.float64),
+        cast("k_scale", torch.float16),
     ),
     "weights must have dtype torch.bfloat16, torch.float16 or torch.float32, got torch.int32": (
         TypeError,
@@ -512,7 +516,7 @@ def test_hisa_compile_opcheck(backend, rows, opcheck):
 @pytest.mark.usefixtures("fresh_compiler")
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_hisa_compile_fullgraph(backend, dynamic):
-    counter = CompileCounterWithBackend("inductor")
+    counter = CompileCounterWithBackend(compiler_for(backend.device))
     compiled = torch.compile(Indexer(**SMALL), backend=counter, fullgraph=True, dynamic=dynamic)
     shapes = [(9, 2000), (21, 300), (5, 90)] if dynamic else [(9, 2000)] * 2
     for seed, shape in enumerate(shapes):

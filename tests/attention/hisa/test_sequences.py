@@ -20,6 +20,7 @@ from tests.attention.hisa.paged.engine import (
     PAGES_128,
     SMALL,
 )
+from tests.backends import compiler_for
 from tests.levels import up_to_level
 
 LOW, HIGH = -(2**31), 2**31 - 1
@@ -122,7 +123,9 @@ def test_hisa_compile_opcheck(device, setting, opcheck):
 @pytest.mark.usefixtures("fresh_compiler")
 @pytest.mark.parametrize(("setting", "dynamic"), [(SMALL, False), (ODD_EXACT, True)], ids=str)
 def test_hisa_compile_fullgraph(device, setting, dynamic):
-    compiled = torch.compile(hisa_indexer, fullgraph=True, dynamic=dynamic)
+    compiled = torch.compile(
+        hisa_indexer, backend=compiler_for(device), fullgraph=True, dynamic=dynamic
+    )
     other = ([0, 700, 1500], 2000, 12) if dynamic else ([9, 700, 0, 1500, 2222], 5000, 9)
     with torch._dynamo.config.patch(error_on_recompile=True):
         for shape in [(OFFSETS["plain"], 5000, 9), other]:

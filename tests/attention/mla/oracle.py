@@ -3,11 +3,14 @@
 It is dense attention to all the rows that any query lists, each weighted by how often this query
 lists it. Beside each result goes its *noise*: the root sum of squares of what each rounding could
 do at worst. A kernel rounds P, dS, dequantised keys and its results to BF16, and sums in FP32.
+An NPU has no FP64, so what is expected of it is on the CPU.
 """
 
 from typing import NamedTuple
 
 import torch
+
+from tests.backends import fp64
 
 FP8 = torch.float8_e4m3fn
 ROUNDOFF = {torch.bfloat16: 2.0**-8, torch.float32: 2.0**-21}
@@ -27,7 +30,8 @@ class Expected(NamedTuple):
         assert got.shape == self.value.shape, name
         if not got.numel():
             return
-        error = (got.double() - self.value).where(got != self.value, 0)
+        got = fp64(got)
+        error = (got - self.value).where(got != self.value, 0)
         ratio = error.abs() / (self.variance.sqrt() + _UNDERFLOW)
         for excess in (ratio / 4, ratio.square().mean(-1).sqrt()):
             if not (excess <= 1).all():
@@ -40,11 +44,12 @@ class Expected(NamedTuple):
 
 def quantized_rows(latent, rope):
     """The 656 bytes of each token."""
-    groups = latent.double().unflatten(1, (4, 128))
+    groups = fp64(latent).unflatten(1, (4, 128))
     least = (groups.abs().amax(2) / 448).clamp(min=1e-4)
     powers = torch.tensor([2.0**n for n in range(-14, 128)], dtype=least.dtype, device=least.device)
     scales = powers[torch.searchsorted(powers, least)]
-    return joined_rows((groups / scales[..., None]).float().to(FP8).flatten(1), scales, rope)
+    values = (groups / scales[..., None]).float().to(FP8).flatten(1)
+    return joined_rows(values.to(latent.device), scales.float().to(latent.device), rope)
 
 
 def joined_rows(values, scales, rope):
@@ -62,17 +67,17 @@ def rows_of(cache, slots):
 def keys_of(kv, rope, slots):
     rows = rows_of(kv, slots)
     if kv.dtype != torch.uint8:
-        return (rows if rope is None else torch.cat((rows, rows_of(rope, slots)), 1)).double()
+        return fp64(rows if rope is None else torch.cat((rows, rows_of(rope, slots)), 1))
     values, scales, rotary = (part.contiguous() for part in rows.split([512, 16, 128], 1))
-    scales = scales.view(torch.float32).double().repeat_interleave(128, 1)
-    return torch.cat((values.view(FP8).double() * scales, rotary.view(torch.bfloat16)), 1)
+    scales = fp64(scales.view(torch.float32)).repeat_interleave(128, 1)
+    return torch.cat((fp64(values.view(FP8)) * scales, fp64(rotary.view(torch.bfloat16))), 1)
 
 
 def slots_of(case):
     """``[T, K]``, with -1 for what is skipped. FP64 holds every sum that is in range."""
-    slots = indices = case.indices.flatten(1).double()
+    slots = indices = fp64(case.indices.flatten(1))
     if case.offsets is not None:
-        slots = indices + case.offsets[:, None].double()
+        slots = indices + fp64(case.offsets[:, None])
     inside = (indices >= 0) & (slots >= 0) & (slots < case.kv.shape[:-1].numel())
     return slots.where(inside, -1).long()
 
@@ -89,7 +94,7 @@ def expect(case, grad_out=None):
         counts = keys.new_zeros(len(slots[rows]), len(listed) + 1)
         columns = torch.searchsorted(listed, slots[rows].contiguous())
         counts.scatter_add_(1, columns, (slots[rows] >= 0).double())
-        grad = None if grad_out is None else grad_out[rows].double()
+        grad = None if grad_out is None else fp64(grad_out[rows])
         for name, pair in _attend(case, case.q[rows], keys, counts[:, None, :-1], grad):
             if name in ("grad_keys", "grad_sinks"):
                 sums[name] = sums.get(name, 0) + torch.stack(pair)
@@ -110,8 +115,8 @@ def expect(case, grad_out=None):
 @torch.no_grad()
 def _attend(case, q, keys, counts, grad):
     """Yields each result's name, value and variance, before its last rounding."""
-    u, scale, q = ROUNDOFF[q.dtype], case.softmax_scale, q.double()
-    sinks = q.new_full(q.shape[1:2], -torch.inf) if case.sinks is None else case.sinks.double()
+    u, scale, q = ROUNDOFF[q.dtype], case.softmax_scale, fp64(q)
+    sinks = q.new_full(q.shape[1:2], -torch.inf) if case.sinks is None else fp64(case.sinks)
     logits = scale * q @ keys.T
     lse = (logits + counts.log()).logsumexp(2)
     alone = (logits + counts.log() - lse[..., None]).exp().where(counts > 0, 0)

@@ -22,6 +22,7 @@ from tests.attention.mla.inputs import (
     ragged,
     same_bits,
 )
+from tests.backends import fp64
 from tests.levels import slow_on_cpu, up_to_level
 
 BOTH_DTYPES = pytest.mark.parametrize("form", ["paged", "fp8"])
@@ -122,9 +123,9 @@ def test_infinite_sinks(device, heads, form, tokens):
 def test_partial_results_merge_by_their_lse(device, heads, form):
     case = draw(device, 5, heads, 150, form)
     parts = [case.but(indices=part, sinks=None).run() for part in case.indices.split(64, 1)]
-    outs, lses = (torch.stack(each).double() for each in zip(*parts, strict=True))
+    outs, lses = (fp64(torch.stack(each)) for each in zip(*parts, strict=True))
     lse = lses.logsumexp(0)
-    shares = (lses - lse.logaddexp(case.sinks)).exp()[..., None]
+    shares = (lses - lse.logaddexp(fp64(case.sinks))).exp()[..., None]
 
     _, expected = oracle.expect(case)
     expected["lse"].check("lse", lse)

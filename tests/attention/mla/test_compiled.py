@@ -45,6 +45,7 @@ def step(keys, slots, q, indices, cache, out, cut):
     return sparse_mla(q, cache, indices, 0.04, return_lse=True, out=out)
 
 
+@pytest.mark.inductor
 @pytest.mark.parametrize(
     ("form", "cut", "into", "dynamic"),
     up_to_level(

@@ -16,6 +16,7 @@ from tests.attention.mla.inputs import (
     large,
     same_bits,
 )
+from tests.backends import fp64
 
 
 @pytest.fixture(params=[1, large(40)], ids=["few", "many"])
@@ -55,6 +56,7 @@ def test_a_query_with_no_valid_index_gives_zeros(device, heads, form, copies, si
     assert not any(x[[0, 2, 3]].any() for x in (out, grads.get("q", out)))
 
 
+@pytest.mark.nan_in_cube
 @EACH_KERNEL
 def test_a_padded_query_may_hold_nan(device, heads, form):
     case = with_lists(device, heads, form, [range(70), [-1], range(9)])
@@ -100,6 +102,7 @@ def test_the_most_slots_that_an_index_can_name(device, form):
         oracle.check(one_page, *case.but(kv=kv, indices=indices).run())
 
 
+@pytest.mark.nan_in_cube
 @EACH_KERNEL
 def test_nan_in_a_listed_row_reaches_only_the_queries_that_list_it(device, heads, form, copies):
     lists = [range(150), range(1, 150), [*range(1, 150), 0], range(1, 5)]
@@ -193,9 +196,10 @@ def test_each_finite_byte_is_read_exactly(device, heads, scale):
     slots = torch.tensor([0, 63, 64, 101], device=device)
     out, _ = Case.of(q, rows, slots.int()[:, None], "fp8").run()
     values = oracle.keys_of(rows, None, slots)[:, None, :512]
-    assert torch.equal(out.double(), values.expand_as(out))
+    assert torch.equal(fp64(out), values.expand_as(out))
 
 
+@pytest.mark.nan_in_cube
 @pytest.mark.parametrize("heads", [16, 64])
 def test_both_nan_bytes_and_a_nan_scale_give_nan(device, heads):
     case = with_lists(device, heads, "fp8", [[0, 9], [9, 1], [2, 9], [3, 9]])

@@ -16,6 +16,7 @@ from tests.attention.nsa.test_module import (
     tokens,
 )
 from tests.attention.nsa.test_native import make_inputs
+from tests.backends import compiler_for
 from tests.levels import up_to_level
 
 OPS = torch.ops.cann_ops_tilelang
@@ -28,7 +29,8 @@ def _fresh_compiler():
 
 def compiler(device):
     """Inductor takes minutes on two cores, and the ops are opaque to it."""
-    return "inductor" if device == "cuda" else up_to_level(["aot_eager"], [], ["inductor"])[-1]
+    on_cpu = up_to_level(["aot_eager"], [], ["inductor"])[-1]
+    return on_cpu if device == "cpu" else compiler_for(device)
 
 
 def whole(q, k, v, gates, listed, cu_seqlens, schedule="auto"):

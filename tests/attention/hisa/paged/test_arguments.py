@@ -10,6 +10,7 @@ from cann_ops_tilelang import hisa_indexer_paged, pool_index_pages, store_index_
 from cann_ops_tilelang.testing import ascend_model
 from tests.attention.hisa.paged.engine import SMALL, Batch
 from tests.attention.hisa.test_indexer import strided, transposed, unaligned
+from tests.backends import of_dtype
 from tests.levels import up_to_level
 
 INDEX, STORE, POOL = [hisa_indexer_paged], [store_index_keys], [pool_index_pages]
@@ -56,14 +57,14 @@ WRONG_TYPES = [
     (ALL, "page_means", torch.Tensor.char, "must have dtype torch.uint8, got torch.int8"),
     (ALL, "k_scale", torch.Tensor.half, "must have dtype torch.float32, got torch.float16"),
     (ALL, "k_scale", becomes(1.0), "must be Tensor or None, got float"),
-    (STORE, "k", torch.Tensor.double, "or torch.float32, got torch.float64"),
+    (STORE, "k", of_dtype(torch.int32), "or torch.float32, got torch.int32"),
     (STORE, "slot_mapping", torch.Tensor.short, "torch.int32 or torch.int64, got torch.int16"),
     (STORE, "power_of_two", becomes(1), "must be True or False, got int"),
     (POOL, "page_means", becomes(None), "must be a torch.Tensor, got NoneType"),
     (POOL, "pages", becomes([0]), "must be a torch.Tensor, got list"),
     (POOL, "pages", torch.Tensor.bool, "torch.int32 or torch.int64, got torch.bool"),
-    (INDEX, "q", torch.Tensor.half, "must have dtype torch.float8_e4m3fn, got torch.float16"),
-    (INDEX, "weights", torch.Tensor.double, "or torch.float32, got torch.float64"),
+    (INDEX, "q", of_dtype(torch.half), "must have dtype torch.float8_e4m3fn, got torch.float16"),
+    (INDEX, "weights", of_dtype(torch.int32), "or torch.float32, got torch.int32"),
     (INDEX, "block_table", torch.Tensor.long, "must have dtype torch.int32, got torch.int64"),
     (INDEX, "cu_seqlens_q", torch.Tensor.long, "must have dtype torch.int32, got torch.int64"),
     (INDEX, "context_lens", torch.Tensor.long, "must have dtype torch.int32, got torch.int64"),

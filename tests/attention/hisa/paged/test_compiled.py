@@ -11,6 +11,7 @@ from cann_ops_tilelang import hisa_indexer_paged, pool_index_pages, store_index_
 from tests.attention.hisa.inputs import FP8
 from tests.attention.hisa.paged.engine import EVERY_LAYOUT, ODD_EXACT, SMALL, Batch
 from tests.attention.hisa.paged.step import Step
+from tests.backends import compiler_for
 from tests.levels import slow_on_cpu, up_to_level
 
 OPS = torch.ops.cann_ops_tilelang
@@ -44,6 +45,7 @@ def addresses(device, monkeypatch):
     return calls
 
 
+@pytest.mark.inductor
 @pytest.mark.parametrize("dynamic", [False, slow_on_cpu(True)], ids=["static", "dynamic"])
 @pytest.mark.parametrize("views", ["outside", "inside"])
 @EVERY_LAYOUT
@@ -124,7 +126,7 @@ def test_hisa_compile_refuses_views_that_it_would_get_wrong(device, shape, write
     with torch.inference_mode(inference):
         buffer = torch.zeros(shape, dtype=torch.uint8, device=device)
         with pytest.raises(Exception, match=f"ValueError: .*{why}"):
-            torch.compile(write, fullgraph=True)(buffer)
+            torch.compile(write, backend=compiler_for(device), fullgraph=True)(buffer)
         assert not buffer.any()
         write(buffer)
         assert buffer.any()
@@ -134,15 +136,18 @@ def test_hisa_compile_refuses_views_that_it_would_get_wrong(device, shape, write
 def test_hisa_compile_refuses_tails_of_layers_in_one_buffer(device, dynamic):
     """Reused for another layer, the graph would still write the first."""
     layers = torch.zeros(2, 3, 4432, dtype=torch.uint8, device=device)
+    compiled = torch.compile(_store, backend=compiler_for(device), fullgraph=True, dynamic=dynamic)
     with pytest.raises(Exception, match=r"ValueError: .*no room for a second layer"):
-        torch.compile(_store, fullgraph=True, dynamic=dynamic)(*_with_tails(layers[0]))
+        compiled(*_with_tails(layers[0]))
 
 
 def test_hisa_compile_refuses_to_cut_an_input_that_has_an_offset(device):
     step = Step(SMALL, "packed", device, [(2, 900)])
     step.inputs["out"] = step.inputs["out"][1:]
     with pytest.raises(Exception, match=r"ValueError: out is written.* storage offset 100"):
-        torch.compile(step.run, fullgraph=True)(step.inputs, *step.held)
+        torch.compile(step.run, backend=compiler_for(device), fullgraph=True)(
+            step.inputs, *step.held
+        )
 
 
 @pytest.mark.parametrize("dynamic", [slow_on_cpu(False), True], ids=["static", "dynamic"])
@@ -155,7 +160,8 @@ def test_hisa_compile_writes_the_right_layer(device, views, dynamic):
 
     tokens = torch.randn(2, 64, device=device), torch.tensor([1, 70], device=device)
     results = []
-    for function in (write, torch.compile(write, fullgraph=True, dynamic=dynamic)):
+    compiled = torch.compile(write, backend=compiler_for(device), fullgraph=True, dynamic=dynamic)
+    for function in (write, compiled):
         held = [
             torch.zeros(5, 3, *shape, dtype=torch.uint8, device=device)
             for shape in ((64, 68), (80,))
@@ -177,7 +183,9 @@ def test_hisa_compile_writes_the_right_layer(device, views, dynamic):
     ids=str,
 )
 def test_hisa_compile_fullgraph(device, setting, layout, dynamic):
-    compiled = torch.compile(hisa_indexer_paged, fullgraph=True, dynamic=dynamic)
+    compiled = torch.compile(
+        hisa_indexer_paged, backend=compiler_for(device), fullgraph=True, dynamic=dynamic
+    )
     other = [[2000, 2001, 2002], [1], [700], [9, 10, 11, 12]] if dynamic else [[7], [1299, 1300]]
     with torch._dynamo.config.patch(error_on_recompile=True):
         for seed, lengths in enumerate([[[899, 900], [1300]], other]):
@@ -189,7 +197,9 @@ def test_hisa_compile_fullgraph(device, setting, layout, dynamic):
 
 def test_hisa_compile_a_dynamic_step_takes_new_lengths(device):
     with torch._dynamo.config.patch(error_on_recompile=True):
-        compiled = torch.compile(Step.run, fullgraph=True, dynamic=True)
+        compiled = torch.compile(
+            Step.run, backend=compiler_for(device), fullgraph=True, dynamic=True
+        )
         for requests in ([(4, 900), (1, 1300), (2, 70)], [(1, 2000), (5, 5), (2, 800), (1, 9)]):
             step = Step(SMALL, "packed", device, requests)
             step.check(compiled(step, step.inputs, *step.held))

@@ -64,6 +64,7 @@ def test_1_2_3_and_5_draft_tokens_in_one_batch(device, setting, layout, long):
     Batch(setting, layout, device, [last_rows(*each) for each in drafts]).check()
 
 
+@pytest.mark.nan_in_cube
 @EVERY_SETTING
 def test_garbage_past_a_requests_length_and_nan_in_unused_slots(device, setting, layout, long):
     lengths = [[long + 1], last_rows(3, long // 2 + 30), [setting.page], [5]]

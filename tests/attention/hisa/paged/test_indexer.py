@@ -25,6 +25,7 @@ from tests.attention.hisa.paged.engine import (
 )
 from tests.attention.hisa.patterns import PATTERNS, top
 from tests.attention.hisa.test_indexer import strided, transposed, unaligned
+from tests.backends import fp64
 from tests.levels import level, slow_on_cpu
 
 # Few rows for each request, as in decoding, and many, as in a prefill.
@@ -103,6 +104,7 @@ def check_scores(device, setting, name, keys, copies_of_the_rows):
         assert torch.equal(out.cpu(), expected.repeat(copies, 1))
 
 
+@pytest.mark.nan_in_cube
 @BOTH_SCHEDULES
 @pytest.mark.parametrize("setting", cases([SMALL, ODD_EXACT, ODD, EXACT, PAGES_128]), ids=str)
 @pytest.mark.parametrize("name", ["block_table", "cu_seqlens_q", "context_lens", "all"])
@@ -202,7 +204,7 @@ def test_the_batch_may_have_any_layout_and_nothing_is_modified(device, setting, 
     batch.check(batch.run(**views))
     assert all(map(torch.equal, batch.cache.bytes(), before))
     for name, view in views.items():
-        assert torch.equal(view.double(), getattr(batch, name).double())
+        assert torch.equal(fp64(view), fp64(getattr(batch, name)))
 
 
 OUTS = {
