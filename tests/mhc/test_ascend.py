@@ -3,12 +3,14 @@
 import re
 
 import pytest
+import torch
 
 from cann_ops_tilelang import mhc_post
 from cann_ops_tilelang.testing import AscendModelError, ascend_model
+from tests.backends import MODEL_CORES
 from tests.levels import up_to_level
 from tests.mhc import oracle
-from tests.mhc.inputs import make
+from tests.mhc.inputs import assert_identical, make
 
 pytestmark = pytest.mark.ascend
 
@@ -32,6 +34,20 @@ def test_nan_in_unwritten_memory_reaches_no_result(streams, mixes):
     inputs, grad_out = make([7], streams, 4099, mixes=mixes)
     with ascend_model(seed=1, cores=1):
         oracle.check(oracle.results(mhc_post, inputs, grad_out), inputs, grad_out)
+
+
+@pytest.mark.parametrize("dtype", up_to_level([torch.bfloat16], [torch.float16]), ids=str)
+@pytest.mark.parametrize("seed", [0, 1], ids=["not saturating", "saturating"])
+def test_results_round_as_ieee_in_either_saturation_mode(seed, dtype):
+    info = torch.finfo(dtype)
+    overflow = torch.tensor(info.max / (1 - info.eps / 2) * (1 - info.eps / 4))
+    below, largest = overflow.nextafter(torch.zeros(())), torch.finfo(torch.float32).max
+    sums = torch.tensor([0.3, info.tiny / 3, info.max, below, overflow, largest, torch.inf])
+    sums = torch.cat([sums, -sums, torch.tensor([torch.nan, -torch.nan])]).view(4, 4)
+    assert sums.to(dtype).isinf().sum() == 6
+    x, residual = torch.ones(4, 1, dtype=dtype), torch.zeros(4, 4, 1, dtype=dtype)
+    with ascend_model(seed, cores=MODEL_CORES):
+        assert_identical([mhc_post(x, residual, sums)], [sums[..., None].to(dtype)])
 
 
 @pytest.mark.parametrize("pipe", up_to_level(["MTE3"], [], ["MTE2", "V"]))

@@ -14,6 +14,7 @@ from cann_ops_tilelang._ascend.dialect import (
     hardware_loop,
     pinned,
 )
+from cann_ops_tilelang._ascend.narrowing import narrowed
 from cann_ops_tilelang.mhc.form import Form
 
 # Two stages of the backward pass with eight streams take 210 of UB's 248 KiB.
@@ -177,5 +178,4 @@ def _store(
     address = buffer[stage, index, step * LANES]
     if buffer.dtype == "float32":
         return S.vsts(address, sums, words)
-    # Saturation would turn NaN into 0, and infinity into a number.
-    return S.vsts(address, S.vcvt(sums, str(buffer.dtype), words, sat=False), words, "PK_B32")
+    return S.vsts(address, narrowed(sums, str(buffer.dtype)), words, "PK_B32")
