@@ -1,0 +1,1 @@
+"""The paged ops on an NPU."""
