@@ -138,7 +138,9 @@ def _load_and_add(warp: _Warp) -> None:
             products.clear(values)
             # Or the compiler would clear them at every step, by selecting.
             ring.cores.finish(values)
-        loaders.refill(loader, stage, is_first=fetched == 0)
+        is_awaited = pinned(T.cast(loader.is_awaited, T.int32))
+        if is_awaited != 0:
+            loaders.refill(loader, stage, is_first=fetched == 0)
         stage = ring.after(stage)
         fetched = T.min(fetched + 1, ring.shape.stages)
 

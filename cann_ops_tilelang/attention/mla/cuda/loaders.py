@@ -42,6 +42,12 @@ class Loader:
     def rows(self) -> tuple[Expr, ...]:
         return keys.rows_of_thread(self.ring.shape.keys, self.team.threads)
 
+    @property
+    def is_awaited(self) -> Expr:
+        """Until it has handed on the step that ends the CTA, which may take one `refill` more."""
+        lag = 0 if self.ring.alternates else self.sources.ctas
+        return self.cursor[_ITEM] - lag < self.sources.items.count
+
 
 # The registers of `Loader.cursor`.
 _ITEM, _QUERY, _OFFSET, _TILE, _TILES_LEFT = range(5)
@@ -71,7 +77,7 @@ def refill(loader: Loader, stage: Expr, is_first: Expr) -> None:
         team.sync()
     _fetch_step(loader, stage)
     if ring.alternates:
-        T.call_extern("handle", "tl::mbarrier_cp_async_arrive", ring.landed[stage])
+        T.cp_async_barrier_noinc(ring.landed[stage])
         T.sync_warp()
         if panels.lane() == 0:
             T.barrier_arrive(ring.landed[stage])

@@ -121,7 +121,8 @@ def allocate(shape: Shape, quantized: bool) -> Ring:
     exists = panels.table((shape.stages, loaders // teams // ROW_LANES), T.uint8)
     factors = panels.table((shape.stages, shape.heads), T.float32)
     alternates = shape.uses_wgmma and not quantized
-    landed = T.alloc_barrier([loaders // 32] * shape.stages) if alternates else None
+    # Each thread's copies arrive by themselves, and each warp for what it has noted.
+    landed = T.alloc_barrier([loaders + loaders // 32] * shape.stages) if alternates else None
     return Ring(shape, tiles, steps, exists, factors, landed)
 
 
