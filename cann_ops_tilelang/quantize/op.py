@@ -25,5 +25,5 @@ def quantize_fp8(x: Tensor, *, power_of_two: bool = False) -> tuple[Tensor, Tens
     return _OP(x, *require_flags(power_of_two=power_of_two))
 
 
-_OP = _library.define(contract.quantize_fp8)
+_OP = _library.define(contract.quantize_fp8, ascend=True)
 _library.refuse_backward(_OP)

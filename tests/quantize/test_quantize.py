@@ -7,7 +7,6 @@ import torch
 
 from cann_ops_tilelang import quantize_fp8
 from cann_ops_tilelang._cuda import ADA
-from cann_ops_tilelang.testing import ascend_model
 from tests.backends import compiler_for
 from tests.levels import up_to_level
 from tests.quantize import oracle
@@ -160,8 +159,3 @@ def test_bad_arguments_are_named(message):
     error, arguments = BAD_ARGUMENTS[message]
     with pytest.raises(error, match=re.escape(message)):
         quantize_fp8(**{"x": torch.ones(3)} | arguments)
-
-
-def test_ascend_refuses():
-    with ascend_model(), pytest.raises(NotImplementedError, match="quantize_fp8 has no Ascend"):
-        quantize_fp8(torch.ones(3))

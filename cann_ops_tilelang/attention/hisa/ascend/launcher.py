@@ -63,7 +63,7 @@ def hisa_indexer(
 
     if may_drop_blocks:
         pooled = chip.empty((blocks, dim), k.dtype), chip.empty((blocks,), torch.float32)
-        kernels.pool_keys(*pooled, k, k_scale)
+        kernels.pool_keys(*pooled, k, k_scale, all_plan, 0)
     for first_row, rows in chunks(all_rows, chunk):
         part = slice(first_row, first_row + rows)
         scores, kept_blocks = all_scores[:rows], all_kept_blocks[:rows]

@@ -161,7 +161,7 @@ def test_hisa_compile_refuses_a_layout_and_does_not_copy_it(dynamic):
             call(compiled, good | {"cache": spoil(good["cache"])})
 
 
-@pytest.mark.parametrize("function", ALL)
+@pytest.mark.parametrize("function", INDEX)
 def test_ascend_refuses(function):
     with (
         ascend_model(),

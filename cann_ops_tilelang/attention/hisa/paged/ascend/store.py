@@ -1,0 +1,76 @@
+"""Quantises new keys into their slots of the cache.
+
+A copy from UB writes exactly its bytes, so a scale may lie beside one that another core writes.
+Only the scalar unit's stores, which go through its cache, would write whole lines.
+"""
+
+import functools
+
+import tilelang.ascend.language as T
+from tilelang.language.meta import inline
+
+from cann_ops_tilelang._ascend.dialect import (
+    KEEP_IN_L2,
+    Buffer,
+    Scalar,
+    on_pipe,
+    schedule_by_hand,
+)
+from cann_ops_tilelang._ascend.slots import SlotList
+from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang.quantize.ascend.rows import INPUTS, OUTPUTS, STAGES, Tile
+
+
+def paged_types(name: str, pages: Scalar, page_size: int, dim: int) -> tuple[Buffer, Buffer]:
+    """Of a kernel's parameters for the `views` of a cache, or with pages of 1, of its means."""
+    strides = T.dynamic(f"{name}_stride, {name}_scale_stride", "int64")
+    return (
+        T.StridedTensor((pages, page_size, dim), (strides[0], dim, 1), "float8_e4m3fn"),
+        T.StridedTensor((pages, page_size), (strides[1], 1), "float32"),
+    )
+
+
+class _KeyWriter:
+    def __init__(self, k: Buffer, values: Buffer, scales: Buffer, power_of_two: Scalar) -> None:
+        self.k, self.values, self.scales, self.power_of_two = k, values, scales, power_of_two
+        self.tile = Tile(int(k.shape[1]), str(k.dtype))
+
+    @inline
+    def fetch(self, turn: Scalar, first: Scalar, count: Scalar) -> None:
+        tile, stage = self.tile, turn % STAGES
+        with on_pipe("MTE2", INPUTS + stage):
+            T.copy(self.k[first : first + count, :], tile.x[stage, :count, : tile.dim])
+
+    @inline
+    def write(self, turn: Scalar, page: Scalar, offset: Scalar, count: Scalar) -> None:
+        tile, stage, run = self.tile, turn % STAGES, slice(offset, offset + count)
+        tile.quantize(stage, count, self.power_of_two)
+        with on_pipe("MTE3", OUTPUTS + stage):
+            T.copy(
+                tile.values[stage, :count, : tile.dim],
+                self.values[page, run, :],
+                l2_cache_ctrl=KEEP_IN_L2,
+            )
+            T.copy(tile.scales[stage, :count], self.scales[page, run], l2_cache_ctrl=KEEP_IN_L2)
+
+
+@functools.cache
+def store_program(dim: int, page_size: int, dtype: str, index_dtype: str, cores: int) -> Program:
+    tokens, pages = T.dynamic("tokens"), T.dynamic("pages")
+    values_type, scales_type = paged_types("keys", pages, page_size, dim)
+
+    @T.prim_func
+    def hisa_store_keys(
+        k: T.Tensor((tokens, dim), dtype),
+        slot_mapping: T.Tensor((tokens,), index_dtype),
+        values: values_type,
+        scales: scales_type,
+        power_of_two: T.int32,
+    ) -> None:
+        schedule_by_hand()
+        with T.Kernel(cores) as core:
+            writer = _KeyWriter(k, values, scales, power_of_two)
+            slots = SlotList(slot_mapping, core, cores)
+            slots.for_each_run(pages, page_size, writer.tile.rows, writer)
+
+    return hisa_store_keys

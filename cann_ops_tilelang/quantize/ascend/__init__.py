@@ -1,0 +1,1 @@
+"""The quantiser on an Ascend 950."""

@@ -1,0 +1,17 @@
+"""The quantiser's Ascend kernel. It runs on the vector cores, of which a cube core has two."""
+
+from functools import partial
+
+from cann_ops_tilelang._programs import Programs
+
+from .kernel import quantize_program
+from .rows import TILE_VALUES
+
+
+def quantizer(dim: int, dtype: str, cube_cores: int) -> Programs:
+    return {"rows": partial(quantize_program, dim, dtype, 2 * cube_cores)}
+
+
+def every(cube_cores: int, dim: int = 128, **_: int) -> Programs:
+    long_rows = quantizer(2 * TILE_VALUES + dim, "float32", cube_cores)["rows"]
+    return quantizer(dim, "bfloat16", cube_cores) | {"long_rows": long_rows}
