@@ -10,6 +10,7 @@ from torch import Tensor
 from cann_ops_tilelang._arguments import require_integers, require_range
 from cann_ops_tilelang._ascend.chip import MODEL, Chip
 from cann_ops_tilelang._programs import Kernel, Program
+from cann_ops_tilelang.testing._model.l2 import L2
 from cann_ops_tilelang.testing._model.results import Estimate
 
 # Seeds alternate between them. As floats, 0x7F bytes are huge and 0xFF bytes are NaN. Either alone
@@ -22,6 +23,8 @@ class Model(Chip):
         super().__init__(cores, torch.device("cpu"))
         self.estimates: list[Estimate] = []
         self._seed, self._poison, self._edit = seed, _POISONS[seed % 2], edit
+        self._l2 = L2(cores)
+        self.l2_bytes = self._l2.capacity
 
     def poison(self, tensor: Tensor) -> Tensor:
         tensor.view(-1).view(torch.uint8).fill_(self._poison)
@@ -35,7 +38,16 @@ class Model(Chip):
         """Lower a TileLang program to AscendC and run that, with its parameters in order."""
         from cann_ops_tilelang.testing._model.launch import launch  # imports TileLang
 
-        self.estimates.append(launch(program, args, self._seed, self._poison, self._edit))
+        estimate = launch(
+            program,
+            args,
+            seed=self._seed,
+            poison=self._poison,
+            edit=self._edit,
+            cube_cores=self.cube_cores,
+            l2=self._l2,
+        )
+        self.estimates.append(estimate)
 
 
 @contextmanager
@@ -49,8 +61,11 @@ def ascend_model(
     doesn't know raises `AscendModelError`.
 
     Args:
-        seed: Orders the cores and their pipes, under the kernel's own synchronisation.
+        seed: Orders the cores and their pipes, under the kernel's own synchronisation. Under an
+            odd seed, kernels also start in the saturating mode.
         cores: Cube cores, each with two vector cores. With few, a few rows reuse every buffer.
+            Fewer than the chip's 32 get their share of L2 and of the bandwidths, so that 1/16 of
+            the work on 2 cores has the estimate of all of it on 32.
         edit: Rewrites each kernel's AscendC before it is compiled.
 
     Yields:

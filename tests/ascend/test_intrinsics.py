@@ -6,15 +6,16 @@ import torch
 from tilelang.ascend.language import simd as S
 
 from cann_ops_tilelang.testing import ascend_model
+from tests.ascend.edits import replacing
 from tests.ascend.kernels import on_registers
 
 pytestmark = pytest.mark.ascend
 
 
-def run(function, pairs, out_dtype, results):
+def run(function, pairs, out_dtype, results, seed=0, edit=None):
     """The results of `function` on each row's two registers, as [results, rows, lanes]."""
     names = [str(dtype).removeprefix("torch.") for dtype in (pairs.dtype, out_dtype)]
-    with ascend_model() as model:
+    with ascend_model(seed, edit=edit) as model:
         out = model.empty((len(pairs), results, 256 // out_dtype.itemsize), out_dtype)
         model.launch(on_registers(function, *names, results), pairs, out)
     return out.transpose(0, 1)
@@ -45,9 +46,8 @@ def test_conversions_round_to_nearest_even(name):
         narrow = [S.vcvt(a, name, sat=sat, part=part) for sat, part in [(False, 0), (True, 1)]]
         return [S.vcvt(narrow[i], "float32", part=j) for i, j in [(0, 0), (1, 1), (0, 1)]]
 
-    plain, saturated, other = run(there_and_back, values.repeat(1, 2, 1), torch.float32, 3).flatten(
-        1
-    )
+    pairs, as_asked = values.repeat(1, 2, 1), replacing(r"asc_init\(\);", "asc_set_ctrl(0);")
+    plain, saturated, other = run(there_and_back, pairs, torch.float32, 3, 0, as_asked).flatten(1)
     expected, largest = values.flatten().to(dtype).float(), torch.finfo(dtype).max
     assert_same(plain[3:], expected[3:])
     assert_same(plain[:3], specials * (torch.nan if dtype.itemsize == 1 else 1))

@@ -1,22 +1,42 @@
 """Run one lowered kernel on the model."""
 
 import ctypes
+import heapq
 import struct
 import threading
 from collections.abc import Callable, Sequence
 
-from tilelang import tvm
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
-from cann_ops_tilelang._ascend.lowering import CAPACITY, lower
+from cann_ops_tilelang._ascend.lowering import CAPACITY, Lowered, lower
 from cann_ops_tilelang._programs import Program
 
 from . import build
+from .arguments import bind, evaluate
+from .l2 import L2
 from .results import AscendModelError, Estimate
 from .translate import translate
 
-_PIPES = ("S", "V", "M", "MTE1", "MTE2", "MTE3", "FIX")
+_PIPES = [
+    f"{core} {pipe}"
+    for core in ("cube", "vector")
+    for pipe in ("S", "V", "M", "MTE1", "MTE2", "MTE3", "FIX")
+]
+_SSBUF_BYTES = 1024  # for each of an AI core's three cores that the kernel uses
 _LOCK = threading.Lock()  # the machine is global to the process
+
+
+class _Argument(ctypes.Structure):
+    """As in machine.h."""
+
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("bytes", ctypes.c_int64),
+        ("stamps", ctypes.c_void_p),
+        ("storage_offset", ctypes.c_int64),
+    )
 
 
 class _Launch(ctypes.Structure):
@@ -24,122 +44,103 @@ class _Launch(ctypes.Structure):
 
     _fields_ = (
         ("kernel", ctypes.c_void_p),
-        ("arguments", ctypes.POINTER(ctypes.c_int64)),
-        ("argument_bytes", ctypes.POINTER(ctypes.c_int64)),
-        ("argument_names", ctypes.POINTER(ctypes.c_char_p)),
+        ("values", ctypes.POINTER(ctypes.c_int64)),
+        ("arguments", ctypes.POINTER(_Argument)),
         ("argument_count", ctypes.c_int64),
         ("blocks", ctypes.c_int64),
         ("first_core", ctypes.c_int64),
         ("last_core", ctypes.c_int64),
-        ("memory_bytes", ctypes.c_int64 * len(CAPACITY)),
+        ("memory_bytes", ctypes.c_int64 * (len(CAPACITY) + 1)),
         ("seed", ctypes.c_int64),
         ("poison", ctypes.c_int64),
-        ("cycles", ctypes.c_double),
-        ("busy", ctypes.c_double * len(_PIPES) * 2),
+        ("times", ctypes.c_void_p),
         ("bytes_read", ctypes.c_int64),
         ("bytes_written", ctypes.c_int64),
+        ("stamp", ctypes.c_int64),
+        ("resident", ctypes.c_void_p),
+        ("reread", ctypes.c_void_p),
+        ("from_gm", ctypes.c_int64),
+        ("into_l2", ctypes.c_int64),
+        ("past_l2", ctypes.c_int64),
     )
 
 
 def launch(
     program: Program,
     args: Sequence[Tensor | int | float],
+    *,
     seed: int,
     poison: int,
     edit: Callable[[str], str] | None,
+    cube_cores: int,
+    l2: L2,
 ) -> Estimate:
     lowered = lower(program)
     translation = translate(edit(lowered.source) if edit else lowered.source)
-    values = _bind(program, args)
-    ordered = [values[name] for name in translation.parameters]
-    words = ctypes.c_int64 * len(ordered)
-    # The GEMM template of TileLang uses L0A and L0B without allocating them.
-    memory = [
-        CAPACITY[name] if name in ("L0A", "L0B") and not size else size
-        for name, size in lowered.memory.items()
-    ]
+    values = bind(program, args)
+    names, cores = translation.parameters, translation.cores
+    times = np.zeros((max(evaluate(lowered.blocks, values), 0), 1 + len(_PIPES)))
     try:
-        record = _Launch(
-            ctypes.cast(build.kernel(translation.source).ascend_model_kernel, ctypes.c_void_p),
-            words(*map(_word, ordered)),
-            words(*(_span(value) if isinstance(value, Tensor) else 0 for value in ordered)),
-            (ctypes.c_char_p * len(ordered))(*map(str.encode, translation.parameters)),
-            len(ordered),
-            _evaluate(lowered.blocks, values),
-            translation.cores[0],
-            translation.cores[-1],
-            tuple(memory),
-            seed,
-            poison,
-        )
+        kernel = build.kernel(translation.source).ascend_model_kernel
         run = build.machine().ascend_model_run
         run.restype = ctypes.c_char_p
         with _LOCK:
+            record = _Launch(
+                ctypes.cast(kernel, ctypes.c_void_p),
+                (ctypes.c_int64 * len(names))(*(_word(values[name]) for name in names)),
+                (_Argument * len(names))(*(_argument(name, values[name], l2) for name in names)),
+                argument_count=len(names),
+                blocks=len(times),
+                first_core=cores[0],
+                last_core=cores[-1],
+                memory_bytes=(*_memory(lowered), _SSBUF_BYTES * len(cores)),
+                seed=seed,
+                poison=poison,
+                times=times.ctypes.data,
+                stamp=l2.begin_launch(),
+                resident=l2.resident.ctypes.data,
+                reread=l2.reread.ctypes.data,
+            )
             if fault := run(ctypes.byref(record)):
                 raise AscendModelError(fault.decode())
+            traffic = l2.end_launch(record.from_gm, record.into_l2, record.past_l2)
     except AscendModelError as error:
         raise AscendModelError(f"{lowered.name}: {error}") from None
-    busy = {
-        f"{core} {pipe}": cycles
-        for core, pipes in zip(("cube", "vector"), record.busy, strict=True)
-        for pipe, cycles in zip(_PIPES, pipes, strict=True)
-        if cycles
-    }
-    return Estimate(lowered.name, record.cycles, busy, record.bytes_read, record.bytes_written)
+    core_cycles, *busy = _last_core(times, cube_cores if 0 in cores else 2 * cube_cores)
+    return Estimate(
+        lowered.name,
+        max(core_cycles, traffic.cycles),
+        {pipe: cycles for pipe, cycles in zip(_PIPES, busy, strict=True) if cycles},
+        record.bytes_read,
+        record.bytes_written,
+        core_cycles,
+        traffic.cycles,
+        traffic.gm_bytes,
+        traffic.l2_bytes,
+    )
 
 
-Values = dict[str, Tensor | int | float]
+def _memory(lowered: Lowered) -> list[int]:
+    # The GEMM template of TileLang uses L0A and L0B without allocating them.
+    return [
+        CAPACITY[name] if name in ("L0A", "L0B") and not size else size
+        for name, size in lowered.memory.items()
+    ]
 
 
-def _bind(program: Program, args: Sequence[Tensor | int | float]) -> Values:
-    """Name each argument and dynamic size, with the checks that TileLang's host code makes."""
-    if len(args) != len(program.params):
-        raise TypeError(f"the program takes {len(program.params)} arguments, got {len(args)}")
-    values: Values = {}
-    sizes = []
-    for parameter, arg in zip(program.params, args, strict=True):
-        buffer = program.buffer_map.get(parameter)
-        values[parameter.name if buffer is None else buffer.data.name] = arg
-        if buffer is None:
-            continue
-        wanted = f"a CPU tensor of {buffer.dtype} and shape {list(buffer.shape)}"
-        if not isinstance(arg, Tensor):
-            raise TypeError(f"{buffer.name} must be {wanted}, got {type(arg).__name__}")
-        complaint = (
-            f"{buffer.name} must be {wanted}, with strides {list(buffer.strides)}, "
-            f"got {arg.dtype} of shape {list(arg.shape)} and strides {arg.stride()} on {arg.device}"
-        )
-        if (
-            not arg.is_cpu
-            or f"torch.{buffer.dtype}" != str(arg.dtype)
-            or arg.dim() != len(buffer.shape)
-        ):
-            raise ValueError(complaint)
-        sizes += [(*pair, complaint) for pair in zip(buffer.shape, arg.shape, strict=True)]
-        sizes += [
-            (declared, stride, complaint)
-            for declared, stride, size in zip(buffer.strides, arg.stride(), arg.shape, strict=False)
-            if size > 1 or isinstance(declared, tvm.tirx.Var)
-        ]
-    for declared, size, _ in sizes:
-        if isinstance(declared, tvm.tirx.Var):
-            values.setdefault(declared.name, size)
-    for declared, size, complaint in sizes:
-        if _evaluate(declared, values) != size:
-            raise ValueError(complaint)
-    return values
+def _last_core(times: NDArray[np.float64], cores: int) -> list[float]:
+    """The summed times of the core that ends last, if each block goes to the first that is free."""
+    totals = [[0.0] * times.shape[1]] * cores
+    for block in times:
+        heapq.heapreplace(totals, (block + totals[0]).tolist())
+    return max(totals)
 
 
-def _evaluate(expression: tvm.tirx.PrimExpr, values: Values) -> int:
-    if isinstance(expression, tvm.tirx.IntImm):
-        return int(expression)
-    if isinstance(expression, tvm.tirx.Var):
-        return int(values[expression.name])
-    known = {
-        variable: tvm.tirx.const(values[variable.name], variable.dtype)
-        for variable in tvm.tirx.analysis.undefined_vars(expression)
-    }
-    return int(tvm.arith.Analyzer().simplify(tvm.tirx.stmt_functor.substitute(expression, known)))
+def _argument(name: str, value: Tensor | int | float, l2: L2) -> _Argument:
+    if not isinstance(value, Tensor):
+        return _Argument(name.encode())
+    offset = value.storage_offset() * value.itemsize
+    return _Argument(name.encode(), _span(value), l2.stamps(value).ctypes.data, offset)
 
 
 def _word(value: Tensor | int | float) -> int:

@@ -12,7 +12,11 @@ class Estimate:
     """A launch's cost by the model's table of rates. It is not a measurement."""
 
     kernel: str
-    cycles: float  # until the last core ends
-    busy: dict[str, float]  # that core's cycles on each pipe, as in "cube M" or "vector MTE2"
+    cycles: float  # the larger of core_cycles and memory_cycles
+    busy: dict[str, float]  # the last core's cycles on each pipe, as in "cube M" or "vector MTE2"
     bytes_read: int  # from GM or L2, by all cores
     bytes_written: int
+    core_cycles: float = 0  # until the last core ends, if no core had to wait for another's bytes
+    memory_cycles: float = 0  # for gm_bytes and then l2_bytes, at the bandwidth that all share
+    gm_bytes: int = 0  # read from GM or written to it, in whole sectors
+    l2_bytes: int = 0  # likewise, for what L2 serves or keeps

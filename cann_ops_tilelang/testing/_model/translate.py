@@ -3,11 +3,15 @@
 import re
 from dataclasses import dataclass
 
-_ENTRY = re.compile(r'extern "C" __global__ (__mix__\(1, ?2\)|__\w+__) void (\w+)\((.*)\) \{')
+_ENTRY = re.compile(r"__global__ (__mix__\(1, ?2\)|__\w+__) void (\w+)\((.*)\) \{")
 _CORES = {"__cube__": range(1), "__vector__": range(1, 2)}  # otherwise all three
 _SIMD_FUNCTION = re.compile(r"__simd_vf__ inline void (\w+)\(")
 _POINTER_NAME = re.compile(r"__(?:gm|ubuf)__ \w+ ?\* ?(\w+)(?=[,)]| =)")
 _POINTER_TYPE = r"\(__(?:gm|ubuf)__ \w+ ?\*\)"
+_SSBUF_START = re.compile(r"(\(volatile __ssbuf__ \w+ ?\*\))(\d+)")
+_REGISTER = r"(?P<name>\w+)(?:\[(?P<index>[^=;,\n]*)\])?"
+_LOAD = re.compile(rf"(?m)^ *(?:auto )?{_REGISTER} = simd_inst::vlds_\w+<\w+>\((?P<at>.*), 0\);$")
+_STORE = re.compile(rf"(?m)^ *simd_inst::vsts_\w+\({_REGISTER}, (?P<at>.*), 0, \w+\);$")
 
 
 @dataclass(frozen=True)
@@ -27,13 +31,29 @@ def translate(ascendc: str) -> Translation:
         f"*reinterpret_cast<{ctype} const*>(arguments + {i})"
         for i, (ctype, _) in enumerate(parameters)
     )
-    source = _check_scalar_accesses(ascendc)
+    source = _SSBUF_START.sub(r"\1(model::kSsbufBase + \2)", ascendc)
+    source = _check_scalar_accesses(source.replace("volatile __ssbuf__", "__ubuf__"))
+    source = _name_registers(source)
     # A SIMD function is called like any other, but it runs on PIPE_V, later.
     for function in _SIMD_FUNCTION.findall(source):
         source = source.replace(f"  {function}(", f"  model::simd_call<{function}>(")
     source += 'extern "C" void ascend_model_kernel(const int64_t* arguments) {\n'
     source += f"  {name}({arguments});\n}}\n"
     return Translation(source, tuple(name for _, name in parameters), _CORES.get(kind, range(3)))
+
+
+def _name_registers(source: str) -> str:
+    """Tell the model which variable a vector load or store goes through, as one register."""
+    numbers: dict[str, int] = {}
+
+    def named(access: re.Match[str]) -> str:
+        # For T.fill and T.Parallel, TileLang makes up a variable for each value and places no
+        # barrier. It leaves a load from the very address of a store to the chip's compiler.
+        key = access["at"] if access["name"].startswith("vreg_") else access["name"]
+        number = f"{numbers.setdefault(key, len(numbers) + 1) << 16} + ({access['index'] or 0})"
+        return f"model::named_register = {number}; {access[0]} model::named_register = 0;"
+
+    return _STORE.sub(named, _LOAD.sub(named, source))
 
 
 def _check_scalar_accesses(source: str) -> str:

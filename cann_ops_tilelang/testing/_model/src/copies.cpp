@@ -1,4 +1,4 @@
-// The copy pipes into and out of GM. Rates and latencies are those of TileLang's scheduler.
+// Copies between GM, UB and L1. Rates and latencies are those of TileLang's scheduler.
 #include <algorithm>
 #include <cstring>
 
@@ -7,23 +7,20 @@
 namespace model {
 namespace {
 
-constexpr int64_t kBlock = 32;
 constexpr int64_t kMaxBursts = 4095;
+constexpr int64_t kMaxL1Rows = 16384;
 constexpr int64_t kMaxBurstBytes = (1 << 21) - 1;
 
-const uint8_t* at(const void* base, int64_t offset) {
-  return static_cast<const uint8_t*>(base) + offset;
-}
-
-int64_t whole_blocks(int64_t bytes) { return (bytes + kBlock - 1) / kBlock * kBlock; }
-
-void require_bursts(const void* ub, int64_t bursts, int64_t burst_bytes, int64_t ub_stride) {
-  require_range("the number of bursts", bursts, 1, kMaxBursts);
-  require_range("the bytes in a burst", burst_bytes, 1, kMaxBurstBytes);
+// A copy of no bursts, or of empty ones, does nothing.
+bool has_bursts(const void* ub, int64_t bursts, int64_t burst_bytes, int64_t ub_stride) {
+  require_range("the number of bursts", bursts, 0, kMaxBursts);
+  require_range("the bytes in a burst", burst_bytes, 0, kMaxBurstBytes);
+  if (bursts == 0 || burst_bytes == 0) return false;
   require_aligned(ub, kBlock);
   if (ub_stride != burst_bytes && ub_stride % kBlock) {
     fault("misaligned: a stride of %ld bytes in UB is not a multiple of 32", ub_stride);
   }
+  return true;
 }
 
 void fill(uint8_t* bytes, int64_t size, uint32_t word) {
@@ -36,9 +33,10 @@ void fill(uint8_t* bytes, int64_t size, uint32_t word) {
 // wasn't asked for is a dummy value on the chip, and poison here.
 void copy_gm2ub(void* dst, const void* src, int64_t element_bytes, int64_t bursts,
                 int64_t burst_bytes, int64_t left_padding, int64_t right_padding,
-                bool constant_padding, int64_t src_stride, int64_t dst_stride) {
+                bool constant_padding, asc_load_l2_cache_mode mode, int64_t src_stride,
+                int64_t dst_stride) {
   decode("asc_copy_gm2ub_align", kVectorCore);
-  require_bursts(dst, bursts, burst_bytes, dst_stride);
+  if (!has_bursts(dst, bursts, burst_bytes, dst_stride)) return;
   require_aligned(src, element_bytes);
   require_range("the bytes of left padding", left_padding * element_bytes, 0, kBlock);
   require_range("the bytes of right padding", right_padding * element_bytes, 0, kBlock);
@@ -49,10 +47,11 @@ void copy_gm2ub(void* dst, const void* src, int64_t element_bytes, int64_t burst
     for (int64_t i = 0; i < bursts; ++i) {
       const int64_t offset = i * dst_stride, end = offset + left + burst_bytes + right;
       const bool is_padded = dst_stride != burst_bytes || i == bursts - 1;
-      const int64_t size = (is_padded ? whole_blocks(end) : end) - offset;
+      const int64_t size = (is_padded ? round_up(end, kBlock) : end) - offset;
       uint8_t* to = on_chip(core(), UB, at(dst, offset), size, true);
+      const uint8_t* from = in_global(at(src, i * src_stride), burst_bytes, kRead, int(mode));
       fill(to, left, pad);
-      memcpy(to + left, in_global(at(src, i * src_stride), burst_bytes, false), burst_bytes);
+      memcpy(to + left, from, burst_bytes);
       fill(to + left + burst_bytes, size - left - burst_bytes, pad);
     }
     occupy(std::max(13.0, bursts * burst_bytes / 50.0), 90);
@@ -60,20 +59,35 @@ void copy_gm2ub(void* dst, const void* src, int64_t element_bytes, int64_t burst
 }
 
 // Row r of the c-th strip of 32 bytes lands at block c * strip_stride + r * row_stride. A short
-// last strip is filled with zeros.
-void copy_gm2l1(void* dst, const void* src, int64_t src_stride, int64_t rows, int64_t row_bytes,
+// last strip is filled with zeros. GM holds the matrix by rows, or by columns.
+void copy_gm2l1(void* dst, const void* src, int64_t element_bytes, bool by_columns,
+                int64_t src_stride, asc_load_l2_cache_mode mode, int64_t rows, int64_t columns,
                 int64_t src_matrix_stride, bool small_c0) {
-  decode("asc_copy_gm2l1_nd2nz", kCubeCore);
+  decode(by_columns ? "asc_copy_gm2l1_dn2nz" : "asc_copy_gm2l1_nd2nz", kCubeCore);
   if (small_c0) fault("unknown intrinsic: the model has no small C0 mode");
   if (!this_core().nz_parameters) fault("bad operand: asc_set_gm2l1_nz_para was never called");
-  require_range("the number of rows", rows, 1, UINT16_MAX);
+  require_range("the number of rows", rows, 0, kMaxL1Rows);
+  require_range("the number of columns", columns, 0, kMaxBurstBytes);
+  if (rows == 0 || columns == 0) return;
   require_aligned(dst, kBlock);
   issue(PIPE_MTE2, [=, parameters = *this_core().nz_parameters] {
     const auto [matrices, row_stride, strip_stride, matrix_stride] = parameters;
+    const int64_t row_bytes = columns * element_bytes;
+    std::vector<uint8_t> transposed(by_columns * rows * row_bytes);
     for (int64_t matrix = 0; matrix < matrices; ++matrix) {
+      auto line = [&](int64_t index, int64_t elements) {
+        const uint8_t* start = at(src, matrix * src_matrix_stride + index * src_stride);
+        return in_global(start, elements * element_bytes, kRead, int(mode));
+      };
+      for (int64_t column = 0; by_columns && column < columns; ++column) {
+        const uint8_t* from = line(column, rows);
+        for (int64_t row = 0; row < rows; ++row) {
+          memcpy(&transposed[(row * columns + column) * element_bytes], from + row * element_bytes,
+                 element_bytes);
+        }
+      }
       for (int64_t row = 0; row < rows; ++row) {
-        const uint8_t* from =
-            in_global(at(src, matrix * src_matrix_stride + row * src_stride), row_bytes, false);
+        const uint8_t* from = by_columns ? &transposed[row * row_bytes] : line(row, columns);
         for (int64_t byte = 0; byte < row_bytes; byte += kBlock) {
           const int64_t block =
               matrix * matrix_stride + byte / kBlock * strip_stride + row * row_stride;
@@ -120,15 +134,33 @@ void asc_set_gm2l1_nz_para(int64_t matrices, int64_t row_stride, int64_t strip_s
 }
 
 void asc_copy_ub2gm_align(void* dst, const void* src, int64_t bursts, int64_t burst_bytes,
-                          asc_store_l2_cache_mode, int64_t dst_stride, int64_t src_stride) {
+                          asc_store_l2_cache_mode mode, int64_t dst_stride, int64_t src_stride) {
   decode(__func__, kVectorCore);
-  require_bursts(src, bursts, burst_bytes, src_stride);
-  issue(PIPE_MTE3, [=] {
+  if (!has_bursts(src, bursts, burst_bytes, src_stride)) return;
+  issue(PIPE_MTE3, [=, accumulate = this_core().accumulate] {
     for (int64_t i = 0; i < bursts; ++i) {
       const uint8_t* from = on_chip(core(), UB, at(src, i * src_stride), burst_bytes, false);
-      memcpy(in_global(at(dst, i * dst_stride), burst_bytes, true), from, burst_bytes);
+      store_global(at(dst, i * dst_stride), from, burst_bytes, accumulate, mode);
     }
-    const double rate = bursts == 1 ? 57.5 : burst_bytes >= 128 ? 43 : 20;
+    const bool is_wide = bursts == 1 || burst_bytes >= 512;
+    const double rate = is_wide ? 57.5 : burst_bytes >= 256 ? 55 : burst_bytes >= 128 ? 43 : 20;
     occupy(std::max(10.0, bursts * burst_bytes / rate), 180);
+  });
+}
+
+void asc_copy_ub2l1(void* dst, const void* src, int64_t bursts, int64_t burst_blocks,
+                    int64_t src_gap, int64_t dst_gap) {
+  decode(__func__, kVectorCore);
+  for (int64_t blocks : {burst_blocks, src_gap, dst_gap})
+    require_range("each count of blocks", blocks, 0, UINT16_MAX);
+  const int64_t size = burst_blocks * kBlock;
+  if (!has_bursts(src, bursts, size, size)) return;
+  require_aligned(dst, kBlock);
+  issue(PIPE_MTE3, [=] {
+    for (int64_t i = 0; i < bursts; ++i) {
+      memcpy(on_chip(0, L1, at(dst, i * (size + dst_gap * kBlock)), size, true),
+             on_chip(core(), UB, at(src, i * (size + src_gap * kBlock)), size, false), size);
+    }
+    occupy(bursts * size / std::min(128.0, size / 2.0), 43);
   });
 }

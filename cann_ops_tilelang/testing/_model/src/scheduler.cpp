@@ -56,14 +56,22 @@ bool step(int index) {
 void reset(const Launch& launch) {
   machine->pipes = {};
   machine->cores = {};
-  for (int core = launch.first_core; core <= launch.last_core; ++core) {
-    machine->cores[core].scalar = std::make_unique<Fiber>([&] { launch.kernel(launch.arguments); });
-    for (int space = 0; space < kSpaces; ++space) {
-      if ((space == UB) == (core == 0)) continue;
-      Memory& memory = machine->cores[core].memory[space];
-      memory.bytes.assign(launch.memory_bytes[space], launch.poison);
-      memory.blocks.assign((launch.memory_bytes[space] + 31) / 32, {});
+  auto allocate = [&](int core, Space space, int64_t granule) {
+    Memory& memory = machine->cores[core].memory[space];
+    memory.bytes.assign(round_up(launch.memory_bytes[space], kBlock), launch.poison);
+    memory.blocks.assign(memory.bytes.size() / granule, {});
+  };
+  allocate(0, SSBUF, sizeof(uint32_t));
+  for (int index = launch.first_core; index <= launch.last_core; ++index) {
+    Core& core = machine->cores[index];
+    core.scalar = std::make_unique<Fiber>([&] { launch.kernel(launch.values); });
+    core.control = Control::inherited(launch.seed % 2);
+    if (index != 0) {
+      allocate(index, UB, kBlock);
+      continue;
     }
+    for (Space space : {L1, L0A, L0B, L0C}) allocate(index, space, kBlock);
+    core.units.resize(round_up(launch.memory_bytes[L0C], kFractalBytes) / kFractalBytes);
   }
 }
 
@@ -87,21 +95,21 @@ void run_block() {
   require_nothing_pending();
 }
 
-void record_time(Launch& launch) {
-  double end = 0;
-  for (const Pipe& pipe : machine->pipes) end = std::max({end, pipe.free_at, pipe.done_at});
-  if (end <= launch.cycles) return;
-  launch.cycles = end;
+void record(BlockTime& time) {
+  for (const Pipe& pipe : machine->pipes)
+    time.cycles = std::max({time.cycles, pipe.free_at, pipe.done_at});
   for (int pipe = 0; pipe < kPipesPerCore; ++pipe) {
     auto busy = [&](int core) { return machine->pipes[core * kPipesPerCore + pipe].busy; };
-    launch.busy[0][pipe] = busy(0);
-    launch.busy[1][pipe] = std::max(busy(1), busy(2));
+    time.busy[0][pipe] = busy(0);
+    time.busy[1][pipe] = std::max(busy(1), busy(2));
   }
 }
 
 }  // namespace
 
 int core() { return machine->running / kPipesPerCore; }
+
+Control& control() { return this_core().control; }
 
 std::string pipe_name(int pipe) {
   static const char* const kCoreNames[] = {"the cube core", "vector core 0", "vector core 1"};
@@ -182,7 +190,7 @@ extern "C" const char* ascend_model_run(model::Launch* launch) {
       block_idx = block;
       model::reset(*launch);
       model::run_block();
-      model::record_time(*launch);
+      model::record(launch->times[block]);
     }
   } catch (const model::Fault& fault) {
     message = fault.message;

@@ -1,5 +1,6 @@
 // Flags between the pipes of a core, mutexes, and semaphores between the cores of an AI core.
 #include <algorithm>
+#include <utility>
 
 #include "machine.h"
 
@@ -57,6 +58,10 @@ void require_nothing_pending() {
       if (core.mutexes[id].holder >= 0) report("mutex", id, core.mutexes[id].holder);
       if (!core.semaphores[id].empty()) report("semaphore", id, PIPE_S);
     }
+    for (int id = 0; id < int(core.units.size()); ++id) {
+      if (core.units[id].is_full) report("unit flag", id, PIPE_FIX);
+    }
+    if (core.accumulate) report("atomic mode", 1, index == 0 ? PIPE_FIX : PIPE_MTE3);
   }
 }
 
@@ -71,23 +76,33 @@ void asc_sync_notify(pipe_t from, pipe_t to, int id) {
 
 void asc_sync_wait(pipe_t from, pipe_t to, int id) { wait_for(to, flag(__func__, from, to, id)); }
 
-// Waits for the unlock that precedes it in program order, unless that was on the same pipe.
-void asc_lock(pipe_t pipe, int id, ascMutexExecuteMode) {
+// A lock that blocks waits for every unlock before it in program order, but not for its own pipe's.
+void asc_lock(pipe_t pipe, int id, ascMutexExecuteMode mode) {
   Mutex& wanted = mutex(__func__, id);
   if (wanted.holder >= 0) fault("bad operand: mutex %d is locked twice", id);
   wanted.holder = pipe;
-  if (auto release = wanted.release; release && wanted.last_holder != pipe) {
-    issue(pipe, [=] { receive(**release); }, [=] { return release->has_value(); });
-  } else {
-    issue(pipe, [] {});
-  }
+  wanted.mode = mode;
+  if (mode == ASC_LOCK_NON_BLOCK) return issue(pipe, [] {});
+  auto releases = std::exchange(wanted.releases, {});
+  if (wanted.last_holder == pipe) releases[pipe] = nullptr;
+  issue(
+      pipe,
+      [=] {
+        for (auto& release : releases) {
+          if (release) receive(**release);
+        }
+      },
+      [=] { return std::ranges::all_of(releases, [](auto& r) { return !r || r->has_value(); }); });
 }
 
-void asc_unlock(pipe_t pipe, int id, ascMutexExecuteMode) {
+void asc_unlock(pipe_t pipe, int id, ascMutexExecuteMode mode) {
   Mutex& held = mutex(__func__, id);
   if (held.holder != pipe) fault("bad operand: this pipe doesn't hold mutex %d", id);
-  held = {.last_holder = pipe, .release = std::make_shared<std::optional<Signal>>()};
-  issue(pipe, [release = held.release] { *release = signal(); });
+  if (held.mode != mode) fault("bad operand: mutex %d was locked in the other mode", id);
+  held.holder = -1;
+  held.last_holder = pipe;
+  held.releases[pipe] = std::make_shared<std::optional<Signal>>();
+  issue(pipe, [release = held.releases[pipe]] { *release = signal(); });
 }
 
 // The cube core's ids 0 to 15 pair with those of vector core 0, and 16 to 31 with vector core 1's.

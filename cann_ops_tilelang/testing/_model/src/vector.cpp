@@ -10,6 +10,8 @@ cce::dim3 threadIdx;
 namespace model {
 
 VectorWork vector_work;
+Control vector_control;
+uint32_t named_register;
 
 namespace {
 
@@ -20,7 +22,15 @@ constexpr double kBarrierCycles = 20;
 constexpr int kMaxThreads = 2048;
 
 // Stores are stamped with an epoch. A barrier starts a new one, and moves these marks up to it.
-uint32_t epoch, loads_see, stores_follow;
+uint64_t epoch, loads_see, stores_follow;
+
+// The latest stores to a block of UB, and the bytes that a load or a store could still get to
+// first.
+struct Stores {
+  uint64_t epoch;
+  uint32_t from_register, ahead_of_loads, ahead_of_stores;
+};
+std::array<Stores, (256 << 10) / kBlock> stores;
 
 void order_stores(bool before_loads, bool before_stores) {
   ++epoch;
@@ -33,23 +43,29 @@ void charge(double overhead) {
   vector_work = {};
 }
 
+// By the manual, accesses through one register keep their order. A store is also taken to follow a
+// load of the same block, as it does if it uses the value, and so to follow what that load saw.
 uint8_t* vector_access(const void* address, size_t size, size_t alignment, bool is_write) {
   require_aligned(address, alignment);
   uint8_t* bytes = on_chip(core(), UB, address, size, is_write);
   const int64_t first = reinterpret_cast<intptr_t>(address), end = first + size;
-  for (int64_t start = first / 32 * 32; start < end; start += 32) {
-    Memory::Block& block = this_core().memory[UB].blocks[start / 32];
-    const int low = std::max(first - start, 0L), high = std::min(end - start, 32L);
+  for (int64_t start = first / kBlock * kBlock; start < end; start += kBlock) {
+    Stores& block = stores[start / kBlock];
+    if (block.epoch < loads_see) block.ahead_of_loads = 0;
+    if (block.epoch < stores_follow) block.ahead_of_stores = 0;
+    const int low = std::max(first - start, 0L), high = std::min(end - start, kBlock);
     const uint32_t touched = (uint64_t(1) << high) - (uint64_t(1) << low);
-    if (block.store_epoch >= (is_write ? stores_follow : loads_see) &&
-        block.stored_bytes & touched) {
+    const bool is_same_register = named_register && named_register == block.from_register;
+    if (!is_same_register && touched & (is_write ? block.ahead_of_stores : block.ahead_of_loads)) {
       fault("race: no asc_mem_bar orders this %s of UB at %ld after a store",
             is_write ? "store" : "load", start + low);
     }
     if (is_write) {
-      if (block.store_epoch < std::min(loads_see, stores_follow)) block.stored_bytes = 0;
-      block.store_epoch = epoch;
-      block.stored_bytes |= touched;
+      const bool has_others = (block.ahead_of_loads | block.ahead_of_stores) & ~touched;
+      block = {epoch, has_others && !is_same_register ? 0 : named_register,
+               block.ahead_of_loads | touched, block.ahead_of_stores | touched};
+    } else {
+      block.ahead_of_stores &= block.ahead_of_loads & ~touched;
     }
   }
   return bytes;
@@ -84,9 +100,11 @@ void* vector_store(void* address, size_t size, size_t alignment) {
 
 void issue_simd(Closure* function) {
   decode("a SIMD function", kVectorCore);
-  issue(PIPE_V, [function = std::shared_ptr<Closure>(function)] {
+  issue(PIPE_V, [function = std::shared_ptr<Closure>(function), at_issue = control()] {
     order_stores(true, true);
     vector_work = {};
+    vector_control = at_issue;
+    named_register = 0;
     (*function)();
     charge(kCallCycles);
   });

@@ -7,6 +7,7 @@
 #define __cube__
 #define __vector__
 #define __mix__(cubes, vectors)
+#define __schedmode__(mode)
 #define __simd_vf__
 #define __simd_callee__
 #define __gm__
@@ -16,6 +17,10 @@
 #define __cb__
 #define __cc__
 
+namespace AscendC {}  // namespace AscendC
+
+#include "model/control.h"
+#include "model/cube.h"
 #include "model/kernel.h"
 #include "model/pipes.h"
 #include "model/register_compute.h"

@@ -21,8 +21,11 @@ int core();
 
 [[noreturn]] void fault(const char* format, ...) __attribute__((format(printf, 1, 2)));
 
-// The host address of a scalar in UB or GM, after every check.
-void* scalar_access(const void* address, size_t size, bool is_write);
+// The SSBuffer's addresses are moved up by this much, to tell them from UB's.
+constexpr int64_t kSsbufBase = 1 << 20;
+
+// The host address of a scalar in UB, the SSBuffer or GM, after every check.
+void* scalar_access(const void* address, size_t size, bool is_write, bool is_atomic = false);
 
 template <class T>
 T load(const T* address) {
@@ -59,7 +62,6 @@ void simd_call(Args... args) {
 
 }  // namespace model
 
-inline void asc_init() {}
 inline int64_t asc_get_sub_block_id() { return model::core() == 2; }
 
 template <class T>

@@ -9,7 +9,16 @@ namespace model {
 template <class T>
 using Wide = std::conditional_t<Integer<T>, uint32_t, float>;
 
-// The manual fixes max(-0, +0) = +0. It is silent on NaN, which propagates here.
+// Of arithmetic, only FP16's can saturate.
+template <class T>
+T finished(T value) {
+  if constexpr (OneOf<T, half>)
+    return half(value, vector_control.saturates_arithmetic());
+  else
+    return value;
+}
+
+// As in the manual, max(-0, +0) = +0, and NaN propagates.
 template <class T>
 T maximum(T a, T b) {
   if constexpr (Integer<T>) {
@@ -58,7 +67,7 @@ inline int shift_count(int count) {
             const vector_bool& mask) {                                                             \
     model::zeroing(dst, mask, model::cost, [&](int i) {                                            \
       const T a = left[i], b = right[i];                                                           \
-      return expression;                                                                           \
+      return model::finished<T>(expression);                                                       \
     });                                                                                            \
   }                                                                                                \
   template <model::Types T>                                                                        \
@@ -86,7 +95,7 @@ inline int shift_count(int count) {
   void name(model::Vector<T>& dst, const model::Vector<T>& src, const vector_bool& mask) { \
     model::zeroing(dst, mask, model::cost, [&](int i) {                                    \
       const T a = src[i];                                                                  \
-      return expression;                                                                   \
+      return model::finished<T>(expression);                                               \
     });                                                                                    \
   }
 
@@ -128,9 +137,9 @@ void merge(Vector<T>& dst, const Vector<T>& result, const Mask& mask) {
 
 }  // namespace model
 
-MODEL_BINARY(asc_add, vadd, Number, kSimple, model::Wide<T>(a) + model::Wide<T>(b))
-MODEL_BINARY(asc_sub, vsub, Number, kSimple, model::Wide<T>(a) - model::Wide<T>(b))
-MODEL_BINARY(asc_mul, vmul, Multipliable, kMultiply, model::Wide<T>(a) * model::Wide<T>(b))
+MODEL_BINARY(asc_add, vadd, Number, kAdd<T>, model::Wide<T>(a) + model::Wide<T>(b))
+MODEL_BINARY(asc_sub, vsub, Number, kAdd<T>, model::Wide<T>(a) - model::Wide<T>(b))
+MODEL_BINARY(asc_mul, vmul, Multipliable, kMultiply<T>, model::Wide<T>(a) * model::Wide<T>(b))
 MODEL_BINARY(asc_div, vdiv, Real, kDivide, model::flushed(model::flushed(a) / model::flushed(b)))
 MODEL_BINARY(asc_max, vmax, Number, kSimple, model::maximum(a, b))
 MODEL_BINARY(asc_min, vmin, Number, kSimple, model::minimum(a, b))
@@ -221,7 +230,7 @@ void asc_duplicate_scalar(Vector<T>& dst, Same<T> value, const Mask& mask) {
 
 template <Signed T>
 void asc_arange(Vector<T>& dst, Same<T> first) {
-  vector_work.compute += kMultiply;
+  vector_work.compute += kMultiply<T>;
   for (int i = 0; i < kLanes<T>; ++i) dst[i] = Wide<T>(first) + i;
 }
 
@@ -229,7 +238,8 @@ template <class T>
 void fused(Vector<T>& dst, const Vector<T>& a, const Vector<T>& b, const Vector<T>& addend,
            const Mask& mask, int mode) {
   Vector<T> result;
-  zeroing(result, mask, kMultiply, [&](int i) { return multiply_add(a[i], b[i], addend[i]); });
+  zeroing(result, mask, kMultiply<T>,
+          [&](int i) { return finished<T>(multiply_add(a[i], b[i], addend[i])); });
   if (mode == MODE_MERGING)
     merge(dst, result, mask);
   else

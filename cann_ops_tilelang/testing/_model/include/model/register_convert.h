@@ -17,6 +17,9 @@ template <class T>
 concept NarrowFloat = OneOf<T, half, bfloat16_t, float8_e4m3_t>;
 
 template <class T>
+constexpr double kConvert = sizeof(T) == 2 ? kSingle : kDouble;
+
+template <class T>
 using Part = std::conditional_t<sizeof(T) == 2, Half, Quarter>;
 
 }  // namespace model
@@ -24,25 +27,41 @@ using Part = std::conditional_t<sizeof(T) == 2, Half, Quarter>;
 template <model::NarrowFloat T>
 void vcvt(vector_f32& dst, const model::Vector<T>& src, const vector_bool& mask,
           model::Part<T> part, decltype(MODE_ZEROING)) {
-  model::vector_work.compute += model::kMultiply;
+  model::vector_work.compute += model::kSingle;
   for (int i = 0; i < model::kLanes<float>; ++i) {
     const int lane = i * (4 / sizeof(T)) + part;
     dst[i] = mask.active<T>(lane) ? float(src[lane]) : 0;
   }
 }
 
-// Saturation takes an overflow to the largest finite value, and NaN to 0.
+// Each chosen byte holds two values, the first in its low bits.
+inline void vcvt(vector_bf16& dst, const vector_f4e2m1x2& src, const vector_bool& mask,
+                 Quarter part, decltype(MODE_ZEROING)) {
+  constexpr uint16_t kMagnitudes[] = {0, 0x3f00, 0x3f80, 0x3fc0, 0x4000, 0x4040, 0x4080, 0x40c0};
+  model::vector_work.compute += model::kDouble;
+  for (int i = 0; i < model::kLanes<bfloat16_t>; ++i) {
+    const int byte = i / 2 * 4 + part, code = src[byte].bits >> 4 * (i % 2);
+    dst[i].bits = mask.active<uint8_t>(byte) ? kMagnitudes[code & 7] | (code & 8) << 12 : 0;
+  }
+}
+
+// Saturation takes an overflow to the largest finite value, and NaN to 0. The instruction's wish
+// counts only if the CTRL register lets it.
 template <model::NarrowFloat T>
 void vcvt(model::Vector<T>& dst, const vector_f32& src, const vector_bool& mask, Rounding,
-          Saturation saturation, model::Part<T> part, decltype(MODE_ZEROING)) {
-  model::vector_work.compute += model::kMultiply;
+          Saturation wish, model::Part<T> part, decltype(MODE_ZEROING)) {
+  const bool saturates = model::vector_control.saturates_conversion(wish == RS_ENABLE);
+  const bool keeps_nan =
+      sizeof(T) == 1 && model::vector_control.bits & model::Control::kFp8KeepsNan;
+  model::vector_work.compute += model::kConvert<T>;
   dst = {};
   for (int i = 0; i < model::kLanes<float>; ++i) {
-    if (mask.active<float>(i)) dst[i * (4 / sizeof(T)) + part] = T(src[i], saturation == RS_ENABLE);
+    if (!mask.active<float>(i)) continue;
+    dst[i * (4 / sizeof(T)) + part] = T(src[i], saturates && !(keeps_nan && src[i] != src[i]));
   }
 }
 
 inline void vcvt(vector_f32& dst, const vector_s32& src, const vector_bool& mask, Rounding,
                  decltype(MODE_ZEROING)) {
-  model::zeroing(dst, mask, model::kMultiply, [&](int i) { return float(src[i]); });
+  model::zeroing(dst, mask, model::kDouble, [&](int i) { return float(src[i]); });
 }

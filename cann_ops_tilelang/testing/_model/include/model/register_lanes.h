@@ -13,18 +13,18 @@ using Widened = std::conditional_t<std::is_signed_v<T>, std::make_signed_t<Unsig
 
 template <Movable T>
 void asc_duplicate(Vector<T>& dst, const Vector<T>& src, const Mask& mask) {
-  zeroing(dst, mask, kMultiply, [&](int) { return src[0]; });
+  zeroing(dst, mask, kSingle, [&](int) { return src[0]; });
 }
 
 template <Movable T>
 void asc_duplicate_highest(Vector<T>& dst, const Vector<T>& src, const Mask& mask) {
-  zeroing(dst, mask, kMultiply, [&](int) { return src[kLanes<T> - 1]; });
+  zeroing(dst, mask, kSingle, [&](int) { return src[kLanes<T> - 1]; });
 }
 
 // An index past the last lane wraps round.
 template <Movable T>
 void asc_gather(Vector<T>& dst, Vector<T> src, const Vector<Unsigned<sizeof(T)>>& index) {
-  vector_work.compute += kCrossLane;
+  vector_work.compute += kPermute;
   for (int i = 0; i < kLanes<T>; ++i) dst[i] = src[index[i] % kLanes<T>];
 }
 
@@ -35,7 +35,7 @@ concept Reducible = OneOf<T, int16_t, uint16_t, int32_t, uint32_t, half, float>;
 template <class Result, class T, class Combine>
 void reduce(Vector<Result>& dst, const Vector<T>& src, const Mask& mask, int width, Result identity,
             Combine combine) {
-  vector_work.compute += kCrossLane;
+  vector_work.compute += kSingle;
   Result values[kLanes<T>];
   for (int i = 0; i < kLanes<T>; ++i) values[i] = mask.active<T>(i) ? Result(src[i]) : identity;
   const int results = kLanes<T> / width;
@@ -43,7 +43,7 @@ void reduce(Vector<Result>& dst, const Vector<T>& src, const Mask& mask, int wid
     for (int i = 0; i < count; ++i) values[i] = combine(values[2 * i], values[2 * i + 1]);
   }
   dst = {};
-  for (int i = 0; i < results; ++i) dst[i] = values[i];
+  for (int i = 0; i < results; ++i) dst[i] = finished<Result>(values[i]);
 }
 
 // 16-bit integers are summed in 32 bits.
@@ -73,9 +73,6 @@ void extreme_and_index(Vector<T>& dst, Vector<T> src, const Mask& mask) {
     if (mask.active<T>(i) && (is_same || src[i] != src[i])) dst[1] = std::bit_cast<T>(Bits(i));
   }
 }
-
-template <class T>
-constexpr int kBlockLanes = kBlockBytes / sizeof(T);
 
 template <class Sum, Reducible T>
 void asc_reduce_sum(Vector<Sum>& dst, const Vector<T>& src, const Mask& mask) {
@@ -115,7 +112,7 @@ void asc_reduce_min_datablock(Vector<T>& dst, const Vector<T>& src, const Mask& 
 // Packs the active lanes to the bottom.
 template <Number T>
 void asc_squeeze(Vector<T>& dst, const Vector<T>& src, const Mask& mask) {
-  vector_work.compute += kCrossLane;
+  vector_work.compute += kSqueeze;
   Vector<T> result{};
   for (int i = 0, count = 0; i < kLanes<T>; ++i) {
     if (mask.active<T>(i)) result[count++] = src[i];
@@ -126,13 +123,13 @@ void asc_squeeze(Vector<T>& dst, const Vector<T>& src, const Mask& mask) {
 // In every lane, the number of active lanes below it.
 template <Integer T>
 void asc_unsqueeze(Vector<T>& dst, const Mask& mask) {
-  vector_work.compute += kCrossLane;
+  vector_work.compute += kPermute;
   for (int i = 0, count = 0; i < kLanes<T>; count += mask.active<T>(i++)) dst[i] = count;
 }
 
 template <class T>
 void unpack(Vector<Widened<T>>& dst, const Vector<T>& src, int first) {
-  vector_work.compute += kMultiply;
+  vector_work.compute += kSingle;
   for (int i = 0; i < kLanes<T> / 2; ++i) dst[i] = src[first + i];
 }
 
@@ -146,9 +143,27 @@ void asc_unpack_upper(Vector<Widened<T>>& dst, const Vector<T>& src) {
   unpack(dst, src, kLanes<T> / 2);
 }
 
+// The low half of each lane goes into one half of dst, and the other half is zeroed.
+template <class T>
+void pack(Vector<Unsigned<sizeof(T) / 2>>& dst, const Vector<T>& src, int first) {
+  vector_work.compute += kSingle;
+  dst = {};
+  for (int i = 0; i < kLanes<T>; ++i) dst[first + i] = src[i];
+}
+
+template <OneOf<int16_t, uint16_t, int32_t, uint32_t> T>
+void asc_pack_to_low(Vector<Unsigned<sizeof(T) / 2>>& dst, Vector<T> src) {
+  pack(dst, src, 0);
+}
+
+template <OneOf<int16_t, uint16_t, int32_t, uint32_t> T>
+void asc_pack_to_high(Vector<Unsigned<sizeof(T) / 2>>& dst, Vector<T> src) {
+  pack(dst, src, kLanes<T>);
+}
+
 template <Movable T>
 void asc_intlv(Vector<T>& low, Vector<T>& high, Vector<T> even, Vector<T> odd) {
-  vector_work.compute += kCrossLane;
+  vector_work.compute += kSingle;
   for (int i = 0; i < kLanes<T>; ++i) {
     const Vector<T>& src = i % 2 ? odd : even;
     low[i] = src[i / 2];
@@ -158,7 +173,7 @@ void asc_intlv(Vector<T>& low, Vector<T>& high, Vector<T> even, Vector<T> odd) {
 
 template <Movable T>
 void asc_deintlv(Vector<T>& even, Vector<T>& odd, Vector<T> low, Vector<T> high) {
-  vector_work.compute += kCrossLane;
+  vector_work.compute += kSingle;
   for (int i = 0; i < kLanes<T>; ++i) {
     const Vector<T>& src = i < kLanes<T> / 2 ? low : high;
     even[i] = src[2 * i % kLanes<T>];

@@ -9,6 +9,9 @@ void asc_mem_bar(MemoryBarrier barrier);
 
 namespace model {
 
+// The register that the running load or store goes through, or 0 if the source doesn't name one.
+extern uint32_t named_register;
+
 // The host address of bytes in UB, after every check.
 const void* vector_load(const void* address, size_t size, size_t alignment);
 void* vector_store(void* address, size_t size, size_t alignment);
@@ -22,17 +25,18 @@ void load_lanes(Vector<T>& dst, const T* src, size_t size, size_t alignment, Ele
   for (int i = 0; i < kLanes<T>; ++i) dst[i] = element(bytes, i);
 }
 
-// Stores the low `Stored` of each active lane, one after another.
+// Stores the low `Stored` of each active lane from `begin` to `limit`, one after another.
 template <class Stored, class T>
-void store_lanes(void* dst, const Vector<T>& src, const Mask& mask) {
-  vector_work.store += 1;
+void store_lanes(void* dst, const Vector<T>& src, const Mask& mask, int begin = 0,
+                 int limit = kLanes<T>) {
   require_aligned(dst, kBlockBytes);
   const auto& lanes = reinterpret_cast<const Vector<Unsigned<sizeof(T)>>&>(src);
-  for (int first = 0, end; first < kLanes<T>; first = end + 1) {
-    for (end = first; end < kLanes<T> && mask.active<T>(end);) ++end;
+  for (int first = begin, end; first < limit; first = end + 1) {
+    for (end = first; end < limit && mask.active<T>(end);) ++end;
     if (end == first) continue;
-    void* run = vector_store(static_cast<Stored*>(dst) + first, (end - first) * sizeof(Stored), 1);
-    for (int i = first; i < end; ++i) static_cast<Stored*>(run)[i - first] = Stored(lanes[i]);
+    Stored* address = static_cast<Stored*>(dst) + first - begin;
+    auto* run = static_cast<Stored*>(vector_store(address, (end - first) * sizeof(Stored), 1));
+    for (int i = first; i < end; ++i) run[i - first] = Stored(lanes[i]);
   }
 }
 
@@ -74,35 +78,103 @@ void asc_loadalign_unpack4(Vector<T>& dst, const T* src, int32_t offset) {
 }
 
 template <Movable T>
+  requires(sizeof(T) <= 2)
+void asc_loadalign_upsample(Vector<T>& dst, const T* src, int32_t offset) {
+  load_lanes(dst, src + offset, kRegisterBytes / 2, kBlockBytes,
+             [](auto p, int i) { return p[i / 2]; });
+}
+
+template <Movable T>
+  requires(sizeof(T) <= 2)
+void asc_loadalign_downsample(Vector<T>& dst, const T* src, int32_t offset) {
+  load_lanes(dst, src + offset, 2 * kRegisterBytes, kBlockBytes,
+             [](auto p, int i) { return p[2 * i]; });
+}
+
+// Each loads from src, and then moves it on.
+#define MODEL_POST_UPDATE(name)                                   \
+  template <class T>                                              \
+  void name##_postupdate(Vector<T>& dst, T*& src, int32_t step) { \
+    name(dst, src, 0);                                            \
+    src += step;                                                  \
+  }
+MODEL_POST_UPDATE(asc_loadalign)
+MODEL_POST_UPDATE(asc_loadalign_brc_elem)
+MODEL_POST_UPDATE(asc_loadalign_brc_datablock)
+MODEL_POST_UPDATE(asc_loadalign_brc_elem2datablock)
+MODEL_POST_UPDATE(asc_loadalign_unpack)
+MODEL_POST_UPDATE(asc_loadalign_unpack4)
+MODEL_POST_UPDATE(asc_loadalign_upsample)
+MODEL_POST_UPDATE(asc_loadalign_downsample)
+#undef MODEL_POST_UPDATE
+
+template <Movable T>
 void asc_loadalign_deintlv(Vector<T>& even, Vector<T>& odd, const T* src, int32_t offset = 0) {
   vector_work.load += 2;
   auto* both = static_cast<const T*>(vector_load(src + offset, 2 * kRegisterBytes, kBlockBytes));
   for (int i = 0; i < kLanes<T>; ++i) even[i] = both[2 * i], odd[i] = both[2 * i + 1];
 }
 
+template <class Stored, class T>
+void gather(Vector<T>& dst, const void* base, const Vector<Unsigned<sizeof(T)>>& index,
+            const Mask& mask) {
+  vector_work.load += kDouble;
+  require_aligned(base, kBlockBytes);
+  for (int i = 0; i < kLanes<T>; ++i) {
+    const Stored* address = static_cast<const Stored*>(base) + index[i];
+    if (mask.active<T>(i))
+      dst[i] = *static_cast<const Stored*>(vector_load(address, sizeof(Stored), 1));
+    else
+      dst[i] = {};
+  }
+}
+
 template <Multipliable T>
 void asc_gather(Vector<T>& dst, const T* base, const Vector<Unsigned<sizeof(T)>>& index,
                 const Mask& mask) {
-  vector_work.load += kIndexed;
-  require_aligned(base, kBlockBytes);
-  for (int i = 0; i < kLanes<T>; ++i) {
-    dst[i] = mask.active<T>(i) ? *static_cast<const T*>(vector_load(base + index[i], sizeof(T), 1))
-                               : T{};
-  }
+  gather<T>(dst, base, index, mask);
+}
+
+// Each byte goes into 16 bits, under zeros even if it is negative.
+template <OneOf<int16_t, uint16_t> T>
+void asc_gather(Vector<T>& dst, const OneOf<int8_t, uint8_t> auto* base, const vector_u16& index,
+                const Mask& mask) {
+  gather<uint8_t>(dst, base, index, mask);
 }
 
 template <Movable T>
 void asc_storealign(T* dst, const Vector<T>& src, int32_t offset, const Mask& mask) {
+  vector_work.store += 1;
   store_lanes<Unsigned<sizeof(T)>>(dst + offset, src, mask);
+}
+
+// The register's blocks go `block_stride` apart. That and the offset count blocks.
+template <Movable T>
+void asc_storealign(T* dst, const Vector<T>& src, uint16_t block_stride, uint16_t offset,
+                    const Mask& mask) {
+  vector_work.store += kDouble;
+  for (int block = 0; block < kRegisterBytes / kBlockBytes; ++block) {
+    store_lanes<Unsigned<sizeof(T)>>(dst + (offset + block * block_stride) * kBlockLanes<T>, src,
+                                     mask, block * kBlockLanes<T>, (block + 1) * kBlockLanes<T>);
+  }
+}
+
+template <Movable T>
+void asc_storealign_postupdate(T*& dst, const Vector<T>& src, uint16_t block_stride, uint16_t step,
+                               const Mask& mask) {
+  asc_storealign(dst, src, block_stride, 0, mask);
+  dst += step * kBlockLanes<T>;
 }
 
 template <OneOf<uint16_t, uint32_t> T>
 void asc_storealign_pack(T* dst, const Vector<T>& src, int32_t offset, const Mask& mask) {
+  vector_work.store += 1;
   store_lanes<Unsigned<sizeof(T) / 2>>(dst + offset, src, mask);
 }
 
 template <OneOf<int32_t, uint32_t, float> T>
 void asc_storealign_pack_quarter(T* dst, const Vector<T>& src, int32_t offset, const Mask& mask) {
+  vector_work.store += 1;
   store_lanes<uint8_t>(dst + offset, src, mask);
 }
 
@@ -123,7 +195,7 @@ void asc_storealign_intlv(T* dst, const Vector<T>& even, const Vector<T>& odd) {
 template <Multipliable T>
 void asc_scatter(T* base, const Vector<T>& src, const Vector<Unsigned<sizeof(T)>>& index,
                  const Mask& mask) {
-  vector_work.store += kIndexed;
+  vector_work.store += kDouble;
   require_aligned(base, kBlockBytes);
   for (int i = 0; i < kLanes<T>; ++i) {
     if (mask.active<T>(i)) *static_cast<T*>(vector_store(base + index[i], sizeof(T), 1)) = src[i];

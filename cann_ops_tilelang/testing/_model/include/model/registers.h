@@ -1,7 +1,7 @@
 // Vector and mask registers, and what an instruction on them is taken to cost.
 #pragma once
 
-#include "model/kernel.h"
+#include "model/control.h"
 
 namespace model {
 
@@ -10,6 +10,8 @@ constexpr int kBlockBytes = 32;
 
 template <class T>
 constexpr int kLanes = kRegisterBytes / sizeof(T);
+template <class T>
+constexpr int kBlockLanes = kBlockBytes / sizeof(T);
 
 template <class T>
 struct alignas(32) Vector {
@@ -43,14 +45,16 @@ struct VectorWork {
 };
 extern VectorWork vector_work;
 
-// Adds, compares and logic issue two a cycle, and multiplies one: a 950PR's vector core does 211
-// and 106 FP32 elements a nanosecond. The rest are guesses.
+// Cycles for one register, from the manual's tables. They list many more instructions as issuing in
+// pairs, but that is counted only for the simplest: a 950PR's vector core adds 211 FP32 elements a
+// nanosecond, and multiplies 106.
 constexpr double kSimple = 0.5;
-constexpr double kMultiply = 1;
-constexpr double kCrossLane = 2;
+constexpr double kSingle = 1;
+constexpr double kDouble = 2;
 constexpr double kDivide = 4;
-constexpr double kHistogram = 4;
-constexpr double kIndexed = 8;  // a gather or a scatter
+constexpr double kPermute = 4;
+constexpr double kSqueeze = 5;
+constexpr double kHistogram = 8;
 
 // dst[i] = value(i) in the active lanes, and 0 in the others.
 template <class T, class Value>
@@ -75,6 +79,11 @@ template <class T>
 concept Signed = OneOf<T, int8_t, int16_t, int32_t, half, float>;
 template <class T>
 concept Movable = sizeof(T) <= 4;
+
+template <class T>
+constexpr double kAdd = Integer<T> ? kSingle : kSimple;
+template <class T>
+constexpr double kMultiply = Integer<T> ? kDouble : kSingle;
 
 template <class T>
 using Same = std::type_identity_t<T>;  // converts an argument instead of deducing from it
@@ -117,6 +126,7 @@ MODEL_TAG(DEC_ORDER, 1);
 MODEL_TAG(DINTLV_B8, 1);
 MODEL_TAG(DINTLV_B16, 2);
 MODEL_TAG(DINTLV_B32, 4);
+MODEL_TAG(POST_UPDATE, 1);
 MODEL_TAG(Bin_N0, 0);
 MODEL_TAG(Bin_N1, 1);
 #undef MODEL_TAG

@@ -27,6 +27,9 @@ void issue_simt(cce::dim3 threads, Closure* function);
 template <class T>
 struct alignas(2 * sizeof(T)) Pair {
   T x, y;
+  friend Pair operator+(Pair a, Pair b) { return {a.x + b.x, a.y + b.y}; }
+  friend Pair operator-(Pair a, Pair b) { return {a.x - b.x, a.y - b.y}; }
+  friend Pair operator*(Pair a, Pair b) { return {a.x * b.x, a.y * b.y}; }
 };
 
 template <class T>
@@ -43,11 +46,15 @@ void asc_vf_call(cce::dim3 threads, Args... args) {
 
 template <model::OneOf<int32_t, uint32_t, float> T>
 T asc_atomic_add(T* address, std::type_identity_t<T> value) {
-  T& target = model::store(address);
+  T& target = *static_cast<T*>(model::scalar_access(address, sizeof(T), true, true));
   const T old = target;
   target += value;
   return old;
 }
+
+// The host's, which may differ from the chip's in the last places.
+extern "C" float expf(float) noexcept;
+extern "C" float fabsf(float) noexcept;
 
 using float2 = model::Pair<float>;
 using float4 = model::Quad<float>;
