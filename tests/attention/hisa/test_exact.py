@@ -5,7 +5,6 @@ import torch
 
 from cann_ops_tilelang import hisa_indexer
 from cann_ops_tilelang._cuda import ADA
-from cann_ops_tilelang.testing import ascend_model
 from tests.attention.hisa.inputs import (
     FP8,
     causal,
@@ -138,8 +137,3 @@ def test_the_kernels_for_ada_are_right_on_this_gpu(device, run_as):
     run_as(ADA)
     for rows in (5, 700):
         check_integers(scattered(rows, 20_000), 20_000, EXACT, device)
-
-
-def test_ascend_refuses():
-    with ascend_model(), pytest.raises(NotImplementedError, match="kernels for block_topk=None"):
-        hisa_indexer(*normal([(0, 9)], 9), block_topk=None)

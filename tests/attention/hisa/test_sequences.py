@@ -10,7 +10,6 @@ import torch
 
 from cann_ops_tilelang import hisa_indexer
 from cann_ops_tilelang._cuda import ADA
-from cann_ops_tilelang.testing import ascend_model
 from tests.attention.hisa.inputs import FP8, Inputs, bounds, integers, normal, sample, scattered
 from tests.attention.hisa.oracle import Oracle
 from tests.attention.hisa.paged.engine import (
@@ -184,8 +183,3 @@ def test_bad_offsets_are_named(message):
     error, offsets = BAD_OFFSETS[message]
     with pytest.raises(error, match=re.escape(message)):
         hisa_indexer(*normal([(0, 9)], 9), offsets)
-
-
-def test_ascend_refuses():
-    with ascend_model(), pytest.raises(NotImplementedError, match="kernels for sequence_offsets"):
-        hisa_indexer(*Packed([0, 9], 9, 1, SMALL, "cpu").arguments)

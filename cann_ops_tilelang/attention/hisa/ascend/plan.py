@@ -1,13 +1,16 @@
 """Turn each row's window into blocks and slots, once, for all the later stages.
 
-A row's kept blocks, laid end to end, are its slots. Its candidates are one run of them: the slots
-before `first_slot` and after the run lie in the first and last block but outside the window.
+Blocks are counted from the row's first. Its kept blocks, laid end to end, are its slots. Its
+candidates are one run of them: the slots before `first_slot` and after the run lie in the first and
+last block but outside the window.
 """
 
 import functools
+from typing import Any, NamedTuple
 
 import tilelang.ascend.language as T
 from tilelang.ascend.language import simd as S
+from tilelang.language.meta import inline
 
 from cann_ops_tilelang._ascend.dialect import (
     KEEP_IN_L2,
@@ -16,29 +19,93 @@ from cann_ops_tilelang._ascend.dialect import (
     Scalar,
     Vector,
     as_type,
+    below,
     on_pipe,
+    pinned,
     schedule_by_hand,
     share,
 )
 from cann_ops_tilelang._programs import Program
 
+from .edges import Edges
+
 # The plan is an int32 [FIELDS, rows].
-FIELDS = 6
-FIRST_BLOCK = 0
-BLOCKS_TO_SCORE = 1  # all the visible blocks, or 0 if the row keeps them all
-FIRST_KEY = 2  # of the first block, or GATHERED if the row drops blocks
-SLOTS_TO_SCORE = 3  # up to the last candidate, or 0 if the candidates all fit
-FIRST_SLOT = 4
-CANDIDATES = 5
+FIELDS = 8
+ORIGIN = 0  # where the row's blocks begin: at a key of the buffer, or in a row of the page table
+FIRST_MEAN = 1  # that of its first block
+FIRST_SLOT = 2
+CANDIDATES = 3
+BLOCKS_TO_SCORE = 4  # all but the last, which may be partial, or 0 if the row keeps them all
+SLOTS_TO_SCORE = 5  # up to the last candidate, or 0 if the candidates all fit
+GROUP_BLOCKS, GROUP_SLOTS = 6, 7  # the most of those two in the row's group
 
-GATHERED = -1
+GROUP = 4  # rows that the scorer takes together; two groups of 64 heads of 128 fill L0A
 
-_WINDOWS, _PLAN = range(2)  # mutexes
+WINDOWS, _PLAN = range(2)  # mutexes
 
 
-def block_start(block: Scalar, block_size: int) -> Scalar:
-    """The position of a block's first key."""
-    return block * block_size
+def plan_type(rows: Scalar) -> Any:
+    """The plan of a chunk is some columns of a larger one."""
+    return T.StridedTensor((FIELDS, rows), (T.dynamic("plan_stride"), 1), "int32")
+
+
+class BlockSize(NamedTuple):
+    """A kernel is given both, as PTO shifts a scalar only by a constant."""
+
+    keys: Scalar
+    bits: Scalar
+
+    @property
+    def shift(self) -> Scalar:
+        return T.cast(self.bits, "int16")
+
+    def remainder(self, positions: Vector) -> Vector:
+        return S.vand(positions, S.vdup(self.keys - 1, "int32"))
+
+
+class Planner:
+    """Plans 64 rows at a time."""
+
+    def __init__(self, plan: Buffer, block: BlockSize, block_topk: Scalar, topk: Scalar) -> None:
+        self.plan, self.block, self.block_topk, self.topk = plan, block, block_topk, topk
+        self.fields = T.alloc_shared((FIELDS, LANES), "int32")
+
+    def filling(self) -> Any:
+        """The scope of the vector function that calls `fill`."""
+        return on_pipe("V", WINDOWS, _PLAN)
+
+    @inline
+    def fill(
+        self, row: Scalar, origin: Vector, first_mean: Vector, first_slot: Vector, length: Vector
+    ) -> None:
+        """For windows of `length` keys, which is 0 or less for an empty one."""
+        shift = self.block.shift
+        is_open = S.vcmps(length, 0, below(row, self.plan.shape[1]), "gt")  # masked lanes give 0
+        last_block = S.vshrs(S.vadds(S.vadd(first_slot, length), -1), shift, is_open)
+        drops_blocks = S.vcmps(last_block, self.block_topk, op="ge")
+        dropped_blocks = S.vadds(last_block, 1 - self.block_topk, drops_blocks)
+        candidates = S.vsub(length, S.vshls(dropped_blocks, shift), is_open)
+        drops_keys = S.vcmps(candidates, self.topk, op="gt")
+        S.vsts(self.fields[ORIGIN, 0], origin)
+        S.vsts(self.fields[FIRST_MEAN, 0], first_mean)
+        S.vsts(self.fields[FIRST_SLOT, 0], first_slot)
+        S.vsts(self.fields[CANDIDATES, 0], candidates)
+        self._note_work(BLOCKS_TO_SCORE, GROUP_BLOCKS, S.vadds(last_block, 0, drops_blocks))
+        self._note_work(SLOTS_TO_SCORE, GROUP_SLOTS, S.vadd(first_slot, candidates, drops_keys))
+
+    @inline
+    def _note_work(self, own_field: int, group_field: int, work: Vector) -> None:
+        most, lane = S.alloc_var("int32"), S.vci(0, "int32")
+        most = work
+        for distance in (1, GROUP // 2):
+            most = S.vmax(most, S.vselr(most, S.vxor(lane, S.vdup(distance, "int32"))))
+        S.vsts(self.fields[own_field, 0], work)
+        S.vsts(self.fields[group_field, 0], most)
+
+    @inline
+    def write(self, row: Scalar) -> None:
+        with on_pipe("MTE3", _PLAN):
+            T.copy(self.fields, self.plan[0, row], l2_cache_ctrl=KEEP_IN_L2)
 
 
 @T.macro
@@ -55,17 +122,24 @@ def _clamped(words: Buffer, words_per_edge: int, keys: Scalar) -> Vector:
 
 
 @functools.cache
-def plan_rows(start_words: int, end_words: int, block_size: int, cores: int) -> Program:
-    """The windows come as int32 words: one an edge, or two for int64."""
-    rows = T.dynamic("rows")
-    block_bits = block_size.bit_length() - 1
+def plan_rows(start_words: int, end_words: int, cores: int) -> Program:
+    """The windows come as int32 words: one an edge, or two for int64.
+
+    Whole blocks don't overlap, so at most one begins in each cell of the buffer's grid of blocks.
+    Its mean has the cell's number.
+    """
+    rows, offsets_size = T.dynamic("rows"), T.dynamic("offsets_size")
 
     @T.prim_func
     def hisa_plan_rows(
         plan: T.Tensor((FIELDS, rows), "int32"),
         window_start: T.Tensor((rows * start_words,), "int32"),
         window_end: T.Tensor((rows * end_words,), "int32"),
+        offsets: T.Tensor((offsets_size,), "int32"),
+        offset_count: T.int32,
         keys: T.int32,
+        block_size: T.int32,
+        block_bits: T.int32,
         block_topk: T.int32,
         topk_tokens: T.int32,
     ) -> None:
@@ -73,36 +147,26 @@ def plan_rows(start_words: int, end_words: int, block_size: int, cores: int) -> 
         with T.Kernel(cores) as core:
             start_ub = T.alloc_shared((LANES * start_words,), "int32")
             end_ub = T.alloc_shared((LANES * end_words,), "int32")
-            plan_ub = T.alloc_shared((FIELDS, LANES), "int32")
+            sequences, block = Edges(offsets, offset_count), BlockSize(block_size, block_bits)
+            planner = Planner(plan, block, block_topk, topk_tokens)
 
             for turn in T.serial(share(T.ceildiv(rows, LANES), core, cores)):
-                row = (turn * cores + core) * LANES
-                with on_pipe("MTE2", _WINDOWS):
+                row = pinned((turn * cores + core) * LANES)
+                with on_pipe("MTE2", WINDOWS):
                     T.copy(window_start[row * start_words], start_ub)
                     T.copy(window_end[row * end_words], end_ub)
+                with on_pipe("V", WINDOWS), T.SimdVF():
+                    sequences.ask(_clamped(start_ub, start_words, keys), keys)
+                sequences.search()
 
-                with on_pipe("V", _WINDOWS, _PLAN), T.SimdVF():
+                with planner.filling(), T.SimdVF():
+                    sequence = sequences.answer()
                     start = _clamped(start_ub, start_words, keys)
-                    end = _clamped(end_ub, end_words, keys)
-                    is_open = S.vcmp(start, end, op="lt")  # masked lanes come out as 0
-                    first_block = S.vshrs(start, block_bits)
-                    first_key = S.vshls(first_block, block_bits)
-                    end_block = S.vshrs(S.vadds(end, block_size - 1), block_bits)
-                    visible = S.vsub(end_block, first_block, is_open)
-                    drops_blocks = S.vcmps(visible, block_topk, op="gt")
-                    dropped_keys = S.vshls(S.vadds(visible, -block_topk), block_bits, drops_blocks)
-                    first_slot = S.vsub(start, first_key)
-                    candidates = S.vsub(S.vsub(end, start), dropped_keys, is_open)
-                    drops_keys = S.vcmps(candidates, topk_tokens, op="gt")
-                    gathered = S.vdup(GATHERED, "int32")
-                    S.vsts(plan_ub[FIRST_BLOCK, 0], first_block)
-                    S.vsts(plan_ub[BLOCKS_TO_SCORE, 0], S.vadds(visible, 0, drops_blocks))
-                    S.vsts(plan_ub[FIRST_KEY, 0], S.vsel(gathered, first_key, drops_blocks))
-                    S.vsts(plan_ub[SLOTS_TO_SCORE, 0], S.vadd(first_slot, candidates, drops_keys))
-                    S.vsts(plan_ub[FIRST_SLOT, 0], first_slot)
-                    S.vsts(plan_ub[CANDIDATES, 0], candidates)
-
-                with on_pipe("MTE3", _PLAN):
-                    T.copy(plan_ub, plan[0, row], l2_cache_ctrl=KEEP_IN_L2)
+                    end = S.vmin(_clamped(end_ub, end_words, keys), sequence.end)
+                    first_slot = block.remainder(S.vsub(start, sequence.begin))
+                    first_key = S.vsub(start, first_slot)
+                    first_mean = S.vshrs(first_key, block.shift)
+                    planner.fill(row, first_key, first_mean, first_slot, S.vsub(end, start))
+                planner.write(row)
 
     return hisa_plan_rows

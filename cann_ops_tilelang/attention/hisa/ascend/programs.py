@@ -4,41 +4,51 @@ import itertools
 from functools import partial
 
 from cann_ops_tilelang._programs import Programs
+from cann_ops_tilelang.attention.hisa.contract import MAX_CANDIDATES, Settings
 
 from .choose_blocks import choose_blocks
+from .contest import CAPACITY
 from .plan import plan_rows
 from .pool import pool_keys
 from .score import score_blocks, score_tokens
-from .select_tokens import VARIANTS, select_tokens
+from .select_tokens import SEARCHES, search_for, select_tokens
+from .shortlist import shortlist_tokens
+
+
+def for_any_storage(heads: int, dim: int, settings: Settings, cube_cores: int) -> Programs:
+    """Those that read no keys."""
+    vector_cores = 2 * cube_cores
+    listed: Programs = {"select_tokens": partial(select_tokens, search_for(settings), vector_cores)}
+    if settings.block_topk is not None:
+        listed["score_blocks"] = partial(score_blocks, heads, dim, cube_cores)
+        listed["choose_blocks"] = partial(choose_blocks, vector_cores)
+    if settings.candidates > CAPACITY:
+        listed["shortlist_tokens"] = partial(shortlist_tokens, vector_cores)
+    return listed
 
 
 def indexer(
-    heads: int,
-    dim: int,
-    block_size: int,
-    variant: str,
-    window_words: tuple[int, int],
-    cube_cores: int,
+    heads: int, dim: int, settings: Settings, window_words: tuple[int, int], cube_cores: int
 ) -> Programs:
-    vector_cores = 2 * cube_cores
-    return {
-        "pool_keys": partial(pool_keys, dim, block_size, vector_cores),
-        "plan_rows": partial(plan_rows, *window_words, block_size, vector_cores),
-        "score_blocks": partial(score_blocks, heads, dim, cube_cores),
-        "choose_blocks": partial(choose_blocks, vector_cores),
-        "score_tokens": partial(score_tokens, heads, dim, block_size, cube_cores),
-        "select_tokens": partial(select_tokens, block_size, variant, vector_cores),
-    }
+    vector_cores, listed = 2 * cube_cores, for_any_storage(heads, dim, settings, cube_cores)
+    listed["plan_rows"] = partial(plan_rows, *window_words, vector_cores)
+    listed["score_tokens"] = partial(score_tokens, heads, dim, settings.block_size, cube_cores)
+    if settings.block_topk is not None:
+        listed["pool_keys"] = partial(pool_keys, dim, settings.block_size, vector_cores)
+    return listed
 
 
 def every(
     cube_cores: int, heads: int = 64, dim: int = 128, block_size: int = 128, **_: int
 ) -> Programs:
     """For either dtype of each window, and for any `block_topk` and `topk_tokens`."""
-    found: Programs = {}
-    for variant, start, end in itertools.product(VARIANTS, (1, 2), (1, 2)):
-        listed = indexer(heads, dim, block_size, variant, (start, end), cube_cores)
-        listed[f"plan_rows_int{32 * start}_int{32 * end}"] = listed.pop("plan_rows")
-        listed[f"select_tokens_{variant}"] = listed.pop("select_tokens")
-        found |= listed
+    vector_cores, widest = 2 * cube_cores, Settings(block_size, MAX_CANDIDATES // block_size)
+    found = indexer(heads, dim, widest, (1, 1), cube_cores)
+    del found["plan_rows"], found["select_tokens"]
+    for start, end in itertools.product((1, 2), (1, 2)):
+        found[f"plan_rows_int{32 * start}_int{32 * end}"] = partial(
+            plan_rows, start, end, vector_cores
+        )
+    for search in SEARCHES:
+        found[f"select_tokens_{search}"] = partial(select_tokens, search, vector_cores)
     return found

@@ -1,11 +1,12 @@
-"""Exact top-k of one row in UB, in SIMD: rank the scores, find the cut, list the slots above it.
+"""Exact top-k of a list in UB, in SIMD: rank the scores, find the cut, list the slots above it.
 
 A rank is a uint32 that orders as its score does. Rank 0 marks a slot that holds no candidate. All
 of this runs inside one `T.SimdVF`, with what would be scalars held in every lane of a register, so
-the vector unit never waits for the scalar unit. Rows are handled in groups of 256 slots.
+the vector unit never waits for the scalar unit. Lists are handled in groups of 256 slots.
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import tilelang.ascend.language as T
 from tilelang.ascend.language import simd as S
@@ -30,9 +31,20 @@ _SIGN = -(1 << 31)
 _NAN_RANK = 1 << 16  # above no candidate, below -inf, and still so in the top two bytes alone
 _EVERY_BYTE = 0x01010101
 
+Search = Callable[[Buffer, Scalar, Vector], tuple[Vector, Vector]]
+
+
+class Entries(NamedTuple):
+    ranks: Buffer  # uint32
+    slots: Buffer  # int32
+
 
 def _constant(value: Scalar) -> Vector:
     return S.vdup(T.cast(value, "uint32"), "uint32")
+
+
+def absent() -> Vector:
+    return _constant(0)
 
 
 @T.macro
@@ -121,22 +133,19 @@ def digit_by_histogram(digits: Buffer, groups: Scalar, wanted: Vector) -> tuple[
 
 
 @T.macro
-def best_slots(
-    slots: Buffer,
+def find_cut(
     ranks: Buffer,
     digits: Buffer,
-    stage: Scalar,
     groups: Scalar,
     count: Scalar,
     rank_bytes: int,
-    find_digit: Callable[..., tuple[Vector, Vector]],
-) -> None:
-    """List in `slots[stage]`, ascending, the `count` highest of `ranks[stage]`; ties to the lower.
+    find_digit: Search,
+) -> tuple[Vector, Vector]:
+    """The `count`-th highest rank, and how many of its equals are among the `count`.
 
-    At least `count` ranks must be above 0, and all must be 0 below their top `rank_bytes` bytes.
-    `digits` is scratch, a byte a slot.
+    It is found a byte at a time from the top, so ranks must be 0 below their top `rank_bytes`
+    bytes. `digits` is scratch, a byte a slot.
     """
-    # Find the cut, the count-th highest rank, a byte at a time from the top.
     cut, known, wanted = S.alloc_var("uint32"), S.alloc_var("uint32"), S.alloc_var("uint32")
     cut = _constant(0)
     known = _constant(0)
@@ -147,7 +156,7 @@ def best_slots(
         S.mem_bar("VV_ALL")
         for i in hardware_loop(groups * REGISTERS):
             # A rank that has parted from the cut gets the digit 0, which no search counts.
-            rank = S.vld(ranks[stage, i * LANES])
+            rank = S.vld(ranks[i * LANES])
             is_tied = S.vcmp(S.vand(rank, known), cut, op="eq")
             S.vsts(
                 digits[i * LANES], as_type(S.vshrs(rank, shift, is_tied), "uint8"), words, "PK4_B32"
@@ -157,19 +166,23 @@ def best_slots(
         cut = S.vor(cut, S.vshls(digit, shift))
         known = S.vor(known, S.vshls(_constant(0xFF), shift))
         wanted = S.vsub(wanted, above)
+    return cut, wanted
 
-    # Take every rank above the cut, and the first `wanted` that equal it.
-    ties, taken = S.alloc_var("int32"), S.alloc_var("int32")
-    ties = S.vdup(0, "int32")
+
+@T.macro
+def take_best(source: Entries, target: Entries, groups: Scalar, cut: Vector, ties: Vector) -> None:
+    """Copy, in order, the entries above the cut and the first `ties` that equal it."""
+    tied, taken = S.alloc_var("int32"), S.alloc_var("int32")
+    tied = S.vdup(0, "int32")
     taken = S.vdup(0, "int32")
-    ones = S.vdup(1, "int32")
+    ones, words = S.vdup(1, "int32"), S.pset(32)
     for i in hardware_loop(groups * REGISTERS):
-        rank = S.vld(ranks[stage, i * LANES])
+        rank = S.vld(source.ranks[i * LANES])
         is_tied = S.vcmp(rank, cut, op="eq")
-        is_early = S.vcmp(S.vadd(ties, S.vusqz(is_tied)), as_type(wanted, "int32"), is_tied, "lt")
+        is_early = S.vcmp(S.vadd(tied, S.vusqz(is_tied)), as_type(ties, "int32"), is_tied, "lt")
         is_taken = S.por(S.vcmp(rank, cut, op="gt"), is_early, words)
         place = as_type(S.vadd(taken, S.vusqz(is_taken)), "uint32")
-        S.vscatter(S.vci(i * LANES, "int32"), slots[stage, 0], place, is_taken)
-        ties = S.vadd(ties, lane_sum(ones, is_tied))
+        S.vscatter(rank, target.ranks[0], place, is_taken)
+        S.vscatter(S.vld(source.slots[i * LANES]), target.slots[0], place, is_taken)
+        tied = S.vadd(tied, lane_sum(ones, is_tied))
         taken = S.vadd(taken, lane_sum(ones, is_taken))
-    S.mem_bar("VV_ALL")

@@ -19,6 +19,7 @@ from cann_ops_tilelang._ascend.dialect import (
     LANES,
     Buffer,
     Scalar,
+    Vector,
     as_type,
     hardware_loop,
     on_pipe,
@@ -27,8 +28,8 @@ from cann_ops_tilelang._ascend.dialect import (
 )
 from cann_ops_tilelang._programs import Program
 
-from .plan import FIELDS
-from .tiles import GROUP, TILE, Tiles
+from .plan import GROUP, plan_type
+from .tiles import TILE, Contiguous, Run, Tiles
 
 # L0C reaches UB at the cube's own rate only when one copy feeds both vector cores, half the rows
 # each. Rows are heads, and each core needs them all. But L0C holds [heads, 256] as 16 strips of
@@ -56,13 +57,17 @@ _WITHIN_AI_CORE = 4  # the mode of a cross-core flag
 _CHAINS = 4  # partial sums for each strip: eight FMAs in flight hide their latency
 
 
+def not_a_number() -> Vector:
+    return as_type(S.vdup(-1, "int32"), "float32")
+
+
 class _CubeCore:
-    def __init__(self, q: Buffer, k: Buffer, dots_ub: Buffer, heads: int, dim: int) -> None:
-        self.q, self.k, self.dots_ub, self.heads = q, k, dots_ub, heads
+    def __init__(self, q: Buffer, dots_ub: Buffer, heads: int) -> None:
+        self.q, self.dots_ub, self.heads, dim = q, dots_ub, heads, int(q.shape[1])
         self.q_l1 = T.alloc_l1((_L0_STAGES, GROUP * heads, dim), q.dtype)
-        self.k_l1 = T.alloc_l1((_L1_STAGES, TILE, dim), k.dtype)
+        self.k_l1 = T.alloc_l1((_L1_STAGES, TILE, dim), q.dtype)
         self.q_l0 = T.alloc_l0a((_L0_STAGES * GROUP, heads, dim), q.dtype)
-        self.k_l0 = T.alloc_l0b((_L0_STAGES, TILE, dim), k.dtype)
+        self.k_l0 = T.alloc_l0b((_L0_STAGES, TILE, dim), q.dtype)
         self.dots_l0 = T.alloc_l0c((_L0C_STAGES, heads, TILE), "float32")
         self.folded_l0 = T.view(self.dots_l0, (_L0C_STAGES, _FOLD * heads, LANES))
         T.annotate_layout({self.folded_l0: make_ascend_l0c_layout(self.folded_l0)})
@@ -91,15 +96,17 @@ class _CubeCore:
                 )
 
     @inline
-    def _copy_keys(self, load: Scalar, offset: Scalar, first: Scalar, count: Scalar) -> None:
-        stage = load % _L1_STAGES
-        T.copy(self.k[first : first + count, :], self.k_l1[stage, offset : offset + count, :])
+    def copy_run(self, load: Scalar, run: Run) -> None:
+        T.copy(run.keys, self.k_l1[load % _L1_STAGES, run.offset : run.offset + run.count, :])
+
+    def skip_page(self, load: Scalar, offset: Scalar, size: int) -> None:
+        """Whatever keys the tile held before will do."""
 
     @inline
-    def load_tile(self, load: Scalar, for_each_run: Callable[..., None]) -> None:
+    def load_tile(self, load: Scalar, read_runs: Callable[[], None]) -> None:
         l1_stage, l0_stage = load % _L1_STAGES, load % _L0_STAGES
         with on_pipe("MTE2", _K_L1 + l1_stage):
-            for_each_run(self._copy_keys)
+            read_runs()
         with on_pipe("MTE1", _K_L1 + l1_stage, _K_L0 + l0_stage):
             T.copy(self.k_l1[l1_stage, :, :], self.k_l0[l0_stage, :, :])
 
@@ -129,10 +136,8 @@ class _CubeCore:
 
 
 class _VectorCore:
-    def __init__(
-        self, half: Scalar, scores: Buffer, k_scale: Buffer, weights: Buffer, dots_ub: Buffer
-    ) -> None:
-        self.scores, self.k_scale, self.weights = scores, k_scale, weights
+    def __init__(self, half: Scalar, scores: Buffer, weights: Buffer, dots_ub: Buffer) -> None:
+        self.scores, self.weights = scores, weights
         self.half, self.dots_ub, self.heads = half, dots_ub, int(weights.shape[1])
         self.weights_ub = T.alloc_shared((_UB_STAGES, GROUP, self.heads), "float32")
         self.scale_ub = T.alloc_shared((_UB_STAGES, TILE), "float32")
@@ -145,14 +150,23 @@ class _VectorCore:
             T.copy(self.weights[first_row : first_row + GROUP, :], self.weights_ub[stage, :, :])
 
     @inline
-    def _copy_scales(self, load: Scalar, offset: Scalar, first: Scalar, count: Scalar) -> None:
-        stage = load % _UB_STAGES
-        T.copy(self.k_scale[first : first + count], self.scale_ub[stage, offset : offset + count])
+    def copy_run(self, load: Scalar, run: Run) -> None:
+        T.copy(run.scales, self.scale_ub[load % _UB_STAGES, run.offset : run.offset + run.count])
 
     @inline
-    def load_tile(self, load: Scalar, for_each_run: Callable[..., None]) -> None:
+    def skip_page(self, load: Scalar, offset: Scalar, size: int) -> None:
+        """With scales of NaN, its keys rank last. The copies lend their mutex for that."""
+        stage = load % _UB_STAGES
+        T.evaluate(T.ascend_rls_buf("PIPE_MTE2", _SCALES + stage))
+        with on_pipe("V", _SCALES + stage), T.SimdVF():
+            for i in hardware_loop(size // LANES):
+                S.vsts(self.scale_ub[stage, short(offset) + i * LANES], not_a_number())
+        T.evaluate(T.ascend_get_buf("PIPE_MTE2", _SCALES + stage))
+
+    @inline
+    def load_tile(self, load: Scalar, read_runs: Callable[[], None]) -> None:
         with on_pipe("MTE2", _SCALES + load % _UB_STAGES):
-            for_each_run(self._copy_scales)
+            read_runs()
 
     @inline
     def _sum_heads(self, w_stage: Scalar, k_stage: Scalar, stage: Scalar, member: Scalar) -> None:
@@ -203,6 +217,30 @@ class _VectorCore:
         T.ascend_cross_core_set_flag(_WITHIN_AI_CORE, "PIPE_V", _DOTS_FREE)
 
 
+@T.macro
+def score(
+    scores: Buffer, weights: Buffer, q: Buffer, tiles: Tiles, spread: Scalar, cores: int
+) -> None:
+    """A scorer's whole body."""
+    heads = int(weights.shape[1])
+    schedule_by_hand()
+    with T.Kernel(cores) as core:
+        dots_ub = T.alloc_shared((_UB_STAGES, _FOLD // 2 * heads, LANES), "float32")
+        cube = _CubeCore(q, dots_ub, heads)
+
+        with T.Cube():
+            cube.clear_tiles()
+            tiles.walk(core, cores, spread, cube)
+            for _ in T.serial(_UB_STAGES):  # leave the semaphores at zero for the next kernel
+                cube.await_free_stage()
+
+        with T.Vector() as half:
+            vector = _VectorCore(half, scores, weights, dots_ub)
+            for _ in T.serial(_UB_STAGES):
+                vector.free_stage()
+            tiles.walk(core, cores, spread, vector)
+
+
 @functools.cache
 def score_blocks(heads: int, dim: int, cores: int) -> Program:
     """Score, in order, the visible blocks of each row that drops some."""
@@ -224,28 +262,13 @@ def _scorer(heads: int, dim: int, block_size: int | None, cores: int) -> Program
         scores: T.Tensor((rows, lines, LANES), "float32"),
         weights: T.Tensor((rows, heads), "float32"),
         q: T.Tensor((rows * heads, dim), "float8_e4m3fn"),
-        plan: T.Tensor((FIELDS, rows), "int32"),
+        plan: plan_type(rows),
         kept_blocks: T.Tensor((rows, block_topk), "int32"),
-        splits: T.int32,
+        spread: T.int32,
         k: T.Tensor((keys, dim), "float8_e4m3fn"),
         k_scale: T.Tensor((keys,), "float32"),
     ) -> None:
-        schedule_by_hand()
-        with T.Kernel(cores) as core:
-            dots_ub = T.alloc_shared((_UB_STAGES, _FOLD // 2 * heads, LANES), "float32")
-            cube = _CubeCore(q, k, dots_ub, heads, dim)
-            tiles = Tiles(plan, kept_blocks, keys, block_size)
-
-            with T.Cube():
-                cube.clear_tiles()
-                tiles.walk(core, cores, splits, cube)
-                for _ in T.serial(_UB_STAGES):  # leave the semaphores at zero for the next kernel
-                    cube.await_free_stage()
-
-            with T.Vector() as half:
-                vector = _VectorCore(half, scores, k_scale, weights, dots_ub)
-                for _ in T.serial(_UB_STAGES):
-                    vector.free_stage()
-                tiles.walk(core, cores, splits, vector)
+        tiles = Tiles(plan, kept_blocks, Contiguous(k, k_scale), block_size)
+        score(scores, weights, q, tiles, spread, cores)
 
     return scorer

@@ -126,7 +126,9 @@ _STORE = _library.define(
     contract.store_index_keys, ascend=True, mutates=("cache", "page_means", "k_scale")
 )
 _POOL = _library.define(contract.pool_index_pages, ascend=True, mutates=("page_means",))
-_INDEX = _library.define(contract.hisa_indexer_paged)
-_INDEX_INTO = _library.define(contract.hisa_indexer_paged_into, private=True, mutates=("out",))
+_INDEX = _library.define(contract.hisa_indexer_paged, ascend=True)
+_INDEX_INTO = _library.define(
+    contract.hisa_indexer_paged_into, private=True, ascend=True, mutates=("out",)
+)
 _tracing.check_written_views(_STORE, _POOL, also=tracing.require_one_layer)
 _tracing.check_written_views(_INDEX_INTO)

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from cann_ops_tilelang import hisa_indexer_paged, pool_index_pages, store_index_keys
-from cann_ops_tilelang.testing import ascend_model
 from tests.attention.hisa.paged.engine import SMALL, Batch
 from tests.attention.hisa.test_indexer import strided, transposed, unaligned
 from tests.backends import of_dtype
@@ -159,12 +158,3 @@ def test_hisa_compile_refuses_a_layout_and_does_not_copy_it(dynamic):
     for spoil, message in [(strided, "must be dense"), (unaligned, "address must be a multiple")]:
         with pytest.raises(Exception, match=f"cache is used in place, so its .*{message}"):
             call(compiled, good | {"cache": spoil(good["cache"])})
-
-
-@pytest.mark.parametrize("function", INDEX)
-def test_ascend_refuses(function):
-    with (
-        ascend_model(),
-        pytest.raises(NotImplementedError, match=f"{function.__name__}.* no Ascend"),
-    ):
-        call(function, good_arguments("split", "cpu"))

@@ -1,0 +1,63 @@
+"""The fine scorer, reading keys through a page table."""
+
+import functools
+
+import tilelang.ascend.language as T
+from tilelang.language.meta import inline
+
+from cann_ops_tilelang._ascend.dialect import LANES, Buffer, Scalar, pinned
+from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang.attention.hisa.ascend.plan import plan_type
+from cann_ops_tilelang.attention.hisa.ascend.score import score
+from cann_ops_tilelang.attention.hisa.ascend.tiles import Reader, Run, Tiles
+
+from .store import paged_types
+
+
+class _Pages:
+    is_paged = True
+
+    def __init__(self, keys: Buffer, scales: Buffer, table: Buffer) -> None:
+        self.keys, self.scales, self.table = keys, scales, table
+
+    @inline
+    def read(
+        self,
+        reader: Reader,
+        load: Scalar,
+        origin: Scalar,
+        first: Scalar,
+        offset: Scalar,
+        count: Scalar,
+    ) -> None:
+        pages, page_size = self.scales.shape
+        page = pinned(self.table[origin, first // page_size])
+        if page >= 0 and page < pages:
+            regions = self.keys[page, :count, :], self.scales[page, :count]
+            reader.copy_run(load, Run(offset, count, *regions))
+        else:
+            reader.skip_page(load, offset, int(page_size))
+
+
+@functools.cache
+def score_pages(heads: int, dim: int, page_size: int, cores: int) -> Program:
+    rows, lines, block_topk = T.dynamic("rows, lines, block_topk")
+    pages, requests, table_width = T.dynamic("pages, requests, table_width")
+    k_type, scale_type = paged_types("k", pages, page_size, dim)
+
+    @T.prim_func
+    def hisa_score_pages(
+        scores: T.Tensor((rows, lines, LANES), "float32"),
+        weights: T.Tensor((rows, heads), "float32"),
+        q: T.Tensor((rows * heads, dim), "float8_e4m3fn"),
+        plan: plan_type(rows),
+        kept_blocks: T.Tensor((rows, block_topk), "int32"),
+        spread: T.int32,
+        k: k_type,
+        k_scale: scale_type,
+        table: T.Tensor((requests, table_width), "int32"),
+    ) -> None:
+        tiles = Tiles(plan, kept_blocks, _Pages(k, k_scale, table), page_size)
+        score(scores, weights, q, tiles, spread, cores)
+
+    return hisa_score_pages

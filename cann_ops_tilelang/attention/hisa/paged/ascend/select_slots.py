@@ -1,0 +1,92 @@
+"""Choose each row's tokens and write their slots in the cache."""
+
+import functools
+
+import tilelang.ascend.language as T
+from tilelang.ascend.language import simd as S
+
+from cann_ops_tilelang._ascend.dialect import (
+    LANES,
+    Buffer,
+    Scalar,
+    as_type,
+    hardware_loop,
+    on_pipe,
+    pinned,
+    schedule_by_hand,
+    share,
+)
+from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang.attention.hisa.ascend.contest import BEST, CAPACITY, LIST, signed
+from cann_ops_tilelang.attention.hisa.ascend.plan import (
+    BLOCKS_TO_SCORE,
+    CANDIDATES,
+    ORIGIN,
+    BlockSize,
+    plan_type,
+)
+from cann_ops_tilelang.attention.hisa.ascend.select_tokens import Rows, Selector
+from cann_ops_tilelang.attention.hisa.ascend.shortlist import shortlists_type
+
+
+@T.macro
+def _look_up(slots: Buffer, selector: Selector, row: Scalar, table: Buffer, pages: Scalar) -> None:
+    """The slots of the selector's picks. The contest is over, so its list holds the table."""
+    plan, entries, size = selector.rows.plan, selector.contest.list.slots, selector.block
+    registers = T.ceildiv(selector.topk_tokens, LANES)
+    kept = T.truncdiv(plan[CANDIDATES, row] + size.keys - 1, size.keys)
+    last_visible = pinned(T.max(plan[BLOCKS_TO_SCORE, row], kept - 1))
+    first = T.alloc_var("int32")
+    first = 0
+    with on_pipe("V", BEST), T.SimdVF():
+        for i in hardware_loop(registers):
+            S.vsts(slots[i * LANES], S.vdup(-1, "int32"))
+
+    while first <= last_visible:
+        count = pinned(T.min(CAPACITY, last_visible + 1 - first))
+        with on_pipe("MTE2", LIST):
+            T.copy(table[plan[ORIGIN, row], first : first + count], entries[:count])
+        with on_pipe("V", LIST, BEST), T.SimdVF():
+            for i in hardware_loop(registers):
+                # Unsigned, the padding is past the last entry, and a page of -1 past the last page.
+                position = S.vld(selector.picks[i * LANES])
+                entry = as_type(S.vadds(S.vshrs(position, size.shift), -first), "uint32")
+                is_here = S.vcmps(entry, T.cast(count, "uint32"), op="lt")
+                page = S.vgather2(entries[0], entry, is_here)
+                is_cached = S.vcmps(as_type(page, "uint32"), T.cast(pages, "uint32"), is_here, "lt")
+                slot = S.vadd(S.vshls(page, size.shift), size.remainder(position))
+                S.vsts(slots[i * LANES], slot, is_cached)
+        first = first + CAPACITY
+
+
+@functools.cache
+def select_slots(search: str, cores: int) -> Program:
+    rows, width, block_topk, topk_tokens = T.dynamic("rows, width, block_topk, topk_tokens")
+    requests, table_width = T.dynamic("requests, table_width")
+
+    @T.prim_func
+    def hisa_select_slots(
+        out: T.Tensor((rows, topk_tokens), "int32"),
+        lists: shortlists_type(),
+        most_parts: T.int32,
+        scores: T.Tensor((rows, width), "float32"),
+        plan: plan_type(rows),
+        kept_blocks: T.Tensor((rows, block_topk), "int32"),
+        page_size: T.int32,
+        page_bits: T.int32,
+        table: T.Tensor((requests, table_width), "int32"),
+        pages: T.int32,
+    ) -> None:
+        schedule_by_hand()
+        with T.Kernel(cores) as core:
+            scored = Rows(lists, most_parts, scores, plan, kept_blocks)
+            selector = Selector(scored, BlockSize(page_size, page_bits), topk_tokens, search)
+            slots = signed(selector.contest.best.ranks)
+            for turn in T.serial(share(rows, core, cores)):
+                row = turn * cores + core
+                selector.pick(row)
+                _look_up(slots, selector, row, table, pages)
+                with on_pipe("MTE3", BEST):
+                    T.copy(slots[:topk_tokens], out[row, :])
+
+    return hisa_select_slots
