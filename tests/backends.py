@@ -21,13 +21,15 @@ class Backend:
     large: bool
     # Entered around each test.
     context: Callable = contextlib.nullcontext
+    # Whether the CPU model does its kernels' work.
+    modelled: bool = False
 
     def rows(self, wanted):
         return min(wanted, self.max_rows)
 
 
 # Two AI cores, so that a dozen rows take every buffer and mutex round more than once.
-MODEL_CORES = 2
+MODEL_CORES, MODEL_ROWS = 2, 22
 MODEL_SEEDS = up_to_level([0], [], [1, 2])
 
 
@@ -35,7 +37,12 @@ def has_npu():
     return hasattr(torch, "npu") and torch.npu.is_available()
 
 
-needs_npu = pytest.mark.skipif(not has_npu(), reason="needs an Ascend 950 with CANN and torch_npu")
+def on_mock_npu():
+    """See tests/ascend/mock, where the CPU model does an NPU's work."""
+    return has_npu() and hasattr(torch.npu, "is_mock")
+
+
+needs_npu = pytest.mark.npu
 
 
 def compiler_for(device):
@@ -63,9 +70,11 @@ def devices():
 def backends():
     found = devices()
     npu = Backend("npu", max_rows=2**31, large=True)
+    if on_mock_npu():
+        npu = Backend("npu", max_rows=MODEL_ROWS, large=False, modelled=True)
     found.append(pytest.param(npu, id="npu", marks=needs_npu))
     for seed in MODEL_SEEDS:
         context = functools.partial(ascend_model, seed, cores=MODEL_CORES)
-        model = Backend("cpu", max_rows=22, large=False, context=context)
+        model = Backend("cpu", max_rows=MODEL_ROWS, large=False, context=context, modelled=True)
         found.append(pytest.param(model, id=f"ascend-model-{seed}", marks=pytest.mark.ascend))
     return found

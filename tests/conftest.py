@@ -4,7 +4,7 @@ import hypothesis
 import pytest
 import torch
 
-from tests.backends import Backend, backends, devices, fp64
+from tests.backends import Backend, backends, devices, fp64, has_npu
 from tests.levels import level
 
 hypothesis.settings.register_profile(
@@ -54,6 +54,9 @@ def pytest_collection_modifyitems(config, items):
     unwanted = [item for item in items if not _applies(item)]
     config.hook.pytest_deselected(items=unwanted)
     items[:] = sorted(filter(_applies, items), key=_may_fault)
+    for item in items:
+        if item.get_closest_marker("npu") and not has_npu():
+            item.add_marker(pytest.mark.skip("needs an Ascend 950 with CANN and torch_npu"))
 
 
 def _backend_of(item):
@@ -74,6 +77,8 @@ def _applies(item):
     if not (backend := _backend_of(item)):
         return True
     if item.get_closest_marker("inductor") and backend.device == "npu":
+        return False
+    if item.get_closest_marker("slow_on_model") and backend.modelled and level() < 2:
         return False
     if item.get_closest_marker("large") and not backend.large:
         return False

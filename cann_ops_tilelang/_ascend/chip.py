@@ -3,6 +3,7 @@
 import abc
 import functools
 import os
+import re
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from types import SimpleNamespace
@@ -14,6 +15,12 @@ from cann_ops_tilelang._programs import Kernel, Program, Programs
 from cann_ops_tilelang.traffic import ASCEND_950PR
 
 _TARGETS = {"auto": "ascend", "ascend": "ascend", "asc": "ascend", "pto": "pto"}
+
+NEEDED_CANN = "a CANN newer than 9.2.0-beta.1"
+# What bisheng says of an intrinsic, a type or a header that came with a later CANN.
+_UNDECLARED = re.compile(
+    r"(?:undeclared identifier|unknown type name|fatal error:) '(asc_\w+|(?:c|simt)_api/\S+)'"
+)
 
 
 class Chip(abc.ABC):
@@ -80,17 +87,28 @@ class _Npu(Chip):
 _npu = functools.cache(_Npu)
 
 
-@functools.cache
-def _compiled(program: Program, target: str) -> Kernel:
+def require_bisheng() -> None:
     from tilelang.contrib.bisheng import find_bisheng_path
-
-    from cann_ops_tilelang._kernel_cache import compile_program
 
     try:
         find_bisheng_path()
     except RuntimeError:
         raise RuntimeError(
             "the Ascend kernels need CANN's compiler, bisheng, on PATH or in $BISHENG_HOME/bin: "
-            "install CANN 9.2 or later and source its set_env.sh"
+            f"install {NEEDED_CANN}, and source its set_env.sh"
         ) from None
-    return compile_program(program, target=target)
+
+
+@functools.cache
+def _compiled(program: Program, target: str) -> Kernel:
+    from cann_ops_tilelang._kernel_cache import compile_program
+
+    require_bisheng()
+    try:
+        return compile_program(program, target=target)
+    except RuntimeError as error:
+        if missing := _UNDECLARED.search(str(error)):
+            raise RuntimeError(
+                f"this CANN lacks {missing[1]}: the Ascend kernels need {NEEDED_CANN}"
+            ) from error
+        raise

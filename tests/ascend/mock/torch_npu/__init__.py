@@ -1,0 +1,23 @@
+"""As much of torch_npu as the package, its tests and TileLang use. Memory is the host's."""
+
+import sys
+from types import SimpleNamespace
+
+import torch
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+from . import npu, tensors
+from .operators import npu_quant_lightning_indexer, npu_sparse_flash_attention
+
+__all__ = ["npu", "npu_quant_lightning_indexer", "npu_sparse_flash_attention"]
+__version__ = torch.__version__.partition("+")[0] + "+mock"
+
+_C = SimpleNamespace(_npu_getCurrentRawStream=lambda device: npu.current_stream(device).npu_stream)
+
+_setup_privateuseone_for_python_backend("npu", npu)
+sys.modules["torch.npu"] = npu
+tensors.register()
+
+
+def _autoload():
+    pass

@@ -1,0 +1,91 @@
+"""torch_npu's two peers as its manual defines them on a 950, for packed queries on paged keys."""
+
+import torch
+
+BF16, FP8, INT32 = torch.bfloat16, torch.float8_e4m3fn, torch.int32
+
+
+def _take(tensor, dtype, *shape):
+    assert (tensor.device.type, tensor.dtype, tensor.shape) == ("npu", dtype, shape)
+    assert tensor.is_contiguous()
+    return tensor.cpu() if dtype == INT32 else tensor.cpu().float()
+
+
+def _rows(block_table, query_ends, key_lengths, page, sparse_mode):
+    """The slots that each query may see. Mode 3 is causal, with the queries as the last tokens."""
+    requests, start = len(block_table), 0
+    tables = _take(block_table, INT32, requests, block_table.shape[1])
+    ends, lengths = (_take(each, INT32, requests).tolist() for each in (query_ends, key_lengths))
+    for table, end, length in zip(tables, ends, lengths, strict=True):
+        slots = (table[:, None] * page + torch.arange(page)).flatten()
+        assert length <= len(slots)
+        for later in reversed(range(end - start)):
+            yield slots[: length - {0: 0, 3: later}[sparse_mode]]
+        start = end
+
+
+def npu_quant_lightning_indexer(
+    query,
+    key,
+    weights,
+    query_dequant_scale,
+    key_dequant_scale,
+    query_quant_mode,
+    key_quant_mode,
+    *,
+    actual_seq_lengths_query=None,
+    actual_seq_lengths_key=None,
+    block_table=None,
+    layout_query="BSND",
+    layout_key="BSND",
+    sparse_count=2048,
+    sparse_mode=3,
+):
+    (tokens, heads, _), (pages, page, *_) = query.shape, key.shape
+    assert (query_quant_mode, key_quant_mode, layout_query, layout_key) == (0, 0, "TND", "PA_BSND")
+    assert heads in (8, 16, 24, 32, 64)
+    assert 1 <= sparse_count <= 2048
+    q = _take(query, FP8, tokens, heads, 128)
+    q *= _take(query_dequant_scale, torch.float32, tokens, heads)[..., None]
+    k = _take(key, FP8, pages, page, 1, 128)
+    k = (k * _take(key_dequant_scale, torch.float32, pages, page, 1)[..., None]).view(-1, 128)
+    rows = _rows(block_table, actual_seq_lengths_query, actual_seq_lengths_key, page, sparse_mode)
+    out = torch.full((tokens, 1, sparse_count), -1, dtype=INT32)
+    for row, (w, slots) in enumerate(zip(_take(weights, BF16, tokens, heads), rows, strict=True)):
+        best = (w @ (q[row] @ k[slots].T).relu()).topk(min(sparse_count, len(slots))).indices
+        out[row, 0, : len(best)] = best
+    return out.to(query.device)
+
+
+def npu_sparse_flash_attention(
+    query,
+    key,
+    value,
+    sparse_indices,
+    scale_value,
+    *,
+    block_table=None,
+    actual_seq_lengths_query=None,
+    actual_seq_lengths_kv=None,
+    query_rope=None,
+    key_rope=None,
+    sparse_block_size=1,
+    layout_query="BSND",
+    layout_kv="BSND",
+    sparse_mode=3,
+    attention_mode=0,
+):
+    (tokens, heads, _), (pages, page, *_) = query.shape, key.shape
+    assert (sparse_block_size, layout_query, layout_kv, attention_mode) == (1, "TND", "PA_BSND", 2)
+    assert value.data_ptr() == key.data_ptr()
+    q = [_take(x, BF16, tokens, heads, dim) for x, dim in ((query, 512), (query_rope, 64))]
+    k = [_take(x, BF16, pages, page, 1, dim) for x, dim in ((key, 512), (key_rope, 64))]
+    q, k = torch.cat(q, -1), torch.cat(k, -1).view(-1, 576)
+    lists = _take(sparse_indices, INT32, tokens, 1, sparse_indices.shape[-1])
+    rows = _rows(block_table, actual_seq_lengths_query, actual_seq_lengths_kv, page, sparse_mode)
+    out = torch.empty(tokens, heads, 512, dtype=BF16)
+    for row, ((listed,), slots) in enumerate(zip(lists, rows, strict=True)):
+        keys = k[slots[listed[(listed >= 0) & (listed < len(slots))]]]
+        out[row] = (scale_value * q[row] @ keys.T).softmax(-1) @ keys[:, :512]
+    nothing = torch.empty(0, device=query.device)
+    return out.to(query.device), nothing, nothing
