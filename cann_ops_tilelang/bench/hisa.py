@@ -22,9 +22,8 @@ from cann_ops_tilelang.attention.hisa import contract
 from cann_ops_tilelang.attention.hisa.contract import DEFAULTS, Settings
 from cann_ops_tilelang.attention.hisa.cuda.plan import Schedule
 from cann_ops_tilelang.bench.hisa_baseline import Inputs, in_pytorch
+from cann_ops_tilelang.bench.pages import to_fp8
 from cann_ops_tilelang.bench.workload import Call
-
-_FP8 = torch.float8_e4m3fn
 
 
 @dataclass(frozen=True)
@@ -83,8 +82,8 @@ class Hisa:
         k = normal(distinct, self.dim).expand(self._all_keys, -1)
         k_scale = torch.rand(distinct, generator=rng, device=device).expand(self._all_keys) + 0.5
         return Inputs(
-            normal(self._all_rows, self.heads, self.dim).to(_FP8),
-            k.contiguous().to(_FP8),
+            to_fp8(normal(self._all_rows, self.heads, self.dim)),
+            to_fp8(k.contiguous()),
             k_scale,
             normal(self._all_rows, self.heads).float(),
             *self._windows(device),

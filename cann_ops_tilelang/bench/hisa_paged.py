@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import ModuleType
 from typing import NamedTuple
@@ -20,9 +20,9 @@ from cann_ops_tilelang._arguments import (
 from cann_ops_tilelang._sizes import ceil_div
 from cann_ops_tilelang.attention.hisa import contract
 from cann_ops_tilelang.attention.hisa.paged.cache import PAGE_SIZES, views
-from cann_ops_tilelang.bench import hisa_baseline
+from cann_ops_tilelang.bench import hisa_baseline, npu_peer
 from cann_ops_tilelang.bench.hisa import Hisa, deep_gemm_for
-from cann_ops_tilelang.bench.pages import FP8, blank_means, random_cache
+from cann_ops_tilelang.bench.pages import FP8, blank_means, random_cache, to_fp8
 from cann_ops_tilelang.bench.workload import Call, Untuned, replayed
 
 _MOST_REQUESTS = 2**16
@@ -104,7 +104,7 @@ class Paged(Untuned):
             pool_index_pages(cache, means, shuffled)
         q, weights = normal(len(lengths), self.heads, self.dim), normal(len(lengths), self.heads)
         return Inputs(
-            q.to(FP8), cache, weights.float(), table, int32(starts), int32(lengths), means
+            to_fp8(q), cache, weights.float(), table, int32(starts), int32(lengths), means
         )
 
     def flops(self) -> int:
@@ -136,7 +136,17 @@ class Paged(Untuned):
         decoding = self.page_size == 64 and max(rows) <= MOST_DRAFT_ROWS
         if decoding and (deep_gemm := deep_gemm_for(inputs.q)):
             calls["deep_gemm (scores only)"] = deep_gemm_scores(deep_gemm, inputs, rows)
+        if inputs.q.device.type == "npu" and self.npu_peer_name:
+            calls[self.npu_peer_name] = self.npu_peer(inputs)
         return {name: replayed(call, self.graph, inputs.q.device) for name, call in calls.items()}
+
+    @property
+    def npu_peer_name(self) -> str | None:
+        takes = npu_peer.indexer_takes(self.heads, self.dim, self.topk_tokens)
+        return npu_peer.INDEXER if takes else None
+
+    def npu_peer(self, inputs: Inputs) -> Callable[[], Tensor]:
+        return npu_peer.indexer(*inputs[:-1], self.topk_tokens)
 
     def _in_pytorch(self, inputs: Inputs, requests: list[Hisa]) -> list[Tensor]:
         """Gathers one request's keys at a time, and runs the unpaged baseline on them."""

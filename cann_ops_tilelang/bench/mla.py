@@ -18,7 +18,7 @@ from cann_ops_tilelang._arguments import (
 from cann_ops_tilelang._sizes import ceil_div
 from cann_ops_tilelang.attention.mla import contract
 from cann_ops_tilelang.attention.mla.cache import KEY_DIM, LATENT_DIM, MAX_SLOTS
-from cann_ops_tilelang.bench import mla_baseline, mla_peer
+from cann_ops_tilelang.bench import mla_baseline, mla_peer, npu_peer
 from cann_ops_tilelang.bench.mla_cache import PAGE_SIZE, random_rows, row_bytes
 from cann_ops_tilelang.bench.pages import shuffled_slots
 from cann_ops_tilelang.bench.workload import (
@@ -41,6 +41,9 @@ class Inputs(NamedTuple):
     kv: Tensor
     indices: Tensor
     grad: Tensor
+    # The same lists as `indices`, as a request sees them.
+    positions: Tensor
+    block_table: Tensor
 
 
 @dataclass(frozen=True)
@@ -86,16 +89,17 @@ class Attention(Untuned):
     def inputs(self, device: torch.device) -> Inputs:
         rng = torch.Generator(device).manual_seed(0)
         q, kv = self.states(rng)
-        positions = [
+        lists = [
             torch.rand(len(part), self.keys, generator=rng, device=device).topk(self.topk).indices
             for part in q.split(ceil_div(_DRAWS, self.keys))
         ]
         slots = shuffled_slots(self.requests, self._pages_each, PAGE_SIZE, rng).int()
-        indices = slots.gather(1, torch.cat(positions).view(self.requests, -1)).view(-1, self.topk)
+        positions, block_table = torch.cat(lists), slots[:, ::PAGE_SIZE] // PAGE_SIZE
+        indices = slots.gather(1, positions.view(self.requests, -1)).view(-1, self.topk)
         grad = q.new_empty(in_passes(self.passes, 0, len(q)), self.heads, LATENT_DIM)
         if self.passes != "forward":
             q, kv = q.requires_grad_(), kv.flatten(0, 1).requires_grad_()
-        return Inputs(q, kv, indices, grad.normal_(generator=rng))
+        return Inputs(q, kv, indices, grad.normal_(generator=rng), positions.int(), block_table)
 
     def flops_per_pick(self) -> int:
         """Two GEMMs forward and five backward."""
@@ -121,11 +125,22 @@ class Attention(Untuned):
         return self._timed(functools.partial(sparse_mla, *inputs[:3], SOFTMAX_SCALE), inputs)
 
     def others(self, inputs: Inputs) -> dict[str, Call]:
-        q, kv, indices, _ = inputs
+        q, kv, indices, *_ = inputs
         forwards = {
             "pytorch": functools.partial(mla_baseline.attend, q, kv, indices, SOFTMAX_SCALE)
         }
         if self.passes == "forward" and (flash_mla := mla_peer.flash_mla_for(q, self.topk)):
             attend = mla_peer.attention(flash_mla, q, kv, self.requests, SOFTMAX_SCALE)
             forwards["flash_mla"] = functools.partial(attend, indices)
-        return {name: self._timed(forward, inputs) for name, forward in forwards.items()}
+        calls = {name: self._timed(forward, inputs) for name, forward in forwards.items()}
+        if q.device.type == "npu" and self.npu_peer_name:
+            calls[self.npu_peer_name] = self.npu_peer(inputs)
+        return calls
+
+    @property
+    def npu_peer_name(self) -> str | None:
+        return npu_peer.ATTENTION if self.passes == "forward" else None
+
+    def npu_peer(self, inputs: Inputs) -> Callable[[], Tensor]:
+        lists = inputs.positions, inputs.block_table
+        return npu_peer.attention(inputs.q, inputs.kv, *lists, self.keys, SOFTMAX_SCALE)

@@ -23,12 +23,12 @@ def attend(q: Tensor, kv: Tensor, indices: Tensor, softmax_scale: float) -> Tens
     outs = []
     for queries, listed in zip(q.split(step), indices.split(step), strict=True):
         rows = kv.flatten(0, -2).index_select(0, listed.flatten()).unflatten(0, listed.shape)
-        keys = _dequantize(rows) if is_quantized(kv) else rows
+        keys = dequantize(rows) if is_quantized(kv) else rows
         outs.append((queries @ keys.mT * softmax_scale).softmax(-1) @ keys[..., :LATENT_DIM])
     return torch.cat(outs)
 
 
-def _dequantize(rows: Tensor) -> Tensor:
+def dequantize(rows: Tensor) -> Tensor:
     values, scales, rope = rows.tensor_split([SCALES_AT, ROPE_AT], -1)
     groups = values.view(torch.float8_e4m3fn).bfloat16().unflatten(-1, (-1, GROUP))
     latent = groups * scales.view(torch.float32).bfloat16()[..., None]

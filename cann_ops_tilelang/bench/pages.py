@@ -9,6 +9,11 @@ from cann_ops_tilelang.attention.hisa.paged.cache import MEAN_TAIL_BYTES, SCALE_
 FP8 = torch.float8_e4m3fn
 
 
+def to_fp8(values: Tensor) -> Tensor:
+    """An NPU converts to FP8 only from FP32."""
+    return (values.float() if values.device.type == "npu" else values).to(FP8)
+
+
 def slots_of(block_table: Tensor, page_size: int) -> Tensor:
     """The slot of each position, ``[requests, pages * page_size]``."""
     offsets = torch.arange(page_size, dtype=block_table.dtype, device=block_table.device)
@@ -30,7 +35,7 @@ def random_cache(pages: int, page_size: int, dim: int, rng: torch.Generator) -> 
     cache = torch.empty(pages, page_size, dim + SCALE_BYTES, dtype=torch.uint8, device=rng.device)
     keys, scales = views(cache, None)
     normal = torch.randn(keys.shape, generator=rng, device=rng.device, dtype=torch.bfloat16)
-    keys.copy_(normal.to(FP8).view(torch.uint8))
+    keys.copy_(to_fp8(normal).view(torch.uint8))
     scales.uniform_(0.5, 1.5, generator=rng)
     return cache
 

@@ -123,7 +123,8 @@ def test_the_writers_baseline_and_bytes_are_the_ops(quantized):
 def test_bytes_are_those_of_the_tensors_when_every_key_is_listed(quantized):
     workload = Attention(**SMALL | {"keys": 128}, quantized=quantized)
     inputs = workload.inputs(CPU)
-    assert workload.bytes() == sum(tensor.nbytes for tensor in (*inputs, workload.call(inputs)()))
+    tensors = inputs.q, inputs.kv, inputs.indices, workload.call(inputs)()
+    assert workload.bytes() == sum(tensor.nbytes for tensor in tensors)
 
 
 @pytest.mark.parametrize("block_topk", [None, 2])
