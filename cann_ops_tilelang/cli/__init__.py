@@ -9,10 +9,16 @@ from collections.abc import Sequence
 
 from cann_ops_tilelang import __version__
 from cann_ops_tilelang._errors import UserError
-from cann_ops_tilelang.cli import bench, demo, traffic, xattn_check
+from cann_ops_tilelang.cli import bench, demo, npu_check, traffic, xattn_check
 from cann_ops_tilelang.cli._messages import PROGRAM, one_line, print_error
 
-_COMMANDS = {"demo": demo, "bench": bench, "xattn-check": xattn_check, "traffic": traffic}
+_COMMANDS = {
+    "demo": demo,
+    "bench": bench,
+    "xattn-check": xattn_check,
+    "traffic": traffic,
+    "npu-check": npu_check,
+}
 
 # PyTorch and TileLang have no narrower classes for a lack of memory, a compiler or a library.
 _FAILURES = (

@@ -1,0 +1,143 @@
+"""What a step's process runs. It prints each finding at once, as the next may be its end."""
+
+import importlib
+import importlib.metadata
+import platform
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from cann_ops_tilelang._ascend.chip import NEEDED_CANN, chip_of, require_bisheng
+from cann_ops_tilelang._errors import UserError
+from cann_ops_tilelang.attention.hisa.recall import hisa_recall
+from cann_ops_tilelang.bench import cases, timing
+from cann_ops_tilelang.bench.workload import Call
+
+_DRIVER = "/usr/local/Ascend/driver"
+_OLD_CANN = re.compile(r"([0-8]\.|9\.[01]\b|9\.2\.0.?beta.?1\b)")
+
+# These tell a different function from different rounding, and no more.
+_FEWEST_SHARED_PICKS, _LARGEST_DIFFERENCE = 0.9, 0.02
+
+
+def installation() -> int:
+    checks: dict[str, Callable[[], str]] = {
+        "system": lambda: f"{platform.system()} {platform.machine()}, {_libc()}",
+        "python": platform.python_version,
+        "torch": _torch,
+        "torch_npu": _torch_npu,
+        "tilelang": lambda: importlib.metadata.version("tilelang"),
+        "CANN": _cann,
+        "driver": lambda: _toolchain().get_cann_version(_DRIVER) or "unknown",
+        "bisheng": _bisheng,
+    }
+    status = 0
+    for name, check in checks.items():
+        try:
+            print(f"{name}: {check()}")
+        except Exception as error:  # a broken installation can raise nearly anything
+            print(f"{name}: PROBLEM: {error}")
+            status = 1
+    return status
+
+
+def _libc() -> str:
+    return " ".join(platform.libc_ver())
+
+
+def _toolchain() -> Any:
+    return importlib.import_module("tilelang.contrib.bisheng")
+
+
+def _torch() -> str:
+    if torch.version.cuda or torch.version.hip:
+        raise UserError(
+            f"{torch.__version__} is built for a GPU, which torch_npu refuses: install the CPU "
+            "build, with --index-url https://download.pytorch.org/whl/cpu"
+        )
+    return torch.__version__
+
+
+def _torch_npu() -> str:
+    version = importlib.import_module("torch_npu").__version__
+    if version.split(".")[:2] != torch.__version__.split(".")[:2]:
+        raise UserError(f"{version} is not for PyTorch {torch.__version__}")
+    return version
+
+
+def _cann() -> str:
+    if not (home := _toolchain().get_cann_home()):
+        raise UserError(
+            f"ASCEND_HOME_PATH is not set: install {NEEDED_CANN}, and source set_env.sh"
+        )
+    version = _toolchain().get_cann_version(home)
+    if _OLD_CANN.match(version):
+        raise UserError(f"{version} is too old: the kernels need {NEEDED_CANN}")
+    return version or "unknown"
+
+
+def _bisheng() -> str:
+    require_bisheng()
+    return _toolchain().get_bisheng_version()
+
+
+def chip() -> int:
+    if not (hasattr(torch, "npu") and torch.npu.is_available()):
+        print("PyTorch sees no NPU")
+        return 1
+    device = torch.device("npu", torch.npu.current_device())
+    found = torch.npu.get_device_properties(device)
+    print(
+        f"{torch.npu.get_device_name(device)}: {found.cube_core_num} cube and "
+        f"{found.vector_core_num} vector cores, {found.total_memory / 2**30:.0f} GiB"
+    )
+    chip_of(device)
+    return int(torch.ones(8, device=device).sum().item() != 8)
+
+
+def ours(manifest: str, index: str) -> int:
+    workload, inputs = _case(manifest, index)
+    seconds = _time(workload.call(inputs))
+    flops, moved = workload.flops() / seconds, workload.bytes() / seconds
+    print(f"{flops / 1e12:,.1f} TFLOP/s, {moved / 1e9:,.0f} GB/s")
+    return 0
+
+
+def peer(manifest: str, index: str) -> int:
+    workload, inputs = _case(manifest, index)
+    call = workload.npu_peer(inputs)
+    _time(call)
+    theirs, own = call().cpu(), workload.call(inputs)().cpu()
+    if own.is_floating_point():
+        difference = float((own.float() - theirs).norm() / theirs.float().norm())
+        print(f"our result differs by {difference:.2%} of its norm")
+        return int(not difference <= _LARGEST_DIFFERENCE)
+    if workload.block_topk is not None:
+        print("picks not compared: it is exact, and on random keys HISA is not")
+        return 0
+    shared = min(hisa_recall(own, theirs), hisa_recall(theirs, own))
+    print(f"{shared:.2%} of the picks are the same")
+    return int(shared < _FEWEST_SHARED_PICKS)
+
+
+def _case(manifest: str, index: str) -> tuple[Any, Any]:
+    workload = cases.load(Path(manifest))[int(index)].workload
+    return workload, workload.inputs(torch.device("npu"))
+
+
+def _time(call: Call) -> float:
+    """The median, in seconds."""
+    took = timing.elapsed(call, torch.device("npu"))
+    print(f"{took.median:,.1f} µs (p10 {took.p10:,.1f}, p90 {took.p90:,.1f}, {took.runs} runs)")
+    return took.median / 1e6
+
+
+if __name__ == "__main__":
+    _PROBES: dict[str, Callable[..., int]] = {
+        probe.__name__: probe for probe in (installation, chip, ours, peer)
+    }
+    sys.exit(_PROBES[sys.argv[1]](*sys.argv[2:]))
