@@ -19,6 +19,11 @@ def slow_on_cpu(*values):
     return pytest.param(*values, marks=[] if level() == 2 else pytest.mark.large)
 
 
+def slow_on_model(*values):
+    """A case that the Ascend model runs only at level 2. Each kernel takes it seconds to build."""
+    return pytest.param(*values, marks=pytest.mark.slow_on_model)
+
+
 def up_to_level(*cases_by_level):
     """The cases of level 0, and of each further level up to the one in force."""
     return [case for cases in cases_by_level[: level() + 1] for case in cases]
