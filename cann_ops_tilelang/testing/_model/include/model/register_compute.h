@@ -246,6 +246,14 @@ void fused(Vector<T>& dst, const Vector<T>& a, const Vector<T>& b, const Vector<
     dst = result;
 }
 
+// The two halves of each whole product.
+template <OneOf<int32_t, uint32_t> T>
+void asc_mull(Vector<T>& low, Vector<T>& high, Vector<T> a, Vector<T> b, const Mask& mask) {
+  auto product = [&](int i) { return uint64_t(a[i]) * uint64_t(b[i]); };
+  zeroing(low, mask, kMultiply<T>, [&](int i) { return T(product(i)); });
+  zeroing(high, mask, kMultiply<T>, [&](int i) { return T(product(i) >> 32); });
+}
+
 template <Real T>
 void asc_axpy(Vector<T>& dst, const Vector<T>& src, Same<T> factor, const Mask& mask) {
   fused(dst, src, splat(factor), dst, mask, MODE_ZEROING);
