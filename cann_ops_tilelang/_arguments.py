@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cann_ops_tilelang._ascend.chip import MODEL
+
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 FLOAT_DTYPES = (*HALF_DTYPES, torch.float32)
 INDEX_DTYPES = (torch.int32, torch.int64)
@@ -93,6 +95,7 @@ def remembered(check: Callable[..., None]) -> Callable[..., None]:
             return check(*arguments)
         key = tuple(
             [(x.shape, x.dtype, x.device) if isinstance(x, Tensor) else x for x in arguments]
+            + [MODEL.get() is None]  # in it, CPU tensors have an NPU's limits
         )
         if key not in passed:
             check(*arguments)

@@ -22,3 +22,16 @@ def narrowed(values: Vector, dtype: str) -> Vector:
     if dtype == "float16":
         special = S.vand(special, S.vdup(_FP16_SPECIAL_BITS, "uint32"))
     return as_type(S.vsel(as_type(S.vcvt(values, dtype), "uint32"), special, in_range), dtype)
+
+
+def narrowed_pair(low: Vector, high: Vector) -> Vector:
+    """Two registers as one of BF16, in order. What only rounding would overflow may stay finite.
+
+    Without a sign, a rounded value's bits are no less than its high half, unless it saturated.
+    """
+    first, second = (
+        S.vmax(as_type(S.vcvt(values, "bfloat16", part=1), "uint16"), as_type(values, "uint16"))
+        for values in (low, high)
+    )
+    _, high_halves = S.vdintlv(first, second)
+    return as_type(high_halves, "bfloat16")

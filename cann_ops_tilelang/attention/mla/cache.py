@@ -5,12 +5,14 @@ in ``[N, row]``, ``[pages, page, row]`` or ``[pages, page, 1, row]``. In a uint8
 bytes: the latent values in E4M3, an FP32 scale for each 128 of them, and the RoPE values in BF16.
 """
 
+import functools
 import math
 
 import torch
 from torch import Tensor
 
 from cann_ops_tilelang._arguments import require_one_of, require_range
+from cann_ops_tilelang._ascend.chip import MODEL
 from cann_ops_tilelang._in_place import describe_layout, require_aligned, stride_of
 from cann_ops_tilelang.quantize.contract import E4M3_MAX
 
@@ -34,7 +36,7 @@ def is_quantized(cache: Tensor) -> bool:
 
 def has_kernel_limits(tensor: Tensor) -> bool:
     """The CPU takes FP32, any widths and any strides too. A meta tensor may stand for either."""
-    return not (tensor.is_cpu or tensor.is_meta)
+    return MODEL.get() is not None if tensor.is_cpu else not tensor.is_meta
 
 
 def slot_count(cache: Tensor) -> int:
@@ -52,6 +54,13 @@ def as_pages(cache: Tensor) -> Tensor:
         return cache
     strides = stride_of(cache, 0, row), cache.stride(1) if page > 1 else row, cache.stride(-1)
     return cache.as_strided((pages, page, row), strides)
+
+
+@functools.cache
+def divider(size: int) -> tuple[int, int]:
+    """`n // size` is `n * factor >> shift` for every int32 `n >= 0`. The factor has 32 bits."""
+    shift = 31 + (size - 1).bit_length()
+    return 2**shift // size + 1, shift
 
 
 def check_shape(name: str, cache: Tensor) -> None:

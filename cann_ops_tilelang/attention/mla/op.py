@@ -156,10 +156,14 @@ def _backward(ctx: Any, grad_out: Tensor | None, _: None) -> tuple[Tensor | None
     return grad_q, grad_kv, None, None, grad_rope, None, None if sinks is None else grad_sinks, None
 
 
-_FORWARD = _library.define(contract.sparse_mla_forward, private=True, autocast=_autocast)
-_INTO = _library.define(contract.sparse_mla_into, private=True, mutates=("out", "statistics"))
+_FORWARD = _library.define(
+    contract.sparse_mla_forward, private=True, ascend=True, autocast=_autocast
+)
+_INTO = _library.define(
+    contract.sparse_mla_into, private=True, ascend=True, mutates=("out", "statistics")
+)
 _BACKWARD = _library.define(contract.sparse_mla_backward, private=True)
-_STORE = _library.define(contract.store_mla_kv, mutates=("cache",))
+_STORE = _library.define(contract.store_mla_kv, ascend=True, mutates=("cache",))
 _library.define_backward(_FORWARD, _save, _backward)
 _library.define_composite("sparse_mla", _with_log_sum_exp)
 _tracing.check_written_views(_INTO, _STORE)

@@ -6,6 +6,7 @@ import random
 import pytest
 
 from cann_ops_tilelang._cuda import ADA, AMPERE, HOPPER
+from cann_ops_tilelang.attention.mla.cache import divider
 from cann_ops_tilelang.attention.mla.cuda import plan
 
 MIB = 2**20
@@ -16,7 +17,7 @@ def test_the_divider_is_exact_at_both_ends_of_every_range():
     draw = random.Random(0)
     sizes = [2**n + near for n in range(1, 31) for near in (-1, 0, 1)] + [LARGEST]
     for size in sizes + [draw.randrange(1, 2 ** draw.randrange(1, 32)) for _ in range(500)]:
-        factor, shift = plan.divider(size)
+        factor, shift = divider(size)
         assert factor < 2**32
         last_page = LARGEST // size * size
         for slot in (0, size - 1, size, last_page - 1, last_page, LARGEST):

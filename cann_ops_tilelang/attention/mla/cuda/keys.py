@@ -101,7 +101,7 @@ class Cache:
     latent: Buffer
     rope: Buffer
     dim: int
-    divider: tuple[Expr, Expr]  # `plan.divider` of the page size
+    divider: tuple[Expr, Expr]  # `cache.divider` of the page size
     read_once: Expr = None
 
     @property

@@ -10,7 +10,13 @@ from cann_ops_tilelang._arguments import dense, dtype_name
 from cann_ops_tilelang._cuda.gpu import gpu_of
 from cann_ops_tilelang._in_place import aligned_rows
 from cann_ops_tilelang._sizes import chunks
-from cann_ops_tilelang.attention.mla.cache import LATENT_DIM, as_pages, is_quantized, slot_count
+from cann_ops_tilelang.attention.mla.cache import (
+    LATENT_DIM,
+    as_pages,
+    divider,
+    is_quantized,
+    slot_count,
+)
 from cann_ops_tilelang.attention.mla.contract import LSE
 from cann_ops_tilelang.attention.mla.cuda import plan, programs
 
@@ -102,7 +108,7 @@ def _round_gradient(grad_keys: Tensor, grad_kv: Tensor, grad_rope: Tensor | None
 def _cache(kv: Tensor, rope: Tensor | None) -> tuple[Tensor, Tensor, int, int]:
     """The arguments of `keys.Cache`."""
     pages = as_pages(kv)
-    return pages, pages if rope is None else as_pages(rope), *plan.divider(pages.shape[1])
+    return pages, pages if rope is None else as_pages(rope), *divider(pages.shape[1])
 
 
 def _lists(indices: Tensor, offsets: Tensor | None) -> tuple[Tensor, Tensor, int]:

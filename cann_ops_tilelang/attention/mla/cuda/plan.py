@@ -9,18 +9,12 @@ from cann_ops_tilelang._cuda import HOPPER, is_data_centre
 from cann_ops_tilelang._cuda.workspace import Workspace, bytes_of
 from cann_ops_tilelang._sizes import ceil_div, even_share
 from cann_ops_tilelang.attention.mla.cache import LATENT_DIM
+from cann_ops_tilelang.attention.mla.splitting import best_splits
 
-# Of the backward pass. The forward one stays below it by `_MOST_TURNS`.
+# Of the backward pass. The forward one stays below it, as only few lists are split.
 WORKSPACE_BYTES = 128 * 2**20
-# The merge has a lane for each.
-_MAX_SPLITS = 32
 # Up to so many queries are taken for a decoding step, in which no two read the same key.
 _DECODING_QUERIES = 256
-
-# What starting and finishing an item costs, in tiles.
-_ITEM_COST = 2
-# Lists are split only while their items take no more than this many turns on the SMs.
-_MOST_TURNS = 4
 # CTAs on the second axis of a grid.
 _MAX_GRID = 2**16 - 1
 
@@ -33,13 +27,6 @@ def head_group(heads: int, arch: str) -> int:
     if heads <= 16 or not is_data_centre(arch):
         return 16
     return 64 if arch == HOPPER else 32
-
-
-@functools.cache
-def divider(size: int) -> tuple[int, int]:
-    """`n // size` is `n * factor >> shift` for every int32 `n >= 0`. The factor has 32 bits."""
-    shift = 31 + (size - 1).bit_length()
-    return 2**shift // size + 1, shift
 
 
 class Shape(NamedTuple):
@@ -80,13 +67,7 @@ class Forward(NamedTuple):
 def forward(tokens: int, heads: int, picks: int, arch: str, sms: int) -> Forward:
     shape = forward_shape(head_group(heads, arch), arch)
     lists, tiles = tokens * ceil_div(heads, shape.heads), ceil_div(picks, shape.keys)
-
-    def time(splits: int) -> int:
-        merging = splits > 1
-        return ceil_div(lists * splits, sms) * (ceil_div(tiles, splits) + _ITEM_COST + merging)
-
-    most = max(min(tiles, _MAX_SPLITS, _MOST_TURNS * sms // lists), 1)
-    splits = min(range(1, most + 1), key=time)
+    splits = best_splits(lists, tiles, sms)
     # Unsplit, the kernel is still handed the parts.
     rows = tokens * heads if splits > 1 else 1
     parts = ((rows, splits, size) for size in (LATENT_DIM, 2))
