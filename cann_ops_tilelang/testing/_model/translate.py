@@ -2,12 +2,17 @@
 
 import re
 from dataclasses import dataclass
+from pathlib import Path
+
+from tilelang import env
 
 _ENTRY = re.compile(r"__global__ (__mix__\(1, ?2\)|__\w+__) void (\w+)\((.*)\) \{")
 _CORES = {"__cube__": range(1), "__vector__": range(1, 2)}  # otherwise all three
 _SIMD_FUNCTION = re.compile(r"__simd_vf__ inline void (\w+)\(")
 _POINTER_NAME = re.compile(r"__(?:gm|ubuf)__ \w+ ?\* ?(\w+)(?=[,)]| =)")
 _POINTER_TYPE = r"\(__(?:gm|ubuf)__ \w+ ?\*\)"
+_COMMON = "#include <tl_templates/ascend/common.h>\n"
+_REDUCTIONS = Path(env.TILELANG_TEMPLATE_PATH, "tl_templates/ascend/reduce.h")
 _SSBUF_START = re.compile(r"(\(volatile __ssbuf__ \w+ ?\*\))(\d+)")
 _REGISTER = r"(?P<name>\w+)(?:\[(?P<index>[^=;,\n]*)\])?"
 _LOAD = re.compile(rf"(?m)^ *(?:auto )?{_REGISTER} = simd_inst::vlds_\w+<\w+>\((?P<at>.*), 0\);$")
@@ -32,6 +37,8 @@ def translate(ascendc: str) -> Translation:
         for i, (ctype, _) in enumerate(parameters)
     )
     source = _SSBUF_START.sub(r"\1(model::kSsbufBase + \2)", ascendc)
+    if "tl::AscendAllReduce" in source:  # it indexes UB, so it needs translating too
+        source = source.replace(_COMMON, _COMMON + _REDUCTIONS.read_text())
     source = _check_scalar_accesses(source.replace("volatile __ssbuf__", "__ubuf__"))
     source = _name_registers(source)
     # A SIMD function is called like any other, but it runs on PIPE_V, later.

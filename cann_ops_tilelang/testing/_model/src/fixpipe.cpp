@@ -16,7 +16,8 @@ constexpr int kQuantMode = OneOf<T, bfloat16_t> ? 16
 
 // What FixPipe does to the values on their way.
 struct Finish {
-  bool relu, saturates;
+  bool relu;
+  Control control;
 };
 
 // Returns nothing if there is nothing to copy.
@@ -31,7 +32,7 @@ std::optional<Finish> decode_fixpipe(const char* name, const Tile& tile, asc_qua
   require_range("m_size", tile.rows, 0, UINT16_MAX);
   require_aligned(tile.first, 64);
   if (tile.rows == 0 || tile.columns == 0) return {};
-  return Finish{int(relu) == 1, control().saturates_arithmetic()};
+  return Finish{int(relu) == 1, control()};
 }
 
 // Reads part of one row. `column` is a multiple of 16.
@@ -46,7 +47,7 @@ void read_row(T* dst, const Tile& tile, Finish finish, int64_t row, int64_t colu
       if constexpr (OneOf<T, float>)
         dst[done + i] = value;
       else
-        dst[done + i] = T(value, finish.saturates);
+        dst[done + i] = finish.control.narrow<T>(value);
     }
   }
 }

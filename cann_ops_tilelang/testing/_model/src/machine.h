@@ -31,6 +31,9 @@ constexpr int64_t kFractalRows = 16;
 constexpr int64_t kFractalBytes = kFractalRows * kBlock;
 constexpr int64_t kStripFloats = 16;  // of each row, in L0C
 
+// A guess at the cycles to fill and drain the pipeline around a vector function.
+constexpr double kCallCycles = 40;
+
 inline int64_t round_up(int64_t value, int64_t unit) { return (value + unit - 1) / unit * unit; }
 inline const uint8_t* at(const void* base, int64_t offset) {
   return static_cast<const uint8_t*>(base) + offset;

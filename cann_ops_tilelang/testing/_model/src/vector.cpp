@@ -1,11 +1,8 @@
-// Vector functions on PIPE_V, SIMD and SIMT.
+// SIMD functions on PIPE_V, and the order of the loads and stores within one.
 #include <algorithm>
 
 #include "machine.h"
 #include "model/register_memory.h"
-#include "model/simt.h"
-
-cce::dim3 threadIdx;
 
 namespace model {
 
@@ -15,11 +12,8 @@ uint32_t named_register;
 
 namespace {
 
-// Guesses at the cycles to fill and drain the pipeline, around a function and at a barrier.
-constexpr double kCallCycles = 40;
+// A guess at the cycles to drain and fill the pipeline.
 constexpr double kBarrierCycles = 20;
-
-constexpr int kMaxThreads = 2048;
 
 // Stores are stamped with an epoch. A barrier starts a new one, and moves these marks up to it.
 uint64_t epoch, loads_see, stores_follow;
@@ -71,23 +65,6 @@ uint8_t* vector_access(const void* address, size_t size, size_t alignment, bool 
   return bytes;
 }
 
-void run_threads(cce::dim3 shape, const Closure& function) {
-  std::vector<std::pair<cce::dim3, std::unique_ptr<Fiber>>> threads;
-  for (int i = 0; i < shape.x * shape.y * shape.z; ++i) {
-    threads.emplace_back(cce::dim3(i % shape.x, i / shape.x % shape.y, i / shape.x / shape.y),
-                         std::make_unique<Fiber>([&] { function(); }));
-  }
-  while (!threads.empty()) {
-    std::shuffle(threads.begin(), threads.end(), machine->random);
-    for (auto& [index, thread] : threads) {
-      threadIdx = index;
-      thread->resume();
-    }
-    const size_t ended = std::erase_if(threads, [](auto& thread) { return thread.second->done(); });
-    if (ended && !threads.empty()) fault("deadlock: some threads end while others wait for them");
-  }
-}
-
 }  // namespace
 
 const void* vector_load(const void* address, size_t size, size_t alignment) {
@@ -110,16 +87,6 @@ void issue_simd(Closure* function) {
   });
 }
 
-// The estimate doesn't cover SIMT: a region costs only its call.
-void issue_simt(cce::dim3 threads, Closure* function) {
-  decode("a SIMT function", kVectorCore);
-  require_range("the number of threads", threads.x * threads.y * threads.z, 1, kMaxThreads);
-  issue(PIPE_V, [threads, function = std::shared_ptr<Closure>(function)] {
-    run_threads(threads, *function);
-    occupy(kCallCycles, 0);
-  });
-}
-
 }  // namespace model
 
 void asc_mem_bar(MemoryBarrier barrier) {
@@ -127,5 +94,3 @@ void asc_mem_bar(MemoryBarrier barrier) {
                       barrier == VV_ALL || barrier == VST_VST);
   model::charge(model::kBarrierCycles);
 }
-
-void asc_syncthreads() { model::Fiber::yield(); }

@@ -19,10 +19,13 @@ struct Control {
     return {kOverrides | (saturates ? 0 : kFloatsOverflow)};
   }
 
-  bool saturates_conversion(bool asked) const {
-    return bits & kOverrides ? !(bits & kFloatsOverflow) : asked;
+  // Saturation takes an overflow to the largest finite value, and NaN to 0.
+  template <class T>
+  T narrow(float value, bool asks_to_saturate = false) const {
+    const bool saturates = bits & kOverrides ? !(bits & kFloatsOverflow) : asks_to_saturate;
+    const bool keeps_nan = sizeof(T) == 1 && bits & kFp8KeepsNan;
+    return T(value, saturates && !(keeps_nan && value != value));
   }
-  bool saturates_arithmetic() const { return saturates_conversion(false); }
 };
 
 Control& control();

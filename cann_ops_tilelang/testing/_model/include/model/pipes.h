@@ -80,5 +80,6 @@ void asc_fill_l1(T* dst, uint32_t value, asc_fill_value_config config) {
 
 // From here on, copies add to GM.
 inline void asc_set_atomic_add_float() { model::set_atomic(model::add_to<float>); }
+inline void asc_set_atomic_add_bfloat() { model::set_atomic(model::add_to<bfloat16_t>); }
 inline void asc_set_atomic_add_int32() { model::set_atomic(model::add_to<int32_t>); }
 inline void asc_set_atomic_none() { model::set_atomic(nullptr); }

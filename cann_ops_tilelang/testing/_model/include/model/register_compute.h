@@ -13,7 +13,7 @@ using Wide = std::conditional_t<Integer<T>, uint32_t, float>;
 template <class T>
 T finished(T value) {
   if constexpr (OneOf<T, half>)
-    return half(value, vector_control.saturates_arithmetic());
+    return vector_control.narrow<half>(value);
   else
     return value;
 }
@@ -251,7 +251,7 @@ template <OneOf<int32_t, uint32_t> T>
 void asc_mull(Vector<T>& low, Vector<T>& high, Vector<T> a, Vector<T> b, const Mask& mask) {
   auto product = [&](int i) { return uint64_t(a[i]) * uint64_t(b[i]); };
   zeroing(low, mask, kMultiply<T>, [&](int i) { return T(product(i)); });
-  zeroing(high, mask, kMultiply<T>, [&](int i) { return T(product(i) >> 32); });
+  zeroing(high, mask, 0, [&](int i) { return T(product(i) >> 32); });
 }
 
 template <Real T>

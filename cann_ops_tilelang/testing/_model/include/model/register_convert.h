@@ -45,19 +45,14 @@ inline void vcvt(vector_bf16& dst, const vector_f4e2m1x2& src, const vector_bool
   }
 }
 
-// Saturation takes an overflow to the largest finite value, and NaN to 0. The instruction's wish
-// counts only if the CTRL register lets it.
 template <model::NarrowFloat T>
 void vcvt(model::Vector<T>& dst, const vector_f32& src, const vector_bool& mask, Rounding,
           Saturation wish, model::Part<T> part, decltype(MODE_ZEROING)) {
-  const bool saturates = model::vector_control.saturates_conversion(wish == RS_ENABLE);
-  const bool keeps_nan =
-      sizeof(T) == 1 && model::vector_control.bits & model::Control::kFp8KeepsNan;
   model::vector_work.compute += model::kConvert<T>;
   dst = {};
   for (int i = 0; i < model::kLanes<float>; ++i) {
     if (!mask.active<float>(i)) continue;
-    dst[i * (4 / sizeof(T)) + part] = T(src[i], saturates && !(keeps_nan && src[i] != src[i]));
+    dst[i * (4 / sizeof(T)) + part] = model::vector_control.narrow<T>(src[i], wish == RS_ENABLE);
   }
 }
 
