@@ -1,5 +1,6 @@
 """Holds each launch that reaches the driver against the call of the kernel that caused it."""
 
+import collections
 import ctypes
 import functools
 import os
@@ -82,7 +83,7 @@ def _call(kernel, program, *args):
     assert launch.blocks <= CUBE_CORES * (2 if launch.cores == "__vector__" else 1), launch
     given = _by_name(program, args)
     for name, value in launch.arguments.items():
-        assert value in given[name], f"{launch.kernel} got {name} = {value}, not {given[name]}"
+        assert {value} == given[name], f"{launch.kernel} got {name} = {value}, not {given[name]}"
 
     if os.environ["MOCK_NPU_COMPUTES"]:
         from cann_ops_tilelang.testing import ascend_model
@@ -92,17 +93,14 @@ def _call(kernel, program, *args):
 
 
 def _by_name(program, args):
-    """The values that each of a kernel's parameters may have: addresses, sizes and scalars."""
-    given = {}
+    """The values that the call gives each name: addresses, sizes, strides and scalars."""
+    given = collections.defaultdict(set)
     for parameter, arg in zip(program.params, args, strict=True):
         if (buffer := program.buffer_map.get(parameter)) is None:
-            given[parameter.name] = {ctypes.c_float(arg).value if isinstance(arg, float) else arg}
+            given[parameter.name].add(ctypes.c_float(arg).value if isinstance(arg, float) else arg)
             continue
-        given[buffer.data.name] = {arg.data_ptr()}
-        # DLPack is free to change the stride of an axis that has one element or none.
-        strides = zip(buffer.strides, arg.stride(), arg.shape, strict=False)
-        sizes = [(size, value, 2) for size, value in zip(buffer.shape, arg.shape, strict=True)]
-        for declared, value, length in [*sizes, *strides]:
-            if hasattr(declared, "name"):
-                given.setdefault(declared.name, set()).update({value} if length > 1 else {value, 1})
+        given[buffer.data.name].add(arg.data_ptr())
+        declared, actual = [*buffer.shape, *buffer.strides], [*arg.shape, *arg.stride()]
+        for size, value in zip(declared, actual, strict=False):
+            given[getattr(size, "name", None)].add(value)
     return given

@@ -113,7 +113,8 @@ def _on_the_cpu(op, *args, **kwargs):
             return value.to(device)
         return tensor if tensor.shape == value.shape else _set(tensor, value.to(device))
 
-    return tree_map(back, op(*tree_map(there, args), **tree_map(there, kwargs)))
+    # The packet, as a Python number may have come for a tensor.
+    return tree_map(back, op.overloadpacket(*tree_map(there, args), **tree_map(there, kwargs)))
 
 
 def _restore(storage, location):
