@@ -4,6 +4,7 @@ A conversion's own `sat=` is ignored. A control bit decides, which a kernel inhe
 set. With it clear, NaN becomes 0, and infinity the largest finite value.
 """
 
+import tilelang.ascend.language as T
 from tilelang.ascend.language import simd as S
 
 from cann_ops_tilelang._ascend.dialect import Vector, as_type
@@ -24,14 +25,22 @@ def narrowed(values: Vector, dtype: str) -> Vector:
     return as_type(S.vsel(as_type(S.vcvt(values, dtype), "uint32"), special, in_range), dtype)
 
 
-def narrowed_pair(low: Vector, high: Vector) -> Vector:
-    """Two registers as one of BF16, in order. What only rounding would overflow may stay finite.
+def high_halves(first: Vector, second: Vector) -> Vector:
+    """Of two registers' 32-bit lanes, in order, as one register of BF16. It cuts FP32 short."""
+    _, halves = S.vdintlv(as_type(first, "uint16"), as_type(second, "uint16"))
+    return as_type(halves, "bfloat16")
 
-    Without a sign, a rounded value's bits are no less than its high half, unless it saturated.
+
+def rounded_pair(first: Vector, second: Vector) -> Vector:
+    """Two registers of FP32 as one of BF16, where NaN and infinity may be lost."""
+    return high_halves(*(S.vcvt(values, "bfloat16", part=1) for values in (first, second)))
+
+
+@T.macro
+def narrowed_pair(first: Vector, second: Vector) -> Vector:
+    """The same, where they are kept. What only rounding would overflow may stay finite.
+
+    As an unsigned number, a rounded value is no less than one cut short, unless it saturated.
     """
-    first, second = (
-        S.vmax(as_type(S.vcvt(values, "bfloat16", part=1), "uint16"), as_type(values, "uint16"))
-        for values in (low, high)
-    )
-    _, high_halves = S.vdintlv(first, second)
-    return as_type(high_halves, "bfloat16")
+    both = rounded_pair(first, second), high_halves(first, second)
+    return as_type(S.vmax(*(as_type(each, "uint16") for each in both)), "bfloat16")

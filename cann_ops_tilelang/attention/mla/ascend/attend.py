@@ -78,7 +78,7 @@ def attend_program(group: int, dim: int, quantized: bool, cores: int) -> Program
                 cube.end()
 
             with T.Vector() as half:
-                loader = KeyLoader(half, Cache(latent, rope, places, dim, quantized), exchange)
+                loader = KeyLoader(half, Cache(latent, rope, places), dim, quantized, exchange)
                 softmax = Softmax(Heads(half, group, heads), exchange, statistics, scale)
                 output = Output(softmax, loader.outbox, out, partials)
                 softmax.start(sinks, has_sinks)

@@ -58,6 +58,7 @@ def _compact(
     return count
 
 
+@T.macro
 def _slots_in_pairs(slots: Buffer, first: Scalar, last: Vector) -> tuple[Vector, Vector]:
     """One copy fetches two keys, but only if the second does not lie before the first."""
     even = S.vshls(S.vci(first, "int32"), 1)
@@ -68,6 +69,7 @@ def _slots_in_pairs(slots: Buffer, first: Scalar, last: Vector) -> tuple[Vector,
     return S.vmin(a, b), S.vmax(a, b)
 
 
+@T.macro
 def _place_of(slot: Vector, divider: tuple[Vector, Vector], step: Scalar, gap: Scalar) -> Vector:
     factor, shift = divider
     _, high = S.vmull(S.vshls(slot, 1), factor)

@@ -1,7 +1,7 @@
 """Adds up a vector core's heads of the output, tile by tile, and writes them.
 
-The cube could keep the sums for as long as no peak rises. But the vector cores have time to spare,
-and this way no branch depends on a score.
+The cube could keep the sums for as long as no peak rises. This way no branch depends on a score,
+and the cube never waits for a vector core's decision.
 """
 
 import tilelang.ascend.language as T
@@ -13,6 +13,7 @@ from cann_ops_tilelang._ascend.dialect import (
     LANES,
     Buffer,
     Scalar,
+    Vector,
     hardware_loop,
     on_pipe,
     pinned,
@@ -27,86 +28,81 @@ from .softmax import Softmax
 from .steps import PANELS, SUM_STAGES, SUMS_FREE, SUMS_READY, Step
 from .strips import Strips
 
-_BATCH = 8  # heads, which fit a stage of the outbox in FP32
-
 
 class Output:
-    """UB is full, so results leave through the keys' outbox."""
+    """UB is full, so results leave through the keys' outbox, a panel at a time."""
 
     def __init__(self, softmax: Softmax, outbox: Strips, out: Buffer, partials: Buffer) -> None:
-        self.softmax, self.heads, self.out, self.partials = softmax, softmax.heads, out, partials
+        self.softmax, self.heads, self.outbox = softmax, softmax.heads, outbox
+        self.out, self.partials = out, partials
         self.values = T.alloc_shared((self.heads.rows, LATENT_DIM), "float32")
-        self.outbox = outbox
 
-    @inline
     def start(self) -> None:
-        with T.SimdVF():
-            for head in hardware_loop(self.heads.rows):
-                self._clear(head)
-        for _ in T.serial(SUM_STAGES):
+        for _ in range(SUM_STAGES):
             SUMS_FREE.post()
-
-    @inline
-    def _clear(self, head: Scalar) -> None:
-        zero = S.vdup(0.0, "float32")
-        for column in tuple(range(0, LATENT_DIM, LANES)):
-            S.vsts(self.values[head, column], zero)
 
     @inline
     def visit(self, step: Step) -> None:
         stage = pinned(step.number % 2)
-        if step.has_keys:
+        if step.is_last:
+            if step.items.splits == 1:
+                self._finish(step, stage % 2, self.out)
+            else:
+                self._finish(step, stage % 2, self.partials)
+        elif step.has_keys:
             for panel in T.serial(PANELS):
                 SUMS_READY.wait()
                 with T.SimdVF():
-                    self._add(short(panel), stage % 2)
+                    for head in hardware_loop(self.heads.rows):
+                        for i, values in enumerate(self._updated(stage % 2, short(panel), head)):
+                            S.vsts(self.values[head, short(panel) * PANEL + i * LANES], values)
                 SUMS_FREE.post()
-        if step.is_last:
-            if step.items.splits == 1:
-                self._write(step, stage % 2, self.out)
-            else:
-                self._write(step, stage % 2, self.partials)
 
     @inline
-    def _add(self, panel: Scalar, stage: Scalar) -> None:
-        value = S.alloc_local((PANEL // LANES,), "float32")
-        for head in hardware_loop(self.heads.rows):
-            decay = S.vld(self.softmax.decay[stage, head], "BRC_B32")
-            for i in tuple(range(PANEL // LANES)):
-                place = head, panel * PANEL + i * LANES
-                added = S.vld(self.softmax.exchange.sums[panel % SUM_STAGES, head, i * LANES])
-                value[i] = S.vld(self.values[place])
-                S.vmadd(value[i], decay, added)
-                S.vsts(self.values[place], value[i])
+    def _updated(self, stage: Scalar, panel: Scalar, head: Scalar) -> list[Vector]:
+        """A decay of 0 drops what the item before has left, even NaN."""
+        decay = S.vld(self.softmax.decay[stage, head], "BRC_B32")
+        is_kept, sums = S.vcmps(decay, 0.0, op="ne"), self.softmax.exchange.sums
+        return [
+            S.vadd(
+                S.vmul(S.vld(self.values[head, panel * PANEL + first]), decay, is_kept),
+                S.vld(sums[panel % SUM_STAGES, head, first]),
+            )
+            for first in range(0, PANEL, LANES)
+        ]
 
     @inline
-    def _write(self, step: Step, stage: Scalar, target: Buffer) -> None:
+    def _finish(self, step: Step, stage: Scalar, target: Buffer) -> None:
         row, group = pinned(step.items.row(step.item)), pinned(step.items.group(step.item))
-        staged = self.outbox.as_rows(_BATCH, LATENT_DIM, target.dtype)
-        for batch in T.serial(self.heads.rows // _BATCH):
-            out_stage = batch % OUTBOX_STAGES
-            with on_pipe("V", OUTBOX + out_stage), T.SimdVF():
-                for i in hardware_loop(_BATCH):
-                    head = short(batch) * _BATCH + i
-                    norm = S.vld(self.softmax.norm[stage, head], "BRC_B32")
-                    for column in tuple(range(0, LATENT_DIM, 2 * LANES)):
-                        low, high = (
-                            S.vmul(S.vld(self.values[head, column + first]), norm)
-                            for first in (0, LANES)
-                        )
-                        if target.dtype == "float32":
-                            S.vsts(staged[out_stage, i, column], low)
-                            S.vsts(staged[out_stage, i, column + LANES], high)
-                        else:
-                            both = narrowed_pair(low, high)
-                            S.vsts(staged[out_stage, i, column], both, dist="NORM_B16")
-                S.mem_bar("VLD_VST")
-                for i in hardware_loop(_BATCH):
-                    self._clear(short(batch) * _BATCH + i)
-            first = self.heads.first(group) + batch * _BATCH
-            count = pinned(T.min(_BATCH, self.heads.all - first))
+        first, count = self.heads.first(group), pinned(self.heads.count(group))
+        staged = self.outbox.as_rows(self.heads.rows, PANEL, target.dtype)
+        for panel in T.serial(PANELS):
+            with on_pipe("V", OUTBOX + panel % OUTBOX_STAGES):
+                if step.has_keys:
+                    SUMS_READY.wait()
+                    with T.SimdVF():
+                        for head in hardware_loop(self.heads.rows):
+                            norm = S.vld(self.softmax.norm[stage, head], "BRC_B32")
+                            sums = self._updated(stage, short(panel), head)
+                            _stage(staged, short(panel), head, [S.vmul(x, norm) for x in sums])
+                    SUMS_FREE.post()
+                else:
+                    with T.SimdVF():
+                        for head in hardware_loop(self.heads.rows):
+                            _stage(staged, short(panel), head, [S.vdup(0.0, "float32")] * 2)
             if count > 0:
-                with on_pipe("MTE3", OUTBOX + out_stage):
-                    cached = KEEP_IN_L2 if target.dtype == "float32" else None
-                    own = row, slice(first, first + count), slice(None)
-                    T.copy(staged[out_stage, :count, :], target[own], l2_cache_ctrl=cached)
+                with on_pipe("MTE3", OUTBOX + panel % OUTBOX_STAGES):
+                    T.copy(
+                        staged[panel % OUTBOX_STAGES, :count, :],
+                        target[row, first : first + count, panel * PANEL : (panel + 1) * PANEL],
+                        l2_cache_ctrl=KEEP_IN_L2 if target.dtype == "float32" else None,
+                    )
+
+
+@T.macro
+def _stage(staged: Buffer, panel: Scalar, head: Scalar, registers: list[Vector]) -> None:
+    if staged.dtype == "float32":
+        for i, values in enumerate(registers):
+            S.vsts(staged[panel % OUTBOX_STAGES, head, i * LANES], values)
+    else:
+        S.vsts(staged[panel % OUTBOX_STAGES, head, 0], narrowed_pair(*registers), dist="NORM_B16")

@@ -20,7 +20,7 @@ from cann_ops_tilelang._ascend.dialect import (
     on_pipe,
     pinned,
 )
-from cann_ops_tilelang._ascend.narrowing import narrowed_pair
+from cann_ops_tilelang._ascend.narrowing import rounded_pair
 from cann_ops_tilelang.attention.mla.contract import LSE, MAX_HEADS, PLANES
 
 from . import keys, rows
@@ -60,6 +60,7 @@ class Softmax:
         self.sinks = T.alloc_shared((2, LANES), "float32")  # of each group
         self.finished = T.alloc_shared((PLANES, LANES), "float32")
         # For the output, which is a step behind: its decay, and what normalises it at the end.
+        # The decay is 0 at an item's first step.
         self.decay, self.norm = (T.alloc_shared((2, LANES), "float32") for _ in "12")
 
     @inline
@@ -108,7 +109,7 @@ class Softmax:
         S.mem_bar("VST_VLD")
         before = S.vld(self.peak[0])
         peaks = S.vmax(before, S.vld(self.of_tile[0]))
-        decay = rows.exponential(before, peaks, self.scale)
+        decay = rows.exponential(before, peaks, self.scale, S.vcmps(before, LOWEST, op="ne"))
         S.vsts(self.peak[0], peaks)
         S.vsts(self.decay[stage, 0], decay)
         S.mem_bar("VV_ALL")
@@ -120,7 +121,7 @@ class Softmax:
                 for first, mask in zip(_FIRST_KEYS, listed, strict=True)
             )
             S.vsts(self.of_tile[head], S.vcadd(S.vadd(low, high)), dist="ONEPT_B32")
-            self.weights.store(narrowed_pair(low, high), 0, head, 0)
+            self.weights.store(rounded_pair(low, high), 0, head, 0)  # the total keeps a NaN
         S.mem_bar("VST_VLD")
         S.vsts(self.total[0], S.vadd(S.vmul(S.vld(self.total[0]), decay), S.vld(self.of_tile[0])))
 

@@ -1,0 +1,89 @@
+"""Keys in UB as the cache holds them, and how they become strips of BF16."""
+
+import tilelang.ascend.language as T
+from tilelang.ascend.language import simd as S
+from tilelang.language.meta import inline
+
+from cann_ops_tilelang._ascend.dialect import LANES, Buffer, Scalar, Vector, as_type, hardware_loop
+from cann_ops_tilelang._ascend.narrowing import high_halves
+from cann_ops_tilelang._sizes import ceil_div
+from cann_ops_tilelang.attention.mla.cache import GROUP, LATENT_DIM, ROPE_AT, ROPE_DIM, SCALES_AT
+
+from .strips import STRIP, Strips
+
+_GROUPS = LATENT_DIM // GROUP
+# Keys that are laid out at once, while others are fetched. Their scales fill a register.
+BATCH = LANES // _GROUPS
+_BLOCK_WORDS = 8  # of the 32 bytes to which loads and copies are aligned
+
+
+class Fetched:
+    def __init__(self, keys: int, dim: int, quantized: bool) -> None:
+        self.quantized, self.has_rope = quantized, dim > LATENT_DIM
+        self.rope_at = ROPE_AT if quantized else 2 * LATENT_DIM
+        self.row_bytes = self.rope_at + 2 * (dim - LATENT_DIM)  # of those that are read
+        self.row_words = ceil_div(self.row_bytes, 4 * _BLOCK_WORDS) * _BLOCK_WORDS
+        self.rows = T.alloc_shared((keys, 4 * self.row_words), "uint8")
+        # For each scale of a batch, two BF16 that add up to it.
+        self.scales = T.alloc_shared((BATCH, _GROUPS, 2), "bfloat16") if quantized else None
+
+    @inline
+    def lay_out(self, first: Scalar, strips: Strips, stage: Scalar) -> None:
+        if self.quantized:
+            self._split_scales(first)
+        for key in hardware_loop(BATCH):
+            for group in tuple(range(_GROUPS)):
+                strips.store(self._latent(first, key, group), stage, key, group * GROUP)
+        if self.has_rope:
+            self._lay_out_rope(first, strips, stage)
+
+    def _as(self, dtype: str) -> Buffer:
+        columns = 32 * self.row_words // T.dtype(dtype).bits
+        return T.view(self.rows, (self.rows.shape[0], columns), dtype)
+
+    @inline
+    def _starts_of_rows(self, words: int) -> Vector:
+        """For a gather: the first few words of as many rows as fill a register."""
+        lane = S.vci(0, "int32")
+        row = S.vshrs(lane, words.bit_length() - 1)
+        return S.vadd(lane, S.vmuls(row, self.row_words - words))
+
+    def _gather(self, first: Scalar, byte: int, words: Vector) -> Vector:
+        index = as_type(S.vadds(words, byte // 4), "uint32")
+        return S.vgather2(self._as("uint32")[first, 0], index)
+
+    @inline
+    def _split_scales(self, first: Scalar) -> None:
+        scales = self._gather(first, SCALES_AT, self._starts_of_rows(_GROUPS))
+        head = S.vshls(S.vshrs(scales, 16), 16)
+        rest = S.vcvt(S.vsub(as_type(scales, "float32"), as_type(head, "float32")), "bfloat16")
+        both = S.vor(head, as_type(rest, "uint32"))
+        S.vsts(self.scales[0, 0, 0], as_type(both, "bfloat16"), dist="NORM_B16")
+        S.mem_bar("VST_VLD")
+
+    @inline
+    def _latent(self, first: Scalar, key: Scalar, group: int) -> Vector:
+        """A code is exact in BF16. Two products there cost half of one in FP32 and its rounding."""
+        values = S.alloc_var("bfloat16")
+        if self.quantized:
+            codes = high_halves(*(self._codes(first + key, group * GROUP + i) for i in (0, LANES)))
+            rest, head = (S.vld(self.scales[key, group, i], "BRC_B16") for i in (0, 1))
+            values = S.vmul(codes, rest)
+            S.vmula(values, codes, head)
+        else:
+            values = S.vld(self._as("bfloat16")[first + key, group * GROUP])
+        return values
+
+    def _codes(self, row: Scalar, column: int) -> Vector:
+        codes = S.vld(self.rows[row, column], "UNPK4_B8")
+        return S.vcvt(as_type(codes, "float8_e4m3fn"), "float32")
+
+    @inline
+    def _lay_out_rope(self, first: Scalar, strips: Strips, stage: Scalar) -> None:
+        """In a quantised row they are not aligned for a load."""
+        words = self._starts_of_rows(_BLOCK_WORDS)
+        for key in tuple(range(0, BATCH, LANES // _BLOCK_WORDS)):
+            for column in tuple(range(0, ROPE_DIM, STRIP)):
+                values = self._gather(first + key, self.rope_at + 2 * column, words)
+                place = stage, (LATENT_DIM + column) // STRIP, key, 0
+                S.vsts(strips.staged[place], as_type(values, "bfloat16"), dist="NORM_B16")
