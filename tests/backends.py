@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
+from cann_ops_tilelang._ascend.chip import MODEL
 from cann_ops_tilelang.testing import ascend_model
 from tests.levels import up_to_level
 
@@ -40,6 +41,11 @@ def has_npu():
 def on_mock_npu():
     """See tests/ascend/mock, where the CPU model does an NPU's work."""
     return has_npu() and hasattr(torch.npu, "is_mock")
+
+
+def on_ascend(tensor):
+    """Whether an op would give it to Ascend kernels."""
+    return tensor.device.type == "npu" or (tensor.is_cpu and MODEL.get() is not None)
 
 
 needs_npu = pytest.mark.npu

@@ -78,6 +78,8 @@ def _applies(item):
         return True
     if item.get_closest_marker("inductor") and backend.device == "npu":
         return False
+    if item.get_closest_marker("no_ascend") and (backend.modelled or backend.device == "npu"):
+        return False
     if item.get_closest_marker("slow_on_model") and backend.modelled and level() < 2:
         return False
     if item.get_closest_marker("large") and not backend.large:
