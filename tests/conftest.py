@@ -75,7 +75,7 @@ def _applies(item):
     if item.get_closest_marker("benchmark"):
         return item.config.getoption("--run-benchmark")
     if not (backend := _backend_of(item)):
-        return True
+        return level() == 2 or not item.get_closest_marker("slow_on_model")
     if item.get_closest_marker("inductor") and backend.device == "npu":
         return False
     if item.get_closest_marker("no_ascend") and (backend.modelled or backend.device == "npu"):
