@@ -9,7 +9,7 @@ from cann_ops_tilelang.attention.hisa.contract import DEFAULTS, Settings
 from cann_ops_tilelang.attention.hisa.widening import widen
 
 from . import programs
-from .stages import Sizes, Stages, widths_of
+from .stages import MAX_BATCH, Sizes, Stages, widths_of
 
 
 def hisa_indexer(
@@ -36,7 +36,7 @@ def hisa_indexer(
         out.fill_(-1)
         return
 
-    stages = Stages(chip, kernels, settings, widths, Sizes(len(q), keys, keys))
+    stages = Stages(chip, kernels, settings, widths, Sizes(len(q), keys, keys, MAX_BATCH))
     scale_copy = chip.empty((keys,), torch.float32) if widths.k_scale else None
     k, k_scale = dense(k), widen(k_scale.flatten(), scale_copy)
     window_start, window_end = dense(window_start), dense(window_end)

@@ -26,6 +26,7 @@ from cann_ops_tilelang._ascend.dialect import (
     schedule_by_hand,
     short,
 )
+from cann_ops_tilelang._ascend.semaphores import Semaphore
 from cann_ops_tilelang._programs import Program
 
 from .plan import GROUP, plan_type
@@ -50,9 +51,7 @@ _Q_L1, _Q_L0, _K_L0, _K_L1, _DOTS_L0 = range(0, 20, 4)
 _WEIGHTS, _SCALES, _SCORES = range(0, 12, 4)
 
 # Semaphores between the cores, counting stages of dot products in UB.
-_DOTS_READY, _DOTS_FREE = range(2)
-_VECTOR_CORES = (0, 16)  # what the cube core adds to a semaphore's id, for each vector core
-_WITHIN_AI_CORE = 4  # the mode of a cross-core flag
+_DOTS_READY, _DOTS_FREE = Semaphore(0, "FIX", "V"), Semaphore(1, "V", "FIX")
 
 _CHAINS = 4  # partial sums for each strip: eight FMAs in flight hide their latency
 
@@ -124,15 +123,9 @@ class _CubeCore:
                 clear_accum=True,
             )
         with on_pipe("FIX", _DOTS_L0 + stage):
-            self.await_free_stage()
+            _DOTS_FREE.wait()
             T.dual_copy(self.folded_l0[stage, :, :], self.dots_ub[step % _UB_STAGES, :, :])
-            for vector_core in _VECTOR_CORES:
-                T.ascend_cross_core_set_flag(_WITHIN_AI_CORE, "PIPE_FIX", _DOTS_READY + vector_core)
-
-    @inline
-    def await_free_stage(self) -> None:
-        for vector_core in _VECTOR_CORES:
-            T.ascend_cross_core_wait_flag(_WITHIN_AI_CORE, "PIPE_FIX", _DOTS_FREE + vector_core)
+            _DOTS_READY.post()
 
 
 class _VectorCore:
@@ -200,10 +193,10 @@ class _VectorCore:
     ) -> None:
         w_stage, k_stage, stage = turn % _UB_STAGES, load % _UB_STAGES, step % _UB_STAGES
         with on_pipe("V", _WEIGHTS + w_stage, _SCALES + k_stage, _SCORES + stage):
-            T.ascend_cross_core_wait_flag(_WITHIN_AI_CORE, "PIPE_V", _DOTS_READY)
+            _DOTS_READY.wait()
             with T.SimdVF():
                 self._sum_heads(w_stage, k_stage, stage, short(member))
-            self.free_stage()
+            _DOTS_FREE.post()
         with on_pipe("MTE3", _SCORES + stage):
             line, column = tile * _FOLD, self.half * _RUN
             T.copy(
@@ -211,10 +204,6 @@ class _VectorCore:
                 self.scores[row, line : line + _FOLD, column : column + _RUN],
                 l2_cache_ctrl=KEEP_IN_L2,
             )
-
-    @inline
-    def free_stage(self) -> None:
-        T.ascend_cross_core_set_flag(_WITHIN_AI_CORE, "PIPE_V", _DOTS_FREE)
 
 
 @T.macro
@@ -232,12 +221,12 @@ def score(
             cube.clear_tiles()
             tiles.walk(core, cores, spread, cube)
             for _ in T.serial(_UB_STAGES):  # leave the semaphores at zero for the next kernel
-                cube.await_free_stage()
+                _DOTS_FREE.wait()
 
         with T.Vector() as half:
             vector = _VectorCore(half, scores, weights, dots_ub)
             for _ in T.serial(_UB_STAGES):
-                vector.free_stage()
+                _DOTS_FREE.post()
             tiles.walk(core, cores, spread, vector)
 
 

@@ -1,7 +1,7 @@
 """Choose each row's tokens and write their positions."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tilelang.ascend.language as T
 from tilelang.ascend.language import simd as S
@@ -34,6 +34,11 @@ _KEPT = FIRST_FREE_MUTEX
 
 def search_for(settings: Settings) -> str:
     return "radix4" if (settings.candidates, settings.topk_tokens) == (8192, 2048) else "histogram"
+
+
+def picks_type(rows: Scalar, topk_tokens: Scalar) -> Any:
+    """An engine's `out` may be the first columns of a wider buffer."""
+    return T.StridedTensor((rows, topk_tokens), (T.dynamic("picks_stride", "int64"), 1), "int32")
 
 
 class Rows(NamedTuple):
@@ -113,7 +118,7 @@ def select_tokens(search: str, cores: int) -> Program:
 
     @T.prim_func
     def hisa_select_tokens(
-        positions: T.Tensor((rows, topk_tokens), "int32"),
+        positions: picks_type(rows, topk_tokens),
         lists: shortlists_type(),
         most_parts: T.int32,
         scores: T.Tensor((rows, width), "float32"),

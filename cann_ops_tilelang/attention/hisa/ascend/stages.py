@@ -25,7 +25,7 @@ MAX_BATCH = 8192  # rows; bounds the plan, and the kept blocks when the scores a
 
 # The exact mode's scores are as wide as the longest row could be, and most rows are much shorter.
 # So it takes more rows than would surely stay in L2, if that gives each core a few to select from.
-_EXACT_ROWS, _EXACT_SCORE_BYTES = 256, 160 << 20
+_EXACT_ROWS_PER_CORE, _EXACT_SCORE_BYTES = 4, 160 << 20
 
 _FEW_ROWS_PER_CORE = 2  # with more, a long row is not worth spreading over cores to select from
 
@@ -34,7 +34,7 @@ class Sizes(NamedTuple):
     rows: int
     longest: int  # the most keys that a row may see
     keys: int  # the most that all rows together may see
-    batch: int = MAX_BATCH
+    batch: int
 
 
 def widths_of(q: Tensor, weights: Tensor, scale_dtype: torch.dtype = torch.float32) -> Widths:
@@ -58,7 +58,7 @@ class Stages:
         self._may_drop_keys = slots > self._topk
         # Token scores take the place of block scores, which are dead by then.
         width = TILE * ceil_div(max(blocks, slots), TILE)
-        chunk = _chunk_rows(chip.l2_bytes, width, widths, sizes.keys, block_topk)
+        chunk = _chunk_rows(chip, width, widths, sizes.keys, block_topk)
         self._batch = min(sizes.batch, sizes.rows)
         self._chunk = chunk = min(chunk, self._batch)
         is_spread = slots > CAPACITY and chunk <= _FEW_ROWS_PER_CORE * chip.vector_cores
@@ -107,20 +107,19 @@ class Stages:
             kernels.select_tokens(out[part], *lists, scores, plan, kept, *self._block, *to_slots)
 
 
-def _chunk_rows(
-    l2_bytes: int, width: int, widths: Widths, keys: int, block_topk: int | None
-) -> int:
+def _chunk_rows(chip: Chip, width: int, widths: Widths, keys: int, block_topk: int | None) -> int:
     """As many as leave their scores in L2 from scoring to selection.
 
     The scores get at most half of L2, and must fit beside all that is read in between. Keys that
     would not fit in the other half stream through it. The output bypasses L2.
     """
-    score_bytes = 4 * width
+    l2_bytes, score_bytes = chip.l2_bytes, 4 * width
     vector_bytes = widths.dim + 4  # a key and its scale, or a head and its weight
     row_bytes = score_bytes + widths.heads * vector_bytes + 4 * (FIELDS + (block_topk or 0))
     room = l2_bytes - min(keys * vector_bytes, l2_bytes // 2)
     rows = min(l2_bytes // 2 // score_bytes, room // row_bytes)
     if block_topk is None:
-        rows = max(rows, min(_EXACT_ROWS, _EXACT_SCORE_BYTES // score_bytes))
+        wanted = _EXACT_ROWS_PER_CORE * chip.vector_cores
+        rows = max(rows, min(wanted, _EXACT_SCORE_BYTES // score_bytes))
     # A power of two: chunks then hold whole groups or part of one, and divide among the cores.
     return 1 << max(rows, 1).bit_length() - 1

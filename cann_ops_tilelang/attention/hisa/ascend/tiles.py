@@ -106,7 +106,7 @@ def spread_for(rows: int, cores: int) -> int:
 
     Each core that has a piece of a group loads the group's queries, so fewer pieces cost less.
     """
-    return min(ceil_div(16 * cores, ceil_div(rows, GROUP)), _SPREAD_TILES)
+    return min(ceil_div(8 * cores, ceil_div(rows, GROUP)), _SPREAD_TILES)
 
 
 class Tiles:

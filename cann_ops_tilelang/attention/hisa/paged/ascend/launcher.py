@@ -5,7 +5,6 @@ from torch import Tensor
 
 from cann_ops_tilelang._arguments import dense
 from cann_ops_tilelang._ascend.chip import chip_of
-from cann_ops_tilelang._in_place import ALIGNMENT
 from cann_ops_tilelang.attention.hisa.ascend.stages import MAX_BATCH, Sizes, Stages, widths_of
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.paged.cache import SCALE_BYTES, sizes, views
@@ -46,7 +45,7 @@ def hisa_indexer_paged(
     lengths = Sizes(len(q), longest, requests * longest, batch)
     stages = Stages(chip, kernels, settings, widths, lengths)
 
-    in_place = out.is_contiguous() and out.data_ptr() % ALIGNMENT == 0
+    in_place = out.stride(1) == 1
     result = out if in_place else chip.empty(out.shape, out.dtype)
     table, edges, context_lens = dense(block_table), dense(cu_seqlens_q), dense(context_lens)
     values, scales = views(cache, k_scale)

@@ -25,7 +25,7 @@ from cann_ops_tilelang.attention.hisa.ascend.plan import (
     BlockSize,
     plan_type,
 )
-from cann_ops_tilelang.attention.hisa.ascend.select_tokens import Rows, Selector
+from cann_ops_tilelang.attention.hisa.ascend.select_tokens import Rows, Selector, picks_type
 from cann_ops_tilelang.attention.hisa.ascend.shortlist import shortlists_type
 
 
@@ -34,16 +34,18 @@ def _look_up(slots: Buffer, selector: Selector, row: Scalar, table: Buffer, page
     """The slots of the selector's picks. The contest is over, so its list holds the table."""
     plan, entries, size = selector.rows.plan, selector.contest.list.slots, selector.block
     registers = T.ceildiv(selector.topk_tokens, LANES)
+    # A row that sees nothing may have no request, and so no entries.
     kept = T.truncdiv(plan[CANDIDATES, row] + size.keys - 1, size.keys)
-    last_visible = pinned(T.max(plan[BLOCKS_TO_SCORE, row], kept - 1))
+    scored = pinned(plan[BLOCKS_TO_SCORE, row])
+    visible = pinned(T.if_then_else(scored > 0, scored + 1, kept))
     first = T.alloc_var("int32")
     first = 0
     with on_pipe("V", BEST), T.SimdVF():
         for i in hardware_loop(registers):
             S.vsts(slots[i * LANES], S.vdup(-1, "int32"))
 
-    while first <= last_visible:
-        count = pinned(T.min(CAPACITY, last_visible + 1 - first))
+    while first < visible:
+        count = pinned(T.min(CAPACITY, visible - first))
         with on_pipe("MTE2", LIST):
             T.copy(table[plan[ORIGIN, row], first : first + count], entries[:count])
         with on_pipe("V", LIST, BEST), T.SimdVF():
@@ -66,7 +68,7 @@ def select_slots(search: str, cores: int) -> Program:
 
     @T.prim_func
     def hisa_select_slots(
-        out: T.Tensor((rows, topk_tokens), "int32"),
+        out: picks_type(rows, topk_tokens),
         lists: shortlists_type(),
         most_parts: T.int32,
         scores: T.Tensor((rows, width), "float32"),
