@@ -2,9 +2,11 @@
 
 Requests arrive, share a pool of pages and leave. Prompts go in chunks, and on a GPU every decoding
 step replays one graph. Afterwards plain PyTorch, which knows nothing of pages, checks the results.
-A GPU gets DeepSeek-V3.2's sizes, and a CPU small ones.
+A GPU or an Ascend 950 gets DeepSeek-V3.2's sizes, and a CPU small ones.
 """
 
+import argparse
+import contextlib
 import itertools
 import random
 import time
@@ -23,6 +25,7 @@ from cann_ops_tilelang import (
     store_index_keys,
     store_mla_kv,
 )
+from cann_ops_tilelang.testing import ascend_model
 
 PAGE, LATENT, ROPE, HEAD_DIM = 64, 512, 64, 128
 SOFTMAX_SCALE = (HEAD_DIM + ROPE) ** -0.5
@@ -283,7 +286,16 @@ def main(sizes: Sizes, device: torch.device) -> None:
 
 
 if __name__ == "__main__":
-    if torch.cuda.is_available():
-        main(Sizes(), torch.device("cuda"))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--ascend-model",
+        action="store_true",
+        help="run the Ascend kernels on the CPU model, whose speed says nothing of a chip's",
+    )
+    on_model = parser.parse_args().ascend_model
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if not on_model and accelerator is not None and accelerator.type in ("cuda", "npu"):
+        main(Sizes(), accelerator)
     else:
-        main(SMALL, torch.device("cpu"))
+        with ascend_model(cores=2) if on_model else contextlib.nullcontext():
+            main(SMALL, torch.device("cpu"))

@@ -9,7 +9,13 @@ import torch
 from examples import paged_serving
 
 
-def test_the_example_reuses_pages_and_passes_its_check(capsys):
+@pytest.mark.parametrize(
+    "flags",
+    [[], pytest.param(["--ascend-model"], marks=[pytest.mark.ascend, pytest.mark.slow_on_model])],
+    ids=["best", "model"],
+)
+def test_the_example_reuses_pages_and_passes_its_check(capsys, monkeypatch, flags):
+    monkeypatch.setattr("sys.argv", [paged_serving.__file__, *flags])
     runpy.run_path(paged_serving.__file__, run_name="__main__")
     text = capsys.readouterr().out.replace(",", "")
     used, pool = map(int, re.search(r"took (\d+) pages from a pool of (\d+)", text).groups())

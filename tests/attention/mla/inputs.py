@@ -8,6 +8,8 @@ import torch
 
 from cann_ops_tilelang import sparse_mla
 from tests.attention.mla import oracle
+from tests.backends import on_ascend, on_mock_npu
+from tests.levels import slow_on_model
 
 SCALE = 576**-0.5
 INT32, INT64 = torch.iinfo(torch.int32), torch.iinfo(torch.int64)
@@ -19,7 +21,8 @@ ROWS = 192
 
 # One setting of each kernel: for few heads and for many, and for either dtype of the keys.
 EACH_KERNEL = pytest.mark.parametrize(
-    ("heads", "form"), [(8, "paged"), (16, "fp8"), (64, "fp8"), (128, "flat")]
+    ("heads", "form"),
+    [slow_on_model(8, "paged"), (16, "fp8"), slow_on_model(64, "fp8"), (128, "flat")],
 )
 
 
@@ -28,7 +31,7 @@ def large(*values):
 
 
 def by_device(device, on_cpu, on_gpu):
-    return on_cpu if device == "cpu" else on_gpu
+    return on_cpu if device == "cpu" or on_mock_npu() else on_gpu
 
 
 def poison(tensor):
@@ -112,8 +115,8 @@ class Case:
         return Random(self.q.device, 99).normal(*shape, dtype=self.q.dtype)
 
     def with_gradients(self, grad_out, function=sparse_mla, names=("q", "kv", "rope", "sinks")):
-        """The output, the log-sum-exp, and the gradients by name, which a uint8 cache lacks."""
-        if self.kv.dtype == torch.uint8:
+        """The output, the log-sum-exp, and the gradients by name, if there are any."""
+        if self.kv.dtype == torch.uint8 or on_ascend(self.q):
             return *self.run(function), {}
         leaves = {n: x.detach().requires_grad_() for n, x in self.tensors().items() if n in names}
         out, lse = self.but(**leaves).run(function)

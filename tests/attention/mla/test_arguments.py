@@ -191,11 +191,13 @@ def test_wrong_values(device, function, changes, message):
 
 
 @each_of(NOT_FOR_KERNELS)
-def test_what_only_a_gpu_refuses(function, changes, message):
+def test_what_only_an_accelerator_refuses(function, changes, message):
     arguments = good_arguments(function, "cpu")
     function(**arguments | {name: change(arguments[name]) for name, change in changes.items()})
     with FakeTensorMode():
         check_refusal("cuda", ValueError, function, changes, message)
+    with ascend_model():
+        check_refusal("cpu", ValueError, function, changes, message)
 
 
 def test_a_gpu_refuses_rows_4_gib_apart():
@@ -221,13 +223,6 @@ def test_an_address_that_is_not_aligned(device, function, name):
     check_refusal(device, ValueError, function, {name: unaligned}, message)
 
 
-@pytest.mark.parametrize("function", [ATTEND, STORE])
-def test_ascend_refuses(function):
-    arguments = good_arguments(function, "cpu")
-    with ascend_model(), pytest.raises(NotImplementedError, match=r"mla.* has no Ascend kernels"):
-        function(**arguments)
-
-
 @pytest.mark.parametrize("name", ["q", "sinks"])
 def test_a_quantised_cache_is_forward_only(device, name):
     case = draw(device, 2, 16, 9, "fp8")
@@ -238,6 +233,7 @@ def test_a_quantised_cache_is_forward_only(device, name):
         out.sum().backward()
 
 
+@pytest.mark.no_ascend
 def test_there_is_no_second_derivative(device):
     case = draw(device, 2, 8, 9)
     case.q.requires_grad_()

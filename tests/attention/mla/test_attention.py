@@ -23,7 +23,7 @@ from tests.attention.mla.inputs import (
     same_bits,
 )
 from tests.backends import fp64
-from tests.levels import slow_on_cpu, up_to_level
+from tests.levels import slow_on_cpu, slow_on_model, up_to_level
 
 BOTH_DTYPES = pytest.mark.parametrize("form", ["paged", "fp8"])
 
@@ -35,7 +35,7 @@ def test_each_form_of_the_keys(device, form, heads):
 
 
 @BOTH_DTYPES
-@pytest.mark.parametrize("heads", [1, 8, 16, 20, 32, 40, 64, 96, 128])
+@pytest.mark.parametrize("heads", [1, 8, 16, *map(slow_on_model, [20, 32, 40, 64, 96, 128])])
 @pytest.mark.parametrize("tokens", [3, large(150)])
 def test_any_number_of_heads(device, form, heads, tokens):
     draw(device, tokens, heads, by_device(device, 70, 330), form, sinks=None).check()
@@ -62,6 +62,7 @@ def test_the_cpu_takes_many_queries_in_chunks():
     draw("cpu", 40, 2, 300).check()
 
 
+@pytest.mark.slow_on_model
 @pytest.mark.parametrize(
     ("heads", "form"), [(16, "paged"), (16, "fp8"), slow_on_cpu(64, "strided")]
 )
@@ -70,6 +71,7 @@ def test_without_rope(device, heads, form):
         draw(device, tokens, heads, 200, form, dim=512).check()
 
 
+@pytest.mark.slow_on_model
 @pytest.mark.parametrize("form", ["flat", "fp8"])
 def test_queries_without_rope_do_not_read_that_part_of_a_row(device, form):
     case = draw(device, 5, 16, 100, form)
@@ -143,6 +145,7 @@ def test_the_same_bits_twice(device, heads, form, tokens):
     assert all(map(same_bits, first, second))
 
 
+@pytest.mark.no_ascend
 @pytest.mark.parametrize("name", ["q", "kv", "rope", "sinks"])
 def test_one_gradient_alone(device, name):
     _, _, grads = draw(device, 4, 8, 70, "split").check(names=[name])
@@ -162,9 +165,10 @@ def test_any_layout_of_the_other_inputs_and_none_is_modified(device, form, layou
     out, lse, grads = case.with_gradients(grad_out)
     assert all(map(same_bits, inputs, before))
     assert out.is_contiguous()
-    oracle.check(case, out, lse, grad_out, grads)
+    oracle.check(case, out, lse, grad_out if grads else None, grads)
 
 
+@pytest.mark.no_ascend
 def test_the_gradient_of_a_sum_is_broadcast(device):
     case = draw(device, 4, 8, 70)
     grad_out = case.q.new_ones(()).expand(4, 8, 512)
@@ -172,7 +176,10 @@ def test_the_gradient_of_a_sum_is_broadcast(device):
     oracle.check(case, out, lse, grad_out, grads)
 
 
-@pytest.mark.parametrize(("heads", "form"), [(1, "flat"), (20, "fp8"), (40, "paged"), (96, "fp8")])
+@pytest.mark.parametrize(
+    ("heads", "form"),
+    [(1, "flat"), slow_on_model(20, "fp8"), (40, "paged"), slow_on_model(96, "fp8")],
+)
 @pytest.mark.parametrize("tokens", [5, large(140)])
 def test_out_may_be_part_of_a_buffer_and_records_no_gradient(device, heads, form, tokens):
     case = draw(device, tokens, heads, by_device(device, 40, 300), form)
@@ -210,6 +217,7 @@ def test_the_cpu_takes_fp32_queries_on_a_quantised_cache():
     case.but(q=case.q.float() / 3).check()
 
 
+@pytest.mark.slow_on_model
 @settings(max_examples=up_to_level([5], [15], [150])[-1])
 @given(data=st.data())
 def test_random_calls(device, data):

@@ -13,6 +13,7 @@ from tests.attention.mla import oracle
 from tests.attention.mla.inputs import ROWS, Case, Random, draw, same_bits
 from tests.attention.mla.test_store import distinct_slots, expected_rows, new_cache, tokens_of
 from tests.attention.nsa.test_integration import compiler
+from tests.backends import on_ascend
 from tests.levels import slow_on_cpu, up_to_level
 
 OPS = torch.ops.cann_ops_tilelang
@@ -22,6 +23,7 @@ OPS = torch.ops.cann_ops_tilelang
 def addresses(device, monkeypatch):
     """Those of all the tensors that each call of a back end gets."""
     name = "cuda.launcher" if device == "cuda" else "reference"
+    name = "ascend.launcher" if on_ascend(torch.empty(0, device=device)) else name
     module, calls = importlib.import_module(f"cann_ops_tilelang.attention.mla.{name}"), []
 
     def spy_on(function):
@@ -45,6 +47,7 @@ def step(keys, slots, q, indices, cache, out, cut):
     return sparse_mla(q, cache, indices, 0.04, return_lse=True, out=out)
 
 
+@pytest.mark.slow_on_model
 @pytest.mark.inductor
 @pytest.mark.parametrize(
     ("form", "cut", "into", "dynamic"),
@@ -93,6 +96,7 @@ def test_mla_compile_refuses_to_write_through_a_view_of_another_dtype(device):
         compiled(buffer, *tokens_of(device, 2), torch.arange(2, device=device))
 
 
+@pytest.mark.no_ascend
 @pytest.mark.parametrize("form", up_to_level(["split-strided"], [], ["flat"]))
 def test_mla_compile_trains_on_new_lengths(device, form, addresses):
     compiled = torch.compile(sparse_mla, fullgraph=True, dynamic=True, backend=compiler(device))
@@ -105,6 +109,7 @@ def test_mla_compile_trains_on_new_lengths(device, form, addresses):
             assert case.kv.data_ptr() in addresses[-1]
 
 
+@pytest.mark.slow_on_model
 def test_mla_compile_serves_a_model_whose_weights_want_gradients(device):
     """The backward pass is traced, and may raise only when it runs."""
 
@@ -122,9 +127,17 @@ def test_mla_compile_serves_a_model_whose_weights_want_gradients(device):
         made[0].sum().backward()
 
 
+def with_backward(name):
+    return pytest.param(name, marks=[pytest.mark.no_ascend, *slow_on_cpu(name).marks])
+
+
+@pytest.mark.slow_on_model
 @pytest.mark.parametrize(
     "name",
-    up_to_level(["public"], ["store", *map(slow_on_cpu, ["fp8", "forward", "into", "backward"])]),
+    up_to_level(
+        [pytest.param("public", marks=pytest.mark.no_ascend)],
+        ["store", *map(slow_on_cpu, ["fp8", "into"]), *map(with_backward, ["forward", "backward"])],
+    ),
 )
 def test_mla_compile_opcheck(device, name, opcheck):
     case = draw(device, 3, 16, 9, "fp8" if name in ("fp8", "store") else "split", rows=ROWS)
@@ -171,6 +184,7 @@ def under_autocast(dtype):
     return attend
 
 
+@pytest.mark.no_ascend
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_autocast_lowers_queries_and_unpaged_keys_to_bf16(device, dtype):
     case = draw(device, 4, 8, 70, "split")

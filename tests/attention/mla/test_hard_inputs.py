@@ -17,6 +17,7 @@ from tests.attention.mla.inputs import (
     same_bits,
 )
 from tests.backends import fp64
+from tests.levels import slow_on_model
 
 
 @pytest.fixture(params=[1, large(40)], ids=["few", "many"])
@@ -73,7 +74,7 @@ def test_a_repeated_index_counts_each_time(device, heads, form, copies):
     with_lists(device, heads, form, lists, copies).check()
 
 
-@pytest.mark.parametrize(("heads", "form"), [(8, "paged"), (64, "fp8")])
+@pytest.mark.parametrize(("heads", "form"), [(8, "paged"), slow_on_model(64, "fp8")])
 @pytest.mark.parametrize(
     ("dtype", "offsets"),
     [
@@ -172,7 +173,7 @@ def with_every_byte(scales):
     return oracle.joined_rows(codes, scales, random.normal(ROWS, 64))
 
 
-@pytest.mark.parametrize("heads", [16, 64])
+@pytest.mark.parametrize("heads", [16, slow_on_model(64)])
 @pytest.mark.parametrize(
     "magnitudes",
     [[1e-2] * 4, [1e30, 1e-30, 1, 1e-10], [1e-33, 1e25, 1e10, 1e-4]],
@@ -188,7 +189,7 @@ def test_any_fp32_scales(device, heads, copies, magnitudes):
     Case.of(q, with_every_byte(scales), random.integers(0, ROWS, 4 * copies, 150), "fp8").check()
 
 
-@pytest.mark.parametrize("heads", [16, 64])
+@pytest.mark.parametrize("heads", [16, slow_on_model(64)])
 @pytest.mark.parametrize("scale", [1, 2.0**-100, 2.0**100])
 def test_each_finite_byte_is_read_exactly(device, heads, scale):
     rows = with_every_byte(torch.full((ROWS, 4), scale, device=device))
@@ -200,7 +201,7 @@ def test_each_finite_byte_is_read_exactly(device, heads, scale):
 
 
 @pytest.mark.nan_in_cube
-@pytest.mark.parametrize("heads", [16, 64])
+@pytest.mark.parametrize("heads", [16, slow_on_model(64)])
 def test_both_nan_bytes_and_a_nan_scale_give_nan(device, heads):
     case = with_lists(device, heads, "fp8", [[0, 9], [9, 1], [2, 9], [3, 9]])
     case.kv[0, 0, 17], case.kv[0, 1, 510], case.kv[0, 2, 520:524] = 0x7F, 0xFF, 0xFF

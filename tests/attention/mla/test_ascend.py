@@ -1,0 +1,127 @@
+"""What is particular to sparse MLA on Ascend. The contract's own tests run there too."""
+
+import re
+
+import pytest
+import torch
+
+from cann_ops_tilelang.attention.mla.ascend import launcher, plan
+from cann_ops_tilelang.attention.mla.splitting import MAX_SPLITS
+from cann_ops_tilelang.testing import AscendModelError, ascend_model
+from tests.attention.mla import oracle
+from tests.attention.mla.inputs import ROWS, Case, Random, draw, poison, same_bits
+from tests.backends import MODEL_CORES, MODEL_SEEDS
+
+pytestmark = pytest.mark.ascend
+
+
+@pytest.fixture(params=MODEL_SEEDS)
+def model(request):
+    with ascend_model(request.param, cores=MODEL_CORES) as model:
+        yield model
+
+
+def launched(model):
+    return [each.kernel.removeprefix("mla_") for each in model.estimates]
+
+
+@pytest.mark.parametrize(("heads", "form"), [(16, "fp8"), (100, "split-strided")])
+def test_a_stream_of_lists_of_every_kind(model, heads, form):
+    """Each core meets empty, short and long lists in many orders, and reuses every stage."""
+    lengths = [0, 0, 1, 300, 128, 0, 129, 5, 0, 520, 0, 256, 7, 0, 0, 0, 0, 130]
+    random = Random("cpu")
+    indices = random.integers(0, 2 * ROWS, len(lengths), 520)
+    indices[torch.arange(520) >= torch.tensor(lengths)[:, None]] = -1
+    q, keys = random.normal(len(lengths), heads, 576), random.normal(2 * ROWS, 576)
+    Case.of(q, keys, indices, form, sinks=random.normal(heads, dtype=torch.float32)).check()
+    assert launched(model) == ["lists", "attend"]
+
+
+@pytest.mark.parametrize(("heads", "form"), [(12, "fp8"), (40, "paged")])
+def test_one_list_is_split_and_some_splits_are_empty(model, heads, form):
+    case = draw("cpu", 1, heads, 1100, form)
+    for length in (1100, 100, 0):
+        case.indices[0, length:] = -1
+        case.check()
+    assert launched(model) == ["lists", "attend", "merge"] * 3
+
+
+@pytest.mark.parametrize(("splits", "count"), [(3, 900), (MAX_SPLITS, 4200)])
+def test_any_number_of_splits(model, monkeypatch, splits, count):
+    monkeypatch.setattr(launcher, "best_splits", lambda *_: splits)
+    draw("cpu", 3, 9, count, "fp8").check()
+    assert launched(model)[-1] == "merge"
+
+
+def test_chunks_give_the_same_bits(model, monkeypatch):
+    case = draw("cpu", 11, 9, 70, "split", offsets=torch.arange(11))
+    whole = case.run()
+    monkeypatch.setattr(plan, "most_queries", lambda _: 4)
+    assert all(map(same_bits, whole, case.run()))
+    assert launched(model) == ["lists", "attend"] * 4
+
+
+def test_holes_and_the_end_of_a_list_cost_no_tile(model):
+    case = draw("cpu", 4, 16, 100, "fp8")
+    spread = torch.full((4, 2000), -1, dtype=torch.int32)
+    spread[:, :1000:10] = case.indices
+    assert all(map(same_bits, case.run(), case.but(indices=spread).run()))
+    _, short, _, long = model.estimates
+    assert short.busy["cube M"] == long.busy["cube M"]
+
+
+def test_later_slots_may_lie_earlier(model):
+    """Pages interleave, and those of `rope` in another way."""
+    case = draw("cpu", 3, 8, 150, "split")
+    latent, rope = case.kv.view(8, -1, 512), case.rope.view(8, -1, 64)
+    interleaved = latent.transpose(0, 1).contiguous().transpose(0, 1)
+    case.but(kv=interleaved, rope=rope).check()
+    case.but(kv=latent, rope=rope.transpose(0, 1).contiguous().transpose(0, 1)).check()
+
+
+def far_apart(pages, stride):
+    """Only the pages are ever touched, so the rest takes no memory."""
+    memory = pages.new_empty(stride + pages[0].numel())
+    return memory.as_strided(pages.shape, (stride, *pages.stride()[1:])).copy_(pages)
+
+
+def test_byte_offsets_past_32_bits(model):
+    case = draw("cpu", 3, 16, 150, "fp8")
+    case.kv = case.kv.view(2, ROWS, 656)
+    oracle.check(case, *case.but(kv=far_apart(case.kv, 2**32 + 16)).run())
+
+
+def test_a_cache_whose_places_int32_cannot_number_is_refused():
+    kv = torch.empty_strided((2, 64, 656), (2**35 + 16, 656, 1), dtype=torch.uint8, device="meta")
+    message = "the span of kv on Ascend, in its strides' common divisor of 16 bytes, must be from"
+    with pytest.raises(ValueError, match=message):
+        plan.Rows.of("kv", kv)
+
+
+@pytest.mark.parametrize("name", ["q", "kv", "sinks"])
+def test_a_gradient_is_refused(name):
+    case = draw("cpu", 2, 8, 9)
+    getattr(case, name).requires_grad_()
+    with ascend_model(cores=MODEL_CORES):
+        out, _ = case.run()
+        with pytest.raises(NotImplementedError, match="sparse_mla_backward has no Ascend kernels"):
+            out.sum().backward()
+
+
+def test_stale_results_do_not_reach_an_empty_list(model):
+    case = draw("cpu", 4, 16, 9, "fp8")
+    case.indices[2:] = -1
+    out, _ = case.run(out=poison(case.q.new_empty(4, 16, 512)))
+    assert same_bits(out[2:], torch.zeros_like(out[2:]))
+
+
+@pytest.mark.slow_on_model
+@pytest.mark.parametrize("semaphore", range(6))
+def test_each_semaphore_is_needed(semaphore):
+    def without(source):
+        numbers = f"{semaphore}|{semaphore + 16}"
+        return re.sub(rf"asc_sync_intra_(arrive|wait)\(\w+, ({numbers})\);", "", source)
+
+    case = draw("cpu", 6, 16, 400, "fp8")
+    with ascend_model(cores=MODEL_CORES, edit=without), pytest.raises(AscendModelError):
+        case.run()
