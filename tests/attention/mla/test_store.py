@@ -5,6 +5,7 @@ import torch
 
 from cann_ops_tilelang import store_mla_kv
 from cann_ops_tilelang._cuda import ADA, AMPERE
+from cann_ops_tilelang.attention.mla import reference
 from tests.attention.hisa.test_indexer import strided, transposed, unaligned
 from tests.attention.mla import oracle
 from tests.attention.mla.inputs import (
@@ -18,6 +19,7 @@ from tests.attention.mla.inputs import (
     poison,
     same_bits,
 )
+from tests.levels import slow_on_model
 
 BOTH_DTYPES = pytest.mark.parametrize("form", ["strided", "fp8-strided"])
 
@@ -61,23 +63,47 @@ def distinct_slots(device, count, rows=ROWS):
 
 
 @pytest.mark.parametrize("form", ["flat", "paged", "strided", "fp8", "fp8-strided"])
-@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+@pytest.mark.parametrize("dtype", [slow_on_model(torch.int32), torch.int64], ids=str)
 @pytest.mark.parametrize("count", [0, 1, 5, ROWS, large(8193)])
-def test_the_bytes_of_each_form(device, form, dtype, count):
+def test_the_bytes_of_each_form(backend, form, dtype, count):
     rows = (count // ROWS + 1) * ROWS
-    slots = distinct_slots(device, count, rows).to(dtype)
-    check_store(*tokens_of(device, count), new_cache(device, form, rows), slots)
+    slots = distinct_slots(backend.device, count, rows).to(dtype)
+    check_store(*tokens_of(backend.device, count), new_cache(backend.device, form, rows), slots)
 
 
-@pytest.mark.parametrize(("form", "width"), [("fp8", None), ("paged", 576), ("strided", 512)])
-def test_without_rope_the_rest_of_a_row_is_zero(device, form, width):
-    cache = new_cache(device, form, width=width)
-    check_store(tokens_of(device, 9)[0], None, cache, distinct_slots(device, 9))
+@pytest.mark.parametrize("form", ["flat", "paged", "strided", "fp8", "fp8-strided"])
+def test_runs_of_consecutive_slots_that_cross_pages(backend, form):
+    device = backend.device
+    slots = torch.tensor([*range(200, 331), -1, *range(37, 170), 171], device=device)
+    check_store(*tokens_of(device, len(slots)), new_cache(device, form, 2 * ROWS), slots)
 
 
 @BOTH_DTYPES
-@pytest.mark.parametrize("limits", [INT32, INT64], ids=["int32", "int64"])
-def test_slots_outside_the_cache_and_rows_past_the_slots_are_skipped(device, form, limits):
+def test_slots_named_twice_spoil_no_other(backend, form):
+    """With the same token for each naming of a slot, any order gives the same bytes."""
+    slots = [*range(20, 29), *range(60), *[0] * 9, *range(50, 99), 98]
+    latent, rope = (part[slots] for part in tokens_of(backend.device, 99))
+    slots = torch.tensor(slots, device=backend.device)
+    check_store(latent, rope, new_cache(backend.device, form), slots)
+
+
+def test_a_list_that_takes_several_launches_on_ascend(backend):
+    device = backend.device
+    slots = torch.arange(-8150, 100, device=device)
+    latent, rope = (part.repeat(33, 1) for part in tokens_of(device, 250))
+    check_store(latent, rope, new_cache(device, "paged"), slots)
+
+
+@pytest.mark.parametrize(("form", "width"), [("fp8", None), ("paged", 576), ("strided", 512)])
+def test_without_rope_the_rest_of_a_row_is_zero(backend, form, width):
+    cache = new_cache(backend.device, form, width=width)
+    check_store(tokens_of(backend.device, 9)[0], None, cache, distinct_slots(backend.device, 9))
+
+
+@BOTH_DTYPES
+@pytest.mark.parametrize("limits", [slow_on_model(INT32), INT64], ids=["int32", "int64"])
+def test_slots_outside_the_cache_and_rows_past_the_slots_are_skipped(backend, form, limits):
+    device = backend.device
     slots = [-1, 0, ROWS, ROWS - 1, limits.min, limits.max, limits.min + 3, limits.max // 2 + 6, 7]
     slots = torch.tensor(slots, dtype=getattr(torch, limits.dtype), device=device)
     check_store(*tokens_of(device, 20), new_cache(device, form), slots)
@@ -87,16 +113,16 @@ def test_slots_outside_the_cache_and_rows_past_the_slots_are_skipped(device, for
 @BOTH_DTYPES
 @pytest.mark.parametrize("layout", [strided, unaligned, transposed])
 @pytest.mark.parametrize("count", [1, 6])
-def test_any_layout_of_the_inputs_and_none_is_modified(device, form, layout, count):
-    inputs = *tokens_of(device, count), distinct_slots(device, count)
+def test_any_layout_of_the_inputs_and_none_is_modified(backend, form, layout, count):
+    inputs = *tokens_of(backend.device, count), distinct_slots(backend.device, count)
     latent, rope, slots = map(layout, inputs)
-    check_store(latent, rope, new_cache(device, form), slots)
+    check_store(latent, rope, new_cache(backend.device, form), slots)
     assert all(map(same_bits, inputs, (latent, rope, slots)))
 
 
 @pytest.mark.parametrize("form", ["flat", "fp8"])
-def test_one_page_pages_of_one_and_pages_that_interleave(device, form):
-    rows = new_cache(device, form).flatten(0, -2)
+def test_one_page_pages_of_one_and_pages_that_interleave(backend, form):
+    rows = new_cache(backend.device, form).flatten(0, -2)
     width = rows.shape[1]
     for seed, cache in enumerate(
         (
@@ -105,11 +131,28 @@ def test_one_page_pages_of_one_and_pages_that_interleave(device, form):
             rows.view(12, -1, width).transpose(0, 1),
         )
     ):
-        check_store(*tokens_of(device, 9, seed), cache, distinct_slots(device, 9))
+        check_store(*tokens_of(backend.device, 9, seed), cache, distinct_slots(backend.device, 9))
 
 
-def test_every_finite_value_as_a_groups_peak_and_beside_one(device):
+@BOTH_DTYPES
+def test_byte_offsets_past_32_bits(backend, form):
+    """Only two pages are ever touched, so on a CPU the rest takes no memory."""
+    device = backend.device
+    near = new_cache(device, form)[:2, :, 0]
+    (_, page, width), apart = near.shape, 2**32 // near.itemsize + 16
+    memory = near.new_empty(apart + page * width)
+    for strides in [(apart, width, 1), (width, apart // (page - 1) // 16 * 16, 1)]:
+        far = memory.as_strided(near.shape, strides).copy_(near)
+        tokens, slots = tokens_of(device, 30), torch.arange(2 * page - 30, 2 * page, device=device)
+        store_mla_kv(*tokens, far, slots)
+        check_store(*tokens, near, slots)
+        assert same_bits(far, near)
+
+
+@pytest.mark.slow_on_model
+def test_every_finite_value_as_a_groups_peak_and_beside_one(backend):
     """That has each scale at its threshold, the floor, and each tie of the rounding."""
+    device = backend.device
     every = torch.arange(2**16, device=device).short().view(torch.bfloat16)
     every = every.where(every.isfinite(), 0)
     groups = every.new_zeros(2**15 + 2**10, 128)
@@ -121,31 +164,36 @@ def test_every_finite_value_as_a_groups_peak_and_beside_one(device):
     check_store(latent, None, cache, torch.arange(len(latent), device=device))
 
 
-def test_the_floor_comes_after_the_division(device):
-    latent = torch.zeros(1, 512, dtype=torch.bfloat16, device=device)
+def test_the_floor_comes_after_the_division(backend):
+    latent = torch.zeros(1, 512, dtype=torch.bfloat16, device=backend.device)
     latent[0, ::128] = torch.tensor([0, 448 * 2.0**-13, 450 * 2.0**-13, 448])
-    cache = new_cache(device, "fp8")
-    store_mla_kv(latent, None, cache, torch.tensor([0], device=device))
+    cache = new_cache(backend.device, "fp8")
+    store_mla_kv(latent, None, cache, torch.tensor([0], device=backend.device))
     assert cache[0, 0, 512:528].view(torch.float32).tolist() == [2.0**-13, 2.0**-13, 2.0**-12, 1]
 
 
 @pytest.mark.parametrize("value", [torch.nan, -torch.nan, torch.inf, -torch.inf], ids=str)
-def test_a_group_with_nan_or_infinity_reads_as_nan(device, value):
-    (latent, rope), slots = tokens_of(device, 2), torch.arange(2, device=device)
+def test_a_group_with_nan_or_infinity_reads_as_nan(backend, value):
+    (latent, rope), slots = tokens_of(backend.device, 2), torch.arange(2, device=backend.device)
     clean = oracle.keys_of(oracle.quantized_rows(latent, rope), None, slots)
     latent[1, 200] = value
-    cache, on_cpu = new_cache(device, "fp8"), new_cache("cpu", "fp8")
+    cache, on_cpu = new_cache(backend.device, "fp8"), new_cache("cpu", "fp8")
     store_mla_kv(latent, rope, cache, slots)
-    store_mla_kv(latent.cpu(), rope.cpu(), on_cpu, slots.cpu())
+    reference.store_mla_kv(latent.cpu(), rope.cpu(), on_cpu, slots.cpu())
     clean[1, 128:256] = torch.nan
     keys = oracle.keys_of(cache, None, slots)
     torch.testing.assert_close(keys, clean, rtol=0, atol=0, equal_nan=True)
     assert same_bits(cache.cpu(), on_cpu)
 
 
+@pytest.mark.slow_on_model
 @BOTH_DTYPES
-def test_the_attention_reads_what_was_written(device, form):
-    random, cache, slots = Random(device), new_cache(device, form), distinct_slots(device, 90)
+def test_the_attention_reads_what_was_written(backend, form):
+    random, cache, slots = (
+        Random(backend.device),
+        new_cache(backend.device, form),
+        distinct_slots(backend.device, 90),
+    )
     q, keys = random.normal(3, 16, 576), random.normal(90, 576)
     store_mla_kv(*keys.split([512, 64], 1), cache, slots)
     picks = random.integers(0, 90, 3, 70)
@@ -153,9 +201,9 @@ def test_the_attention_reads_what_was_written(device, form):
     oracle.check(unpaged, *Case(q, cache, slots[picks].int()).run())
 
 
-def test_autograd_does_not_follow_into_the_cache_but_notices_the_write(device):
-    cache, slots = new_cache(device, "paged"), distinct_slots(device, 2)
-    latent, rope = (x.detach().requires_grad_() for x in tokens_of(device, 2))
+def test_autograd_does_not_follow_into_the_cache_but_notices_the_write(backend):
+    cache, slots = new_cache(backend.device, "paged"), distinct_slots(backend.device, 2)
+    latent, rope = (x.detach().requires_grad_() for x in tokens_of(backend.device, 2))
     product = cache[0, 0, :64] * rope
     store_mla_kv(latent, rope, cache, slots)
     assert not cache.requires_grad
