@@ -91,6 +91,8 @@ def _applies(item):
 def backend(request):
     with request.param.context():
         yield request.param
+    # Test processes share the GPU.
+    torch.cuda.empty_cache()
 
 
 @pytest.fixture
