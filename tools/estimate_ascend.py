@@ -6,22 +6,31 @@ empty L2. To add one, write a function that returns a `Workload`, and list it in
 
 import argparse
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 
 import torch
 
-from cann_ops_tilelang import hisa_indexer, hisa_indexer_paged
-from cann_ops_tilelang.bench.pages import random_cache
+from cann_ops_tilelang import (
+    hisa_indexer,
+    hisa_indexer_paged,
+    quantize_fp8,
+    sparse_mla,
+    store_index_keys,
+    store_mla_kv,
+)
+from cann_ops_tilelang.bench.pages import blank_means, random_cache, written_slots
 from cann_ops_tilelang.testing import ascend_model
 from cann_ops_tilelang.testing._model.l2 import CYCLES_PER_SECOND
 from cann_ops_tilelang.testing._model.results import Estimate
 from cann_ops_tilelang.traffic import ASCEND_950PR
 
 CYCLES_PER_US = CYCLES_PER_SECOND / 1e6
-FP8 = torch.float8_e4m3fn
+FP8, BF16 = torch.float8_e4m3fn, torch.bfloat16
 INDEX_HEADS, INDEX_DIM, PAGE = 64, 128, 64
+LATENT, ROPE = 512, 64
+MLA_ROWS = {"BF16": (LATENT + ROPE, BF16), "FP8": (656, torch.uint8)}
 PIPES = [
     *(f"cube {pipe}" for pipe in ("S", "MTE2", "MTE1", "M", "FIX")),
     *(f"vector {pipe}" for pipe in ("S", "MTE2", "V", "MTE3")),
@@ -65,6 +74,63 @@ def exact_decoding(requests: int, keys: int) -> Workload:
     return Workload(f"Exact decoding, {requests} requests of {keys:,} keys", run, cache.nbytes)
 
 
+def distinct_picks(rows: int, keys: int, count: int) -> torch.Tensor:
+    return torch.rand(rows, keys).topk(count).indices.sort().values.int()
+
+
+def mla_prefill(queries: int, keys: int, count: int, heads: int = 64) -> Workload:
+    q, kv = torch.randn(queries, heads, LATENT, dtype=BF16), torch.randn(keys, LATENT, dtype=BF16)
+    run = partial(sparse_mla, q, kv, distinct_picks(queries, keys, count), LATENT**-0.5)
+    title = f"Sparse MLA, {queries:,} queries of {heads} heads on {count:,} of {keys:,} keys"
+    return Workload(title, run, flops=4 * q.numel() * count)
+
+
+def mla_cache(form: str, slots: int) -> torch.Tensor:
+    width, dtype = MLA_ROWS[form]
+    return torch.empty(slots // PAGE, PAGE, width, dtype=dtype)
+
+
+def mla_tokens(count: int) -> tuple[torch.Tensor, torch.Tensor]:
+    tokens = torch.randn(count, LATENT + ROPE, dtype=BF16)
+    return tokens[:, :LATENT], tokens[:, LATENT:]
+
+
+def mla_decoding(form: str, requests: int, keys: int, count: int, heads: int = 16) -> Workload:
+    cache = mla_cache(form, requests * keys)
+    slots = written_slots(requests, keys, PAGE, torch.default_generator).view(requests, keys)
+    picks = slots.gather(1, distinct_picks(requests, keys, count).long()).int()
+    for own in picks:
+        store_mla_kv(*mla_tokens(count), cache, own)
+    q = torch.randn(requests, heads, LATENT + ROPE, dtype=BF16)
+    run = partial(sparse_mla, q, cache, picks, (LATENT + ROPE) ** -0.5)
+    title = f"Sparse MLA, {requests} requests of {heads} heads on {count:,} {form} keys each"
+    least = picks.numel() * cache[0, 0].nbytes + picks.nbytes + q.nbytes + q[..., :LATENT].nbytes
+    return Workload(title, run, least)
+
+
+def writers() -> Iterator[Workload]:
+    """Each request writes `tokens` in a row, up to the end of a page."""
+    for queries in (32, 1024):
+        q = torch.randn(queries, INDEX_HEADS, INDEX_DIM, dtype=BF16)
+        yield Workload(f"`quantize_fp8`, {queries:,} queries", partial(quantize_fp8, q))
+    for requests, tokens in [(1, 1), (128, 1), (1, 8192)]:
+        slots = written_slots(requests, tokens, PAGE, torch.default_generator)
+        case, pages = f"{requests} x {tokens:,} tokens", int(slots.max()) // PAGE + 1
+        cache = random_cache(pages, PAGE, INDEX_DIM, torch.default_generator)
+        k = torch.randn(len(slots), INDEX_DIM, dtype=BF16)
+        run = partial(store_index_keys, k, cache, slots, blank_means(cache))
+        yield Workload(f"`store_index_keys` with means, {case}", run)
+        for form in MLA_ROWS:
+            inputs = *mla_tokens(len(slots)), mla_cache(form, pages * PAGE), slots
+            yield Workload(f"`store_mla_kv` in {form}, {case}", partial(store_mla_kv, *inputs))
+
+
+def launches_of(workload: Workload) -> list[Estimate]:
+    with ascend_model(cores=ASCEND_950PR.cube_cores) as model:
+        workload.run()
+    return model.estimates
+
+
 def print_stages(launches: Sequence[Estimate]) -> None:
     stages: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for launch in launches:
@@ -72,8 +138,7 @@ def print_stages(launches: Sequence[Estimate]) -> None:
         stages[totals.pop("kernel")].update({**totals.pop("busy"), **totals})
     used = [pipe for pipe in PIPES if any(stage[pipe] for stage in stages.values())]
     columns = ["Stage", "µs", "Cores", "Memory", *used, "GM, MB", "L2, MB", "Bound by"]
-    print_row(columns)
-    print("|---" * len(columns) + "|")
+    print_header(columns)
     for name, stage in stages.items():
         cycles = [stage[key] for key in ("core_cycles", "memory_cycles", *used)]
         waits_for_memory = stage["memory_cycles"] > stage["core_cycles"]
@@ -92,39 +157,59 @@ def print_row(cells: Iterable[str]) -> None:
     print("|", " | ".join(cells), "|")
 
 
-def report(workload: Workload) -> None:
-    with ascend_model(cores=ASCEND_950PR.cube_cores) as model:
-        workload.run()
-    seconds = sum(launch.cycles for launch in model.estimates) / CYCLES_PER_SECOND
+def print_header(columns: Sequence[str]) -> None:
+    print_row(columns)
+    print("|---" * len(columns) + "|")
+
+
+def in_brief(workloads: Iterable[Workload]) -> None:
+    print()
+    print_header(["Work", "µs", "GM, MB"])
+    for workload in workloads:
+        launches = launches_of(workload)
+        cycles, size = sum(e.cycles for e in launches), sum(e.gm_bytes for e in launches)
+        print_row([workload.title, f"{cycles / CYCLES_PER_US:,.1f}", f"{size / 1e6:,.2f}"])
+
+
+def by_stage(workloads: Iterable[Workload]) -> None:
+    for workload in workloads:
+        launches = launches_of(workload)
+        print(f"\n**{workload.title}:** {summary(workload, launches)}.\n")
+        print_stages(launches)
+
+
+def summary(workload: Workload, launches: Sequence[Estimate]) -> str:
+    seconds = sum(launch.cycles for launch in launches) / CYCLES_PER_SECOND
     facts = [f"{seconds * 1e6:,.0f} µs"]
     if workload.flops:
         facts.append(f"{workload.flops / seconds / 1e12:,.0f} TFLOP/s")
     if workload.least_bytes:
         ratio = seconds * ASCEND_950PR.gm_bytes_per_second / workload.least_bytes
         facts.append(f"{ratio:.2f} times its {workload.least_bytes / 1e6:,.0f} MB at GM's rate")
-    print(f"\n**{workload.title}:** {', '.join(facts)}.\n")
-    print_stages(model.estimates)
+    return ", ".join(facts)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help="the workloads to run (default: all)")
+    parser.add_argument("names", nargs="*", help="the tables to print (default: all)")
     parser.add_argument("--rows", type=int, default=8192, help="of the indexer's prefill")
     parser.add_argument("--keys", type=int, nargs="+", default=[8192, 131_072], help="likewise")
     args = parser.parse_args()
     if not 0 < args.rows <= min(args.keys):
         parser.error(f"--rows must be from 1 to the fewest --keys, got {args.rows}")
-    workloads = {
-        "indexer": [partial(indexer_prefill, args.rows, keys) for keys in args.keys],
-        "exact-decoding": [partial(exact_decoding, 32, 32_768)],
+    tables: dict[str, Callable[[], None]] = {
+        "indexer": lambda: by_stage(indexer_prefill(args.rows, keys) for keys in args.keys),
+        "exact-decoding": lambda: by_stage([exact_decoding(32, 32_768)]),
+        "mla-prefill": lambda: by_stage([mla_prefill(1024, 4096, 640)]),
+        "mla-decoding": lambda: by_stage(mla_decoding(form, 128, 8192, 2048) for form in MLA_ROWS),
+        "writers": lambda: in_brief(writers()),
     }
-    if unknown := set(args.names) - set(workloads):
-        parser.error(f"a workload must be one of {', '.join(workloads)}, got {min(unknown)}")
+    if unknown := set(args.names) - set(tables):
+        parser.error(f"a name must be one of {', '.join(tables)}, got {min(unknown)}")
     print("Estimates. Cores, Memory and the pipes are in thousands of cycles.")
-    for name in args.names or workloads:
-        for make in workloads[name]:
-            torch.manual_seed(0)
-            report(make())
+    for name in args.names or tables:
+        torch.manual_seed(0)
+        tables[name]()
 
 
 if __name__ == "__main__":
