@@ -223,5 +223,6 @@ if level() == 2:
         assert "100.00% of the picks are the same" in report["npu_quant_lightning_indexer: 0"][1]
         assert "picks not compared" in report["npu_quant_lightning_indexer: 1"][1]
         for case in "01":
-            assert re.search(r"µs.*\n.*by 0\.", report[f"npu_sparse_flash_attention: {case}"][1])
+            assert re.search(r"(?s)µs.*by 0\.", report[f"npu_sparse_flash_attention: {case}"][1])
+        assert not any("TileLang" in text for _, text in report.values())
         assert list(report)[-1].startswith("tests that give the cube NaN: ")

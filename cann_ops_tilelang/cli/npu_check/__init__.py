@@ -3,6 +3,7 @@ for a bug report. So far this has run only on a mock driver, and never on an NPU
 
 import argparse
 import importlib.util
+import re
 from pathlib import Path
 
 from cann_ops_tilelang._errors import UserError
@@ -17,6 +18,7 @@ _PYTEST = "pytest", "-p", "no:cacheprovider", "--color=no", "--no-header", "--di
 # After a fault of the device every later test fails too, and says nothing new.
 _PYTEST_RUN = "-v", "--tb=short", "--show-capture=stderr", "--maxfail=10"
 _PYTEST_FOUND_NONE = 5
+_TILELANG_PROGRESS = re.compile(r"\[TileLang:\S+:INFO\]")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -88,7 +90,7 @@ class _Check:
     def probe(self, title: str, *arguments: str, autoload: bool = True) -> Step:
         self._report.start(title)
         step = run_python([_PROBES, *arguments], self._timeout, autoload=autoload)
-        self._report.add(step)
+        self._report.add(step.without(_TILELANG_PROGRESS.search) if step.ok else step)
         return step
 
     def time(self, case: cases.Case, *where: str) -> None:

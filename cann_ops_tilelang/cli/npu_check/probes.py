@@ -111,6 +111,8 @@ def peer(manifest: str, index: str) -> int:
     workload, inputs = _case(manifest, index)
     call = workload.npu_peer(inputs)
     _time(call)
+    if getattr(workload, "quantized", False):
+        print("it reads a BF16 copy of the cache")
     theirs, own = call().cpu(), workload.call(inputs)().cpu()
     if own.is_floating_point():
         difference = float((own.float() - theirs).norm() / theirs.float().norm())

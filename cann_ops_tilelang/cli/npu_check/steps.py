@@ -35,7 +35,7 @@ class Step(NamedTuple):
             return f"CRASHED: {signal.strsignal(-self.status)}"
         return "ok" if self.ok else "FAILED"
 
-    def without(self, is_noise: Callable[[str], bool]) -> "Step":
+    def without(self, is_noise: Callable[[str], object]) -> "Step":
         return self._replace(lines=[line for line in self.lines if not is_noise(line)])
 
 
