@@ -133,7 +133,8 @@ def add_dot_products(
     """Add each source's dot product with each row of `grads` to its slot. Tile 0 starts at zero."""
     streams = len(_each_row(grads))
     zero = S.vdup(0.0, "float32")
-    carried = below(0, T.min(tile, 1))  # one lane takes the total so far
+    # After the first tile, one lane takes the total so far.
+    carried = S.vcmps(S.vci(0, "int32"), tile, below(0, 1), "lt")
     for group in _groups(_each_row(sources), registers_each=streams + 1):
         slots = [weight_slot(streams, source, out) for source in group for out in range(streams)]
         sums = S.alloc_local((len(slots),), "float32")
