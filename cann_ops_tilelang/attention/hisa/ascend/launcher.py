@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 
 from cann_ops_tilelang._arguments import dense
-from cann_ops_tilelang._ascend.chip import chip_of
+from cann_ops_tilelang._ascend.chip import Chip, chip_of
 from cann_ops_tilelang.attention.hisa.contract import DEFAULTS, Settings
-from cann_ops_tilelang.attention.hisa.widening import widen
 
 from . import programs
 from .stages import MAX_BATCH, Sizes, Stages, widths_of
@@ -28,7 +27,7 @@ def hisa_indexer(
     if block_topk is None:
         block_size = DEFAULTS.block_size  # it then only aligns windows, so that they share tiles
     settings = Settings(block_size, block_topk, topk_tokens)
-    widths, (keys, dim) = widths_of(q, weights, k_scale.dtype), k.shape
+    widths, (keys, dim) = widths_of(q, weights), k.shape
     words = window_start.itemsize // 4, window_end.itemsize // 4
     chip = chip_of(q.device)
     kernels = chip.load(programs.indexer, widths.heads, dim, settings, words)
@@ -37,8 +36,7 @@ def hisa_indexer(
         return
 
     stages = Stages(chip, kernels, settings, widths, Sizes(len(q), keys, keys, MAX_BATCH))
-    scale_copy = chip.empty((keys,), torch.float32) if widths.k_scale else None
-    k, k_scale = dense(k), widen(k_scale.flatten(), scale_copy)
+    k, k_scale = dense(k), _in_fp32(chip, k_scale.flatten())
     window_start, window_end = dense(window_start), dense(window_end)
     if sequence_offsets is None:
         offsets = out[0], 0  # any tensor of the right type stands for one that is not read
@@ -54,3 +52,14 @@ def hisa_indexer(
         windows = window_start[rows].view(torch.int32), window_end[rows].view(torch.int32)
         kernels.plan_rows(plan, *windows, *offsets, keys, *stages.limits)
         stages.run(out[rows], q[rows], weights[rows], plan, (k, k_scale), means)
+
+
+def _in_fp32(chip: Chip, k_scale: Tensor) -> Tensor:
+    """An NPU has no conversion from E8M0, whose byte is FP32's exponent."""
+    if k_scale.dtype == torch.float32:
+        return dense(k_scale)
+    bits = chip.empty(k_scale.shape, torch.int32).copy_(k_scale.view(torch.uint8)).mul_(1 << 23)
+    # The ends of the range are 2^-127 and NaN. Both need the fraction's first bit.
+    for end in (0, 255 << 23):
+        bits.masked_fill_(bits == end, end | 1 << 22)
+    return bits.view(torch.float32)

@@ -37,10 +37,10 @@ class Sizes(NamedTuple):
     batch: int
 
 
-def widths_of(q: Tensor, weights: Tensor, scale_dtype: torch.dtype = torch.float32) -> Widths:
+def widths_of(q: Tensor, weights: Tensor) -> Widths:
     """The cube takes keys of any D as they are."""
     _, heads, dim = q.shape
-    widths = Widths.of(heads, dim, scale_dtype, weights.dtype)
+    widths = Widths.of(heads, dim, torch.float32, weights.dtype)
     return widths._replace(dim=dim, q=widths.heads > heads, k=False)
 
 
