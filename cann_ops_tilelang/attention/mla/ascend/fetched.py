@@ -24,8 +24,8 @@ class Fetched:
         self.row_bytes = self.rope_at + 2 * (dim - LATENT_DIM)  # of those that are read
         self.row_words = ceil_div(self.row_bytes, 4 * _BLOCK_WORDS) * _BLOCK_WORDS
         self.rows = T.alloc_shared((keys, 4 * self.row_words), "uint8")
-        # For each scale of a batch, two BF16 that add up to it.
-        self.scales = T.alloc_shared((BATCH, _GROUPS, 2), "bfloat16") if quantized else None
+        if quantized:  # for each scale of a batch, two BF16 that add up to it
+            self.scales = T.alloc_shared((BATCH, _GROUPS, 2), "bfloat16")
 
     @inline
     def lay_out(self, first: Scalar, strips: Strips, stage: Scalar) -> None:
