@@ -2,6 +2,7 @@
 
 import ast
 import itertools
+import re
 
 import pytest
 import tilelang.ascend.language as T
@@ -10,8 +11,10 @@ from cann_ops_tilelang import _programs
 from cann_ops_tilelang._ascend.dialect import schedule_by_hand
 from cann_ops_tilelang._ascend.lowering import CAPACITY, lower
 from cann_ops_tilelang.attention.hisa.ascend import programs as hisa
-from cann_ops_tilelang.attention.hisa.contract import BLOCK_SIZES
-from cann_ops_tilelang.attention.hisa.widening import KERNEL_DIMS, KERNEL_HEADS
+from cann_ops_tilelang.attention.hisa.contract import BLOCK_SIZES, HEAD_DIMS
+from cann_ops_tilelang.attention.hisa.paged.ascend import programs as paged
+from cann_ops_tilelang.attention.hisa.paged.cache import PAGE_SIZES
+from cann_ops_tilelang.attention.hisa.widening import KERNEL_HEADS
 from cann_ops_tilelang.mhc.ascend import programs as mhc
 from cann_ops_tilelang.mhc.form import Form
 from tests.levels import up_to_level
@@ -19,12 +22,11 @@ from tests.levels import up_to_level
 pytestmark = pytest.mark.ascend
 
 # Lengths and the other settings are arguments of the kernels, so level 2 covers all that can be
-# compiled.
-CONFIGURATIONS = dict.fromkeys(
-    up_to_level(
-        [(64, 128, 128)], [(16, 64, 32)], itertools.product(KERNEL_HEADS, KERNEL_DIMS, BLOCK_SIZES)
-    )
+# compiled. Programs are cached, so none is lowered twice.
+BUFFERS = dict.fromkeys(
+    up_to_level([(16, 32, 32)], [], itertools.product(KERNEL_HEADS, HEAD_DIMS, BLOCK_SIZES))
 )
+CACHES = up_to_level([(64, 128, 64)], [], itertools.product(KERNEL_HEADS, HEAD_DIMS, PAGE_SIZES))
 
 
 def assert_lower_and_fit(programs):
@@ -37,6 +39,8 @@ def assert_lower_and_fit(programs):
         vector_functions = ascendc.source.split('extern "C"')[0]
         assert "int64_t" not in vector_functions, name
         assert "for (int32_t" not in vector_functions, name
+        # These are legal there, but no kernel of the vendor's has them.
+        assert not re.search(r"\b(min\(|max\(|block_idx)", vector_functions), name
         defined = [node.name for node in ast.parse(pto.source).body if hasattr(node, "name")]
         assert f"{pto.name}_kernel" in defined
 
@@ -45,9 +49,14 @@ def test_every_listed_program_lowers_and_fits():
     assert_lower_and_fit(_programs.every("ascend", 32))
 
 
-@pytest.mark.parametrize(("heads", "dim", "block_size"), CONFIGURATIONS)
+@pytest.mark.parametrize(("heads", "dim", "block_size"), BUFFERS)
 def test_hisa_lowers_and_fits(heads, dim, block_size):
     assert_lower_and_fit(hisa.every(32, heads, dim, block_size))
+
+
+@pytest.mark.parametrize(("heads", "dim", "page_size"), dict.fromkeys(CACHES))
+def test_paged_hisa_lowers_and_fits(heads, dim, page_size):
+    assert_lower_and_fit(paged.every(32, heads, dim, page_size))
 
 
 @pytest.mark.parametrize("streams", up_to_level([4], [8], [1, 2, 3, 5, 6, 7]))

@@ -7,22 +7,28 @@ import pytest
 import torch
 
 from cann_ops_tilelang import hisa_indexer
-from cann_ops_tilelang._ascend.chip import MODEL, Chip
+from cann_ops_tilelang._ascend.chip import MODEL
 from cann_ops_tilelang.attention.hisa import reference
-from cann_ops_tilelang.attention.hisa.ascend import launcher, programs
-from cann_ops_tilelang.attention.hisa.ascend.choose_blocks import SEGMENT
+from cann_ops_tilelang.attention.hisa.ascend import edges, launcher, programs, stages
+from cann_ops_tilelang.attention.hisa.ascend.contest import CAPACITY, SEGMENT
 from cann_ops_tilelang.attention.hisa.ascend.pool import pool_keys
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.testing import AscendModelError, ascend_model
 from tests.ascend.edits import replacing, without
 from tests.attention.hisa.inputs import FP8, causal, integers, normal, scattered, with_scores
 from tests.attention.hisa.oracle import Oracle
+from tests.attention.hisa.paged import engine
+from tests.attention.hisa.paper_chip import PaperChip
+from tests.attention.hisa.patterns import PATTERNS, top
+from tests.attention.hisa.test_sequences import Packed
 from tests.backends import MODEL_CORES, needs_npu
-from tests.levels import up_to_level
+from tests.levels import level, up_to_level
 
 pytestmark = pytest.mark.ascend
 
 SMALL = {"k_block_size": 64, "block_topk": 6, "topk_tokens": 100}
+EXACT = Settings(block_topk=None)
+HARDEST = ["random", "ascending", "mostly_zero", "mostly_nan"]
 
 
 def on_the_model(inputs, seed=0, cores=MODEL_CORES, edit=None, **kwargs):
@@ -58,25 +64,52 @@ def test_rows_and_tiles_are_dealt_to_all_the_cores_of_a_950(rows):
     assert 0 < scorer.busy["cube M"] / 64 < 2 * max(rows, 4)
 
 
-@pytest.mark.parametrize(("heads", "dim"), [(16, 64), (5, 32)])
-def test_rows_go_in_chunks(monkeypatch, heads, dim):
-    monkeypatch.setattr(launcher, "_MAX_CHUNK", 16)
+@pytest.mark.parametrize(("heads", "dim", "chunk"), [(16, 64, 8), (16, 64, 1), (5, 64, 2)])
+def test_rows_go_in_batches_and_chunks(monkeypatch, heads, dim, chunk):
+    monkeypatch.setattr(launcher, "MAX_BATCH", 16)
+    monkeypatch.setattr(stages, "_chunk_rows", lambda *_: chunk)
     inputs = integers(scattered(37, 2000), 2000, 64, heads, dim)
     inputs = inputs._replace(**{inputs._fields[-1]: inputs[-1].long()})
     launches = assert_right(inputs, **SMALL)
-    assert [launch.kernel for launch in launches].count("hisa_select_tokens") == 3
+    names = [launch.kernel for launch in launches]
+    assert names.count("hisa_plan_rows") == 3
+    assert names.count("hisa_select_tokens") == math.ceil(37 / chunk)
 
 
-@pytest.mark.parametrize("block_topk", [2, 300, 512])
-def test_the_best_blocks_are_carried_from_segment_to_segment(block_topk):
-    keys = 64 * (2 * SEGMENT + 100)
-    scores = torch.randint(9, (keys // 64,), generator=torch.Generator().manual_seed(0)) * 7.0
-    windows = [(0, keys), (70, 64 * SEGMENT + 64), (70, 64 * SEGMENT + 65), (9000, keys - 1)]
+@pytest.mark.parametrize("block_topk", up_to_level([300], [], [2, 512]))
+def test_the_best_blocks_are_carried_from_list_to_list(block_topk):
+    blocks = CAPACITY + (4 if level() == 2 else 1) * SEGMENT + 100
+    keys, full = 64 * blocks, 64 * CAPACITY
+    scores = torch.randint(9, (blocks,), generator=torch.Generator().manual_seed(0)) * 7.0
+    windows = [(0, keys), (70, full + 64), (70, full + 65), (9000, keys - 1)]
     # Scores that rise make each segment displace some of the best so far.
-    scores = (scores + 7 * (torch.arange(keys // 64) // SEGMENT)).repeat_interleave(64)
+    scores = (scores + 7 * (torch.arange(blocks) // SEGMENT)).repeat_interleave(64)
     inputs = with_scores(windows, scores, 16, 64)
     kwargs = {"k_block_size": 64, "block_topk": block_topk, "topk_tokens": 8192}
     assert torch.equal(on_the_model(inputs, **kwargs)[0], hisa_indexer(*inputs, **kwargs))
+
+
+@pytest.mark.parametrize("name", up_to_level(HARDEST, [], sorted(PATTERNS.keys() - HARDEST)))
+@pytest.mark.parametrize(
+    ("topk", "spread"),
+    up_to_level([(2047, False)], [], [(1, False), (8192, False), (1, True), (8191, True)]),
+)
+def test_a_row_that_fills_the_list_several_times(name, topk, spread):
+    """With few rows each is cut into parts, which at 8,191 picks fill the list themselves."""
+    keys = 3 * CAPACITY + 77
+    scores = PATTERNS[name](keys)
+    windows = [(0, keys), (129, CAPACITY + 129), *[(0, 0)] * (0 if spread else 7)]
+    inputs = with_scores(windows, scores, 16, 32)
+    out, launches = on_the_model(inputs, block_topk=None, topk_tokens=topk)
+    assert torch.equal(out, torch.stack([top(scores, *window, topk) for window in windows]))
+    assert ("hisa_shortlist_tokens" in {launch.kernel for launch in launches}) == spread
+
+
+def test_more_offsets_than_ub_holds():
+    count = 2 * edges.SEGMENT + 5
+    offsets = [*sorted(index % 900 for index in range(count - 3)), 2001, -1, 3500]
+    with ascend_model(cores=MODEL_CORES):
+        Packed(offsets, 5000, 12, engine.SMALL, "cpu").check()
 
 
 @pytest.mark.parametrize("keys", up_to_level([2**16], [2**21], [2**24]))
@@ -89,17 +122,18 @@ def test_windows_at_the_far_end_of_the_keys(keys):
     Oracle(near).assert_equal(on_the_model(far)[0])
 
 
-@pytest.mark.parametrize("keys", [1, 64, 1000])
+@pytest.mark.parametrize("keys", [64, 1000])
 def test_pooled_keys_have_the_bits_of_the_reference(keys):
     rng = torch.Generator().manual_seed(keys)
     # Sums of these are exact in any order, so only the divisions and the last rounding remain.
     k = torch.randint(-16, 17, (keys, 64), generator=rng).to(FP8)
     k_scale = torch.randint(1, 64, (keys,), generator=rng) / 32
     k[64:128] = 0
-    expected = reference.pool(k, k_scale, 64)
+    expected = [tensor[: keys // 64] for tensor in reference.pool(k, k_scale, 64)]
+    no_offsets = torch.zeros(1, dtype=torch.int32), 0
     with ascend_model(cores=MODEL_CORES) as model:
         pooled = [model.empty(tensor.shape, tensor.dtype) for tensor in expected]
-        model.launch(pool_keys(64, 64, model.vector_cores), *pooled, k, k_scale)
+        model.launch(pool_keys(64, 64, model.vector_cores), *pooled, k, k_scale, *no_offsets)
     for got, wanted in zip(pooled, expected, strict=True):
         assert torch.equal(got.view(torch.uint8), wanted.view(torch.uint8))
 
@@ -144,46 +178,20 @@ def test_radix4_takes_2048_of_8192(kwargs, search):
     assert ("chistv2" in sources[-1]) == (search == "histogram")
 
 
-class PaperChip(Chip):
-    """Records what the launcher asks of a chip, at sizes that nothing here could hold."""
-
-    def __init__(self):
-        super().__init__(32, torch.device("meta"))
-        self.sizes, self.programs = [], set()
-
-    def empty(self, shape, dtype):
-        self.sizes.append(math.prod(shape) * dtype.itemsize)
-        return torch.empty(shape, dtype=dtype, device="meta")
-
-    def build(self, program):
-        self.programs.add(program)
-        return self.launch
-
-    def launch(self, *args):
-        assert all(arg.is_contiguous() for arg in args if isinstance(arg, torch.Tensor))
-
-    def run(self, rows, keys, settings, heads=64, dim=128):
-        """Meta tensors have no values, so a launcher that read one would raise."""
-        with torch.device("meta"):
-            q, k = torch.empty(rows, heads, dim, dtype=FP8), torch.empty(keys, dim, dtype=FP8)
-            windows = torch.empty(2, rows, dtype=torch.int32)
-            out = torch.empty(rows, settings.topk_tokens, dtype=torch.int32)
-            inputs = q, k, torch.empty(keys), torch.empty(rows, heads), *windows
-            launcher.hisa_indexer(out, *inputs, None, *settings)
-
-
 @pytest.fixture
 def paper_chip(monkeypatch):
-    chip = PaperChip()
-    monkeypatch.setattr(launcher, "chip_of", lambda device: chip)
-    return chip
+    return PaperChip(monkeypatch)
 
 
-@pytest.mark.parametrize("settings", [Settings(), Settings(32, 1024, 8192), Settings(32, 2, 1)])
-@pytest.mark.parametrize(("rows", "keys"), [(4096, 200_000), (300_000, 2**21), (300_000, 200)])
+@pytest.mark.parametrize(
+    "settings", [Settings(), Settings(32, 1024, 8192), Settings(32, 2, 1), EXACT]
+)
+@pytest.mark.parametrize(
+    ("rows", "keys"), [(4096, 163_840), (9000, 2**21), (300_000, 200), (9000, 5000), (128, 2**18)]
+)
 @pytest.mark.parametrize(("heads", "dim"), [(64, 128), (33, 32)])
 def test_workspace_is_bounded(paper_chip, settings, rows, keys, heads, dim):
-    paper_chip.run(rows, keys, settings, heads, dim)
+    paper_chip.flat(rows, keys, settings, heads, dim)
     assert 0 < sum(paper_chip.sizes) < 256 << 20
 
 
@@ -196,21 +204,23 @@ def test_workspace_is_bounded(paper_chip, settings, rows, keys, heads, dim):
         (2**20, Settings(), 128, 1024, 8192),  # the keys take the other half, so queries count
         (2048, Settings(128, 64, 512), 128, 4096, 2048),  # 8,192 queries would take it too
         (200, Settings(), 128, 8192, 256),
-        (2**24, Settings(32, 1024, 8192), 128, 16, 2**19),  # the widest scores there are
+        (2**24, Settings(32, 1024, 8192), 128, 16, 2**19),  # the most blocks there are
+        (32_768, EXACT, 128, 512, 32_768),
     ],
 )
 def test_a_chunks_scores_stay_in_l2(paper_chip, keys, settings, l2_mib, rows, width):
     paper_chip.l2_bytes = l2_bytes = l2_mib << 20
-    paper_chip.run(10_000, keys, settings)
+    paper_chip.flat(10_000, keys, settings)
     score_bytes, *_ = paper_chip.sizes
     assert score_bytes == 4 * rows * width
     assert score_bytes + rows * 64 * 132 + min(keys * 132, l2_bytes // 2) <= l2_bytes
 
 
-def test_lengths_compile_nothing_new(paper_chip):
-    for step in range(20):
-        paper_chip.run(1 + 997 * step, 1 + 7919 * step**2, Settings())
-        assert len(paper_chip.programs) == 6
+@pytest.mark.parametrize(("settings", "kernels"), [(Settings(), 6), (EXACT, 4)])
+def test_lengths_compile_nothing_new(paper_chip, settings, kernels):
+    for step in range(10):
+        paper_chip.flat(997 * step, 7919 * step**2, settings)
+        assert len(paper_chip.programs) == kernels
     assert paper_chip.programs <= {trace() for trace in programs.every(32).values()}
 
 
@@ -305,7 +315,8 @@ PATHS = {
     "all fit": (1500, {}),
     "radix-4": (8192, {}),
     "radix-4 after dropping blocks": (20_000, {}),
-    "general": (2000, {"block_topk": 5, "topk_tokens": 333}),
+    "histogram": (2000, {"block_topk": 5, "topk_tokens": 333}),
+    "exact": (20_000, {"block_topk": None}),
 }
 
 

@@ -38,32 +38,32 @@ def check_integers(windows, keys, setting, device):
 @EXACT_SETTINGS
 @pytest.mark.parametrize("windows", [causal, scattered])
 @pytest.mark.parametrize("rows", [19, pytest.param(1100, marks=pytest.mark.large)])
-def test_exact_on_small_integers(device, setting, windows, rows):
-    keys = 70_001 if device == "cuda" else 9001
-    check_integers(windows(rows, keys), keys, setting, device)
+def test_exact_on_small_integers(backend, setting, windows, rows):
+    keys = 70_001 if backend.large else 9001
+    check_integers(windows(rows, keys), keys, setting, backend.device)
 
 
 @EXACT_SETTINGS
-def test_close_on_random_inputs_whatever_the_other_rows(device, setting):
-    rows, keys = (1100, 50_000) if device == "cuda" else (20, 9001)
+def test_close_on_random_inputs_whatever_the_other_rows(backend, setting):
+    rows, keys = (1100, 50_000) if backend.large else (20, 9001)
     inputs = normal(scattered(rows, keys), keys, setting.heads, setting.dim)
-    out = run(inputs, setting, device)
+    out = run(inputs, setting, backend.device)
     Oracle(inputs, **setting.flat).assert_close(out, sample(rows, 12))
     for part in (slice(1), slice(3, 8), slice(None, None, 7)):
-        assert torch.equal(run(inputs.rows(part), setting, device), out[part])
+        assert torch.equal(run(inputs.rows(part), setting, backend.device), out[part])
 
 
 @EXACT_SETTINGS
-def test_windows_at_every_edge(device, setting):
+def test_windows_at_every_edge(backend, setting):
     topk, keys = setting.topk, 8400
     lengths = [0, 1, 127, 128, 129, topk - 1, topk, topk + 1, 8191, 8192, 8193]
     windows = [(start, start + length) for start in (0, 127) for length in lengths]
-    check_integers([*windows, (-5, 2**31 - 1), (900, 20)], keys, setting, device)
+    check_integers([*windows, (-5, 2**31 - 1), (900, 20)], keys, setting, backend.device)
 
 
 @pytest.mark.parametrize(("rows", "keys"), [(0, 500), (3, 0), (1, 1), (33, 334)])
-def test_small_and_empty_shapes(device, rows, keys):
-    check_integers(causal(rows, keys), keys, ODD_EXACT, device)
+def test_small_and_empty_shapes(backend, rows, keys):
+    check_integers(causal(rows, keys), keys, ODD_EXACT, backend.device)
 
 
 @pytest.mark.parametrize("name", PATTERNS)
@@ -71,30 +71,30 @@ def test_small_and_empty_shapes(device, rows, keys):
 @pytest.mark.parametrize(
     "setting", [ODD_EXACT, pytest.param(EXACT, marks=pytest.mark.large)], ids=str
 )
-def test_hard_scores(device, setting, keys, name):
+def test_hard_scores(backend, setting, keys, name):
     scores = PATTERNS[name](keys)
     windows = [(0, keys), (1, keys), (128, keys - 3), (4097, keys - 129)]
     expected = torch.stack([top(scores, *window, setting.topk) for window in windows])
-    for copies in (1, 150) if device == "cuda" else (1,):
+    for copies in (1, 150) if backend.large else (1,):
         inputs = with_scores(windows * copies, scores, setting.heads, setting.dim)
-        assert torch.equal(run(inputs, setting, device).cpu(), expected.repeat(copies, 1))
+        assert torch.equal(run(inputs, setting, backend.device).cpu(), expected.repeat(copies, 1))
 
 
 @pytest.mark.large
 @pytest.mark.parametrize("name", ["random", "ascending", "mostly_zero", "only_the_samples"])
-def test_the_most_keys_in_bounded_memory(device, name):
+def test_the_most_keys_in_bounded_memory(backend, name):
     keys = 2**24
     scores, windows = PATTERNS[name](keys), [(0, keys), (77, keys - 5), (keys - 9001, keys)]
-    out = within_256_mib(with_scores(windows * 3, scores).to(device)).cpu()
+    out = within_256_mib(with_scores(windows * 3, scores).to(backend.device)).cpu()
     expected = torch.stack([top(scores, *window, EXACT.topk) for window in windows])
     assert torch.equal(out, expected.repeat(3, 1))
 
 
 @pytest.mark.large
 @pytest.mark.parametrize(("rows", "keys"), [(40_000, 8192), (8192, 131_072), (600, 2**21)])
-def test_workspace_stays_under_256_mib(device, rows, keys):
+def test_workspace_stays_under_256_mib(backend, rows, keys):
     inputs = normal(causal(rows, keys), keys)
-    out = within_256_mib(inputs.to(device))
+    out = within_256_mib(inputs.to(backend.device))
     Oracle(inputs, **EXACT.flat).assert_close(out, sample(rows, 4))
 
 
@@ -108,18 +108,18 @@ def within_256_mib(inputs):
 
 
 @pytest.mark.nan_in_cube
-def test_keys_outside_the_window_change_nothing(device):
+def test_keys_outside_the_window_change_nothing(backend):
     inputs = normal([(130, 9900)] * 2, 10_000, ODD_EXACT.heads, ODD_EXACT.dim)
-    expected = run(inputs, ODD_EXACT, device)
+    expected = run(inputs, ODD_EXACT, backend.device)
     for outside in (slice(130), slice(9900, None)):
         inputs.k[outside], inputs.k_scale[outside] = torch.tensor(torch.nan).to(FP8), torch.inf
-    assert torch.equal(run(inputs, ODD_EXACT, device), expected)
+    assert torch.equal(run(inputs, ODD_EXACT, backend.device), expected)
 
 
-def test_the_block_size_is_checked_and_has_no_effect(device):
-    inputs = normal(scattered(5, 3000), 3000, ODD_EXACT.heads, ODD_EXACT.dim).to(device)
+def test_the_block_size_is_checked_and_has_no_effect(backend):
+    inputs = normal(scattered(5, 3000), 3000, ODD_EXACT.heads, ODD_EXACT.dim).to(backend.device)
     other = hisa_indexer(*inputs, **ODD_EXACT.flat | {"k_block_size": 32})
-    assert torch.equal(other, run(inputs, ODD_EXACT, device))
+    assert torch.equal(other, run(inputs, ODD_EXACT, backend.device))
     with pytest.raises(ValueError, match="k_block_size must be 32, 64, 128 or 256, got 100"):
         hisa_indexer(*inputs, block_topk=None, k_block_size=100)
 

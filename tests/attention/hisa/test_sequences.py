@@ -79,31 +79,33 @@ OFFSETS = {
 
 @BOTH_MODES
 @pytest.mark.parametrize("name", OFFSETS)
-def test_any_offsets_match_the_oracle(device, setting, name):
-    for rows in (20, 1100) if device == "cuda" else (12,):
-        Packed(OFFSETS[name], 5000, rows, setting, device).check()
+def test_any_offsets_match_the_oracle(backend, setting, name):
+    for rows in (20, 1100) if backend.large else (12,):
+        Packed(OFFSETS[name], 5000, rows, setting, backend.device).check()
 
 
 @pytest.mark.large
 @pytest.mark.parametrize("setting", [SMALL, ODD_EXACT, PAGES_128], ids=str)
-def test_the_most_sequences(device, setting):
-    Packed(many(2**16 + 1, 60_000), 60_000, 20_000, setting, device).check()
+def test_the_most_sequences(backend, setting):
+    Packed(many(2**16 + 1, 60_000), 60_000, 20_000, setting, backend.device).check()
 
 
 @BOTH_MODES
 @pytest.mark.parametrize(("rows", "keys"), [(0, 500), (3, 0), (4, 1)])
-def test_small_and_empty_shapes(device, setting, rows, keys):
-    Packed([0, 1, 500], keys, rows, setting, device).check()
+def test_small_and_empty_shapes(backend, setting, rows, keys):
+    Packed([0, 1, 500], keys, rows, setting, backend.device).check()
 
 
 @EVERY_SETTING
-def test_packed_equals_alone_on_random_values(device, setting):
+def test_packed_equals_alone_on_random_values(backend, setting):
     lengths = [37, 2 * setting.reach + 777, 0, 1, 3 * setting.reach + 5, setting.reach + 1]
-    offsets, rows = [0, *itertools.accumulate(lengths)], 700 if device == "cuda" else 4
+    offsets, rows = [0, *itertools.accumulate(lengths)], 700 if backend.large else 4
     own = [scattered(rows, length, seed) for seed, length in enumerate(lengths)]
     windows = [(a + at, b + at) for at, each in zip(offsets, own, strict=False) for a, b in each]
-    inputs = normal(windows, offsets[-1], setting.heads, setting.dim).to(device)
-    strided = torch.tensor(offsets, dtype=torch.int32, device=device).repeat_interleave(2)[::2]
+    inputs = normal(windows, offsets[-1], setting.heads, setting.dim).to(backend.device)
+    strided = torch.tensor(offsets, dtype=torch.int32, device=backend.device).repeat_interleave(2)[
+        ::2
+    ]
     out = hisa_indexer(*inputs, strided, **setting.flat)
 
     for i, (first, last) in enumerate(itertools.pairwise(offsets)):
@@ -114,21 +116,23 @@ def test_packed_equals_alone_on_random_values(device, setting):
 
 
 @pytest.mark.parametrize("setting", up_to_level([ODD_EXACT], [], [SMALL]), ids=str)
-def test_hisa_compile_opcheck(device, setting, opcheck):
-    packed = Packed(OFFSETS["plain"], 5000, 5, setting, device)
+@pytest.mark.slow_on_model
+def test_hisa_compile_opcheck(backend, setting, opcheck):
+    packed = Packed(OFFSETS["plain"], 5000, 5, setting, backend.device)
     opcheck(torch.ops.cann_ops_tilelang.hisa_indexer, *packed.arguments, **setting.flat)
 
 
 @pytest.mark.usefixtures("fresh_compiler")
 @pytest.mark.parametrize(("setting", "dynamic"), [(SMALL, False), (ODD_EXACT, True)], ids=str)
-def test_hisa_compile_fullgraph(device, setting, dynamic):
+@pytest.mark.slow_on_model
+def test_hisa_compile_fullgraph(backend, setting, dynamic):
     compiled = torch.compile(
-        hisa_indexer, backend=compiler_for(device), fullgraph=True, dynamic=dynamic
+        hisa_indexer, backend=compiler_for(backend.device), fullgraph=True, dynamic=dynamic
     )
     other = ([0, 700, 1500], 2000, 12) if dynamic else ([9, 700, 0, 1500, 2222], 5000, 9)
     with torch._dynamo.config.patch(error_on_recompile=True):
         for shape in [(OFFSETS["plain"], 5000, 9), other]:
-            packed = Packed(*shape, setting, device)
+            packed = Packed(*shape, setting, backend.device)
             packed.check(compiled(*packed.arguments, **setting.flat))
 
 

@@ -10,7 +10,7 @@ import torch
 from cann_ops_tilelang import hisa_indexer_paged
 from tests.attention.hisa.inputs import FP8, integers, sample
 from tests.attention.hisa.paged import oracle
-from tests.levels import slow_on_cpu, up_to_level
+from tests.levels import slow_on_cpu, slow_on_model, up_to_level
 
 
 class Setting(NamedTuple):
@@ -61,11 +61,18 @@ SETTINGS = up_to_level(
 )
 
 
-def cases(settings):
-    return [slow_on_cpu(each) if each.reach > 1000 else each for each in settings]
+def cases(settings, on_model=(SMALL, ODD_EXACT)):
+    def case(setting):
+        if setting.reach > 1000:
+            return slow_on_cpu(setting)
+        return setting if setting in on_model else slow_on_model(setting)
+
+    return list(map(case, settings))
 
 
 EVERY_SETTING = pytest.mark.parametrize("setting", cases(SETTINGS), ids=str)
+# The same, for tests that write to the cache, which takes the Ascend model more kernels.
+EVERY_SETTING_WRITTEN = pytest.mark.parametrize("setting", cases(SETTINGS, [SMALL]), ids=str)
 BOTH_MODES = pytest.mark.parametrize("setting", [SMALL, ODD_EXACT], ids=str)
 
 

@@ -152,18 +152,21 @@ def test_hisa_compile_refuses_to_cut_an_input_that_has_an_offset(device):
 
 @pytest.mark.parametrize("dynamic", [slow_on_cpu(False), True], ids=["static", "dynamic"])
 @pytest.mark.parametrize("views", ["outside", "inside"])
-def test_hisa_compile_writes_the_right_layer(device, views, dynamic):
+@pytest.mark.slow_on_model
+def test_hisa_compile_writes_the_right_layer(backend, views, dynamic):
     def write(cache, page_means, layer, k, slots):
         if layer is not None:
             cache, page_means = cache[layer], page_means[layer]
         store_index_keys(k, cache, slots, page_means)
 
-    tokens = torch.randn(2, 64, device=device), torch.tensor([1, 70], device=device)
+    tokens = torch.randn(2, 64, device=backend.device), torch.tensor([1, 70], device=backend.device)
     results = []
-    compiled = torch.compile(write, backend=compiler_for(device), fullgraph=True, dynamic=dynamic)
+    compiled = torch.compile(
+        write, backend=compiler_for(backend.device), fullgraph=True, dynamic=dynamic
+    )
     for function in (write, compiled):
         held = [
-            torch.zeros(5, 3, *shape, dtype=torch.uint8, device=device)
+            torch.zeros(5, 3, *shape, dtype=torch.uint8, device=backend.device)
             for shape in ((64, 68), (80,))
         ]
         for layer in (2, 3):
@@ -182,26 +185,28 @@ def test_hisa_compile_writes_the_right_layer(device, views, dynamic):
     ),
     ids=str,
 )
-def test_hisa_compile_fullgraph(device, setting, layout, dynamic):
+@pytest.mark.slow_on_model
+def test_hisa_compile_fullgraph(backend, setting, layout, dynamic):
     compiled = torch.compile(
-        hisa_indexer_paged, backend=compiler_for(device), fullgraph=True, dynamic=dynamic
+        hisa_indexer_paged, backend=compiler_for(backend.device), fullgraph=True, dynamic=dynamic
     )
     other = [[2000, 2001, 2002], [1], [700], [9, 10, 11, 12]] if dynamic else [[7], [1299, 1300]]
     with torch._dynamo.config.patch(error_on_recompile=True):
         for seed, lengths in enumerate([[[899, 900], [1300]], other]):
             if dynamic:  # sizes that are equal at first would share a symbol
                 lengths = [*lengths, [5, 6, 7, 8, 9, 10]]
-            batch = Batch(setting, layout, device, lengths, seed=seed)
+            batch = Batch(setting, layout, backend.device, lengths, seed=seed)
             batch.check(compiled(**batch.arguments()))
 
 
-def test_hisa_compile_a_dynamic_step_takes_new_lengths(device):
+@pytest.mark.slow_on_model
+def test_hisa_compile_a_dynamic_step_takes_new_lengths(backend):
     with torch._dynamo.config.patch(error_on_recompile=True):
         compiled = torch.compile(
-            Step.run, backend=compiler_for(device), fullgraph=True, dynamic=True
+            Step.run, backend=compiler_for(backend.device), fullgraph=True, dynamic=True
         )
         for requests in ([(4, 900), (1, 1300), (2, 70)], [(1, 2000), (5, 5), (2, 800), (1, 9)]):
-            step = Step(SMALL, "packed", device, requests)
+            step = Step(SMALL, "packed", backend.device, requests)
             step.check(compiled(step, step.inputs, *step.held))
 
 
@@ -223,8 +228,9 @@ def test_hisa_compile_reduce_overhead_keeps_a_static_cache_in_place(device, layo
 
 @pytest.mark.parametrize("layout", ["split", slow_on_cpu("packed")])
 @pytest.mark.parametrize("name", ["store", "pool", "index", "index_into"])
-def test_hisa_compile_opcheck(device, layout, name, opcheck):
-    step = Step(SMALL, layout, device, [(2, 896), (1, 128)])
+@pytest.mark.slow_on_model
+def test_hisa_compile_opcheck(backend, layout, name, opcheck):
+    step = Step(SMALL, layout, backend.device, [(2, 896), (1, 128)])
     for buffer in step.batch.cache.bytes():
         buffer.masked_fill_(buffer == 0xFF, 0)  # opcheck takes NaN for a difference
     (cache, *others), given = step.held, step.inputs

@@ -11,6 +11,7 @@ from tests.attention.hisa.paged import oracle
 from tests.attention.hisa.paged.engine import (
     EVERY_LAYOUT,
     EVERY_SETTING,
+    EVERY_SETTING_WRITTEN,
     EXACT,
     PAGES_128,
     Batch,
@@ -23,52 +24,52 @@ pytestmark = EVERY_LAYOUT
 
 
 @pytest.fixture
-def long(setting, device):
+def long(setting, backend):
     """Whole pages, and enough for every stage to have work."""
-    return max(2 * setting.reach // 128 * 128, 20_480 if device == "cuda" else 0)
+    return max(2 * setting.reach // 128 * 128, 20_480 if backend.large else 0)
 
 
 @EVERY_SETTING
-def test_one_request_of_5_keys(device, setting, layout):
+def test_one_request_of_5_keys(backend, setting, layout):
     for width in (1, 2560):
-        Batch(setting, layout, device, [[5]], width=width).check()
+        Batch(setting, layout, backend.device, [[5]], width=width).check()
 
 
 @EVERY_SETTING
-def test_3_requests_padded_to_4(device, setting, layout, long):
-    batch = Batch(setting, layout, device, [[long + 9], [70], [long // 2], [0]])
+def test_3_requests_padded_to_4(backend, setting, layout, long):
+    batch = Batch(setting, layout, backend.device, [[long + 9], [70], [long // 2], [0]])
     batch.check()
     batch.cu_seqlens_q[-1] = 3  # the padded row now has no request
     batch.check()
 
 
+@pytest.mark.slow_on_model
 @pytest.mark.parametrize("setting", [EXACT, slow_on_cpu(PAGES_128)], ids=str)
 @pytest.mark.parametrize("requests", [65, slow_on_cpu(300)])
-def test_many_requests_with_64_heads(device, setting, layout, requests):
+def test_many_requests_with_64_heads(backend, setting, layout, requests):
     rng = random.Random(requests)
-    lengths = [[rng.randint(1, 12_000 if device == "cuda" else 200)] for _ in range(requests)]
+    lengths = [[rng.randint(1, 12_000 if backend.large else 200)] for _ in range(requests)]
     lengths[-1] = [setting.reach + 200]
-    Batch(setting, layout, device, lengths).check(most_rows=100)
+    Batch(setting, layout, backend.device, lengths).check(most_rows=100)
 
 
 @EVERY_SETTING
 @pytest.mark.parametrize("short_by", [0, 29])
-def test_a_context_that_ends_with_the_table(device, setting, layout, long, short_by):
+def test_a_context_that_ends_with_the_table(backend, setting, layout, long, short_by):
     length = long + setting.page - short_by
-    Batch(setting, layout, device, [[length], [length - 1, length]]).check()
+    Batch(setting, layout, backend.device, [[length], [length - 1, length]]).check()
 
 
 @EVERY_SETTING
-def test_1_2_3_and_5_draft_tokens_in_one_batch(device, setting, layout, long):
+def test_1_2_3_and_5_draft_tokens_in_one_batch(backend, setting, layout, long):
     drafts = [(1, long + 70), (2, long + 1), (0, 0), (3, 2), (5, long + 2), (5, setting.reach + 2)]
-    Batch(setting, layout, device, [last_rows(*each) for each in drafts]).check()
+    Batch(setting, layout, backend.device, [last_rows(*each) for each in drafts]).check()
 
 
-@pytest.mark.nan_in_cube
 @EVERY_SETTING
-def test_garbage_past_a_requests_length_and_nan_in_unused_slots(device, setting, layout, long):
+def test_garbage_past_a_requests_length_and_nan_in_unused_slots(backend, setting, layout, long):
     lengths = [[long + 1], last_rows(3, long // 2 + 30), [setting.page], [5]]
-    batch = Batch(setting, layout, device, lengths, width=long // setting.page + 9)
+    batch = Batch(setting, layout, backend.device, lengths, width=long // setting.page + 9)
     unused, expected = batch.block_table < 0, batch.run()
     batch.check(expected)
     for garbage in (0, 1, len(batch.cache.cache), 2**31 - 1, -(2**31)):
@@ -76,20 +77,20 @@ def test_garbage_past_a_requests_length_and_nan_in_unused_slots(device, setting,
         assert torch.equal(batch.run(block_table=table), expected)
 
 
-@EVERY_SETTING
-def test_byte_offsets_past_32_bits(device, setting, layout, long):
+@EVERY_SETTING_WRITTEN
+def test_byte_offsets_past_32_bits(backend, setting, layout, long):
     """Only the last pages are ever touched, so on a CPU the rest take no memory."""
-    first_page = (2**32 if device == "cuda" else 2**31) // (setting.page * setting.dim)
-    lengths = [[long + 9], last_rows(130 if device == "cuda" else 2, long)]
-    batch = Batch(setting, layout, device, lengths, first_page=first_page)
+    first_page = (2**32 if backend.large else 2**31) // (setting.page * setting.dim)
+    lengths = [[long + 9], last_rows(130 if backend.large else 2, long)]
+    batch = Batch(setting, layout, backend.device, lengths, first_page=first_page)
     batch.check(most_rows=8)
     rewrite(batch, batch.block_table[0, 1:4].tolist())
     batch.check(most_rows=8)
 
 
-@EVERY_SETTING
-def test_a_shared_prefix_and_pages_that_are_used_again(device, setting, layout, long):
-    batch = Batch(setting, layout, device, [[long + 9], [long + 40]])
+@EVERY_SETTING_WRITTEN
+def test_a_shared_prefix_and_pages_that_are_used_again(backend, setting, layout, long):
+    batch = Batch(setting, layout, backend.device, [[long + 9], [long + 40]])
     prefix = long // setting.page // 2
     batch.block_table[1, :prefix] = batch.block_table[0, :prefix]
     batch.check()
@@ -119,13 +120,13 @@ def rewrite(batch, pages):
 
 
 @EVERY_SETTING
-def test_most_scores_are_exactly_zero(device, setting, layout, long):
-    batch = Batch(setting, layout, device, [[long + 9], last_rows(2, long)])
+def test_most_scores_are_exactly_zero(backend, setting, layout, long):
+    batch = Batch(setting, layout, backend.device, [[long + 9], last_rows(2, long)])
     pages = batch.block_table[:, :-1].unique().tolist()
     keys, scales = batch.cache.keys[pages], batch.cache.scales[pages]
     keys[::2], keys[:, 1:] = 0, 0
     batch.cache.put(pages, keys, scales)
     first = batch.run()
     batch.check(first)
-    for _ in range(25 if device == "cuda" else 1):
+    for _ in range(25 if backend.large else 1):
         assert torch.equal(batch.run(), first)

@@ -34,8 +34,8 @@ BOTH_SCHEDULES = pytest.mark.parametrize("rows", [2, pytest.param(150, marks=pyt
 
 @EVERY_SETTING
 @pytest.mark.parametrize("layout", ["packed", "split-tails"])
-def test_prefill_chunks_and_decoding_in_one_batch(device, setting, layout):
-    chunk, long = (700, 30_000) if device == "cuda" else (6, 0)
+def test_prefill_chunks_and_decoding_in_one_batch(backend, setting, layout):
+    chunk, long = (700, 30_000) if backend.large else (6, 0)
     long += 2 * setting.reach
     requests = [
         (1, long),
@@ -44,43 +44,47 @@ def test_prefill_chunks_and_decoding_in_one_batch(device, setting, layout):
         (chunk, chunk),
         (chunk // 3, setting.reach + 1),
     ]
-    Batch(setting, layout, device, [last_rows(*each) for each in requests]).check(most_rows=60)
-
-
-@EVERY_SETTING
-def test_lengths_at_every_edge_and_in_any_order(device, setting):
-    edges = {setting.page, 2 * setting.page, setting.topk, setting.reach}
-    edges |= {8192, 16_384} if device == "cuda" else set()
-    lengths = [0, 1, *(edge + step for edge in edges for step in (-1, 0, 1))]
-    random.Random(0).shuffle(lengths)
-    Batch(setting, "packed", device, [[length] for length in lengths]).check()
-    Batch(setting, "packed", device, [lengths * (10 if device == "cuda" else 1)]).check(
+    Batch(setting, layout, backend.device, [last_rows(*each) for each in requests]).check(
         most_rows=60
     )
 
 
+@EVERY_SETTING
+def test_lengths_at_every_edge_and_in_any_order(backend, setting):
+    edges = {setting.page, 2 * setting.page, setting.topk, setting.reach}
+    edges |= {8192, 16_384} if backend.large else set()
+    lengths = [0, 1, *(edge + step for edge in edges for step in (-1, 0, 1))]
+    random.Random(0).shuffle(lengths)
+    Batch(setting, "packed", backend.device, [[length] for length in lengths]).check()
+    Batch(setting, "packed", backend.device, [lengths * (10 if backend.large else 1)]).check(
+        most_rows=60
+    )
+
+
+@pytest.mark.slow_on_model
 @BOTH_SCHEDULES
 @pytest.mark.parametrize("setting", [SMALL, slow_on_cpu(ODD), slow_on_cpu(PAGES_128)], ids=str)
-def test_rows_of_more_than_8192_pages(device, setting, rows):
+def test_rows_of_more_than_8192_pages(backend, setting, rows):
     lengths = [last_rows(rows, pages * setting.page + 1) for pages in (8192, 9, 20_001)]
-    Batch(setting, "packed-tails", device, lengths[: 3 if device == "cuda" else 2]).check(
+    Batch(setting, "packed-tails", backend.device, lengths[: 3 if backend.large else 2]).check(
         most_rows=6
     )
 
 
+@pytest.mark.slow_on_model
 @pytest.mark.parametrize("name", PATTERNS)
 @pytest.mark.parametrize("keys", [9001, pytest.param(300_000, marks=pytest.mark.large)])
 @pytest.mark.parametrize(
     "setting", [ODD_EXACT, pytest.param(EXACT, marks=pytest.mark.large)], ids=str
 )
-def test_hard_scores(device, setting, keys, name):
-    check_scores(device, setting, name, keys, (1, 50) if device == "cuda" else (1,))
+def test_hard_scores(backend, setting, keys, name):
+    check_scores(backend.device, setting, name, keys, (1, 50) if backend.large else (1,))
 
 
 @pytest.mark.large
 @pytest.mark.parametrize("name", ["random", "only_the_samples"])
-def test_the_widest_table(device, name):
-    check_scores(device, EXACT, name, 2**24, (1,))
+def test_the_widest_table(backend, name):
+    check_scores(backend.device, EXACT, name, 2**24, (1,))
 
 
 def check_scores(device, setting, name, keys, copies_of_the_rows):
@@ -108,11 +112,11 @@ def check_scores(device, setting, name, keys, copies_of_the_rows):
 @BOTH_SCHEDULES
 @pytest.mark.parametrize("setting", cases([SMALL, ODD_EXACT, ODD, EXACT, PAGES_128]), ids=str)
 @pytest.mark.parametrize("name", ["block_table", "cu_seqlens_q", "context_lens", "all"])
-def test_garbage_in_any_integer_tensor(device, setting, name, rows):
-    for seed in range((1, 1, 4)[level()] * (3 if device == "cuda" else 1)):
+def test_garbage_in_any_integer_tensor(backend, setting, name, rows):
+    for seed in range((1, 1, 4)[level()] * (3 if backend.large else 1)):
         rng = random.Random(seed)
         lengths = [last_rows(rows, rng.randint(1, 3 * setting.reach)) for _ in range(6)]
-        batch = Batch(setting, LAYOUTS[seed % 4], device, lengths, seed=seed)
+        batch = Batch(setting, LAYOUTS[seed % 4], backend.device, lengths, seed=seed)
         limits = {
             "block_table": len(batch.cache.cache),
             "cu_seqlens_q": len(batch.q),
@@ -125,14 +129,14 @@ def test_garbage_in_any_integer_tensor(device, setting, name, rows):
                 rng.choice([value] * 4 + [rng.choice(odd), rng.randrange(limit)])
                 for value in values.tolist()
             ]
-            values.copy_(int32(spoilt, device))
+            values.copy_(int32(spoilt, backend.device))
         batch.check(most_rows=24)
 
 
-@pytest.mark.parametrize("setting", [ODD, ODD_EXACT], ids=str)
-def test_a_page_outside_the_cache_ranks_last_and_has_no_slots(device, setting):
-    batch = Batch(setting, "packed", device, [[384], [512]])
-    batch.block_table[:, 1] = int32([-1, len(batch.cache.cache)], device)
+@pytest.mark.parametrize("setting", cases([ODD, ODD_EXACT]), ids=str)
+def test_a_page_outside_the_cache_ranks_last_and_has_no_slots(backend, setting):
+    batch = Batch(setting, "packed", backend.device, [[384], [512]])
+    batch.block_table[:, 1] = int32([-1, len(batch.cache.cache)], backend.device)
     slots = [range(page * 128, page * 128 + 128) for page in batch.block_table[0].tolist()]
     short, enough = batch.run().tolist()
     assert short == [*slots[0], *[-1] * 77, *slots[2]]
@@ -143,9 +147,9 @@ def test_a_page_outside_the_cache_ranks_last_and_has_no_slots(device, setting):
 @pytest.mark.parametrize(
     "edges", [[2, 3, 5], [0, 4, 0], [0, 4, -1], [0, 0, 0], [-9, 3, 99]], ids=str
 )
-def test_rows_of_no_request_give_nothing(device, setting, edges):
-    batch = Batch(setting, "split", device, [[896] * 3, [896] * 4])
-    batch.cu_seqlens_q = int32(edges, device)
+def test_rows_of_no_request_give_nothing(backend, setting, edges):
+    batch = Batch(setting, "split", backend.device, [[896] * 3, [896] * 4])
+    batch.cu_seqlens_q = int32(edges, backend.device)
     out = batch.run()
     batch.check(out)
     assert (out[:, 0] >= 0).tolist() == [edges[0] <= row < max(edges) for row in range(7)]
@@ -153,9 +157,9 @@ def test_rows_of_no_request_give_nothing(device, setting, edges):
 
 @BOTH_MODES
 @EVERY_LAYOUT
-def test_nothing_to_read_gives_nothing(device, setting, layout):
-    batch = Batch(setting, layout, device, [[900], [5]])
-    empty = Cache(layout, 0, setting.page, setting.dim, device)
+def test_nothing_to_read_gives_nothing(backend, setting, layout):
+    batch = Batch(setting, layout, backend.device, [[900], [5]])
+    empty = Cache(layout, 0, setting.page, setting.dim, backend.device)
     for changes in (
         {"cache": empty.cache, "page_means": empty.page_means, "k_scale": empty.k_scale},
         {"block_table": batch.block_table[:, :0]},
@@ -163,15 +167,15 @@ def test_nothing_to_read_gives_nothing(device, setting, layout):
     ):
         assert batch.run(**changes).tolist() == [[-1] * setting.topk] * 2
     for no_rows in ([], [[], []]):
-        Batch(setting, layout, device, no_rows, width=3).check()
+        Batch(setting, layout, backend.device, no_rows, width=3).check()
 
 
 @BOTH_MODES
 @EVERY_LAYOUT
 @pytest.mark.parametrize("pages", [1, 5], ids=["one_page", "expanded"])
-def test_strides_that_mean_nothing_and_pages_that_overlap(device, setting, layout, pages):
+def test_strides_that_mean_nothing_and_pages_that_overlap(backend, setting, layout, pages):
     """A size of 1 has any stride. A cache that is only read may repeat its one page."""
-    batch = Batch(setting, layout, device, [[7 * setting.page]])
+    batch = Batch(setting, layout, backend.device, [[7 * setting.page]])
     page = int(batch.block_table[0, 0])
     batch.block_table[:] = page
 
@@ -187,8 +191,8 @@ def test_strides_that_mean_nothing_and_pages_that_overlap(device, setting, layou
     batch.check(out + setting.slots * (page - pages + 1) * setting.page)
 
 
-def test_the_exact_mode_ignores_the_means(device):
-    batch = Batch(ODD_EXACT, "packed", device, [[2000]])
+def test_the_exact_mode_ignores_the_means(backend):
+    batch = Batch(ODD_EXACT, "packed", backend.device, [[2000]])
     batch.cache.page_means.fill_(0xFF)
     batch.check()
     batch.check(batch.run(page_means=None))
@@ -196,8 +200,8 @@ def test_the_exact_mode_ignores_the_means(device):
 
 @BOTH_MODES
 @pytest.mark.parametrize("layout", [strided, unaligned, transposed])
-def test_the_batch_may_have_any_layout_and_nothing_is_modified(device, setting, layout):
-    batch = Batch(setting, "split-tails", device, [[900, 901], [2000]])
+def test_the_batch_may_have_any_layout_and_nothing_is_modified(backend, setting, layout):
+    batch = Batch(setting, "split-tails", backend.device, [[900, 901], [2000]])
     names = "q", "weights", "block_table", "cu_seqlens_q", "context_lens"
     views = {name: layout(getattr(batch, name)) for name in names}
     before = [buffer.clone() for buffer in batch.cache.bytes()]
@@ -219,17 +223,17 @@ OUTS = {
 @BOTH_MODES
 @BOTH_SCHEDULES
 @pytest.mark.parametrize("name", OUTS)
-def test_out_is_written_and_nothing_beside_it(device, setting, rows, name):
-    batch = Batch(setting, "packed", device, [last_rows(rows, 2000), [5], [0]])
+def test_out_is_written_and_nothing_beside_it(backend, setting, rows, name):
+    batch = Batch(setting, "packed", backend.device, [last_rows(rows, 2000), [5], [0]])
     shape = rows + 2, setting.topk
-    buffer = torch.full((3 * shape[0] * shape[1],), -7, dtype=torch.int32, device=device)
+    buffer = torch.full((3 * shape[0] * shape[1],), -7, dtype=torch.int32, device=backend.device)
     out = buffer.as_strided(shape, *OUTS[name](*shape))
     assert batch.run(out=out) is out
     batch.check(out)
     assert (buffer != -7).sum() == out.numel()
 
 
-def test_autocast_and_autograd_change_nothing(device):
-    batch = Batch(SMALL, "split", device, [[900]])
-    with torch.autocast(device, torch.bfloat16):
+def test_autocast_and_autograd_change_nothing(backend):
+    batch = Batch(SMALL, "split", backend.device, [[900]])
+    with torch.autocast(backend.device, torch.bfloat16):
         batch.check(batch.run(weights=batch.weights.clone().requires_grad_()))

@@ -9,7 +9,7 @@ import torch
 from cann_ops_tilelang import hisa_indexer, hisa_indexer_paged, quantize_fp8, store_index_keys
 from tests.attention.hisa.inputs import FP8
 from tests.attention.hisa.paged import oracle
-from tests.attention.hisa.paged.engine import EVERY_SETTING, LAYOUTS, SETTINGS, Cache, int32
+from tests.attention.hisa.paged.engine import EVERY_SETTING_WRITTEN, LAYOUTS, SETTINGS, Cache, int32
 from tests.levels import level
 
 # A step lists the rows of each request in it. The CUDA schedule changes at 128 rows, at 8 rows for
@@ -56,12 +56,13 @@ class Request:
         return self.k[tokens], self.slots[tokens], *(tensor[asking] for tensor in per_row)
 
 
-def serve(setting, device, steps, seed):
+def serve(setting, backend, steps, seed):
+    device = backend.device
     rng, values = random.Random(seed), torch.Generator(device).manual_seed(seed)
     count, power_of_two = max(map(len, steps)), seed % 2 == 0
     steps = [[*zip(rng.sample(range(count), len(step)), step, strict=True)] for step in steps]
     rows = [sum(dict(step).get(request, 0) for step in steps) for request in range(count)]
-    longest = 3 * setting.reach + (30_000 if device == "cuda" else 0)
+    longest = 3 * setting.reach + (30_000 if backend.large else 0)
     histories = [longest, *(int(longest * rng.random() ** 2) for _ in range(count - 1))]
 
     pages = (sum(histories) + sum(rows)) // setting.page + count
@@ -91,19 +92,19 @@ def serve(setting, device, steps, seed):
         assert not (out != expected).any(1).nonzero().flatten().tolist(), step
 
 
-@EVERY_SETTING
+@EVERY_SETTING_WRITTEN
 @pytest.mark.parametrize("seed", range((1, 2, 8)[level()]))
-def test_property_any_steps_give_the_picks_of_each_request_alone(device, setting, seed):
-    rng, on_gpu = random.Random(seed), device == "cuda"
-    sizes = [0, 1, 1, 1, 2, 3, 5, *([63, 64, 130, 700] if on_gpu else [9])]
+def test_property_any_steps_give_the_picks_of_each_request_alone(backend, setting, seed):
+    rng, large = random.Random(seed), backend.large
+    sizes = [0, 1, 1, 1, 2, 3, 5, *([63, 64, 130, 700] if large else [9])]
     steps = [
-        rng.choices(sizes, k=rng.randint(1, 12 if on_gpu else 4)) for _ in range(8 if on_gpu else 4)
+        rng.choices(sizes, k=rng.randint(1, 12 if large else 4)) for _ in range(8 if large else 4)
     ]
-    serve(setting, device, steps, seed)
+    serve(setting, backend, steps, seed)
 
 
 @pytest.mark.large
 @pytest.mark.parametrize("setting", SETTINGS, ids=str)
 @pytest.mark.parametrize("name", STEPS)
-def test_steps_on_both_sides_of_each_change_of_schedule(device, setting, name):
-    serve(setting, device, STEPS[name], seed=list(STEPS).index(name))
+def test_steps_on_both_sides_of_each_change_of_schedule(backend, setting, name):
+    serve(setting, backend, STEPS[name], seed=list(STEPS).index(name))
