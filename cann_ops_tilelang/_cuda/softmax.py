@@ -76,11 +76,23 @@ def start(scale: Expr) -> Softmax:
     return Softmax(scale, peak, partial_sum, adjusted, decay)
 
 
+def capped(score: Expr, scale: Expr | None) -> Expr:
+    """A softcap, if it has a scale, less its outer factor.
+
+    The GPU's own tanh has 11 good bits, so under a cap of 50 it would move a probability by 2%.
+    """
+    return score if scale is None else T.tanh(score * scale)
+
+
 @T.macro
-def mask_edges(scores: Buffer, visible: Visible) -> None:
-    """Hide columns from the rows that see part of a tile. Those that see none may be left."""
+def mask_edges(scores: Buffer, visible: Visible, every_row: bool = False) -> None:
+    """Hide columns from the rows that see part of a tile.
+
+    Those that see none get probabilities of 0 in any case, unless their scores are NaN or infinite.
+    They may be left, or hidden as well with `every_row`.
+    """
     columns = int(scores.shape[1])
-    partly = [(low < high) & ((low > 0) | (high < columns)) for low, high in visible]
+    partly = [((low < high) | every_row) & ((low > 0) | (high < columns)) for low, high in visible]
     if T.any_sync(partly[0] | partly[1]) != 0:
         for half in HALVES:
             low, high = (pinned(bound - own_column(0)) for bound in visible[half])
@@ -91,12 +103,12 @@ def mask_edges(scores: Buffer, visible: Visible) -> None:
 
 
 @T.macro
-def update(softmax: Softmax, scores: Buffer, visible: Visible) -> None:
+def update(softmax: Softmax, scores: Buffer, visible: Visible, every_row: bool = False) -> None:
     """Turn scores into unnormalised probabilities.
 
     It has no branch, so one row's exponentials overlap the search for the other's maximum.
     """
-    mask_edges(scores, visible)
+    mask_edges(scores, visible, every_row)
     for half, (low, high) in enumerate(visible):
         raise_peak(softmax, half, _own_maximum(scores, half), low < high)
         subtract_from_row(scores, half, T.Select(low < high, softmax.peak[half], INFINITY))
@@ -108,13 +120,15 @@ def update(softmax: Softmax, scores: Buffer, visible: Visible) -> None:
 
 
 @T.macro
-def update_lazily(softmax: Softmax, scores: Buffer, visible: Visible) -> None:
+def update_lazily(
+    softmax: Softmax, scores: Buffer, visible: Visible, every_row: bool = False
+) -> None:
     """`update` with an instruction less for each score, and a vote that skips all rare work.
 
     That is the faster at 128 keys a tile with another warpgroup's GEMMs to hide behind, and the
     slower in kernels whose warps move in step.
     """
-    mask_edges(scores, visible)
+    mask_edges(scores, visible, every_row)
     sees = [low < high for low, high in visible]
     highest = [_own_maximum(scores, half) for half in HALVES]
     needs = [

@@ -4,6 +4,7 @@ A warp has 16 rows of an accumulator. Each thread has two of them, its `half` 0 
 two of every `octet` of eight columns. The four lanes of a quad share their rows.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -87,16 +88,28 @@ def own(half: int, octet: Expr, i: Expr) -> tuple[Expr, Expr]:
     return own_row(half), own_column(octet, i)
 
 
+def _own_vectors(rows: int, columns: int, threads: int) -> list[tuple[Expr, Expr]]:
+    """The row and first column of each 16-byte vector of a tile that this thread copies.
+
+    Neighbouring threads share a row. If the threads outnumber the vectors, some rows lie past it.
+    """
+    across = math.gcd(columns // VECTOR, threads)
+    thread = T.get_thread_binding()
+    return [
+        (first_row + thread // across, first_column + thread % across * VECTOR)
+        for first_row in range(0, rows, threads // across)
+        for first_column in range(0, columns, across * VECTOR)
+    ]
+
+
 @T.macro
 def fetch(source: Buffer, locate: Locate, tile: Buffer, stage: Expr, threads: int) -> None:
     """Start to copy rows into a stage of an operand. Rows that do not exist become zeros."""
-    rows, across = int(tile.shape[1]), int(tile.shape[2]) // VECTOR
-    thread = T.get_thread_binding()
-    column = thread % across * VECTOR
-    for first_row in tuple(range(0, rows, threads // across)):
-        row = first_row + thread // across
+    _, rows, columns = map(int, tile.shape)
+    for row, column in _own_vectors(rows, columns, threads):
         index, exists = locate(row)
-        fetch_elements(source, (*index, column), tile, (stage, row, column), VECTOR, exists)
+        if rows * math.gcd(columns // VECTOR, threads) % threads == 0 or row < rows:
+            fetch_elements(source, (*index, column), tile, (stage, row, column), VECTOR, exists)
 
 
 def fetch_elements(
@@ -213,11 +226,7 @@ def store(
             for i in T.vectorized(2):
                 tile[0, own_row(half), own_column(octet, i)] = pair[i]
     sync()
-    across = columns // VECTOR
-    thread = T.get_thread_binding()
-    column = thread % across * VECTOR
-    for first_row in tuple(range(0, rows, 2 * rows // across)):
-        row = first_row + thread // across
+    for row, column in _own_vectors(rows, columns, 2 * rows):
         index, exists = locate(row)
         if exists:
             for i in T.vectorized(VECTOR):

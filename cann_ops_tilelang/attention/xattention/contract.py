@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from cann_ops_tilelang._arguments import (
+    FLOAT_DTYPES,
     HALF_DTYPES,
     attention_dtypes,
     require_device,
@@ -21,7 +22,7 @@ from cann_ops_tilelang._arguments import (
 from cann_ops_tilelang._sizes import ceil_div
 from cann_ops_tilelang.attention.xattention.definitions import mask_shape
 
-HEAD_DIMS = (64, 128)
+HEAD_DIMS = tuple(range(32, 257, 32))
 BLOCK_SIZES = (64, 128)
 STRIDES = (4, 8, 16)
 # Strided rows in a block.
@@ -48,18 +49,20 @@ def xattn_estimate(
     causal: bool,
     keep_sink: bool,
     keep_recent: bool,
+    softcap: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     q, k = query_states, key_states
     check_states("query_states", q, "key_states", k)
     require_one_of("block_size", block_size, BLOCK_SIZES)
     require_one_of("stride", stride, STRIDES)
     require_factor("norm", norm)
-    _check_threshold("query_states", q, threshold, head_thresholds)
+    _check_softcap(softcap)
+    check_threshold("query_states", q, threshold, head_thresholds)
     if chunk_size < 1:
         raise ValueError(f"chunk_size must be positive, got {int(chunk_size)}")
     if causal or keep_recent:
         why = "causal=True" if causal else "keep_recent=True"
-        require_last_positions("query_states", q, k, why, block_size)
+        require_last_positions("query_states", q, k, why)
     shape = mask_shape(q, k, block_size)
     return q.new_empty(shape, dtype=torch.float32), q.new_empty(shape, dtype=torch.bool)
 
@@ -72,15 +75,17 @@ def block_sparse_attention(
     block_size: int,
     causal: bool,
     softmax_scale: float | None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    _check_attention(q, k, v, block_size, softmax_scale)
+    _check_attention(q, k, v, block_size, softmax_scale, softcap, sinks)
     require_device("q", q, mask=mask)
     require_dtype("mask", mask, torch.bool)
     axes = "[batch, H, ceil(Lq / block_size), ceil(Lk / block_size)]"
     require_shape("mask", mask, axes, *mask_shape(q, k, block_size))
     if causal:
         require_last_positions("q", q, k, "causal=True")
-    return q.new_empty(q.shape)
+    return q.new_empty(*q.shape[:3], v.shape[3])
 
 
 def xattention_prefill(
@@ -93,24 +98,45 @@ def xattention_prefill(
     head_thresholds: Tensor | None,
     causal: bool,
     softmax_scale: float | None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    _check_attention(q, k, v, block_size, softmax_scale)
+    _check_attention(q, k, v, block_size, softmax_scale, softcap, sinks)
     require_one_of("stride", stride, STRIDES)
-    _check_threshold("q", q, threshold, head_thresholds)
+    check_threshold("q", q, threshold, head_thresholds)
     if causal:
-        require_last_positions("q", q, k, "causal=True", block_size)
-    return q.new_empty(q.shape)
+        require_last_positions("q", q, k, "causal=True")
+    return q.new_empty(*q.shape[:3], v.shape[3])
 
 
 def _check_attention(
-    q: Tensor, k: Tensor, v: Tensor, block_size: int, softmax_scale: float | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    block_size: int,
+    softmax_scale: float | None,
+    softcap: float | None,
+    sinks: Tensor | None,
 ) -> None:
     check_states("q", q, "k", k)
-    require_device("q", q, v=v)
+    require_device("q", q, v=v, sinks=sinks)
     require_dtype("v", v, q.dtype)
-    require_shape("v", v, "[batch, Hkv, Lk, D]", *k.shape)
+    require_rank("v", v, "batch", "Hkv", "Lk", "Dv")
+    require_shape("v", v, "[batch, Hkv, Lk, Dv]", *k.shape[:3], v.shape[3])
+    require_one_of("Dv, the last size of v,", v.shape[3], HEAD_DIMS)
+    require_range("Dv, the last size of v,", v.shape[3], min(HEAD_DIMS), q.shape[3], " (D)")
     require_one_of("block_size", block_size, BLOCK_SIZES)
     require_factor("softmax_scale", softmax_scale)
+    _check_softcap(softcap)
+    if sinks is not None:
+        require_dtype("sinks", sinks, *FLOAT_DTYPES)
+        require_shape("sinks", sinks, "[H]", q.shape[1])
+
+
+def _check_softcap(softcap: float | None) -> None:
+    """These bounds keep any allowed scale, divided by it, inside FP32."""
+    if softcap is not None and not 1e-3 <= softcap <= 1e5:
+        raise ValueError(f"softcap must be None, or from 0.001 to 100000, got {softcap}")
 
 
 def flat_group_gemm_fuse_reshape(
@@ -182,7 +208,7 @@ def find_blocks_chunked(
     _check_matrix("input_tensor", input_tensor)
     if causal:
         require_range("current_index", current_index, 0, MAX_LENGTH)
-    _check_threshold("input_tensor", input_tensor, threshold, head_thresholds)
+    check_threshold("input_tensor", input_tensor, threshold, head_thresholds)
     if num_to_choose is not None:
         require_range("num_to_choose", num_to_choose, 0, MAX_LENGTH)
     require_one_of("mode", mode, MODES)
@@ -215,7 +241,7 @@ def split_threshold(threshold: Threshold, device: torch.device) -> tuple[float, 
     ), None
 
 
-def _check_threshold(name: str, like: Tensor, threshold: float, per_head: Tensor | None) -> None:
+def check_threshold(name: str, like: Tensor, threshold: float, per_head: Tensor | None) -> None:
     _require_share(threshold)
     if per_head is not None:
         require_dtype("threshold", per_head, torch.float64, torch.float32, *HALF_DTYPES)
@@ -244,15 +270,10 @@ def check_states(q_name: str, q: Tensor, k_name: str, k: Tensor) -> None:
     require_range("batch * H * Lq", batch * heads * q_length, 0, MAX_TOKENS)
 
 
-def require_last_positions(q_name: str, q: Tensor, k: Tensor, why: str, multiple: int = 1) -> None:
+def require_last_positions(q_name: str, q: Tensor, k: Tensor, why: str) -> None:
     """Wherever a diagonal matters, the queries are the last positions of the keys."""
     q_length, k_length = q.shape[2], k.shape[2]
     require_range(f"Lq, the third size of {q_name},", q_length, 0, k_length, f" (Lk, with {why})")
-    if (k_length - q_length) % multiple != 0:
-        raise ValueError(
-            f"with {why}, Lk - Lq must be a multiple of block_size ({int(multiple)}), "
-            f"got {int(k_length)} - {int(q_length)}"
-        )
 
 
 def _check_matrix(name: str, matrix: Tensor) -> None:

@@ -27,6 +27,14 @@ def diagonal(offset: int, causal: bool, rows: int, columns: int) -> int:
     return min(max(offset, -rows), columns) if causal else columns
 
 
+def diagonal_blocks(offset: int, block_size: int) -> range:
+    """The key blocks that hold the first block of queries, if that starts at key `offset`.
+
+    They are two unless it starts with a block. Those of each later row lie one further on.
+    """
+    return range(offset // block_size, ceil_div(offset, block_size) + 1)
+
+
 def choice(
     blocks: int, num_to_choose: int | None, decoding: bool, mode: str, causal: bool
 ) -> tuple[int | None, bool]:

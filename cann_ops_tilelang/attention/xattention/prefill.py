@@ -22,10 +22,12 @@ def run(
     head_thresholds: Tensor | None,
     causal: bool,
     softmax_scale: float | None,
+    softcap: float | None,
+    sinks: Tensor | None,
 ) -> None:
     shape = definitions.mask_shape(q, k, block_size)
     _, sums, mask = Workspace((shape, torch.float32), (shape, torch.bool)).allocate(q)
     norm = definitions.norm_for(softmax_scale, q.shape[3])
     settings = block_size, stride, norm, threshold, head_thresholds, contract.CHUNK_SIZE, causal
-    estimate(sums, mask, q, k, *settings, keep_sink=False, keep_recent=False)
-    attend(out, q, k, v, mask, block_size, causal, softmax_scale)
+    estimate(sums, mask, q, k, *settings, keep_sink=False, keep_recent=False, softcap=softcap)
+    attend(out, q, k, v, mask, block_size, causal, softmax_scale, softcap, sinks)

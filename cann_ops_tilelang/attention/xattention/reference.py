@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from cann_ops_tilelang._cuda import LOG2_E
 from cann_ops_tilelang._sizes import ceil_div
 from cann_ops_tilelang.attention.xattention import definitions, prefill
 
@@ -33,6 +34,7 @@ def xattn_estimate(
     causal: bool,
     keep_sink: bool,
     keep_recent: bool,
+    softcap: float | None,
 ) -> None:
     if not sums.numel():
         return
@@ -44,16 +46,18 @@ def xattn_estimate(
         for top in range(0, len(queries), _STEP):
             diagonal = offset // stride + top if causal else len(keys)
             scores = (queries[top : top + _STEP] @ keys[: diagonal + _STEP].T).float()
-            logits = _logits(scores, scale, diagonal)
+            logits = _logits(*_capped(scores, scale, softcap and softcap * LOG2_E), diagonal)
             part = _block_sums(logits, *_stats(logits), size, len(logits), diagonal)
             sums[head][top // size :, : part.shape[1]][: len(part)] = part
 
     thresholds = definitions.head_thresholds(sums, threshold, head_thresholds)
-    _choose(mask, sums, offset // block_size, thresholds, None, causal)
+    diagonals = definitions.diagonal_blocks(offset, block_size)
+    _choose(mask, sums, diagonals, thresholds, None, causal)
     if keep_sink:
         mask[..., 0] = True
     if keep_recent:
-        mask.diagonal(offset // block_size, 2, 3).fill_(True)
+        for block in diagonals:
+            mask.diagonal(block, 2, 3).fill_(True)
 
 
 def flat_group_gemm_fuse_reshape(
@@ -121,7 +125,7 @@ def find_blocks_chunked(
 ) -> None:
     count, causal = definitions.choice(sums.shape[3], num_to_choose, decoding, mode, causal)
     thresholds = definitions.head_thresholds(sums, threshold, head_thresholds)
-    _choose(mask, sums, current_index, thresholds, count, causal)
+    _choose(mask, sums, range(current_index, current_index + 1), thresholds, count, causal)
 
 
 def block_sparse_attention(
@@ -133,9 +137,10 @@ def block_sparse_attention(
     block_size: int,
     causal: bool,
     softmax_scale: float | None,
+    softcap: float | None,
+    sinks: Tensor | None,
 ) -> None:
     (q_length, dim), k_length = q.shape[2:], k.shape[2]
-    scale = softmax_scale or dim**-0.5
     offset = k_length - q_length if causal else k_length
     key_positions = torch.arange(k_length, device=q.device)
     for head, key_head in _heads(q, k):
@@ -146,9 +151,14 @@ def block_sparse_attention(
             chosen = key_positions[kept[key_positions // block_size]]
             chosen = chosen[chosen <= last_seen[-1]]
             hidden = chosen > last_seen
-            scores = (queries @ keys[chosen].T).masked_fill_(hidden, -math.inf)
+            scores, scale = _capped(queries @ keys[chosen].T, softmax_scale or dim**-0.5, softcap)
+            peaks = _maximum(scores.masked_fill_(hidden, -math.inf))[:, None]
             # Scaled first, large scores could overflow.
-            rows = (scores - _maximum(scores)[:, None]).mul_(scale).softmax(-1) @ values[chosen]
+            logits = (scores - peaks).mul_(scale)
+            rows = logits.softmax(-1) @ values[chosen]
+            if sinks is not None:
+                lead = peaks.double() * scale - sinks[head[1]] + logits.logsumexp(-1, True)
+                rows *= lead.sigmoid()
             out[head][top : top + block_size] = rows.masked_fill_(hidden.all(-1, True), 0)
 
 
@@ -171,6 +181,11 @@ def _strided(states: Tensor, stride: int, backwards: bool = False) -> Tensor:
 
 def _future(matrix: Tensor, diagonal: int) -> Tensor:
     return matrix.new_ones(matrix.shape, dtype=torch.bool).triu_(diagonal + 1)
+
+
+def _capped(scores: Tensor, scale: float, softcap: float | None) -> tuple[Tensor, float]:
+    """Scores, and the factor that makes them logits."""
+    return (scores, scale) if softcap is None else ((scores * (scale / softcap)).tanh_(), softcap)
 
 
 def _logits(scores: Tensor, scale: float, diagonal: int) -> Tensor:
@@ -202,13 +217,16 @@ def _block_sums(
 
 
 def _choose(
-    mask: Tensor, sums: Tensor, first: int, thresholds: Tensor, count: int | None, causal: bool
+    mask: Tensor, sums: Tensor, first: range, thresholds: Tensor, count: int | None, causal: bool
 ) -> None:
-    """A block is dropped if it and all that rank after it fit into the slack, total less target."""
+    """A block is dropped if it and all that rank after it fit into the slack, total less target.
+
+    `first` holds the first row's diagonal blocks.
+    """
     rows, blocks = sums.shape[2:]
     block = torch.arange(blocks, device=sums.device)
-    diagonal = first + torch.arange(rows, device=sums.device)[:, None]
-    visible = (block <= diagonal) | (not causal)
+    diagonal = first.start + torch.arange(rows, device=sums.device)[:, None]
+    visible = (block < diagonal + len(first)) | (not causal)
     competes = ((block > 0) & (block < diagonal)) | (not causal)
     for head, _ in _heads(sums, sums):
         row_sums = sums[head].double()
@@ -216,6 +234,8 @@ def _choose(
         if count is None:
             total, future = row_sums.sum(-1, True), row_sums.where(~visible, 0).sum(-1, True)
             weights, slack = masses, total - thresholds[head[1]] * total - future
+            # Blocks whose sums underflowed would fit into a slack of zero.
+            slack.masked_fill_(thresholds[head[1]] >= 1, -1)
         else:
             weights, slack = torch.ones_like(masses), visible.sum(-1, True) - count
         lightest_first = masses.argsort(dim=-1, descending=True, stable=True).flip(-1)

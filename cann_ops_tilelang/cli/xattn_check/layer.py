@@ -71,7 +71,12 @@ def _states(
 ) -> tuple[Tensor, Tensor]:
     q, k = _tensor(given, q_name), _tensor(given, k_name)
     contract.check_states(q_name, q, k_name, k)
-    contract.require_last_positions(q_name, q, k, "a causal mask", block_size)
+    contract.require_last_positions(q_name, q, k, "a causal mask")
+    if (k.shape[2] - q.shape[2]) % block_size:
+        raise ValueError(
+            f"in the three-stage form, Lk - Lq must be a multiple of block_size ({block_size}), "
+            f"got {k.shape[2]} - {q.shape[2]}"
+        )
     for name, states in ((q_name, q), (k_name, k)):
         if states.numel() == 0:
             raise ValueError(f"{name} is empty: its shape is {list(states.shape)}")

@@ -35,7 +35,8 @@ def states(device, q_length, k_length=None, heads=(4, 2), dim=64, dtype=torch.bf
         meaning = topics[passages.repeat_interleave(50, -1)[..., :length]]
         return normal(batch, count, length, dim).add_(meaning).to(dtype)
 
-    return draw(heads[0], q_length), draw(heads[1], k_length), draw(heads[1], k_length)
+    q, k, v = draw(heads[0], q_length), draw(heads[1], k_length), draw(heads[1], k_length)
+    return q, k, v[..., : options.get("value_dim")]
 
 
 def strided_scores(q, k, stride):
@@ -62,8 +63,12 @@ def tile_sums(matrix, size):
     return matrix
 
 
-def block_sums(q, k, block_size=128, stride=8, norm=1, causal=True):
-    logits = strided_scores(q, k, stride) / (math.sqrt(q.shape[3]) * stride * norm)
+def capped(logits, softcap):
+    return logits if softcap is None else softcap * torch.tanh(logits / softcap)
+
+
+def block_sums(q, k, block_size=128, stride=8, norm=1, causal=True, softcap=None):
+    logits = capped(strided_scores(q, k, stride) / (math.sqrt(q.shape[3]) * stride * norm), softcap)
     if causal:
         logits.masked_fill_(future(logits, (k.shape[2] - q.shape[2]) // stride), -math.inf)
     return tile_sums(logits.softmax(-1), block_size // stride)
@@ -72,6 +77,8 @@ def block_sums(q, k, block_size=128, stride=8, norm=1, causal=True):
 def chosen(row, diagonal, threshold=None, count=None):
     """One row's blocks, with exact sums. `diagonal` is None if the row is not causal."""
     visible = range(len(row) if diagonal is None else min(diagonal + 1, len(row)))
+    if threshold == 1 and count is None:
+        return list(visible)
     kept = [] if diagonal is None else [block for block in visible if block in (0, diagonal)]
     taken = sum(Fraction(row[block]) for block in kept)
     target = None if threshold is None else threshold * math.fsum(row)
@@ -88,15 +95,30 @@ def assert_sums(got, expected):
     torch.testing.assert_close(got.double(), expected, rtol=SUM_TOLERANCE, atol=1e-30)
 
 
-def assert_mask(mask, sums, threshold, causal=True):
+def diagonal_of(q, k, block_size):
+    """The blocks in which some query meets its own key."""
+    query = torch.arange(q.shape[2], device=q.device)
+    own_key = query + k.shape[2] - q.shape[2]
+    shape = [math.ceil(x.shape[2] / block_size) for x in (q, k)]
+    diagonal = q.new_zeros(shape, dtype=torch.bool)
+    diagonal[query // block_size, own_key // block_size] = True
+    return diagonal
+
+
+def up_to(diagonal):
+    return diagonal.flip(1).cumsum(1).flip(1) > 0
+
+
+def assert_mask(mask, sums, threshold, causal=True, diagonal=None):
     """The mask is the definition's, for some sums within the tolerance of these."""
     assert mask.dtype == torch.bool
     assert mask.shape == sums.shape
-    first = sums.shape[3] - sums.shape[2]
     free = torch.ones_like(mask)
     if causal:
-        hidden = future(sums, first)
-        forced = future(sums, first - 1) & ~hidden
+        if diagonal is None:
+            first = sums.shape[3] - sums.shape[2]
+            diagonal = future(sums, first - 1) & ~future(sums, first)
+        hidden, forced = ~up_to(diagonal), diagonal.clone()
         forced[:, 0] = True
         assert not (mask & hidden).any()
         assert (mask | ~forced).all()
@@ -112,28 +134,37 @@ def assert_mask(mask, sums, threshold, causal=True):
     assert (taken - lightest_kept < target * high).all(), "a block too many was taken"
 
 
-def assert_estimate(result, q, k, block_size=128, stride=8, norm=1, threshold=0.9, causal=True):
-    expected = block_sums(q, k, block_size, stride, norm, causal)
+def assert_estimate(
+    result, q, k, block_size=128, stride=8, norm=1, threshold=0.9, causal=True, softcap=None
+):
+    expected = block_sums(q, k, block_size, stride, norm, causal, softcap)
     assert_sums(result[0], expected)
-    assert_mask(result[1], expected, threshold, causal)
+    assert_mask(
+        result[1], expected, threshold, causal, diagonal_of(q, k, block_size) if causal else None
+    )
 
 
-def attention(q, k, v, mask, block_size=128, causal=True, softmax_scale=None):
+def attention(
+    q, k, v, mask, block_size=128, causal=True, softmax_scale=None, softcap=None, sinks=None
+):
     """The output, and the same mean of the values' magnitudes, which bounds its rounding."""
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1).double() for x in (k, v))
-    scores = q.double() @ k.mT * (softmax_scale or 1 / math.sqrt(q.shape[3]))
+    scores = capped(q.double() @ k.mT * (softmax_scale or 1 / math.sqrt(q.shape[3])), softcap)
     seen = mask.repeat_interleave(block_size, 2).repeat_interleave(block_size, 3)
     seen = seen[:, :, : q.shape[2], : k.shape[2]]
     if causal:
         seen = seen & ~future(scores, k.shape[2] - q.shape[2])
-    weights = scores.masked_fill(~seen, -math.inf).softmax(-1).masked_fill(~seen, 0)
+    scores = scores.masked_fill(~seen, -math.inf)
+    if sinks is not None:
+        scores = torch.cat((scores, sinks.double().view(-1, 1, 1).expand(*q.shape[:3], 1)), -1)
+    weights = scores.softmax(-1)[..., : k.shape[2]].masked_fill(~seen, 0)
     return weights @ v, weights @ v.abs()
 
 
 def assert_attention(out, q, *arguments, **options):
     """Weights and output are each rounded once to the dtype: by half an epsilon at most."""
     expected, magnitude = attention(q, *arguments, **options)
-    assert (out.shape, out.dtype) == (q.shape, q.dtype)
+    assert (out.shape, out.dtype) == (expected.shape, q.dtype)
     bound = (torch.finfo(q.dtype).eps + 1e-4) * magnitude + 2**-24 * (magnitude > 0)
     assert ((out - expected).abs() <= bound).all()
 

@@ -7,8 +7,22 @@ from hypothesis import strategies as st
 
 from cann_ops_tilelang import block_sparse_attention, xattention_prefill, xattn_estimate
 from tests.attention.xattention.oracle import LAYOUTS, assert_attention, random_mask, states
+from tests.levels import up_to_level
 
 BF16, FP16 = torch.bfloat16, torch.float16
+# D, Dv and the block size. Each is a kernel of its own.
+WIDTHS = up_to_level(
+    [(192, 128, 128), (256, 256, 128)],
+    [(32, 32, 64), (96, 96, 128), (224, 160, 64), (256, 256, 64)],
+    [
+        (32, 32, 128),
+        (96, 64, 64),
+        (128, 32, 128),
+        (160, 160, 128),
+        (192, 192, 128),
+        (224, 224, 128),
+    ],
+)
 
 
 @pytest.mark.parametrize(
@@ -22,6 +36,41 @@ def test_the_output_follows_the_definition(device, dtype, dim, block_size, causa
         q, k, v = states(device, length, dim=dim, dtype=dtype, batch=2)
         inputs = q, k, v, random_mask(q, k, block_size, density), block_size
         assert_attention(block_sparse_attention(*inputs, causal=causal), *inputs, causal=causal)
+
+
+@pytest.mark.parametrize(("dim", "value_dim", "block_size"), WIDTHS)
+@pytest.mark.parametrize("causal", [True, False])
+def test_any_head_size_and_narrower_values(device, dim, value_dim, block_size, causal):
+    for lengths in [(1, 1), (33, 97), (256, 1264), (700, 700), (130, 4500)]:
+        q, k, v = states(device, *lengths, dim=dim, value_dim=value_dim)
+        inputs = q, k, v, random_mask(q, k, block_size, 0.6), block_size
+        assert_attention(block_sparse_attention(*inputs, causal=causal), *inputs, causal=causal)
+
+
+@pytest.mark.parametrize(("dtype", "dim"), [(FP16, 64), (BF16, 256)], ids=str)
+@pytest.mark.parametrize("softcap", [1e-3, 2, 50, 1e5])
+def test_a_softcap(device, dtype, dim, softcap):
+    q, k, v = states(device, 300, 555, dim=dim, dtype=dtype)
+    inputs, options = (q, k, v, random_mask(q, k)), {"softmax_scale": 0.5, "softcap": softcap}
+    assert_attention(block_sparse_attention(*inputs, **options), *inputs, **options)
+
+
+@pytest.mark.parametrize("softcap", [None, 5])
+@pytest.mark.parametrize("dtype", [torch.float32, BF16], ids=str)
+def test_sinks_take_a_share_and_are_neither_scaled_nor_capped(device, dtype, softcap):
+    q, k, v = states(device, 300, 333, dtype=FP16, batch=2)
+    sinks = torch.tensor([[-2, 0], [4, 0], [9, 0], [-math.inf, 0]], device=device, dtype=dtype)
+    mask = random_mask(q, k)
+    mask[:, :, 1] = False
+    inputs, options = (q, k, v, mask), {"sinks": sinks[:, 0], "softcap": softcap}
+    assert_attention(block_sparse_attention(*inputs, **options), *inputs, **options)
+
+
+def test_sinks_beside_huge_logits(device):
+    q, k, v = (torch.ones_like(x) for x in states(device, 1, 3))
+    sinks = torch.tensor([2**20, 2**20 - 99, 2**20 + 99, math.inf], device=device)
+    out = xattention_prefill(q * 2**14, k, v, softmax_scale=1, sinks=sinks)
+    assert out[0, :, 0, 0].tolist() == pytest.approx([0.75, 1, 0, 0], abs=1e-30)
 
 
 @settings(max_examples=30)
@@ -58,9 +107,10 @@ def test_dropped_blocks_are_not_read(device):
     assert not clean[:, :, 384:512].any()
 
 
-def test_nan_in_a_kept_block_shows(device):
-    q, k, v = states(device, 300)
-    k[:, :, 200] = math.nan
+@pytest.mark.parametrize(("dim", "prefix"), [(64, 0), (64, 70), (256, 0)])
+def test_nan_in_a_kept_block_shows_in_the_rows_that_see_it(device, dim, prefix):
+    q, k, v = states(device, 300, prefix + 300, dim=dim)
+    k[:, :, prefix + 200] = math.nan
     rows = block_sparse_attention(q, k, v, random_mask(q, k, density=1)).isnan().all(-1)
     assert torch.equal(rows, (torch.arange(300, device=device) >= 200).expand_as(rows))
 
@@ -90,8 +140,17 @@ def test_prefill_attends_under_the_estimate_at_its_own_scale(device, causal):
     assert_attention(out, q, k, v, mask, **options)
 
 
-def test_prefill_at_a_threshold_of_one_is_dense_attention(device):
-    q, k, v = states(device, 900, 900 + 256)
+def test_prefill_estimates_under_the_softcap_too(device):
+    q, k, v = states(device, 900, 1000, dtype=FP16, contrast=1.5)
+    _, mask = xattn_estimate(q, k, softcap=3)
+    assert not torch.equal(mask, xattn_estimate(q, k)[1])
+    options = {"softcap": 3, "sinks": torch.arange(4.0, device=device)}
+    assert_attention(xattention_prefill(q, k, v, **options), q, k, v, mask, **options)
+
+
+@pytest.mark.parametrize(("q_length", "prefix"), [(900, 256), (256, 1008), (2, 127), (128, 3)])
+def test_prefill_at_a_threshold_of_one_is_dense_attention(device, q_length, prefix):
+    q, k, v = states(device, q_length, prefix + q_length)
     assert_attention(
         xattention_prefill(q, k, v, threshold=1), q, k, v, random_mask(q, k, density=1)
     )

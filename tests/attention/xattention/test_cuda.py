@@ -1,5 +1,7 @@
 """The CUDA back end's plan, which needs no GPU, and its kernels for other GPUs."""
 
+import itertools
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -11,6 +13,7 @@ from cann_ops_tilelang.attention.xattention.agreement import estimate_in_stages
 from cann_ops_tilelang.attention.xattention.cuda.plan import (
     TILE_COLUMNS,
     TILE_ROWS,
+    AttentionForm,
     Grid,
     make_plan,
 )
@@ -26,6 +29,31 @@ def test_the_kernels_for_ampere_are_right_on_this_gpu(device, run_as):
         assert_estimate(estimate_in_stages(q, k, 128, 8, 0.9, 2048), q, k)
         inputs = q, k, v, random_mask(q, k)
         assert_attention(block_sparse_attention(*inputs), *inputs)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("arch", "dim", "value_dim", "softcap"), [("sm_80", 96, 32, None), ("sm_89", 224, 224, 4)]
+)
+def test_older_gpus_take_any_head_size(device, arch, dim, value_dim, softcap, run_as):
+    run_as(arch)
+    q, k, v = states(device, 700, 1001, dim=dim, value_dim=value_dim, contrast=0.4)
+    sums, mask = xattn_estimate(q, k, softcap=softcap)
+    assert_estimate((sums, mask), q, k, softcap=softcap)
+    options = {"softcap": softcap, "sinks": torch.arange(4.0, device=device)}
+    assert_attention(xattention_prefill(q, k, v, **options), q, k, v, mask, **options)
+
+
+@pytest.mark.parametrize(
+    ("arch", "kib"), [("sm_80", 163), ("sm_89", 99), ("sm_90a", 226), ("sm_120a", 99)]
+)
+def test_every_form_of_the_attention_fits_in_shared_memory(arch, kib):
+    widths = itertools.combinations_with_replacement(contract.HEAD_DIMS, 2)
+    for (value_dim, dim), size in itertools.product(widths, contract.BLOCK_SIZES):
+        form = AttentionForm("bfloat16", dim, value_dim, size, False)
+        keys = form.tile_keys(arch)
+        assert 2 * (size * dim + form.stages(arch) * keys * (dim + value_dim)) <= kib * 1024
+        assert keys == size if dim <= 128 else size % keys == 0
 
 
 @pytest.mark.cuda

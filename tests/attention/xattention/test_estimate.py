@@ -37,19 +37,41 @@ def test_sums_and_mask_follow_the_definition(device, setting, causal):
         assert_estimate(result, q, k, block_size, stride, causal=causal)
 
 
+@pytest.mark.parametrize("dim", up_to_level([96], [32, 256], [160, 192, 224]))
+def test_any_head_size(device, dim):
+    for lengths in [(5, 5), (256, 1264), (2100, 2100)]:
+        q, k, _ = states(device, *lengths, heads=(2, 1), dim=dim, contrast=0.4)
+        assert_estimate(xattn_estimate(q, k), q, k)
+
+
+@pytest.mark.parametrize("softcap", [1e-3, 2, 50, 1e5])
+def test_a_softcap(device, softcap):
+    q, k, _ = states(device, 700, 2500, dtype=FP16, contrast=1.5)
+    assert_estimate(xattn_estimate(q, k, norm=2, softcap=softcap), q, k, norm=2, softcap=softcap)
+
+
+@pytest.mark.parametrize("setting", SETTINGS[::2], ids=str)
+def test_a_prefix_that_ends_anywhere_in_a_block_or_a_tile(device, setting):
+    dtype, dim, block_size, stride = setting
+    for prefix in (1, stride - 1, stride, block_size - 1, 1008, 256 * stride - 1, 130 * stride + 1):
+        for length in (1, block_size, block_size + 1, 129 * stride):
+            q, k, _ = states(device, length, prefix + length, (1, 1), dim, dtype)
+            assert_estimate(xattn_estimate(q, k, block_size, stride), q, k, block_size, stride)
+
+
 @settings(max_examples=30)
 @given(
     q_length=st.integers(1, 2500),
-    earlier_blocks=st.integers(0, 20),
+    prefix=st.integers(0, 20).map(lambda blocks: 128 * blocks) | st.integers(0, 2500),
     heads=st.sampled_from([(1, 1), (3, 1), (6, 2), (2, 2)]),
     norm=st.sampled_from([0.5, 1, 3.0]),
     threshold=st.floats(0, 1),
     chunk_size=st.integers(1, 4000),
 )
 def test_property_the_queries_are_the_last_positions(
-    device, q_length, earlier_blocks, heads, norm, threshold, chunk_size
+    device, q_length, prefix, heads, norm, threshold, chunk_size
 ):
-    q, k, _ = states(device, q_length, q_length + 128 * earlier_blocks, heads)
+    q, k, _ = states(device, q_length, q_length + prefix, heads)
     result = xattn_estimate(q, k, 128, 8, norm, threshold, chunk_size)
     assert_estimate(result, q, k, norm=norm, threshold=threshold)
 
@@ -87,6 +109,18 @@ def test_a_threshold_of_one_keeps_even_the_lightest_blocks(device):
     assert torch.equal(mask, torch.ones_like(mask).tril())
 
 
+@pytest.mark.parametrize("threshold", [1, [1, 1]], ids=str)
+@pytest.mark.parametrize("prefix", [0, 77])
+def test_a_threshold_of_one_keeps_blocks_whose_sums_underflow(device, threshold, prefix):
+    q, k, _ = states(device, 2048, prefix + 2048, heads=(2, 2), dim=128)
+    k[:, :, :128] += 3
+    sums, mask = xattn_estimate(q + 8, k, threshold=threshold)
+    visible = oracle.up_to(oracle.diagonal_of(q, k, 128)).expand_as(mask)
+    assert (sums[visible] == 0).sum() > 100
+    assert torch.equal(mask, visible)
+    assert xattn_estimate(q + 8, k, threshold=threshold, causal=False)[1].all()
+
+
 def test_the_chunk_size_changes_no_bit(device):
     q, k, _ = states(device, 4500, 4500 + 384, heads=(2, 1))
     first, *others = (xattn_estimate(q, k, chunk_size=size) for size in (1, 2048, 3000, 2**40))
@@ -94,12 +128,12 @@ def test_the_chunk_size_changes_no_bit(device):
         assert all(map(torch.equal, first, other))
 
 
-def test_sink_and_recent_are_set_after_the_choice(device):
-    q, k, _ = states(device, 700, 700 + 256)
+@pytest.mark.parametrize("prefix", [256, 300])
+def test_sink_and_recent_are_set_after_the_choice(device, prefix):
+    q, k, _ = states(device, 700, prefix + 700)
     options = {"threshold": 0.3, "causal": False}
     _, plain = xattn_estimate(q, k, **options)
-    sink, recent = torch.zeros(2, 6, 8, dtype=torch.bool, device=device)
-    sink[:, 0] = recent[range(6), range(2, 8)] = True
+    sink, recent = torch.arange(8, device=device) == 0, oracle.diagonal_of(q, k, 128)
     assert (sink & ~plain).any()
     assert (recent & ~plain).any()
     assert torch.equal(xattn_estimate(q, k, keep_sink=True, **options)[1], plain | sink)

@@ -37,7 +37,7 @@ def good_arguments(name, device):
     chunk = {"attn_weights_slice": scores, "reshaped_block_size": 16, "segment_size": 1, "scale": 1}
     return {
         "estimate": pair,
-        "attention": {"q": q, "k": k, "v": v, "mask": random_mask(q, k)},
+        "attention": {"q": q, "k": k, "v": v, "mask": random_mask(q, k), "sinks": row[0, :, 0]},
         "prefill": {"q": q, "k": k, "v": v},
         "scores": pair | {"stride": 8, "chunk_start": 0, "chunk_end": 38},
         "stats": chunk,
@@ -75,18 +75,25 @@ BAD_ARGUMENTS = {
         *("estimate", "key_states", torch.Tensor.half),
     ),
     "query_states must have shape [batch, H, Lq, D]": ("estimate", "query_states", lambda x: x[0]),
-    "D, the last size of q, must be 64 or 128, got 32": ("prefill", "q", lambda x: x[..., :32]),
-    "must be a multiple of Hkv, that of k, got 3 and 2": ("prefill", "q", lambda x: x[:, :3]),
-    "Lk - Lq must be a multiple of block_size (128), got 300 - 299": (
-        *("prefill", "q", lambda x: x[:, :, 1:]),
+    "D, the last size of q, must be 32, 64, 96, 128, 160, 192, 224 or 256, got 48": (
+        *("prefill", "q", lambda x: x[..., :48]),
     ),
+    "Dv, the last size of v, must be 32, 64, 96,": ("prefill", "v", lambda x: x[..., :48]),
+    "must be from 32 to 64 (D), got 128": ("attention", "v", lambda x: x.repeat(1, 1, 1, 2)),
+    "softcap must be None, or from 0.001 to 100000, got 0.0": ("prefill", "softcap", 0),
+    "softcap must be None, or from 0.001 to 100000, got inf": ("estimate", "softcap", math.inf),
+    "softcap must be a number or None, got str": ("attention", "softcap", "50"),
+    "sinks must be Tensor or None, got list": ("prefill", "sinks", [0.0] * 4),
+    "sinks must have shape [H] = [4], got [2]": ("attention", "sinks", lambda x: x[:2]),
+    "sinks must have dtype": ("attention", "sinks", torch.Tensor.double),
+    "must be a multiple of Hkv, that of k, got 3 and 2": ("prefill", "q", lambda x: x[:, :3]),
     "0 to 172 (Lk, with causal=True), got 300": ("estimate", "key_states", lambda x: x[:, :, 128:]),
     "softmax_scale must be positive": ("prefill", "softmax_scale", 0.0),
     "key_states, must be from 0 to 16777216": ("scores", "key_states", too_long),
     "key_states must have shape [batch, Hkv, Lk, D] = [1, 2, 300, 64], got [0,": (
         *("scores", "key_states", lambda x: x[:0]),
     ),
-    "v must have shape [batch, Hkv, Lk, D]": ("attention", "v", lambda x: x[:, :1]),
+    "v must have shape [batch, Hkv, Lk, Dv]": ("attention", "v", lambda x: x[:, :1]),
     "mask must have dtype torch.bool": ("attention", "mask", torch.Tensor.int),
     "block_size)] = [1, 4, 5, 5], got [1, 4, 3, 3]": ("attention", "block_size", 64),
     "softmax_scale must be a number or None": ("attention", "softmax_scale", "1"),
@@ -156,6 +163,9 @@ def test_the_estimate_is_a_constant_and_the_attention_refuses_a_backward(device)
     assert not xattn_estimate(q, k)[0].requires_grad
     with pytest.raises(NotImplementedError, match="xattention_prefill is forward only"):
         xattention_prefill(q, k, v).sum().backward()
+    sinks = torch.zeros(4, device=device, requires_grad=True)
+    with pytest.raises(NotImplementedError, match="xattention_prefill is forward only"):
+        xattention_prefill(*states(device, 300), sinks=sinks).sum().backward()
 
 
 def test_autocast_lowers_the_states_but_not_the_sums(device):
@@ -181,7 +191,7 @@ class Prefill(torch.nn.Module):
 def test_compile_fullgraph_once_for_all_lengths(device):
     counter = CompileCounterWithBackend("inductor")
     compiled = torch.compile(Prefill(), backend=counter, fullgraph=True, dynamic=True)
-    for lengths in [(300, 428), (1000, 1512), (513, 513)]:
+    for lengths in [(300, 428), (1000, 1500), (513, 513)]:
         inputs = states(device, *lengths)
         assert torch.equal(compiled(*inputs), Prefill()(*inputs))
     assert counter.frame_count == 1

@@ -22,8 +22,13 @@ from cann_ops_tilelang.attention.xattention.cuda import states, strided_gemm, we
 from cann_ops_tilelang.attention.xattention.cuda.plan import TILE_COLUMNS, Grid
 from cann_ops_tilelang.attention.xattention.cuda.strided_gemm import OCTETS, Product, Tile
 
+# Of a logit, and inside the softcap if there is one.
+_Scales = tuple[Expr, Expr | None]
 
-def block_masses_program(dtype: str, dim: int, stride: int, block_rows: int, arch: str) -> Program:
+
+def block_masses_program(
+    dtype: str, dim: int, stride: int, block_rows: int, capped: bool, arch: str
+) -> Program:
     batch, heads, key_heads = T.dynamic("batch, heads, key_heads")
     q_length, k_length = T.dynamic("q_length, k_length")
     chunk_heads, chunk_rows, column_tiles = T.dynamic("chunk_heads, chunk_rows, column_tiles")
@@ -36,6 +41,7 @@ def block_masses_program(dtype: str, dim: int, stride: int, block_rows: int, arc
         masses: T.Tensor((chunk_heads, chunk_rows, column_tiles, tile_blocks), T.float32),
         stats: T.Tensor((chunk_heads, chunk_rows, column_tiles, 2), T.float32),
         scale: T.float32,
+        cap_scale: T.float32,
         ctas: T.int32,
         first_head: T.int32,
         first_row: T.int32,
@@ -48,7 +54,8 @@ def block_masses_program(dtype: str, dim: int, stride: int, block_rows: int, arc
             softmax.fast_exponentials()
             grid = Grid(first_head, first_row, row_tiles, diagonal, head_tiles, all_tiles)
             product = Product(q, k, stride, grid)
-            epilogue = functools.partial(_reduce, product, scale, masses, stats)
+            scales = scale, cap_scale if capped else None
+            epilogue = functools.partial(_reduce, product, scales, masses, stats)
             strided_gemm.for_each_tile(product, cta, ctas, arch, epilogue)
 
     return xattn_block_masses
@@ -56,9 +63,9 @@ def block_masses_program(dtype: str, dim: int, stride: int, block_rows: int, arc
 
 @T.macro
 def _reduce(
-    product: Product, scale: Expr, masses: Buffer, stats: Buffer, scores: Buffer, tile: Tile
+    product: Product, scales: _Scales, masses: Buffer, stats: Buffer, scores: Buffer, tile: Tile
 ) -> None:
-    _to_logits(product, scale, scores, tile)
+    _to_logits(product, scales, scores, tile)
     tile_blocks = int(masses.shape[3])
     quad = T.get_thread_binding() % 4
     for half in tiles.HALVES:
@@ -86,11 +93,13 @@ def _reduce(
 
 
 @T.macro
-def _to_logits(product: Product, scale: Expr, scores: Buffer, tile: Tile) -> None:
+def _to_logits(product: Product, scales: _Scales, scores: Buffer, tile: Tile) -> None:
+    scale, cap_scale = scales
     for half in tiles.HALVES:
         for octet in T.unroll(OCTETS):
             for i in T.unroll(2):
-                scores[half, octet, i] = weights.logit(scores[half, octet, i], scale)
+                score = softmax.capped(scores[half, octet, i], cap_scale)
+                scores[half, octet, i] = weights.logit(score, scale)
     diagonal = product.grid.diagonal + tile.row - tile.column
     last_column = (product.k.shape[2] - 1) // product.stride - tile.column
     if T.min(diagonal, last_column) < TILE_COLUMNS - 1:

@@ -37,7 +37,8 @@ def block_sums_program(block_rows: int) -> Program:
             index = T.alloc_var(T.int32)
             thread = T.get_thread_binding()
             top = q_block * block_rows
-            seen_blocks = pinned(T.min((diagonal + top) // block_rows + 1, k_blocks))
+            last_seen = diagonal + top + block_rows - 1
+            seen_blocks = pinned(T.min(last_seen // block_rows + 1, k_blocks))
             seen_tiles = T.ceildiv(seen_blocks, tile_blocks)
 
             # A few lanes merge the statistics of each row's tiles.

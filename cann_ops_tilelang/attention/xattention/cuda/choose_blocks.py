@@ -23,6 +23,8 @@ from cann_ops_tilelang._programs import Program
 _THREADS = 128
 _WARPS = _THREADS // 32
 
+_Range = tuple[Expr, Expr]
+
 
 @dataclass(frozen=True)
 class _Row:
@@ -54,6 +56,7 @@ def choose_program() -> Program:
         rows: T.int32,
         count: T.int32,  # negative to choose by threshold
         first_diagonal: T.int32,
+        diagonal_blocks: T.int32,  # in a row: two, if its queries straddle two blocks of keys
         causal: T.int32,
         keep_sink: T.int32,
         keep_recent: T.int32,
@@ -63,22 +66,29 @@ def choose_program() -> Program:
             if index < all_rows:
                 diagonal = pinned(first_diagonal + T.truncmod(index, rows))
                 end = pinned(T.Select(causal != 0, T.min(diagonal, blocks), blocks))
-                visible = pinned(T.Select(causal != 0, T.min(diagonal + 1, blocks), blocks))
+                beyond = diagonal + diagonal_blocks
+                visible = pinned(T.Select(causal != 0, T.min(beyond, blocks), blocks))
                 row = _Row(sums, index, causal, end, count >= 0)
 
                 threshold = thresholds[pinned(T.truncmod(T.truncdiv(index, rows), heads))]
                 total = _sum(sums, index, 0, blocks)
                 # What lies in the future counts in the total, but can never be taken.
                 future = _sum(sums, index, visible, blocks)
-                spare_mass = total - T.ieee_mul(threshold, total) - future
+                spare = total - T.ieee_mul(threshold, total) - future
+                # Blocks whose sums underflowed would fit into a slack of zero.
+                spare_mass = T.Select(threshold >= 1, T.float64(-1), spare)
                 slack = pinned(
                     T.Select(row.by_count, T.cast(visible - count, T.float64), spare_mass)
                 )
 
-                also = T.Select(keep_sink != 0, 0, -1), T.Select(keep_recent != 0, diagonal, -1)
+                also = [(0, keep_sink), (diagonal, T.Select(keep_recent != 0, beyond, 0))]
                 _write(row, slack, visible, also, mask)
 
     return xattn_choose_blocks
+
+
+def _within(block: Expr, blocks: _Range) -> Expr:
+    return (block >= blocks[0]) & (block < blocks[1])
 
 
 @T.macro
@@ -116,8 +126,11 @@ def _over_warp(value: Expr) -> Expr:
 
 
 @T.macro
-def _write(row: _Row, slack: Expr, visible: Expr, also: tuple[Expr, Expr], mask: Buffer) -> None:
-    """Nothing fits into a slack of NaN, so a row with NaN or infinity keeps all that it sees."""
+def _write(row: _Row, slack: Expr, visible: Expr, also: list[_Range], mask: Buffer) -> None:
+    """Nothing fits into a slack of NaN, so a row with NaN or infinity keeps all that it sees.
+
+    The two ranges of blocks in `also` are kept in any case.
+    """
     cut = T.alloc_var(T.int32)
     dropped = T.alloc_var(T.float64)
     cut = 0
@@ -147,7 +160,8 @@ def _write(row: _Row, slack: Expr, visible: Expr, also: tuple[Expr, Expr], mask:
         fits = dropped + T.cast(with_later, T.float64) * row.weight(cut) <= slack
         loses = competes and (rank < cut or (rank == cut and fits))
         if block >= 0:
-            kept = (block < visible and not loses) or block == also[0] or block == also[1]
+            forced = _within(block, also[0]) or _within(block, also[1])
+            kept = (block < visible and not loses) or forced
             mask[row.index, block] = T.cast(kept, T.uint8)
         later_ties += popcount(ties)
         last -= 32

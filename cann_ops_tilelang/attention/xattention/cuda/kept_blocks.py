@@ -1,4 +1,4 @@
-"""Walks the kept blocks of one row of the mask. Each warp does so by itself, 32 entries a load."""
+"""Walks the tiles of keys in one row's kept blocks. Each warp does so by itself, 32 a load."""
 
 from dataclasses import dataclass
 
@@ -11,34 +11,36 @@ from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned
 class Cursor:
     mask: Buffer
     row: Expr
+    block_tiles: int
     end: Expr
-    unread: Buffer  # the first entry that has not been loaded
+    unread: Buffer  # the first tile whose entry has not been loaded
     pending: Buffer  # the kept ones of the 32 before it, that are still to come
     current: Buffer
 
     @property
-    def block(self) -> Expr:
-        """Where `advance` stopped: -1 after the last kept block."""
+    def tile(self) -> Expr:
+        """Where `advance` stopped: -1 after the last kept one."""
         return self.current[0]
 
 
 @T.macro
-def start(mask: Buffer, row: Expr, end: Expr) -> Cursor:
+def start(mask: Buffer, row: Expr, block_tiles: int, end: Expr) -> Cursor:
     unread = T.alloc_local((1,), T.int32)
     pending = T.alloc_local((1,), T.uint32)
     current = T.alloc_local((1,), T.int32)
     unread[0] = 0
     pending[0] = 0
-    return Cursor(mask, row, end, unread, pending, current)
+    return Cursor(mask, row, block_tiles, end, unread, pending, current)
 
 
 @T.macro
 def advance(cursor: Cursor) -> None:
     unread, pending = cursor.unread, cursor.pending
     while pending[0] == 0 and unread[0] < cursor.end:
-        entry = pinned(unread[0] + T.get_thread_binding() % 32)
-        kept = pinned(cursor.mask[cursor.row, pinned(T.min(entry, cursor.end - 1))])
-        pending[0] = T.cast(T.ballot_sync(kept != 0 and entry < cursor.end), T.uint32)
+        tile = pinned(unread[0] + T.get_thread_binding() % 32)
+        block = pinned(T.min(tile, cursor.end - 1) // cursor.block_tiles)
+        kept = pinned(cursor.mask[cursor.row, block])
+        pending[0] = T.cast(T.ballot_sync(kept != 0 and tile < cursor.end), T.uint32)
         unread[0] += 32
     lowest = T.__ffs(pending[0]) - 1
     cursor.current[0] = T.Select(pending[0] == 0, -1, unread[0] - 32 + lowest)

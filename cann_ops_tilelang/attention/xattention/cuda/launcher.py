@@ -13,7 +13,12 @@ from cann_ops_tilelang._cuda.gpu import gpu_of
 from cann_ops_tilelang._sizes import ceil_div, chunks
 from cann_ops_tilelang.attention.xattention import definitions, prefill
 from cann_ops_tilelang.attention.xattention.cuda import programs
-from cann_ops_tilelang.attention.xattention.cuda.plan import TILE_COLUMNS, Grid, make_plan
+from cann_ops_tilelang.attention.xattention.cuda.plan import (
+    TILE_COLUMNS,
+    AttentionForm,
+    Grid,
+    make_plan,
+)
 
 
 def xattn_estimate(
@@ -30,16 +35,17 @@ def xattn_estimate(
     causal: bool,
     keep_sink: bool,
     keep_recent: bool,
+    softcap: float | None,
 ) -> None:
     batch, heads, q_length, dim = q.shape
     rows, columns = ceil_div(q_length, stride), ceil_div(k.shape[2], stride)
     size, offset = block_size // stride, k.shape[2] - q_length
     gpu = gpu_of(q)
-    kernels = gpu.load(programs.estimate, dtype_name(q), dim, stride, size)
+    kernels = gpu.load(programs.estimate, dtype_name(q), dim, stride, size, softcap is not None)
     if not sums.numel():
         return
 
-    scale = definitions.logit_scale(dim, stride, norm)
+    scales = _scales(definitions.logit_scale(dim, stride, norm), softcap)
     q, k, head_sums = _addressable(q), _addressable(k), sums.flatten(0, 1)
     plan = make_plan(batch * heads, rows, columns, size, chunk_size // stride)
     _, *by_tile = plan.workspace.allocate(sums)
@@ -47,11 +53,11 @@ def xattn_estimate(
         diagonal = offset // stride + some_rows[0] if causal else columns
         for some_heads in chunks(batch * heads, plan.heads):
             grid = Grid.over(some_heads, some_rows, columns, diagonal)
-            kernels.block_masses(q, k, *by_tile, scale, min(gpu.sms, grid.tiles), *grid)
+            kernels.block_masses(q, k, *by_tile, *scales, min(gpu.sms, grid.tiles), *grid)
             kernels.block_sums(*by_tile, head_sums, *some_heads, *some_rows, diagonal)
 
     thresholds = definitions.head_thresholds(sums, threshold, head_thresholds)
-    first = offset // block_size
+    first = definitions.diagonal_blocks(offset, block_size)
     _choose(kernels, mask, sums, first, thresholds, None, causal, keep_sink, keep_recent)
 
 
@@ -139,7 +145,8 @@ def find_blocks_chunked(
         return
     count, causal = definitions.choice(sums.shape[3], num_to_choose, decoding, mode, causal)
     thresholds = definitions.head_thresholds(sums, threshold, head_thresholds)
-    _choose(kernels, mask, _fp32(sums), current_index if causal else 0, thresholds, count, causal)
+    first = range(current_index, current_index + 1) if causal else range(1)
+    _choose(kernels, mask, _fp32(sums), first, thresholds, count, causal)
 
 
 def block_sparse_attention(
@@ -151,16 +158,22 @@ def block_sparse_attention(
     block_size: int,
     causal: bool,
     softmax_scale: float | None,
+    softcap: float | None,
+    sinks: Tensor | None,
 ) -> None:
     (q_length, dim), k_length = q.shape[2:], k.shape[2]
-    kernels = gpu_of(q).load(programs.attention, dtype_name(q), dim, block_size)
+    form = AttentionForm(dtype_name(q), dim, v.shape[3], block_size, softcap is not None)
+    kernels = gpu_of(q).load(programs.attention, form)
     if not mask.numel():
         out.zero_()
         return
     states = map(_addressable, (q, k, v))
     mask_rows = dense(mask).view(torch.uint8).flatten(0, 2)
-    scale = (softmax_scale or dim**-0.5) * LOG2_E
-    kernels.attention(*states, mask_rows, out, scale, k_length - q_length if causal else k_length)
+    sinks_or_any = q.new_empty(1, dtype=torch.float32) if sinks is None else _fp32(sinks)
+    softmax = sinks_or_any, int(sinks is not None)
+    scales = _scales((softmax_scale or dim**-0.5) * LOG2_E, softcap)
+    offset = k_length - q_length if causal else k_length
+    kernels.attention(*states, mask_rows, out, *softmax, *scales, offset)
 
 
 xattention_prefill = functools.partial(prefill.run, xattn_estimate, block_sparse_attention)
@@ -170,7 +183,7 @@ def _choose(
     kernels: SimpleNamespace,
     mask: Tensor,
     sums: Tensor,
-    first_diagonal: int,
+    first_diagonals: range,
     thresholds: Tensor,
     count: int | None,
     causal: bool,
@@ -180,7 +193,13 @@ def _choose(
     tensors = sums.flatten(0, 2), thresholds, mask.view(torch.uint8).flatten(0, 2)
     flags = map(int, (causal, keep_sink, keep_recent))
     count = -1 if count is None else count
-    kernels.choose_blocks(*tensors, sums.shape[2], count, first_diagonal, *flags)
+    diagonals = first_diagonals.start, len(first_diagonals)
+    kernels.choose_blocks(*tensors, sums.shape[2], count, *diagonals, *flags)
+
+
+def _scales(scale: float, softcap: float | None) -> tuple[float, float]:
+    """A base-2 logit is `first * score`, or under a softcap `first * tanh(second * score)`."""
+    return (scale, 0.0) if softcap is None else (softcap * LOG2_E, scale / (softcap * LOG2_E))
 
 
 def _fp32(tensor: Tensor) -> Tensor:

@@ -1,10 +1,11 @@
-"""How the strided score matrix is cut into tiles, and the estimate into chunks. Host side only."""
+"""How the scores are cut into tiles, and the estimate into chunks. Host side only."""
 
 import functools
 from typing import NamedTuple
 
 import torch
 
+from cann_ops_tilelang._cuda import AMPERE, HOPPER, is_data_centre
 from cann_ops_tilelang._cuda.workspace import Workspace
 from cann_ops_tilelang._sizes import ceil_div, even_share
 
@@ -13,6 +14,36 @@ TILE_ROWS, TILE_COLUMNS = 128, 256
 _WORKSPACE_BYTES = 192 * 2**20
 # Tiles run down a chunk's columns, so its queries must stay in L2: these are at most 16 MiB.
 _MOST_ROW_TILES = 32
+
+
+class AttentionForm(NamedTuple):
+    """What an attention kernel is compiled for."""
+
+    dtype: str
+    dim: int
+    value_dim: int
+    block_size: int
+    capped: bool
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether the output takes so many registers that the rest must make do with fewer."""
+        return self.value_dim > 160
+
+    @property
+    def ctas_per_sm(self) -> int:
+        return 1 if self.is_wide else 128 // self.block_size
+
+    def stages(self, arch: str) -> int:
+        return 2 if arch == HOPPER else 1
+
+    def tile_keys(self, arch: str) -> int:
+        """A whole block, unless wide heads leave room for only a part of it at a time."""
+        shared_kib = 163 if arch == AMPERE else 226 if is_data_centre(arch) else 99
+        room = shared_kib * 1024 // self.ctas_per_sm // 2 - self.block_size * self.dim
+        most = room // (self.stages(arch) * (self.dim + self.value_dim))
+        most = min(most, 64 if self.is_wide else self.block_size)
+        return next((keys for keys in (128, 64) if keys <= most), 32)
 
 
 class Grid(NamedTuple):

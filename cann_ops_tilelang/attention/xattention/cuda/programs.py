@@ -3,22 +3,25 @@
 from functools import partial
 
 from cann_ops_tilelang._programs import Programs
+from cann_ops_tilelang.attention.xattention.cuda.plan import AttentionForm
 
 
-def estimate(dtype: str, dim: int, stride: int, block_rows: int, arch: str) -> Programs:
+def estimate(
+    dtype: str, dim: int, stride: int, block_rows: int, capped: bool, arch: str
+) -> Programs:
     from .block_masses import block_masses_program
     from .block_sums import block_sums_program
 
     return choice(arch) | {
-        "block_masses": partial(block_masses_program, dtype, dim, stride, block_rows, arch),
+        "block_masses": partial(block_masses_program, dtype, dim, stride, block_rows, capped, arch),
         "block_sums": partial(block_sums_program, block_rows),
     }
 
 
-def attention(dtype: str, dim: int, block_size: int, arch: str) -> Programs:
+def attention(form: AttentionForm, arch: str) -> Programs:
     from .attention import attention_program
 
-    return {"attention": partial(attention_program, dtype, dim, block_size, arch)}
+    return {"attention": partial(attention_program, form, arch)}
 
 
 def scores(dtype: str, dim: int, stride: int, arch: str) -> Programs:
@@ -48,8 +51,8 @@ def choice(arch: str) -> Programs:
 def every(arch: str, dim: int = 128, **_: int) -> Programs:
     dtype, block_size, stride = "bfloat16", 128, 8
     return (
-        estimate(dtype, dim, stride, block_size // stride, arch)
-        | attention(dtype, dim, block_size, arch)
+        estimate(dtype, dim, stride, block_size // stride, False, arch)
+        | attention(AttentionForm(dtype, dim, dim, block_size, False), arch)
         | scores(dtype, dim, stride, arch)
         | statistics(arch)
         | normalising(block_size // stride, arch)

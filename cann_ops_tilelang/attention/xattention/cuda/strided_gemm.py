@@ -6,6 +6,7 @@ Each SM walks the visible tiles, and hands each to an epilogue while it is still
 """
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -20,8 +21,6 @@ OCTETS = TILE_COLUMNS // 8
 
 # A warp has 16 whole rows of a tile, so a row's statistics stay within four lanes.
 _MATH_THREADS = 2 * TILE_ROWS
-# One step's depth: 128 bytes, the widest swizzle.
-_DEPTH = 64
 
 
 @dataclass(frozen=True)
@@ -32,8 +31,13 @@ class Product:
     grid: Grid
 
     @property
+    def depth(self) -> int:
+        """Of one step: 128 bytes, the widest swizzle, if that divides D."""
+        return math.gcd(int(self.q.shape[3]), 64)
+
+    @property
     def steps(self) -> int:
-        return self.stride * int(self.q.shape[3]) // _DEPTH
+        return self.stride * int(self.q.shape[3]) // self.depth
 
 
 @dataclass(frozen=True)
@@ -55,9 +59,13 @@ class _Operand:
     first_row: Expr
     backwards: bool
 
+    @property
+    def depth(self) -> int:
+        return int(self.staged.shape[2])
+
     def place(self, step: Expr) -> tuple[Expr, Expr]:
         """A step's phase, and its part of D."""
-        parts = int(self.states.shape[3]) // _DEPTH
+        parts = int(self.states.shape[3]) // self.depth
         phase = step // parts
         return self.stride - 1 - phase if self.backwards else phase, step % parts
 
@@ -73,9 +81,9 @@ def threads(arch: str) -> int:
 @T.macro
 def for_each_tile(product: Product, cta: Expr, ctas: Expr, arch: str, epilogue: Epilogue) -> None:
     T.annotate_min_blocks_per_sm(1)
-    stages = 4 if arch == HOPPER else 2
-    queries = tiles.operand(stages, TILE_ROWS, _DEPTH, product.q.dtype)
-    keys = tiles.operand(stages, TILE_COLUMNS, _DEPTH, product.k.dtype)
+    stages = 256 // product.depth if arch == HOPPER else 2
+    queries = tiles.operand(stages, TILE_ROWS, product.depth, product.q.dtype)
+    keys = tiles.operand(stages, TILE_COLUMNS, product.depth, product.k.dtype)
     scores = tiles.accumulator(TILE_ROWS, TILE_COLUMNS)
     ticket = T.alloc_var(T.int32)
     ticket = cta
@@ -192,7 +200,8 @@ def _load(operand: _Operand, step: Expr, slots: ring.Ring, stage: Expr) -> None:
 
     phase, part = operand.place(step)
     rows = slice(operand.first_row, operand.first_row + operand.staged.shape[1])
-    box = operand.batch, operand.head, rows, phase, slice(part * _DEPTH, (part + 1) * _DEPTH)
+    columns = slice(part * operand.depth, (part + 1) * operand.depth)
+    box = operand.batch, operand.head, rows, phase, columns
     if phase <= last_phase or last_row == 0:
         ring.load(slots, stage, tall[box], operand.staged)
     else:
@@ -220,8 +229,8 @@ def _fetch(operands: list[_Operand], steps: int, upcoming: Buffer, stage: Expr) 
     if upcoming[0] < steps:
         for operand in operands:
             source, length = operand.states, operand.states.shape[2]
-            shape = *source.shape[:3], source.shape[3] // _DEPTH, _DEPTH
-            sliced = states.view(source, shape, (*states.strides(source), _DEPTH))
+            shape = *source.shape[:3], source.shape[3] // operand.depth, operand.depth
+            sliced = states.view(source, shape, (*states.strides(source), operand.depth))
             locate = _locator(operand, upcoming[0], length)
             tiles.fetch(sliced, locate, operand.staged, stage, _MATH_THREADS)
 

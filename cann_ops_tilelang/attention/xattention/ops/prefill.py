@@ -8,6 +8,7 @@ from cann_ops_tilelang._arguments import (
     require_integers,
     require_number,
     require_optional_number,
+    require_optional_tensors,
     require_tensors,
 )
 from cann_ops_tilelang.attention.xattention import contract
@@ -26,6 +27,7 @@ def xattn_estimate(
     causal: bool = True,
     keep_sink: bool = False,
     keep_recent: bool = False,
+    softcap: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Estimate each block's share of attention, and keep blocks until they cover a threshold.
 
@@ -35,17 +37,19 @@ def xattn_estimate(
     ``threshold`` times the row's total (XAttention, arXiv 2503.16428).
 
     Args:
-        query_states: ``[batch, H, Lq, D]`` bfloat16 or float16, or float32 on the CPU. D is 64 or
-            128. The queries are the last positions, and ``Lk - Lq`` a multiple of ``block_size``.
+        query_states: ``[batch, H, Lq, D]`` bfloat16 or float16, or float32 on the CPU. D is a
+            multiple of 32, up to 256. The queries are the last positions, after any prefix.
         key_states: ``[batch, Hkv, Lk, D]`` of the same dtype. H is a multiple of Hkv.
         block_size: Tokens in a block: 64 or 128.
         stride: Tokens in a strided row: 4, 8 or 16.
         norm: The softmax's temperature.
-        threshold: A share from 0 to 1, or a list or tensor of one for each head.
+        threshold: A share from 0 to 1, or a list or tensor of one for each head. 1 keeps every
+            visible block.
         chunk_size: The most queries in progress at once. It never changes the result.
         causal: If false, every block competes, and Lq and Lk need not be related.
         keep_sink: Also keep column 0.
         keep_recent: Also keep the diagonal.
+        softcap: Turn each logit x into ``softcap * tanh(x / softcap)``.
 
     Returns:
         The float32 block sums and the boolean mask, neither differentiable. Both are
@@ -69,6 +73,7 @@ def xattn_estimate(
         causal,
         keep_sink,
         keep_recent,
+        require_optional_number("softcap", softcap),
     )
 
 
@@ -81,26 +86,31 @@ def block_sparse_attention(
     *,
     causal: bool = True,
     softmax_scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Attend to the blocks that a mask keeps, and read no others. Forward only.
 
     Args:
-        q: ``[batch, H, Lq, D]`` bfloat16 or float16, or float32 on the CPU. D is 64 or 128.
+        q: ``[batch, H, Lq, D]`` bfloat16 or float16, or float32 on the CPU. D is a multiple of
+            32, up to 256.
         k: ``[batch, Hkv, Lk, D]`` of the same dtype. H is a multiple of Hkv.
-        v: Like ``k``.
+        v: ``[batch, Hkv, Lk, Dv]`` of the same dtype. Dv is a multiple of 32, up to D.
         mask: ``[batch, H, ceil(Lq / block_size), ceil(Lk / block_size)]`` bool.
         block_size: Tokens in a block: 64 or 128.
         causal: Query i also sees no key after ``Lk - Lq + i``.
         softmax_scale: A positive factor for the scores. The default is ``1 / sqrt(D)``.
+        softcap: Turn each scaled score x into ``softcap * tanh(x / softcap)``.
+        sinks: ``[H]`` floats: one more logit in each head's softmax, which has no value and is
+            neither scaled nor capped.
 
     Returns:
-        A contiguous tensor of ``q``'s shape and dtype. A row that sees no key is zero.
+        ``[batch, H, Lq, Dv]`` in ``q``'s dtype, contiguous. A row that sees no key is zero.
     """
     require_tensors(q=q, k=k, v=v, mask=mask)
     (block_size,) = require_integers(block_size=block_size)
     (causal,) = require_flags(causal=causal)
-    scale = require_optional_number("softmax_scale", softmax_scale)
-    return _ATTEND(q, k, v, mask, block_size, causal, scale)
+    return _ATTEND(q, k, v, mask, block_size, causal, *_softmax(softmax_scale, softcap, sinks))
 
 
 def xattention_prefill(
@@ -113,17 +123,28 @@ def xattention_prefill(
     threshold: Threshold = 0.9,
     causal: bool = True,
     softmax_scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """`block_sparse_attention` under the mask of `xattn_estimate`, whose arguments these are.
 
-    The estimate follows ``softmax_scale``, so that it weighs blocks as the attention will.
+    The estimate follows ``softmax_scale`` and ``softcap``, so that it weighs blocks as the
+    attention will.
     """
     require_tensors(q=q, k=k, v=v)
     block_size, stride = require_integers(block_size=block_size, stride=stride)
     (causal,) = require_flags(causal=causal)
     thresholds = contract.split_threshold(threshold, q.device)
-    scale = require_optional_number("softmax_scale", softmax_scale)
-    return _PREFILL(q, k, v, block_size, stride, *thresholds, causal, scale)
+    softmax = _softmax(softmax_scale, softcap, sinks)
+    return _PREFILL(q, k, v, block_size, stride, *thresholds, causal, *softmax)
+
+
+def _softmax(
+    scale: float | None, softcap: float | None, sinks: Tensor | None
+) -> tuple[float | None, float | None, Tensor | None]:
+    require_optional_tensors(sinks=sinks)
+    scale = require_optional_number("softmax_scale", scale)
+    return scale, require_optional_number("softcap", softcap), sinks
 
 
 _ESTIMATE = _library.define(contract.xattn_estimate, autocast=(0, 1))
