@@ -1,6 +1,6 @@
 """Make a real model's prefill sparse with XAttention, and see what that costs in perplexity.
 
-    pip install transformers
+    pip install ".[transformers]"
     python examples/smollm2_xattention.py --threshold 0.9 0.8
 
 `--save FOLDER` also writes each layer's Q and K, for `cann-ops-tilelang xattn-check FOLDER/*.pt`.
@@ -9,36 +9,38 @@
 import argparse
 import pydoc_data.topics
 import statistics
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from cann_ops_tilelang import xattention_prefill, xattn_estimate
+from cann_ops_tilelang import xattn_estimate
 from cann_ops_tilelang.cli._files import atomic_write
+from cann_ops_tilelang.integrations.transformers import enable_xattention
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def register(name: str, observe: Callable[..., None] | None = None, **settings: Any) -> None:
-    """Offer `attn_implementation=name`. `settings` are keywords of `xattention_prefill`."""
-    from transformers import AttentionInterface, AttentionMaskInterface
+class Layers(TorchFunctionMode):
+    """Looks at each layer's Q and K on their way to the op, which keeps its mask to itself."""
 
-    def attention(
-        module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **kwargs: Any
-    ) -> tuple[Tensor, None]:
-        # Decoding steps, and batches with padding, which is when there is a mask, stay dense.
-        if mask is not None or q.shape[2] != k.shape[2]:
-            return AttentionInterface()["sdpa"](module, q, k, v, mask, **kwargs)
-        if observe:
-            observe(module.layer_idx, q, k)
-        out = xattention_prefill(q, k, v, softmax_scale=kwargs.get("scaling"), **settings)
-        return out.transpose(1, 2), None
+    def __init__(self, folder: Path | None, **settings: Any) -> None:
+        super().__init__()
+        self.folder, self.settings, self.densities = folder, settings, []
 
-    AttentionInterface.register(name, attention)
-    AttentionMaskInterface.register(name, AttentionMaskInterface()["sdpa"])
+    def __torch_function__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is torch.ops.cann_ops_tilelang.xattention_prefill.default:
+            q, k, layer = *args[:2], len(self.densities)
+            mask = xattn_estimate(q, k, **self.settings)[1]
+            self.densities.append(int(mask.sum()) / int(torch.ones_like(mask).tril().sum()))
+            if self.folder:
+                saved = {"Q": q.bfloat16(), "K": k.bfloat16(), "layer_id": layer, **self.settings}
+                with atomic_write(self.folder / f"layer_{layer:02}.pt") as file:
+                    torch.save(saved, file)
+        return op(*args, **kwargs or {})
 
 
 @torch.no_grad()
@@ -51,29 +53,7 @@ def perplexity(model: Any, ids: Tensor) -> float:
     return float(torch.cat(losses).mean().exp())
 
 
-def sparse_run(
-    model: Any, ids: Tensor, folder: Path | None, **settings: Any
-) -> tuple[float, float]:
-    """The mean density over the layers, and the perplexity."""
-    densities = []
-
-    def observe(layer: int, q: Tensor, k: Tensor) -> None:
-        mask = xattn_estimate(q, k, **settings)[1]
-        densities.append(int(mask.sum()) / int(torch.ones_like(mask).tril().sum()))
-        if folder:
-            saved = {"Q": q.bfloat16(), "K": k.bfloat16(), "layer_id": layer, **settings}
-            with atomic_write(folder / f"layer_{layer:02}.pt") as file:
-                torch.save(saved, file)
-
-    register("xattention", observe, **settings)
-    model.set_attn_implementation("xattention")
-    result = perplexity(model, ids)
-    return statistics.mean(densities), result
-
-
 def main() -> None:
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--text", type=Path, help="a UTF-8 file; default: Python's own reference")
     parser.add_argument("--tokens", type=int, default=8192, help="default: %(default)s")
@@ -97,14 +77,17 @@ def main() -> None:
     device, dtype = (
         ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
     )
-    model = AutoModelForCausalLM.from_pretrained(MODEL, attn_implementation="sdpa", dtype=dtype)
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)
     model, ids = model.to(device), torch.tensor(ids, device=device)
 
     print(f"{len(ids):,} tokens, {dtype} on {device}\n{'attention':<16}density  perplexity")
     print(f"{'dense':<16}{1:7.1%}{perplexity(model, ids):12.3f}", flush=True)
     settings = {"block_size": options.block_size, "stride": options.stride}
     for threshold in options.threshold:
-        density, result = sparse_run(model, ids, options.save, threshold=threshold, **settings)
+        enable_xattention(model, threshold=threshold, **settings)
+        with Layers(options.save, threshold=threshold, **settings) as layers:
+            result = perplexity(model, ids)
+        density = statistics.mean(layers.densities)
         print(f"{f'threshold {threshold:g}':<16}{density:7.1%}{result:12.3f}", flush=True)
 
 

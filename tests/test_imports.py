@@ -7,7 +7,7 @@ import pytest
 
 from tests.levels import up_to_level
 
-SLOW = "tilelang", "torch.distributed.tensor", "torch._dynamo", "sympy"
+SLOW = "tilelang", "torch.distributed.tensor", "torch._dynamo", "sympy", "transformers"
 HAS_A_RULE = """
 import torch
 from torch.distributed.tensor import DTensor

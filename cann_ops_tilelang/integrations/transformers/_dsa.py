@@ -1,0 +1,100 @@
+"""Puts our indexer and `sparse_mla` into DeepSeek-V3.2 and GLM-MoE-DSA.
+
+transformers' attention interface comes too late for this: by then a layer has scored every key,
+expanded the latent ones for every head, and made a mask of its picks. So the layers change class.
+"""
+
+from typing import Any, TypeVar
+
+from torch import nn
+
+from cann_ops_tilelang._arguments import (
+    require_integers,
+    require_one_of,
+    require_optional_integer,
+    require_range,
+    require_types,
+)
+from cann_ops_tilelang.attention.hisa import contract as hisa
+from cann_ops_tilelang.attention.mla import contract as mla
+from cann_ops_tilelang.attention.mla.cache import LATENT_DIM, ROPE_DIM, has_kernel_limits
+from cann_ops_tilelang.integrations.transformers._dsa_attention import (
+    CALL,
+    DTYPES,
+    DeepseekV32SparseAttention,
+    GlmMoeDsaSparseAttention,
+)
+from cann_ops_tilelang.integrations.transformers._dsa_indexer import (
+    DeepseekV32Fp8Indexer,
+    GlmMoeDsaFp8Indexer,
+)
+
+_ATTENTIONS = DeepseekV32SparseAttention, GlmMoeDsaSparseAttention
+_INDEXERS = DeepseekV32Fp8Indexer, GlmMoeDsaFp8Indexer
+# For each stock class, and for each of ours: ours.
+_CLASSES = {was: ours for ours in _ATTENTIONS + _INDEXERS for was in (ours.__bases__[-1], ours)}
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+def enable_dsa(model: _Model, *, block_topk: int | None = None, k_block_size: int = 128) -> _Model:
+    """Run a model's DeepSeek sparse attention on `hisa_indexer` and `sparse_mla`, in place.
+
+    Its parameters and its cache stay as they are. Call it again to change the settings.
+
+    Args:
+        model: A ``DeepseekV32`` or ``GlmMoeDsa`` model of transformers, or any module that holds
+            their attention layers.
+        block_topk: None scores every key, as the model was trained to. A number scores only the
+            tokens of that many blocks, which is faster at length and approximate.
+        k_block_size: Keys in such a block: 32, 64, 128 or 256.
+
+    Returns:
+        ``model``.
+
+    Raises:
+        ValueError: The kernels can't compute this model's attention. It is then left as it was.
+    """
+    require_types(nn.Module, model=model)
+    (k_block_size,) = require_integers(k_block_size=k_block_size)
+    block_topk = require_optional_integer("block_topk", block_topk)
+    hisa.check_settings(k_block_size, block_topk, hisa.DEFAULTS.topk_tokens)
+    modules = [module for module in model.modules() if isinstance(module, tuple(_CLASSES))]
+    if not modules:
+        raise ValueError(
+            f"{CALL} needs a DeepseekV32 or GlmMoeDsa model, got {type(model).__name__}"
+        )
+    for module in modules:
+        _check(module)
+
+    for module in modules:
+        module.__class__ = _CLASSES[type(module)]
+        if isinstance(module, _INDEXERS):
+            module.block_topk, module.k_block_size = block_topk, k_block_size
+        # With a `device_map`, accelerate has wrapped the stock method, and keeps it here.
+        if "_old_forward" in vars(module):
+            vars(module)["_old_forward"] = type(module).forward.__get__(module)
+    return model
+
+
+def _check(module: Any) -> None:
+    is_patched = "forward" in vars(module) and "_old_forward" not in vars(module)
+    if type(module) not in _CLASSES or is_patched:
+        raise ValueError(
+            f"{CALL} needs transformers' own attention, got a {type(module).__name__} that was "
+            "subclassed or patched: call it before anything that wraps the layers"
+        )
+    prefix = f"for {CALL},"
+    if _CLASSES[type(module)] in _INDEXERS:
+        require_range(f"{prefix} index_n_heads", module.n_heads, 1, hisa.MAX_HEADS)
+        require_one_of(f"{prefix} index_head_dim", module.head_dim, hisa.HEAD_DIMS)
+        require_range(f"{prefix} index_topk", module.index_topk, 1, hisa.MAX_TOPK_TOKENS)
+        return
+    require_range(f"{prefix} num_attention_heads", module.num_heads, 1, mla.MAX_HEADS)
+    weight = module.kv_a_layernorm.weight  # never quantised
+    if weight.dtype not in DTYPES:
+        raise ValueError(f"{CALL} needs a model in bfloat16 or float32, got {weight.dtype}")
+    if has_kernel_limits(weight):
+        prefix = f"{prefix} on an accelerator,"
+        require_one_of(f"{prefix} kv_lora_rank", module.kv_lora_rank, [LATENT_DIM])
+        require_one_of(f"{prefix} qk_rope_head_dim", module.qk_rope_head_dim, [0, ROPE_DIM])

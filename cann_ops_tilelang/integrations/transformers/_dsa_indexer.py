@@ -1,0 +1,108 @@
+"""The stock indexers' arguments, cache and result, with `hisa_indexer` in place of their scores.
+
+Their mask counts each sequence's real tokens: its last entries are the counts before the first
+query and after each. They keep the keys without the padding, so a key's place is its *rank*.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.models.deepseek_v32 import modeling_deepseek_v32 as deepseek
+from transformers.models.glm_moe_dsa import modeling_glm_moe_dsa as glm
+from transformers.utils.deprecation import deprecate_kwarg
+
+from cann_ops_tilelang import hisa_indexer, quantize_fp8
+from cann_ops_tilelang.integrations.transformers._dsa_chunks import in_chunks, rotated
+
+
+class _Fp8Indexer:
+    block_topk: int | None
+    k_block_size: int
+    _rotate: Callable[..., Sequence[Tensor]]
+
+    @torch.no_grad()
+    @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
+    def forward(
+        self: Any,
+        hidden_states: Tensor,
+        q_resid: Tensor,
+        position_embeddings: tuple[Tensor, Tensor],
+        attention_mask: Tensor,
+        cache: Any = None,
+        **keywords: Any,
+    ) -> Tensor:
+        """int32 `[batch, tokens, index_topk]` places in each sequence's cache, then -1."""
+        length = hidden_states.shape[1]
+        k = self._with_rope(self.k_norm(self.wk(hidden_states)), *position_embeddings)
+        k = deepseek.prepare_indexer_keys(k.squeeze(2), attention_mask, **keywords)
+        if cache is not None:
+            k = cache.update_compressed_states(k, self.layer_idx, attention_mask, length)
+        keys = quantize_fp8(k.flatten(0, 1))
+
+        starts, ends = _windows(attention_mask, length, k.shape[1])
+        places = _places(attention_mask, k.shape[1])
+        # Blocks start with each sequence, so that its picks don't depend on its neighbours.
+        offsets = (
+            None if self.block_topk is None else _first_ranks(starts, attention_mask, keywords)
+        )
+
+        def pick(
+            hidden: Tensor, latent: Tensor, cos: Tensor, sin: Tensor, start: Tensor, end: Tensor
+        ) -> Tensor:
+            q, q_scale = quantize_fp8(self._with_rope(self.wq_b(latent), cos, sin).flatten(0, 1))
+            # The stock code has two more positive factors, which change no ranking.
+            weights = self.weights_proj(hidden.to(self.weights_proj.weight.dtype))
+            ranks = hisa_indexer(
+                q,
+                *keys,
+                weights.flatten(0, 1) * q_scale,
+                start.flatten(),
+                end.flatten(),
+                offsets,
+                k_block_size=self.k_block_size,
+                block_topk=self.block_topk,
+                topk_tokens=self.index_topk,
+            ).unflatten(0, start.shape)
+            return places[ranks + start[..., None]].masked_fill_(ranks < 0, -1)
+
+        return in_chunks(pick, hidden_states, q_resid, *position_embeddings, starts, ends)
+
+    def _with_rope(self: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        x, width = x.unflatten(2, (-1, self.head_dim)), self.qk_rope_head_dim
+        return torch.cat((rotated(self._rotate, x[..., :width], cos, sin), x[..., width:]), 3)
+
+
+class DeepseekV32Fp8Indexer(_Fp8Indexer, deepseek.DeepseekV32Indexer):
+    _rotate = staticmethod(deepseek.apply_rotary_pos_emb)
+
+
+class GlmMoeDsaFp8Indexer(_Fp8Indexer, glm.GlmMoeDsaIndexer):
+    _rotate = staticmethod(glm.apply_rotary_pos_emb_interleave)
+
+
+def _windows(mask: Tensor, length: int, capacity: int) -> tuple[Tensor, Tensor]:
+    """The ranks that each query sees, counted through the batch. Padding sees none."""
+    counts = torch.atleast_2d(mask)[:, -length - 1 :].int()
+    before, after = counts[:, :-1], counts[:, 1:]
+    if mask.dim() == 1:  # packed sequences, between which the counts skip a rank
+        return ((after - 1) * (after > before + 1)).cummax(1).values, after
+    first = torch.arange(len(counts), dtype=torch.int32, device=mask.device)[:, None] * capacity
+    return first.expand_as(after), first + after * (after > before)
+
+
+def _first_ranks(starts: Tensor, mask: Tensor, keywords: dict[str, Any]) -> Tensor:
+    if mask.dim() == 2:
+        return starts[:, 0]
+    return starts[0, keywords["cu_seq_lens_q"].to(starts.device).clamp(max=starts.shape[1] - 1)]
+
+
+def _places(mask: Tensor, capacity: int) -> Tensor:
+    """For each rank through the batch, the token of its sequence at which the count passes it.
+
+    Negative counts in front stand for room in the cache, and for no token.
+    """
+    counts = torch.atleast_2d(mask)
+    ranks = torch.arange(capacity, device=mask.device).repeat(len(counts), 1)
+    return (torch.searchsorted(counts, ranks, right=True) + counts[:, :1] - 1).int().flatten()

@@ -1,0 +1,268 @@
+"""`enable_xattention` against the stock code."""
+
+import copy
+import math
+import re
+
+import pytest
+import torch
+from transformers import AttentionInterface, AttentionMaskInterface, AutoConfig, AutoModel
+
+from cann_ops_tilelang.integrations.transformers import enable_xattention
+from tests.integrations.models import (
+    Watch,
+    assert_generates_alike,
+    assert_matches,
+    batch,
+    build,
+    logits,
+)
+
+FAMILIES = ["llama", "qwen2", "qwen3", "mistral", "phi3", "gemma2", "gpt_oss", "deepseek_v3"]
+
+
+def pair(family, device="cpu", **changes):
+    stock = build(family, device, **changes)
+    return enable_xattention(copy.deepcopy(stock), threshold=1), stock
+
+
+def sparse_lengths(run):
+    """The batch, queries and keys of each call."""
+    with Watch() as watch:
+        run()
+    calls = watch.calls.get("xattention_prefill", [])
+    return [(len(q), q.shape[2], k.shape[2]) for q, k, *_ in calls]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_match_on_a_left_padded_batch(device, family):
+    models, inputs = pair(family, device), batch(device)
+    assert_matches(lambda model: logits(model, *inputs), *models)
+    assert sparse_lengths(lambda: logits(models[0], *inputs))
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss"])
+@pytest.mark.parametrize("static", [False, True], ids=["dynamic", "static"])
+@pytest.mark.parametrize("lengths", [(400, 333, 140), (400,)], ids=["padded", "alone"])
+def test_chunked_prefill_and_decoding_match(device, family, static, lengths):
+    inputs, chunks = batch(device, lengths), [131, 130, 133, 1, 4, 1]
+    assert_matches(lambda model: logits(model, *inputs, chunks, static), *pair(family, device))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_greedy_generation_matches(family):
+    assert_generates_alike(*pair(family), *batch())
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize(
+    "options",
+    [{"cache_implementation": "static"}, {"num_beams": 2}, {"prefill_chunk_size": 140}],
+    ids=lambda options: next(iter(options)),
+)
+def test_other_ways_to_generate_match(family, options):
+    assert_generates_alike(*pair(family), *batch(), **options)
+
+
+def test_padding_on_the_right_or_between_turns(device):
+    ids, mask = batch(device, (400, 400, 400, 400))
+    mask[0, 250:] = mask[1, 100:170] = mask[1, :5] = mask[2, 190:230] = mask[3] = 0
+    assert_matches(lambda model: logits(model, ids, mask, [200, 200]), *pair("llama", device))
+
+
+def test_only_the_prefill_of_full_layers_is_sparse_and_without_its_padding():
+    model, inputs = enable_xattention(build("gemma2")), batch(lengths=(400, 400, 300))
+    assert sparse_lengths(lambda: logits(model, *inputs, [200, 194, 1, 5])) == [
+        *((2, 200, 200), (1, 100, 100)),
+        *((2, 194, 394), (1, 194, 294)),
+    ]
+
+
+def test_a_padded_sequence_gets_the_approximation_that_it_would_alone():
+    stock, (ids, mask) = build("llama"), batch(lengths=(700, 555))
+    model = enable_xattention(copy.deepcopy(stock), threshold=0.5, block_size=64, stride=4)
+    alone = ids[1:, -555:], mask[1:, -555:]
+    with Watch() as watch:
+        padded = logits(model, ids, mask)[700:]
+    assert not watch.saw_a_square(555)
+    torch.testing.assert_close(padded, logits(model, *alone), rtol=1e-4, atol=1e-4)
+    assert (padded - logits(stock, *alone)).abs().max() > 0.1
+
+
+def test_no_other_model_changes_though_it_shares_the_config():
+    first, inputs = build("llama"), batch(lengths=(600,))
+    second, third = (type(first)(first.config).eval() for _ in range(2))
+    before, state = logits(second, *inputs), copy.deepcopy(first.state_dict())
+    saved_config = first.config.to_dict()
+    assert enable_xattention(first, threshold=0.3) is first
+    sparse = logits(first, *inputs)
+    enable_xattention(third, threshold=[1, 0.5, 0.5, 1], block_size=64)
+
+    assert second.config._attn_implementation == "sdpa"
+    assert torch.equal(logits(second, *inputs), before)
+    assert torch.equal(logits(first, *inputs), sparse)
+    assert torch.equal(logits(copy.deepcopy(first), *inputs), sparse)
+    torch.testing.assert_close(first.state_dict(), state, rtol=0, atol=0)
+    assert first.config.to_dict() == saved_config
+
+
+def test_a_second_call_changes_the_settings_and_transformers_undoes_both():
+    stock, inputs = build("gpt_oss"), batch(lengths=(600,))
+    model = enable_xattention(copy.deepcopy(stock), threshold=0.1)
+    enable_xattention(model, threshold=torch.ones(4))
+    assert_matches(lambda model: logits(model, *inputs, [599, 1]), model, stock)
+    model.set_attn_implementation("eager")
+    assert torch.equal(logits(model, *inputs), logits(stock, *inputs))
+
+
+def test_of_a_multimodal_model_only_the_text_decoder_changes():
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
+    config = AutoConfig.for_model(
+        "llava", text_config=build("llama").config, vision_config=vision, image_token_index=1
+    )
+    stock, (ids, mask) = AutoModel.from_config(config).eval(), batch(lengths=(200, 150))
+    model = enable_xattention(copy.deepcopy(stock), threshold=1)
+    ids[:, 100:104], pixels = 1, torch.randn(2, 3, 28, 28)
+
+    def run(model):
+        return model(ids, pixels, mask).last_hidden_state[mask.bool()]
+
+    assert_matches(run, model, stock)
+    assert sparse_lengths(lambda: run(model)) == [(1, 200, 200), (1, 150, 150)] * 2
+
+
+@pytest.fixture
+def flash(monkeypatch):
+    """Like FlashAttention, it reads its own name from the config."""
+
+    def attention(module, *arguments, **keywords):
+        assert module.config._attn_implementation == "flash_stand_in"
+        return AttentionInterface()["sdpa"](module, *arguments, **keywords)
+
+    for table, function in (
+        (AttentionInterface, attention),
+        (AttentionMaskInterface, AttentionMaskInterface()["sdpa"]),
+    ):
+        monkeypatch.setitem(table._global_mapping, "flash_stand_in", function)
+    stock = build("llama")
+    stock.config._attn_implementation = "flash_stand_in"
+    return enable_xattention(copy.deepcopy(stock), threshold=1), stock
+
+
+def test_flash_attention_still_decodes_and_its_packed_sequences_are_refused(flash):
+    assert_generates_alike(*flash, *batch())
+    with pytest.raises(ValueError, match="packed sequences"):
+        flash[0](batch(lengths=(300,))[0], position_ids=torch.arange(300)[None] % 100)
+
+
+def test_autocast(device):
+    stock, inputs = build("gpt_oss", device).float(), batch(device)
+    model, exact = enable_xattention(copy.deepcopy(stock), threshold=1), logits(stock, *inputs)
+    with torch.autocast(device, torch.bfloat16):
+        ours, theirs = (logits(each, *inputs) - exact for each in (model, stock))
+    assert ours.norm() <= 1.5 * theirs.norm()
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_compile_a_decoding_step_and_an_unpadded_prefill_whole(device, family):
+    (ours, stock), (ids, mask) = pair(family, device), batch(device, (300, 200))
+    eager = ours.forward
+    compiled = torch.compile(eager, backend="eager", fullgraph=True)
+    assert torch.equal(compiled(ids[:1]).logits, eager(ids[:1]).logits)
+    ours.forward = lambda ids, **others: (compiled if ids.shape[1] == 1 else eager)(ids, **others)
+    assert_matches(lambda model: logits(model, ids, mask, [298, 1, 1], static=True), ours, stock)
+
+
+def encoder(family, **settings):
+    return AutoModel.from_config(AutoConfig.for_model(family, vocab_size=9, **settings))
+
+
+REFUSED_MODELS = {
+    "needs a causal decoder, got BertModel": lambda: encoder(
+        "bert", hidden_size=64, num_attention_heads=2, num_hidden_layers=1
+    ),
+    "needs a causal decoder, got BartModel": lambda: encoder(
+        "bart", d_model=64, encoder_layers=1, decoder_layers=1
+    ),
+    "needs a causal decoder, got LlamaForCausalLM": lambda: build("llama", is_causal=False),
+    "through transformers' AttentionInterface, got BloomModel": lambda: encoder("bloom"),
+    "has an indexer of its own (enable_dsa serves": lambda: build("deepseek_v32"),
+    "the attention of InklingForCausalLM, which takes position_bias": lambda: build(
+        "inkling_text", layer_types=["hybrid"] * 2, mlp_layer_types=["dense"] * 2
+    ),
+    "head_dim must be 32, 64, 96, 128, 160, 192, 224 or 256, got 80": (
+        lambda: build("llama", head_dim=80)
+    ),
+    "v_head_dim must be from 1 to 64 (qk_head_dim), got 96": (
+        lambda: build("deepseek_v3", v_head_dim=96)
+    ),
+}
+
+
+@pytest.mark.parametrize("message", REFUSED_MODELS)
+def test_a_model_is_refused_at_the_call_and_left_alone(message):
+    model = REFUSED_MODELS[message]()
+    config, attention = model.config, model.config._attn_implementation
+    with pytest.raises(ValueError, match=re.escape(message)):
+        enable_xattention(model)
+    assert model.config is config
+    assert config._attn_implementation == attention
+
+
+BAD_ARGUMENTS = {
+    "threshold must be from 0 to 1, got 90": {"threshold": 90},
+    "threshold must be from 0 to 1, got nan": {"threshold": torch.full((4,), math.nan)},
+    "threshold must have shape [], [1] or [H] = [4], got [2]": {"threshold": [1, 1]},
+    "block_size must be 64 or 128, got 32": {"block_size": 32},
+    "stride must be an int, got float": {"stride": 8.0},
+    "model must be Module, got str": {"model": "llama"},
+    "model.config must be PreTrainedConfig, got NoneType": {"model": torch.nn.Linear(1, 1)},
+}
+
+
+@pytest.mark.parametrize("message", BAD_ARGUMENTS)
+def test_a_bad_argument_is_named(message):
+    with pytest.raises((TypeError, ValueError), match=re.escape(message)):
+        enable_xattention(**{"model": build("llama")} | BAD_ARGUMENTS[message])
+
+
+def test_a_model_of_sliding_windows_stays_exact_and_says_so():
+    with pytest.warns(UserWarning, match="every layer of this MistralForCausalLM has a sliding"):
+        ours, stock = pair("mistral", sliding_window=50)
+    assert torch.equal(logits(ours, *batch()), logits(stock, *batch()))
+
+
+@pytest.mark.parametrize(
+    ("message", "inputs"),
+    [
+        ("4D", {"attention_mask": torch.ones(1, 1, 200, 200, dtype=torch.bool)}),
+        ("packed", {"position_ids": torch.arange(200)[None] % 100, "use_cache": False}),
+        ("packed", {"cu_seq_lens_q": torch.tensor([0, 100, 200])}),
+        ("bidirectional", {"is_causal": False}),
+        ("output_attentions must be False", {"output_attentions": True}),
+    ],
+)
+def test_an_input_is_refused(message, inputs):
+    with pytest.raises(ValueError, match=message):
+        enable_xattention(build("llama"))(batch(lengths=(200,))[0], **inputs)
+
+
+def test_a_model_that_works_on_its_mask_is_refused():
+    with pytest.raises(ValueError, match="leaves its mask to the attention"):
+        enable_xattention(build("doge"))(batch()[0])
+
+
+def test_dropout_and_training_are_refused():
+    model, (ids, _) = enable_xattention(build("llama", attention_dropout=0.1)), batch()
+    with pytest.raises(NotImplementedError, match="forward only"):
+        model(ids, labels=ids).loss.backward()
+    with pytest.raises(ValueError, match=r"dropout must be 0 after enable_xattention, got 0\.1"):
+        model.train()(ids)
+
+
+def test_a_dtype_without_kernels_is_refused(device):
+    dtype = torch.float32 if device == "cuda" else torch.float64
+    with pytest.raises(ValueError, match=f"needs a model or an autocast in .*, got {dtype}"):
+        enable_xattention(build("llama", device).to(dtype))(batch(device)[0])

@@ -1,0 +1,134 @@
+"""Time one full-width layer of transformers on a GPU, stock and sparse, and print Markdown tables.
+
+    python tools/time_transformers.py --tokens 8192 32768 131072
+
+Weights are random. A time is the median between two events, so it includes any wait for the host.
+"""
+
+import argparse
+import copy
+import functools
+import statistics
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from transformers import AutoModel, DeepseekV32Config, LlamaConfig
+
+from cann_ops_tilelang import xattn_estimate
+from cann_ops_tilelang.attention.xattention.agreement import density
+from cann_ops_tilelang.integrations.transformers import enable_dsa, enable_xattention
+
+ONE_LAYER = {"num_hidden_layers": 1, "vocab_size": 256}
+DEEPSEEK = DeepseekV32Config(**ONE_LAYER, intermediate_size=64)  # its MLP is not timed
+LLAMA_8B = LlamaConfig(**ONE_LAYER, intermediate_size=14_336, num_key_value_heads=8)
+
+
+def build(config: Any) -> Any:
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        return AutoModel.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def prompt(model: Any, tokens: int) -> Callable[..., Any]:
+    """It is of random embeddings, so that no token repeats."""
+    embeddings = torch.randn(1, tokens, model.config.hidden_size, device="cuda", dtype=model.dtype)
+    return lambda model, **others: model(inputs_embeds=embeddings, use_cache=True, **others)
+
+
+def measure(run: Callable[[], Any], module: nn.Module, repeats: int = 5) -> tuple[float, float]:
+    """The ms that `module` takes in a run, and the GiB that it allocates at its peak."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    times, allocated = [], {}
+
+    def before(*_: Any) -> None:
+        torch.cuda.reset_peak_memory_stats()
+        allocated["before"] = torch.cuda.memory_allocated()
+        start.record()
+
+    def after(*_: Any) -> None:
+        end.record()
+        allocated["peak"] = torch.cuda.max_memory_allocated()
+
+    with module.register_forward_pre_hook(before), module.register_forward_hook(after):
+        for _ in range(1 + repeats):
+            run()
+            end.synchronize()
+            times.append(start.elapsed_time(end))
+    return statistics.median(times[1:]), (allocated["peak"] - allocated["before"]) / 2**30
+
+
+def cells(run: Callable[[], Any], module: nn.Module) -> list[str]:
+    try:
+        milliseconds, gibibytes = measure(run, module)
+    except torch.OutOfMemoryError:
+        return ["out of memory", ""]
+    return [f"{milliseconds:.4g}", f"{gibibytes:.2f}"]
+
+
+def deepseek(lengths: list[int]) -> Iterator[list[str]]:
+    stock = build(DEEPSEEK)
+    models = stock, enable_dsa(copy.deepcopy(stock))
+    yield ["Tokens", "Pass", "Stock, ms", "GiB", "`enable_dsa`, ms", "GiB"]
+    for tokens in lengths:
+        prefill = prompt(stock, tokens)
+        step = functools.partial(decode, prompt(stock, 1), prefill(models[1]).cache)
+        for name, run in (("prefill", prefill), ("decoding step", step)):
+            row = [f"{tokens:,}", name]
+            for model in models:
+                row += cells(functools.partial(run, model), model.layers[0].self_attn)
+            yield row
+
+
+def decode(token: Callable[..., Any], cache: Any, model: Any) -> None:
+    token(model, cache=cache)
+    cache.crop(-1)
+
+
+class Density(TorchFunctionMode):
+    def __init__(self, threshold: float) -> None:
+        super().__init__()
+        self.threshold, self.share = threshold, 1.0
+
+    def __torch_function__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is torch.ops.cann_ops_tilelang.xattention_prefill.default:
+            self.share = density(xattn_estimate(*args[:2], threshold=self.threshold)[1])
+        return op(*args, **kwargs or {})
+
+
+def llama(lengths: list[int], thresholds: list[float]) -> Iterator[list[str]]:
+    stock = build(LLAMA_8B)
+    models = {"stock": (stock, 1.0)} | {
+        f"threshold {share:g}": (enable_xattention(copy.deepcopy(stock), threshold=share), share)
+        for share in thresholds
+    }
+    yield ["Tokens", "Attention", "Density", "Attention, ms", "GiB", "Layer, ms", "GiB"]
+    for tokens in lengths:
+        prefill = prompt(stock, tokens)
+        for name, (model, threshold) in models.items():
+            run, layer = functools.partial(prefill, model), model.layers[0]
+            with Density(threshold) as kept:
+                run()
+            times = *cells(run, layer.self_attn), *cells(run, layer)
+            yield [f"{tokens:,}", name, f"{kept.share:.0%}", *times]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--tokens", type=int, nargs="+", default=[8192, 32_768, 131_072])
+    parser.add_argument("--threshold", type=float, nargs="+", default=[0.9, 0.2])
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("this needs an NVIDIA GPU")
+
+    torch.set_grad_enabled(False)
+    for table in (deepseek(options.tokens), llama(options.tokens, options.threshold)):
+        for index, row in enumerate(table):
+            print(f"| {' | '.join(row)} |" + f"\n{'|---' * len(row)}|" * (index == 0), flush=True)
+        print()
+
+
+if __name__ == "__main__":
+    main()
