@@ -1,4 +1,4 @@
-"""Print the tables of docs/ascend.md: each stage's estimated cost on an Ascend 950PR.
+"""Print the estimates of docs/ascend.md, with each stage's cost on each pipe of an Ascend 950PR.
 
 It runs the generated AscendC on the model, which takes a few minutes. Each workload starts with an
 empty L2. To add one, write a function that returns a `Workload`, and list it in `main`.
@@ -15,6 +15,8 @@ import torch
 from cann_ops_tilelang import (
     hisa_indexer,
     hisa_indexer_paged,
+    mhc_post,
+    pool_index_pages,
     quantize_fp8,
     sparse_mla,
     store_index_keys,
@@ -59,9 +61,11 @@ def indexer_prefill(rows: int, keys: int) -> Workload:
     return Workload(f"The indexer, {rows:,} queries on {keys:,} keys", run)
 
 
-def exact_decoding(requests: int, keys: int) -> Workload:
+def indexer_decoding(requests: int, keys: int, block_topk: int | None) -> Workload:
     pages = requests * keys // PAGE
     cache = random_cache(pages, PAGE, INDEX_DIM, torch.default_generator)
+    means = blank_means(cache)
+    pool_index_pages(cache, means, torch.arange(pages))
     run = partial(
         hisa_indexer_paged,
         torch.randn(requests, INDEX_HEADS, INDEX_DIM).to(FP8),
@@ -70,8 +74,14 @@ def exact_decoding(requests: int, keys: int) -> Workload:
         torch.randperm(pages, dtype=torch.int32).view(requests, -1),
         torch.arange(requests + 1, dtype=torch.int32),
         torch.full((requests,), keys, dtype=torch.int32),
+        means,
+        block_topk=block_topk,
     )
-    return Workload(f"Exact decoding, {requests} requests of {keys:,} keys", run, cache.nbytes)
+    title = f"The paged indexer, {requests} requests of {keys:,} keys"
+    if block_topk is None:
+        return Workload(f"{title}, exact", run, cache.nbytes)
+    kept_bytes = requests * block_topk * cache[0].nbytes
+    return Workload(f"{title}, {block_topk} pages", run, means.nbytes + kept_bytes)
 
 
 def distinct_picks(rows: int, keys: int, count: int) -> torch.Tensor:
@@ -123,6 +133,16 @@ def writers() -> Iterator[Workload]:
         for form in MLA_ROWS:
             inputs = *mla_tokens(len(slots)), mla_cache(form, pages * PAGE), slots
             yield Workload(f"`store_mla_kv` in {form}, {case}", partial(store_mla_kv, *inputs))
+
+
+def mhc(tokens: int, channels: int, streams: int = 4) -> Iterator[Workload]:
+    x, residual = torch.randn(tokens, channels), torch.randn(tokens, streams, channels)
+    mixes = torch.rand(tokens, streams), torch.rand(tokens, streams, streams)
+    inputs = [tensor.requires_grad_() for tensor in (x.to(BF16), residual.to(BF16), *mixes)]
+    case = f"{tokens:,} tokens of {streams} x {channels:,}"
+    yield Workload(f"`mhc_post`, forward, {case}", partial(mhc_post, *inputs))
+    out = mhc_post(*inputs)
+    yield Workload(f"`mhc_post`, backward, {case}", partial(out.backward, torch.randn_like(out)))
 
 
 def launches_of(workload: Workload) -> list[Estimate]:
@@ -199,10 +219,11 @@ def main() -> None:
         parser.error(f"--rows must be from 1 to the fewest --keys, got {args.rows}")
     tables: dict[str, Callable[[], None]] = {
         "indexer": lambda: by_stage(indexer_prefill(args.rows, keys) for keys in args.keys),
-        "exact-decoding": lambda: by_stage([exact_decoding(32, 32_768)]),
+        "indexer-decoding": lambda: by_stage(indexer_decoding(32, 32_768, n) for n in (None, 128)),
         "mla-prefill": lambda: by_stage([mla_prefill(1024, 4096, 640)]),
         "mla-decoding": lambda: by_stage(mla_decoding(form, 128, 8192, 2048) for form in MLA_ROWS),
         "writers": lambda: in_brief(writers()),
+        "mhc": lambda: by_stage(mhc(512, 7168)),
     }
     if unknown := set(args.names) - set(tables):
         parser.error(f"a name must be one of {', '.join(tables)}, got {min(unknown)}")
