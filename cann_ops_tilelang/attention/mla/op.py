@@ -35,8 +35,9 @@ def sparse_mla(
     ``out[t, h] = sum_j softmax_j(softmax_scale * q[t, h] . kv[i_j]) * kv[i_j, :value_dim]``, where
     ``i = indices[t]``. The list is the only mask.
 
-    Gradients go to `q`, `kv`, `rope` and `sinks`, but a uint8 cache is forward only. On a GPU those
-    of the keys are summed with atomics, which `torch.use_deterministic_algorithms` refuses.
+    Gradients go to `q`, `kv`, `rope` and `sinks`, but a uint8 cache is forward only, and so is
+    Ascend. On a GPU those of the keys are summed with atomics, which
+    `torch.use_deterministic_algorithms` refuses.
     Autocast lowers `q` and keys of shape ``[N, D]`` to bfloat16, and never converts pages.
 
     Args:
@@ -44,8 +45,8 @@ def sparse_mla(
             The CPU takes float32 and any D too.
         kv: ``[N, D]`` or ``[pages, page, D]`` keys of the dtype of `q`, or the uint8
             ``[pages, page, 656]`` cache of `store_mla_kv`. Pages may have an axis of size 1 before
-            the last. Queries of 512 ignore the RoPE part of a row. It is read in place, so on a GPU
-            rows must be dense, and start at multiples of 16 bytes.
+            the last. Queries of 512 ignore the RoPE part of a row. It is read in place, so on an
+            accelerator rows must be dense, and start at multiples of 16 bytes.
         indices: ``[T, K]`` or ``[T, 1, K]`` int32 rows of `kv`: ``page * page size + offset``. K is
             at most 8192. Those outside `kv` are skipped, and a repeated one counts each time.
         softmax_scale: Positive.
