@@ -19,5 +19,9 @@ sys.modules["torch.npu"] = npu
 tensors.register()
 
 
+def npu_fusion_attention(*args, **kwargs):
+    raise NotImplementedError("the mock has this name only because transformers imports it")
+
+
 def _autoload():
     pass
