@@ -97,4 +97,4 @@ def _check(module: Any) -> None:
     if has_kernel_limits(weight):
         prefix = f"{prefix} on an accelerator,"
         require_one_of(f"{prefix} kv_lora_rank", module.kv_lora_rank, [LATENT_DIM])
-        require_one_of(f"{prefix} qk_rope_head_dim", module.qk_rope_head_dim, [0, ROPE_DIM])
+        require_one_of(f"{prefix} qk_rope_head_dim", module.qk_rope_head_dim, [ROPE_DIM])

@@ -14,12 +14,11 @@ from transformers.utils.deprecation import deprecate_kwarg
 
 from cann_ops_tilelang import sparse_mla
 from cann_ops_tilelang.integrations.transformers import _refusals
-from cann_ops_tilelang.integrations.transformers._dsa_chunks import in_chunks, rotated
+from cann_ops_tilelang.integrations.transformers._dsa_chunks import in_chunks
+from cann_ops_tilelang.integrations.transformers._dsa_rope import half_angles, rotated
 
 CALL = "enable_dsa"
 DTYPES = torch.bfloat16, torch.float32  # the second on the CPU only
-
-_rotate = deepseek.apply_rotary_pos_emb_interleave
 
 
 class DeepseekV32SparseAttention(deepseek.DeepseekV32Attention):
@@ -59,7 +58,7 @@ class GlmMoeDsaSparseAttention(glm.GlmMoeDsaAttention):
 def _forward(
     layer: Any,
     hidden: Tensor,
-    angles: tuple[Tensor, Tensor],
+    position_embeddings: tuple[Tensor, Tensor],
     mask: Tensor,
     cache: Any,
     picks: Tensor | None,
@@ -69,6 +68,7 @@ def _forward(
     _refusals.check_dropout(CALL, layer.attention_dropout if layer.training else 0)
     compressed = layer.kv_a_proj_with_mqa(hidden)
     _refusals.check_dtype(CALL, compressed, DTYPES if compressed.is_cpu else DTYPES[:1])
+    angles = half_angles(position_embeddings)
     latent, rope = _keys(layer, compressed, angles, cache, keywords)
 
     q_latent = layer.q_a_layernorm(layer.q_a_proj(hidden))
@@ -76,7 +76,7 @@ def _forward(
         picks = layer.indexer(
             hidden_states=hidden,
             q_resid=q_latent,
-            position_embeddings=angles,
+            position_embeddings=position_embeddings,
             attention_mask=mask,
             cache=cache,
             **keywords,
@@ -86,7 +86,7 @@ def _forward(
 
     to_keys, to_values = _expansion(layer, latent)
     batch, capacity, width = latent.shape
-    first_slots = torch.arange(batch, device=latent.device)[:, None] * capacity
+    first_slots = torch.arange(0, batch * capacity, capacity, device=latent.device)[:, None]
 
     def attend(q_latent: Tensor, cos: Tensor, sin: Tensor, picks: Tensor) -> Tensor:
         q = _queries(layer, q_latent, to_keys, cos, sin)
@@ -95,7 +95,7 @@ def _forward(
             latent,  # a page for each sequence
             picks.flatten(0, 1),
             layer.scaling,
-            rope=rope if layer.qk_rope_head_dim else None,
+            rope=rope,
             offsets=first_slots.expand(picks.shape[:2]).flatten(),
             value_dim=width,
         )
@@ -108,14 +108,14 @@ def _forward(
 def _keys(
     layer: Any,
     compressed: Tensor,
-    angles: tuple[Tensor, Tensor],
+    angles: list[Tensor],
     cache: Any,
     keywords: dict[str, Any],
 ) -> tuple[Tensor, Tensor]:
     """The latent and the RoPE part of every key so far, each `[batch, keys, width]`."""
     latent, rope = compressed.split([layer.kv_lora_rank, layer.qk_rope_head_dim], 2)
     latent = layer.kv_a_layernorm(latent)[:, None]
-    rope = rotated(_rotate, rope[:, :, None], *angles).transpose(1, 2)
+    rope = torch.cat(rotated(rope[:, :, None], *angles), 3).transpose(1, 2)
     if cache is not None:
         latent, rope = cache.update(latent, rope, layer.layer_idx, kwargs=keywords)
     # Under autocast, the norm and RoPE leave FP32.
@@ -139,7 +139,7 @@ def _queries(layer: Any, q_latent: Tensor, to_keys: Tensor, cos: Tensor, sin: Te
     heads, nope, width = to_keys.shape
     given = layer.q_b_proj(q_latent).unflatten(2, (heads, -1))
     q = given.new_empty(given.shape[0] * given.shape[1], heads, width + layer.qk_rope_head_dim)
-    q[..., width:] = rotated(_rotate, given[..., nope:], cos, sin).flatten(0, 1)
+    q[..., width:] = torch.cat(rotated(given[..., nope:], cos, sin), 3).flatten(0, 1)
     # Straight into place: to join the parts afterwards would take longer than this product.
     by_head = given[..., :nope].flatten(0, 1).transpose(0, 1)
     q[..., :width].transpose(0, 1).baddbmm_(by_head, to_keys, beta=0)

@@ -3,7 +3,7 @@
 With 128 heads a query and its result take 320 KiB, which is 40 GiB for 131,072 of them.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -18,8 +18,3 @@ def in_chunks(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
         return function(*tensors)
     parts = (tensor.split(max(_TOKENS // batch, 1), 1) for tensor in tensors)
     return torch.cat([function(*chunk) for chunk in zip(*parts, strict=True)], 1)
-
-
-def rotated(rotate: Callable[..., Sequence[Tensor]], x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """`[batch, tokens, heads, dim]` under a model's RoPE, which expects queries and keys."""
-    return rotate(x, x[:, :, :0], cos, sin, unsqueeze_dim=2)[0]

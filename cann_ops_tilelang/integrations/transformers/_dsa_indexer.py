@@ -4,7 +4,6 @@ Their mask counts each sequence's real tokens: its last entries are the counts b
 query and after each. They keep the keys without the padding, so a key's place is its *rank*.
 """
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,13 +13,14 @@ from transformers.models.glm_moe_dsa import modeling_glm_moe_dsa as glm
 from transformers.utils.deprecation import deprecate_kwarg
 
 from cann_ops_tilelang import hisa_indexer, quantize_fp8
-from cann_ops_tilelang.integrations.transformers._dsa_chunks import in_chunks, rotated
+from cann_ops_tilelang.integrations.transformers._dsa_chunks import in_chunks
+from cann_ops_tilelang.integrations.transformers._dsa_rope import half_angles, rotated
 
 
 class _Fp8Indexer:
     block_topk: int | None
     k_block_size: int
-    _rotate: Callable[..., Sequence[Tensor]]
+    _interleaved_rope: bool
 
     @torch.no_grad()
     @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
@@ -34,8 +34,8 @@ class _Fp8Indexer:
         **keywords: Any,
     ) -> Tensor:
         """int32 `[batch, tokens, index_topk]` places in each sequence's cache, then -1."""
-        length = hidden_states.shape[1]
-        k = self._with_rope(self.k_norm(self.wk(hidden_states)), *position_embeddings)
+        length, angles = hidden_states.shape[1], half_angles(position_embeddings)
+        k = self._with_rope(self.k_norm(self.wk(hidden_states)), *angles)
         k = deepseek.prepare_indexer_keys(k.squeeze(2), attention_mask, **keywords)
         if cache is not None:
             k = cache.update_compressed_states(k, self.layer_idx, attention_mask, length)
@@ -67,19 +67,19 @@ class _Fp8Indexer:
             ).unflatten(0, start.shape)
             return places[ranks + start[..., None]].masked_fill_(ranks < 0, -1)
 
-        return in_chunks(pick, hidden_states, q_resid, *position_embeddings, starts, ends)
+        return in_chunks(pick, hidden_states, q_resid, *angles, starts, ends)
 
     def _with_rope(self: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        x, width = x.unflatten(2, (-1, self.head_dim)), self.qk_rope_head_dim
-        return torch.cat((rotated(self._rotate, x[..., :width], cos, sin), x[..., width:]), 3)
+        rope, rest = x.unflatten(2, (-1, self.head_dim)).tensor_split([self.qk_rope_head_dim], 3)
+        return torch.cat((*rotated(rope, cos, sin, self._interleaved_rope), rest), 3)
 
 
 class DeepseekV32Fp8Indexer(_Fp8Indexer, deepseek.DeepseekV32Indexer):
-    _rotate = staticmethod(deepseek.apply_rotary_pos_emb)
+    _interleaved_rope = False
 
 
 class GlmMoeDsaFp8Indexer(_Fp8Indexer, glm.GlmMoeDsaIndexer):
-    _rotate = staticmethod(glm.apply_rotary_pos_emb_interleave)
+    _interleaved_rope = True
 
 
 def _windows(mask: Tensor, length: int, capacity: int) -> tuple[Tensor, Tensor]:
@@ -88,8 +88,9 @@ def _windows(mask: Tensor, length: int, capacity: int) -> tuple[Tensor, Tensor]:
     before, after = counts[:, :-1], counts[:, 1:]
     if mask.dim() == 1:  # packed sequences, between which the counts skip a rank
         return ((after - 1) * (after > before + 1)).cummax(1).values, after
-    first = torch.arange(len(counts), dtype=torch.int32, device=mask.device)[:, None] * capacity
-    return first.expand_as(after), first + after * (after > before)
+    first = torch.arange(0, len(counts) * capacity, capacity, dtype=torch.int32, device=mask.device)
+    starts = first[:, None].expand_as(after)
+    return starts, starts.addcmul(after, after - before)
 
 
 def _first_ranks(starts: Tensor, mask: Tensor, keywords: dict[str, Any]) -> Tensor:
@@ -104,5 +105,5 @@ def _places(mask: Tensor, capacity: int) -> Tensor:
     Negative counts in front stand for room in the cache, and for no token.
     """
     counts = torch.atleast_2d(mask)
-    ranks = torch.arange(capacity, device=mask.device).repeat(len(counts), 1)
+    ranks = torch.arange(capacity, device=mask.device).expand(len(counts), -1).contiguous()
     return (torch.searchsorted(counts, ranks, right=True) + counts[:, :1] - 1).int().flatten()

@@ -1,0 +1,24 @@
+"""The models' RoPE, for one tensor at a time.
+
+Their own functions take queries and keys together, but our queries come in chunks after the keys.
+"""
+
+import torch
+from torch import Tensor
+
+
+def half_angles(position_embeddings: tuple[Tensor, Tensor]) -> list[Tensor]:
+    """The cosine and sine for each pair, `[batch, tokens, 1, pairs]`. Models list them twice."""
+    return [each[:, :, None, : each.shape[2] // 2] for each in position_embeddings]
+
+
+def rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = True) -> list[Tensor]:
+    """The two halves of the result, for `[batch, tokens, heads, 2 * pairs]`.
+
+    A pair is two neighbours of `x` if `interleaved`, and else the same place in its two halves.
+    """
+    first, second = (x[..., ::2], x[..., 1::2]) if interleaved else x.tensor_split(2, 3)
+    return [
+        torch.addcmul(first * cos, second, sin, value=-1),
+        torch.addcmul(second * cos, first, sin),
+    ]
