@@ -6,12 +6,24 @@ from pathlib import Path
 
 import pytest
 
+from tests.integrations.models import build
+
 ROOT = Path(__file__).parents[1]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 NOT_ABOUT_AN_OP = {"architecture.md", "benchmarks.md"}
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
+@pytest.fixture
+def small_models(monkeypatch):
+    """Stand in for the checkpoints, one of which has 671 billion parameters."""
+    monkeypatch.setattr(
+        "transformers.AutoModelForCausalLM.from_pretrained",
+        lambda name: build("deepseek_v32" if "DeepSeek" in name else "llama"),
+    )
+
+
+@pytest.mark.usefixtures("small_models")
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if page.name not in NOT_ABOUT_AN_OP], ids=lambda page: page.name
 )

@@ -3,6 +3,8 @@
 import copy
 import math
 import re
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -156,6 +158,13 @@ def test_flash_attention_still_decodes_and_its_packed_sequences_are_refused(flas
         flash[0](batch(lengths=(300,))[0], position_ids=torch.arange(300)[None] % 100)
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("family", ["gemma2", "gpt_oss"])
+def test_flex_attention_keeps_the_sliding_windows(device, family):
+    ours = enable_xattention(build(family, device, "flex_attention"), threshold=1)
+    assert_matches(lambda model: logits(model, *batch(device)), ours, build(family, device))
+
+
 def test_autocast(device):
     stock, inputs = build("gpt_oss", device).float(), batch(device)
     model, exact = enable_xattention(copy.deepcopy(stock), threshold=1), logits(stock, *inputs)
@@ -173,6 +182,16 @@ def test_compile_a_decoding_step_and_an_unpadded_prefill_whole(device, family):
     assert torch.equal(compiled(ids[:1]).logits, eager(ids[:1]).logits)
     ours.forward = lambda ids, **others: (compiled if ids.shape[1] == 1 else eager)(ids, **others)
     assert_matches(lambda model: logits(model, ids, mask, [298, 1, 1], static=True), ours, stock)
+
+
+def test_the_example_measures_each_layer(tmp_path):
+    example = runpy.run_path(Path(__file__).parents[2] / "examples/smollm2_xattention.py")
+    (ours, stock), (ids, _) = pair("llama"), batch(lengths=(600,))
+    with example["Layers"](tmp_path, threshold=1) as layers:
+        perplexity = example["perplexity"](ours, ids[0])
+    assert perplexity == pytest.approx(stock(ids, labels=ids).loss.exp().item(), rel=1e-4)
+    assert layers.densities == [1, 1]
+    assert torch.load(tmp_path / "layer_01.pt")["Q"].shape == (1, 4, 600, 32)
 
 
 def encoder(family, **settings):

@@ -71,7 +71,7 @@ class _Fp8Indexer:
 
     def _with_rope(self: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         rope, rest = x.unflatten(2, (-1, self.head_dim)).tensor_split([self.qk_rope_head_dim], 3)
-        return torch.cat((*rotated(rope, cos, sin, self._interleaved_rope), rest), 3)
+        return torch.cat((*rotated(rope, cos, sin, interleaved=self._interleaved_rope), rest), 3)
 
 
 class DeepseekV32Fp8Indexer(_Fp8Indexer, deepseek.DeepseekV32Indexer):

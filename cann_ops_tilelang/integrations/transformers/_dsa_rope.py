@@ -12,7 +12,7 @@ def half_angles(position_embeddings: tuple[Tensor, Tensor]) -> list[Tensor]:
     return [each[:, :, None, : each.shape[2] // 2] for each in position_embeddings]
 
 
-def rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = True) -> list[Tensor]:
+def rotated(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = True) -> list[Tensor]:
     """The two halves of the result, for `[batch, tokens, heads, 2 * pairs]`.
 
     A pair is two neighbours of `x` if `interleaved`, and else the same place in its two halves.
