@@ -17,6 +17,7 @@ from cann_ops_tilelang.bench.mhc import Post
 from cann_ops_tilelang.bench.mla import Attention
 from cann_ops_tilelang.bench.mla_store import StoreRows
 from cann_ops_tilelang.bench.nsa import Layer, Selected
+from cann_ops_tilelang.bench.nsa_decoding import Decoding
 from cann_ops_tilelang.bench.quantize import Quantize
 from cann_ops_tilelang.bench.workload import Workload
 from cann_ops_tilelang.bench.xattention import BlockSparse, Estimate
@@ -33,6 +34,7 @@ WORKLOADS: dict[str, Any] = {
     "dsa_layer": DsaLayer,
     "selected_attention": Selected,
     "NativeSparseAttention": Layer,
+    "nsa_decoding": Decoding,
     "xattn_estimate": Estimate,
     "block_sparse_attention": BlockSparse,
     "mhc_post": Post,

@@ -152,38 +152,49 @@ class Layer(_Batch):
         super().__post_init__()
         require_range("hidden", self.hidden, 1, 2**16)
 
-    def inputs(self, device: torch.device) -> LayerInputs:
-        rng = torch.Generator(device).manual_seed(0)
+    def new_layer(self, rng: torch.Generator) -> NativeSparseAttention:
         layer = NativeSparseAttention(
             *(self.hidden, self.heads, self.kv_heads, self.dim),
             rope_theta=_ROPE_THETA,
             block_size=self.block_size,
             topk=self.topk,
-            device=device,
+            device=rng.device,
             dtype=torch.bfloat16,
         )
         for parameter in layer.parameters():
             torch.nn.init.normal_(parameter, std=parameter.shape[1] ** -0.5, generator=rng)
+        return layer
+
+    def inputs(self, device: torch.device) -> LayerInputs:
+        rng = torch.Generator(device).manual_seed(0)
+        layer = self.new_layer(rng)
         normal = functools.partial(torch.randn, generator=rng, device=device, dtype=torch.bfloat16)
         x, grad = normal(self._all_tokens, self.hidden), normal(self._all_tokens, self.hidden)
         return LayerInputs(layer, x.requires_grad_(), self._cu_seqlens(device), grad)
 
-    def _weights(self) -> tuple[int, int]:
+    def weights(self) -> tuple[int, int]:
         """Those of the projections, and those of the compression."""
         outputs = 2 * (self.heads + self.kv_heads) * self.dim + BRANCHES * self.heads
         return self.hidden * outputs, 2 * self.kv_heads * DEFAULTS.kernel_size * self.dim**2
 
+    def _entries_seen(self) -> Tensor:
+        after_first = torch.arange(1, self.tokens + 1) - DEFAULTS.kernel_size
+        return (after_first // DEFAULTS.kernel_stride + 1).clamp(min=0)
+
+    def keys_seen(self) -> Tensor:
+        """For each position, in all three branches."""
+        window = torch.arange(1, self.tokens + 1).clamp(max=DEFAULTS.window_size + 1)
+        return self._entries_seen() + self._selected_keys() + window
+
     def flops(self) -> int:
         """Those of the three branches, the projections and the compression."""
-        seen = torch.arange(1, self.tokens + 1)
-        entries = ((seen - DEFAULTS.kernel_size) // DEFAULTS.kernel_stride + 1).clamp(min=0)
-        keys = entries + self._selected_keys() + seen.clamp(max=DEFAULTS.window_size + 1)
-        projections, compression = self._weights()
+        entries, keys = self._entries_seen(), self.keys_seen()
+        projections, compression = self.weights()
         linear = self.sequences * (self.tokens * projections + int(entries[-1]) * compression)
         return self._attention_flops(keys) + 2 * linear * in_passes(self.passes, 1, 2)
 
     def bytes(self) -> int:
-        weights, states = sum(self._weights()), self._all_tokens * self.hidden
+        weights, states = sum(self.weights()), self._all_tokens * self.hidden
         return 2 * in_passes(self.passes, weights + 2 * states, 2 * weights + 3 * states)
 
     def call(self, inputs: LayerInputs, schedule: str = "auto") -> Call:

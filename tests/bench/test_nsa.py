@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from cann_ops_tilelang.bench.nsa import Layer, Selected
+from cann_ops_tilelang.bench.nsa_decoding import Decoding
 from cann_ops_tilelang.cli import main
 from tests.attention.nsa.oracle import block_mask
 
@@ -11,7 +12,7 @@ CPU = torch.device("cpu")
 SMALL = {"heads": 2, "kv_heads": 1, "dim": 64, "block_size": 32}
 
 
-@pytest.mark.parametrize("op", ["selected_attention", "NativeSparseAttention"])
+@pytest.mark.parametrize("op", ["selected_attention", "NativeSparseAttention", "nsa_decoding"])
 def test_the_smoke_tier_runs(tmp_path, op):
     assert main(["bench", "--op", op, "--tune", "on", "--output", str(tmp_path / "out.json")]) == 0
     (record,) = json.loads((tmp_path / "out.json").read_bytes())["cases"]
@@ -36,6 +37,14 @@ def test_dense_attention_does_the_same_job_when_every_block_is_kept(passes):
         torch.testing.assert_close(ours(), dense(), atol=0.05, rtol=0.02)
 
 
+def test_every_decoding_step_is_that_of_the_last_token():
+    workload = Decoding(70, sequences=2, hidden=16, **SMALL)
+    inputs = workload.inputs(CPU)
+    step = workload.call(inputs)
+    assert torch.equal(step(), step())
+    assert inputs.cache.lengths.tolist() == [69, 69]
+
+
 @pytest.mark.parametrize(
     ("workload", "field", "value"),
     [
@@ -43,6 +52,9 @@ def test_dense_attention_does_the_same_job_when_every_block_is_kept(passes):
         (Selected, "heads", 33),
         (Selected, "topk", 2),
         (Layer, "hidden", "9"),
+        (Decoding, "graph", 1),
+        (Decoding, "dim", 96),
+        (Decoding, "sequences", 160_000),
     ],
 )
 def test_a_bad_shape_is_named(workload, field, value):

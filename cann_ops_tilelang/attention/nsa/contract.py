@@ -73,6 +73,33 @@ class Settings(NamedTuple):
 DEFAULTS = Settings()
 
 
+class Compression(NamedTuple):
+    k_weight: Tensor
+    v_weight: Tensor
+    k_position: Tensor
+
+
+class Contents(NamedTuple):
+    """A cache's tensors. The first axis of each is that of the sequences."""
+
+    k: Tensor
+    v: Tensor
+    k_compressed: Tensor
+    v_compressed: Tensor
+    # Compression comes before RoPE, so it needs the last `kernel_size` keys as they were. That of
+    # position t is in row t % kernel_size.
+    recent_keys: Tensor
+    lengths: Tensor
+
+    def as_arguments(
+        self, q: Tensor, gates: Tensor, cu_seqlens: Tensor, max_length: int
+    ) -> tuple[Tensor, ...]:
+        """The tensors with which `nsa_attention` attends to it."""
+        starts = torch.arange(len(self.k) + 1, dtype=torch.int32, device=q.device) * self.k.shape[1]
+        ends = starts[:-1] + self.lengths.clamp(0, max_length)
+        return q, *(each.flatten(0, 1) for each in self[:4]), gates, cu_seqlens, starts, ends
+
+
 def selected_attention(
     q: Tensor,
     k: Tensor,
@@ -167,6 +194,45 @@ def nsa_attention_backward(
     """That of the gates is FP32, whatever they are."""
     grad_gates = gates.new_empty(gates.shape, dtype=torch.float32)
     return [*(x.new_empty(x.shape) for x in (q, k, v, k_compressed, v_compressed)), grad_gates]
+
+
+def nsa_extend(
+    out: Tensor,
+    overflowed: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    gates: Tensor,
+    cu_seqlens: Tensor,
+    k_weight: Tensor,
+    v_weight: Tensor,
+    k_position: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    k_compressed: Tensor,
+    v_compressed: Tensor,
+    recent_keys: Tensor,
+    lengths: Tensor,
+    max_length: int,
+    settings: Sequence[int],
+    rope_theta: float | None,
+    softmax_scale: float | None,
+    schedule: str,
+) -> None:
+    """Add the tokens to a cache's `Contents`, and attend. `q` and `k` come before RoPE.
+
+    `overflowed` marks the tokens of sequences that did not fit, whose `out` means nothing.
+    """
+    _check_extension(q, k, v, gates, cu_seqlens, softmax_scale, schedule)
+    require_range("the cache's max_length", max_length, 1, keys.shape[1])
+
+
+@remembered
+def _check_extension(
+    q: Tensor, k: Tensor, v: Tensor, gates: Tensor, cu_seqlens: Tensor, *options: Any
+) -> None:
+    _check_attention(q, k, v, cu_seqlens, None, *options)
+    require_dtype("gates", gates, q.dtype)
 
 
 def nsa_unfold(x: Tensor, starts: Tensor, size: int, stride: int) -> Tensor:

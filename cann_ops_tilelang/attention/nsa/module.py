@@ -20,9 +20,9 @@ from cann_ops_tilelang._arguments import (
     require_types,
 )
 from cann_ops_tilelang.attention.nsa import contract
-from cann_ops_tilelang.attention.nsa.cache import NSACache, Windows
+from cann_ops_tilelang.attention.nsa.cache import NSACache
 from cann_ops_tilelang.attention.nsa.contract import BRANCHES, DEFAULTS, Settings
-from cann_ops_tilelang.attention.nsa.ops import native, positions
+from cann_ops_tilelang.attention.nsa.ops import cached, native, positions
 from cann_ops_tilelang.attention.nsa.ops.compression import compress_windows
 
 
@@ -138,19 +138,25 @@ class NativeSparseAttention(nn.Module):
     def _attend(self, x: Tensor, cu_seqlens: Tensor) -> Tensor:
         q, k, v, gates = self._project(x)
         position, starts, entry_positions = positions.locate(cu_seqlens, x.shape[0], *self._kernel)
-        entries = self._compress(Windows(k, starts, v, starts, entry_positions))
+        key_map = self.k_compress_weight, self.k_compress_position
+        k_entries = compress_windows(k, starts, *key_map, *self._kernel)
+        v_entries = compress_windows(v, starts, self.v_compress_weight, None, *self._kernel)
         q, k = self._rotate(q, position), self._rotate(k, position)
-        return self._mix(q, k, v, *entries, gates, cu_seqlens, None, None)
+        tensors = q, k, v, self._rotate(k_entries, entry_positions), v_entries, gates, cu_seqlens
+        options = list(self._settings), self._softmax_scale, self.schedule
+        return self.o_proj(native.FORWARD(*tensors, None, None, *options)[0].flatten(1))
 
     def _attend_with_cache(self, x: Tensor, cu_seqlens: Tensor, cache: NSACache) -> Tensor:
-        q, unrotated_k, v, gates = self._project(x)
-        cache._check(cu_seqlens, v, self._kernel)
-        chunk = cache._place(cu_seqlens, x.shape[0])
-        q, k = self._rotate(q, chunk.position), self._rotate(unrotated_k, chunk.position)
-        cache._append(chunk, unrotated_k, k, v, self._compress)
-        out = self._mix(q, *cache._contents(), gates, chunk.cu_seqlens, *cache._bounds())
-        overflowed = chunk.inside & (cache.lengths > cache.max_length)[chunk.sequence]
-        return out.masked_fill_(overflowed[:, None], math.nan)
+        q, k, v, gates = self._project(x)
+        contents = cache._contents(cu_seqlens, v, self._kernel)
+        out, overflowed = q.new_empty(q.shape), q.new_empty(q.shape[0], dtype=torch.bool)
+        cached.EXTEND(
+            *(out, overflowed, q, k, v, gates.to(q.dtype), cu_seqlens),
+            *(self.k_compress_weight, self.v_compress_weight, self.k_compress_position),
+            *(*contents, cache.max_length, list(self._settings)),
+            *(self._rope_theta, self._softmax_scale, self.schedule),
+        )
+        return self.o_proj(out.flatten(1)).masked_fill_(overflowed[:, None], math.nan)
 
     @property
     def _kernel(self) -> tuple[int, int]:
@@ -166,18 +172,6 @@ class NativeSparseAttention(nn.Module):
 
     def _rotate(self, x: Tensor, position: Tensor) -> Tensor:
         return positions.rotate(x, position, self._rope_theta)
-
-    def _compress(self, windows: Windows) -> tuple[Tensor, Tensor]:
-        key_map = self.k_compress_weight, self.k_compress_position
-        k = compress_windows(windows.keys, windows.key_starts, *key_map, *self._kernel)
-        v = compress_windows(
-            windows.values, windows.value_starts, self.v_compress_weight, None, *self._kernel
-        )
-        return self._rotate(k, windows.positions), v
-
-    def _mix(self, *tensors: Tensor | None) -> Tensor:
-        out, *_ = native.FORWARD(*tensors, list(self._settings), self._softmax_scale, self.schedule)
-        return self.o_proj(out.flatten(1))
 
 
 def _placed_like(parameter: Any, whole: Tensor) -> Tensor:

@@ -4,17 +4,21 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from cann_ops_tilelang.attention.nsa import contract
 from cann_ops_tilelang.attention.nsa.contract import (
     FIRST_KEY,
     FIRST_TOKEN,
     KEY_COUNT,
     LSE,
     ORIGIN,
+    Compression,
+    Contents,
     Settings,
     new_table,
     scale_of,
@@ -276,6 +280,83 @@ def nsa_attention_backward(
     grad_k_compressed.copy_(compressed[1])
     grad_v_compressed.copy_(compressed[2])
     grad_gates.copy_((branches * grad_out).sum(-1).permute(1, 2, 0))
+
+
+def nsa_extend(
+    out: Tensor,
+    overflowed: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    gates: Tensor,
+    cu_seqlens: Tensor,
+    k_weight: Tensor,
+    v_weight: Tensor,
+    k_position: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    k_compressed: Tensor,
+    v_compressed: Tensor,
+    recent_keys: Tensor,
+    lengths: Tensor,
+    max_length: int,
+    settings: Sequence[int],
+    rope_theta: float | None,
+    softmax_scale: float | None,
+    schedule: str,
+) -> None:
+    cache = Contents(keys, values, k_compressed, v_compressed, recent_keys, lengths)
+    compression, rotated_q = Compression(k_weight, v_weight, k_position), torch.zeros_like(q)
+    overflowed.zero_()
+    bounds = cu_seqlens.clamp(0, len(q)).cummax(0).values.tolist()
+    for sequence, (first, end) in enumerate(itertools.pairwise(bounds)):
+        new, known = slice(first, end), max(int(lengths[sequence]), 0)
+        if known + end - first > max_length:
+            overflowed[new] = True
+        elif first < end:
+            rotated_q[new] = _rotated(q[new], torch.arange(known, known + end - first), rope_theta)
+            own = Contents(*(each[sequence] for each in cache))
+            _append(own, known, k[new], v[new], compression, Settings(*settings), rope_theta)
+        lengths[sequence] = min(known + end - first, max_length + 1)
+
+    tensors = cache.as_arguments(rotated_q, gates, cu_seqlens, max_length)
+    arguments: Any = *tensors, settings, softmax_scale, schedule
+    nsa_attention(out, *contract.nsa_attention(*arguments)[1:], *arguments)
+
+
+def _append(
+    own: Contents,
+    known: int,
+    k: Tensor,
+    v: Tensor,
+    compression: Compression,
+    settings: Settings,
+    theta: float | None,
+) -> None:
+    """To one sequence."""
+    size, stride, length = settings.kernel_size, settings.kernel_stride, known + len(k)
+    positions = torch.arange(known, length)
+    own.k[positions], own.v[positions] = _rotated(k, positions, theta), v
+    history = torch.cat((own.recent_keys.roll(-known, 0), k))  # from position `known - size` on
+    own.recent_keys.copy_(history[-size:].roll(length, 0))
+
+    entries = torch.arange(*(max((each - size) // stride + 1, 0) for each in (known, length)))
+    taps = stride * entries[:, None] + torch.arange(size)
+
+    def mapped(windows: Tensor, weight: Tensor) -> Tensor:
+        return (windows.permute(2, 0, 1, 3).flatten(2) @ weight).transpose(0, 1)
+
+    shift = mapped(compression.k_position.transpose(0, 1)[None], compression.k_weight)
+    new_keys = mapped(history[taps - known + size], compression.k_weight) + shift
+    own.k_compressed[entries] = _rotated(new_keys, stride * entries, theta)
+    own.v_compressed[entries] = mapped(own.v[taps], compression.v_weight)
+
+
+def _rotated(x: Tensor, positions: Tensor, theta: float | None) -> Tensor:
+    out = x.clone()
+    if theta is not None:
+        nsa_rotate(out, x, positions, theta, False)
+    return out
 
 
 def nsa_unfold(windows: Tensor, x: Tensor, starts: Tensor, size: int, stride: int) -> None:

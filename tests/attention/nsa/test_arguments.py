@@ -221,11 +221,11 @@ def test_bad_arguments_of_the_layer():
         ),
         (lambda: layer.new_cache(1, 9, dtype="cpu"), TypeError, "dtype must be dtype or None"),
         (lambda: layer.new_cache(0, 9), ValueError, "sequences must be from 1 to"),
-        (lambda: layer.new_cache(2, 2**23), ValueError, "max_length must be from 1 to 8388592"),
+        (lambda: layer.new_cache(2, 2**23 + 1), ValueError, "max_length must be from 1 to 8388608"),
         (
             lambda: layer.new_cache(256, 131_072),
             ValueError,
-            "from 1 to 65520 (sequences=256 share the cache's 16777200 tokens), got 131072",
+            "from 1 to 65536 (sequences=256 share the cache's 16777216 tokens), got 131072",
         ),
     ]:
         with pytest.raises(error, match=re.escape(message)):

@@ -125,6 +125,7 @@ def test_a_layers_first_call_loads_all_that_any_length_needs(device, forbid_load
     """Too few tokens for a compressed entry."""
     layer = make_layer(device)
     layer(tokens(first, layer), offsets([first], device)).sum().backward()
+    layer(tokens(first, layer), offsets([first], device), layer.new_cache(1, 9))
     forbid_loading()
     x, cu_seqlens = tokens(300, layer), offsets([300], device)
     out = layer(x, cu_seqlens)
@@ -135,7 +136,11 @@ def test_a_layers_first_call_loads_all_that_any_length_needs(device, forbid_load
 @pytest.mark.benchmark
 @pytest.mark.parametrize(
     "case",
-    benchmark_cases("selected_attention") + benchmark_cases("NativeSparseAttention"),
+    [
+        case
+        for op in ("selected_attention", "NativeSparseAttention", "nsa_decoding")
+        for case in benchmark_cases(op)
+    ],
     ids=lambda case: case.name,
 )
 def test_benchmark(case, pytestconfig):

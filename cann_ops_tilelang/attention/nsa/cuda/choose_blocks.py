@@ -5,29 +5,25 @@ stays within a thread. Each step pools its sums into block scores. A few lanes k
 blocks in their registers, sorted, and insert the scores that beat the worst.
 """
 
-from dataclasses import dataclass
-
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import LOG2_E, softmax, tiles
 from cann_ops_tilelang._cuda.primitives import (
     Buffer,
     Expr,
-    bits_below,
     fill_shared,
-    highest_bit,
     pinned,
 )
 from cann_ops_tilelang._cuda.softmax import INFINITY
 from cann_ops_tilelang._cuda.tiles import HALVES, Locate, own, own_column, own_row
 from cann_ops_tilelang._programs import Program
-from cann_ops_tilelang._sizes import ceil_div
 from cann_ops_tilelang.attention.nsa.contract import FIELDS, STATISTICS, Settings
-from cann_ops_tilelang.attention.nsa.cuda import row_statistics
+from cann_ops_tilelang.attention.nsa.cuda import ranking, row_statistics
 from cann_ops_tilelang.attention.nsa.cuda.geometry import (
     Band,
     Packing,
     QueryTile,
+    band_of_entries,
     find_query_tile,
     locate_keys,
 )
@@ -42,7 +38,7 @@ _RING_PADDING = 5
 
 def choose_program(heads: Heads, settings: Settings, arch: str) -> Program:
     tokens, key_rows, table_columns = T.dynamic("tokens, key_rows, table_columns")
-    band = Band(settings.kernel_size, settings.kernel_stride.bit_length() - 1)
+    band = band_of_entries(settings)
     # About 128 columns, and a multiple of 16.
     tile = 32 if heads.group <= 4 else 16 if heads.group <= 8 else 8
     members = heads.group + heads.group % 2 * (tile == 8)
@@ -88,7 +84,7 @@ def choose_program(heads: Heads, settings: Settings, arch: str) -> Program:
                         if own_row(0) == 0:
                             origins[own_column(octet, i)] = origin
                 fill_shared(sums, 0, _THREADS)
-                best = _start_ranking(_THREADS // tile, settings.topk)
+                best = ranking.start(_THREADS // tile, settings.topk)
                 tiles.await_fetches(arch)
 
                 last_block = pinned(queries.position(queries.tokens - 1) // settings.block_size)
@@ -148,50 +144,17 @@ def _sum_heads(
                 sums[token, entry % _RING] = T.Select(visible, total, 0.0)
 
 
-@dataclass(frozen=True)
-class _Ranking:
-    """One token's best blocks so far, in descending order across `lanes` neighbouring lanes."""
-
-    lanes: int
-    scores: Buffer
-    blocks: Buffer
-
-    @property
-    def token(self) -> Expr:
-        return T.get_thread_binding() // self.lanes
-
-    @property
-    def lane(self) -> Expr:
-        return T.get_thread_binding() % self.lanes
-
-    @property
-    def last(self) -> int:
-        return int(self.scores.shape[0]) - 1
-
-
-@T.macro
-def _start_ranking(lanes: int, topk: int) -> _Ranking:
-    places = ceil_div(topk, lanes)
-    scores, blocks = T.alloc_local((places,), T.float32), T.alloc_local((places,), T.int32)
-    for place in tuple(range(places)):
-        scores[place] = -1
-        blocks[place] = -1
-    return _Ranking(lanes, scores, blocks)
-
-
 @T.macro
 def _offer_blocks(
     sums: Buffer,
-    best: _Ranking,
+    best: ranking.Ranking,
     step: Expr,
     step_blocks: int,
     queries: QueryTile,
     settings: Settings,
 ) -> None:
-    """In ascending order, so that of two equal scores the lower block's is there first."""
-    score, waiting = T.alloc_var(T.float32), T.alloc_var(T.uint32)
+    score = T.alloc_var(T.float32)
     own_block = queries.position(best.token) // settings.block_size
-    first_lane = T.cast(T.get_thread_binding() & (32 - best.lanes), T.uint32)
     for first_offer in T.unroll(0, step_blocks, best.lanes):
         first_block = step * step_blocks + first_offer
         block = first_block + best.lane
@@ -199,39 +162,17 @@ def _offer_blocks(
         for offset, weight in settings.pooling.items():
             entry = block * (settings.block_size // settings.kernel_stride) + offset
             score += weight * sums[best.token, pinned(entry & (_RING - 1))]
-        forced = (block < settings.init_blocks) | (own_block - block < settings.local_blocks)
-        # The maximum turns NaN into 0.
-        score = T.Select(forced, INFINITY, T.max(score, 0.0))
-        worst = pinned(T.shfl_sync(best.scores[best.last], best.lanes - 1, best.lanes))
-        offered = (first_offer + best.lane < step_blocks) & (block <= own_block) & (score > worst)
-        waiting = T.cast(T.ballot(offered), T.uint32) >> first_lane & bits_below(best.lanes)
-        while T.any_sync(waiting) != 0:
-            source = pinned(highest_bit(waiting & (~waiting + 1)))
-            offer = pinned(T.shfl_sync(score, source, best.lanes))
-            _insert(best, pinned(T.Select(waiting != 0, offer, -1.0)), first_block + source)
-            waiting &= waiting - 1
-
-
-@T.macro
-def _insert(best: _Ranking, score: Expr, block: Expr) -> None:
-    shifted = [pinned(T.shfl_up(x[best.last], 1, best.lanes)) for x in (best.scores, best.blocks)]
-    lower_lane = T.Select(best.lane == 0, INFINITY, shifted[0]), shifted[1]
-    for place in tuple(range(best.last, -1, -1)):
-        above = (best.scores[place - 1], best.blocks[place - 1]) if place > 0 else lower_lane
-        changes = pinned(score > best.scores[place])
-        best.blocks[place] = T.Select(
-            changes, T.Select(score > above[0], above[1], block), best.blocks[place]
-        )
-        best.scores[place] = T.Select(changes, T.min(score, above[0]), best.scores[place])
+        has_block = first_offer + best.lane < step_blocks
+        ranking.offer(best, score, first_block, own_block, settings, has_block)
 
 
 @T.macro
 def _write_sorted(
-    best: _Ranking, picks: Buffer, block_indices: Buffer, kv_head: Expr, queries: QueryTile
+    best: ranking.Ranking, picks: Buffer, block_indices: Buffer, kv_head: Expr, queries: QueryTile
 ) -> None:
     topk = int(picks.shape[1])
-    for own_place in tuple(range(best.last + 1)):
-        rank = best.lane * (best.last + 1) + own_place
+    for own_place in tuple(range(best.places)):
+        rank = best.lane * best.places + own_place
         if rank < topk:
             picks[best.token, rank] = best.blocks[own_place]
     T.sync_threads()

@@ -1,29 +1,36 @@
 """The NSA ops on a GPU, stage by stage."""
 
+import functools
 import math
 from collections.abc import Sequence
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from cann_ops_tilelang._arguments import dense, dtype_name
-from cann_ops_tilelang._cuda.gpu import gpu_of
+from cann_ops_tilelang._cuda.gpu import Gpu, gpu_of
+from cann_ops_tilelang.attention.nsa import contract
 from cann_ops_tilelang.attention.nsa.contract import (
     BRANCHES,
     LSE,
     MAX_TOKENS,
+    Compression,
+    Contents,
     Settings,
     new_table,
     scale_of,
 )
-from cann_ops_tilelang.attention.nsa.cuda import programs
+from cann_ops_tilelang.attention.nsa.cuda import programs, step_launcher
 from cann_ops_tilelang.attention.nsa.cuda.plan import (
     BandArguments,
+    Heads,
     Limits,
     band_splits,
 )
 from cann_ops_tilelang.attention.nsa.cuda.selected_launcher import Backward, Forward, plan_branch
+from cann_ops_tilelang.attention.nsa.cuda.step_plan import StepPlan, make_step_plan
 
 _COMPRESSED, _SELECTED, _SLIDING = range(BRANCHES)
 _FORWARD, _BACKWARD = False, True
@@ -204,6 +211,65 @@ def nsa_attention_backward(
     shares = add_band(inputs, _compressed_band(settings), splits)
     for total, share in zip((grad_k_compressed, grad_v_compressed), shares, strict=True):
         torch.sum(share[:, : len(total)], 0, out=total)
+
+
+def nsa_extend(
+    out: Tensor,
+    overflowed: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    gates: Tensor,
+    cu_seqlens: Tensor,
+    k_weight: Tensor,
+    v_weight: Tensor,
+    k_position: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    k_compressed: Tensor,
+    v_compressed: Tensor,
+    recent_keys: Tensor,
+    lengths: Tensor,
+    max_length: int,
+    settings: Sequence[int],
+    rope_theta: float | None,
+    softmax_scale: float | None,
+    schedule: str,
+) -> None:
+    cache = Contents(keys, values, k_compressed, v_compressed, recent_keys, lengths)
+    kernels, plan = _plan_extension(gpu_of(q), q.shape, keys.shape, dtype_name(q), *settings)
+    if plan is None:
+        return
+    _, *scratch = plan.workspace.allocate(q)
+    table, notes, rotated_q = scratch[:3]
+    _list_sequences(kernels, table, q.shape[0], q.shape[0], cu_seqlens)
+    compression = Compression(k_weight, v_weight, k_position)
+    step_launcher.append(
+        kernels, (q, k, v), compression, cache, max_length, rope_theta, overflowed, scratch[:7]
+    )
+    if plan.splits is not None:
+        scale = scale_of(q, softmax_scale)
+        step_launcher.decode(
+            kernels, rotated_q, gates, cache, notes, scale, plan.splits, out, scratch[7:]
+        )
+        return
+    tensors = cache.as_arguments(rotated_q, gates, cu_seqlens, max_length)
+    arguments: Any = *tensors, settings, softmax_scale, schedule
+    nsa_attention(out, *contract.nsa_attention(*arguments)[1:], *arguments)
+
+
+@functools.lru_cache(maxsize=256)
+def _plan_extension(
+    gpu: Gpu, q_shape: torch.Size, cache_shape: torch.Size, dtype: str, *values: int
+) -> tuple[SimpleNamespace, StepPlan | None]:
+    """Loads the kernels, even for a call with no tokens, which has no plan."""
+    (tokens, query_heads, dim), (sequences, capacity, kv_heads, _) = q_shape, cache_shape
+    heads, settings = Heads(kv_heads, query_heads // kv_heads, dim, dtype), Settings(*values)
+    kernels = gpu.load(programs.extending, heads, settings)
+    gpu.load(programs.native_forward, heads, settings)
+    if not tokens:
+        return kernels, None
+    return kernels, make_step_plan(heads, settings, tokens, sequences, capacity, gpu.sms)
 
 
 def nsa_unfold(windows: Tensor, x: Tensor, starts: Tensor, size: int, stride: int) -> None:

@@ -5,8 +5,8 @@ import math
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import VECTOR
-from cann_ops_tilelang._cuda.primitives import pinned, search
-from cann_ops_tilelang._cuda.tiles import set_passes
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned, search
+from cann_ops_tilelang._cuda.tiles import Index, set_passes
 from cann_ops_tilelang._programs import Program
 from cann_ops_tilelang.attention.nsa.contract import FIELDS
 from cann_ops_tilelang.attention.nsa.cuda.geometry import Band, Packing
@@ -49,8 +49,7 @@ def locate_program() -> Program:
 
 def rotate_program(dim: int, dtype: str) -> Program:
     rows, heads = T.dynamic("rows, heads")
-    half = dim // 2
-    across = half // VECTOR
+    across = threads_across(dim)
 
     @T.prim_func
     def nsa_rotate(
@@ -62,30 +61,60 @@ def rotate_program(dim: int, dtype: str) -> Program:
     ) -> None:
         grid = T.ceildiv(rows, _THREADS // across), T.ceildiv(heads, _THREAD_HEADS)
         with T.Kernel(*grid, threads=_THREADS) as (cta, part):
-            cos, sin = T.alloc_local((VECTOR,), T.float32), T.alloc_local((VECTOR,), T.float32)
-            pair = T.alloc_local((2, VECTOR), T.float32)
             row = pinned(cta * (_THREADS // across) + T.get_thread_binding() // across)
-            column = T.get_thread_binding() % across * VECTOR
             if row < rows:
-                # In FP32, an angle would be off by 0.01 at 131,072 tokens.
-                turns, ratio = T.alloc_var(T.float64), pinned(T.exp2(-log2_theta / half))
-                turns = T.exp2(-log2_theta * column / half) * positions[row] / T.float64(math.tau)
-                for i in T.unroll(VECTOR):
-                    angle = pinned(T.cast(turns - T.round(turns), T.float32) * math.tau)
-                    cos[i] = T.__cos(angle)
-                    sin[i] = T.__sin(angle) * direction
-                    turns *= ratio
+                turn = turn_of(positions[row], dim, log2_theta, direction)
                 for member in T.unroll(_THREAD_HEADS):
                     head = part * _THREAD_HEADS + member
                     if head < heads:
-                        for side in (0, 1):
-                            for i in T.vectorized(VECTOR):
-                                pair[side, i] = x[row, head, side * half + column + i]
-                        for i in T.vectorized(VECTOR):
-                            out[row, head, column + i] = pair[0, i] * cos[i] - pair[1, i] * sin[i]
-                        for i in T.vectorized(VECTOR):
-                            out[row, head, half + column + i] = (
-                                pair[1, i] * cos[i] + pair[0, i] * sin[i]
-                            )
+                        store_turned(load_pair(x, (row, head)), turn, out, (row, head))
 
     return nsa_rotate
+
+
+def threads_across(dim: int) -> int:
+    """A thread has a *pair* of vectors of a row: the same columns of its two halves."""
+    return dim // 2 // VECTOR
+
+
+def own_columns(dim: int) -> tuple[Expr, Expr]:
+    low = T.get_thread_binding() % threads_across(dim) * VECTOR
+    return low, low + dim // 2
+
+
+@T.macro
+def turn_of(position: Expr, dim: int, log2_theta: Expr, direction: Expr) -> tuple[Buffer, Buffer]:
+    """The cosines and sines of the thread's pair."""
+    cos, sin = T.alloc_local((VECTOR,), T.float32), T.alloc_local((VECTOR,), T.float32)
+    half = dim // 2
+    # In FP32, an angle would be off by 0.01 at 131,072 tokens.
+    turns, ratio = T.alloc_var(T.float64), pinned(T.exp2(-log2_theta / half))
+    turns = T.exp2(-log2_theta * own_columns(dim)[0] / half) * position / T.float64(math.tau)
+    for i in T.unroll(VECTOR):
+        angle = pinned(T.cast(turns - T.round(turns), T.float32) * math.tau)
+        cos[i] = T.__cos(angle)
+        sin[i] = T.__sin(angle) * direction
+        turns *= ratio
+    return cos, sin
+
+
+@T.macro
+def load_pair(source: Buffer, index: Index) -> Buffer:
+    pair = T.alloc_local((2, VECTOR), T.float32)
+    for side, column in enumerate(own_columns(int(source.shape[-1]))):
+        for i in T.vectorized(VECTOR):
+            pair[side, i] = source[(*index, column + i)]
+    return pair
+
+
+@T.macro
+def store_turned(pair: Buffer, turn: tuple[Buffer, Buffer], target: Buffer, index: Index) -> None:
+    """The roundings are stated, so that a key has the same bits from every kernel."""
+    cos, sin = turn
+    turned = T.alloc_local((2, VECTOR), T.float32)
+    for i in T.unroll(VECTOR):
+        turned[0, i] = T.fma(pair[0, i], cos[i], -pair[1, i] * sin[i])
+        turned[1, i] = T.fma(pair[1, i], cos[i], pair[0, i] * sin[i])
+    for side, column in enumerate(own_columns(int(target.shape[-1]))):
+        for i in T.vectorized(VECTOR):
+            target[(*index, column + i)] = turned[side, i]

@@ -60,6 +60,20 @@ def native_backward(heads: Heads, blocks: Blocks, arch: str) -> Programs:
     }
 
 
+def extending(heads: Heads, settings: Settings, arch: str) -> Programs:
+    from . import append, decode, decode_blocks, sequences
+
+    return {
+        "list_sequences": partial(sequences.list_program, arch),
+        "stage": partial(append.stage_program, heads, settings, arch),
+        "commit": partial(append.commit_program, heads, settings, arch),
+        "decode_entries": partial(decode.entries_program, heads, settings, arch),
+        "decode_blocks": partial(decode_blocks.choose_program, heads, settings, arch),
+        "decode_tokens": partial(decode.tokens_program, heads, settings, arch),
+        "decode_merge": partial(decode.merge_program, heads.dim, heads.dtype, arch),
+    }
+
+
 def rows(dim: int, dtype: str, arch: str) -> Programs:
     from . import positions, windows
 
@@ -86,6 +100,7 @@ def every(arch: str, dim: int = 128, **_: int) -> Programs:
         native_forward(heads, DEFAULTS, arch)
         | selected_backward(heads, blocks, arch)
         | native_backward(heads, blocks, arch)
+        | extending(heads, DEFAULTS, arch)
         | rows(dim, heads.dtype, arch)
         | locating(arch)
     )

@@ -1,0 +1,17 @@
+"""The layer's attention with a cache, as one op.
+
+In plain PyTorch, to add a token to the cache would be some eighty small launches.
+"""
+
+from cann_ops_tilelang import _library
+from cann_ops_tilelang.attention.nsa import contract
+
+EXTEND = _library.define(
+    contract.nsa_extend,
+    private=True,
+    mutates=(
+        *("out", "overflowed", "keys", "values", "k_compressed", "v_compressed"),
+        *("recent_keys", "lengths"),
+    ),
+    autocast=(7, 8, 9),  # the compression's parameters
+)
