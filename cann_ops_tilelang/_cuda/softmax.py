@@ -125,8 +125,8 @@ def update_lazily(
 ) -> None:
     """`update` with an instruction less for each score, and a vote that skips all rare work.
 
-    That is the faster at 128 keys a tile with another warpgroup's GEMMs to hide behind, and the
-    slower in kernels whose warps move in step.
+    That is the faster over a band, or at 128 keys a tile, with another warpgroup's GEMMs to hide
+    behind. It is the slower over NSA's lists of blocks.
     """
     mask_edges(scores, visible, every_row)
     sees = [low < high for low, high in visible]

@@ -158,7 +158,13 @@ class Pipeline:
     @inline
     def begin_step(self) -> None:
         await_fetches(self.arch)
-        if self.stages == 2:
+        if self.stages == 2 and self.arch != HOPPER:
+            self.fetch_next(self.stage ^ 1)
+
+    @inline
+    def behind_gemms(self) -> None:
+        """Follows the start of a step's first GEMMs, which on Hopper hide the fetch's own work."""
+        if self.arch == HOPPER:
             self.fetch_next(self.stage ^ 1)
 
     @inline
@@ -209,7 +215,7 @@ def store(
     target: Buffer,
     locate: Locate,
     sync: Callable[[], Expr] = T.sync_threads,
-    add: bool = False,
+    add: Expr = False,
 ) -> None:
     """Write an accumulator's scaled rows. They pass through `tile`, to leave in 16-byte vectors."""
     rows, columns = map(int, values.shape)
@@ -229,9 +235,9 @@ def store(
     for row, column in _own_vectors(rows, columns, 2 * rows):
         index, exists = locate(row)
         if exists:
-            for i in T.vectorized(VECTOR):
-                place = *index, column + i
-                if add:
-                    target[place] += tile[0, row, column + i]
-                else:
-                    target[place] = tile[0, row, column + i]
+            if add:
+                for i in T.vectorized(VECTOR):
+                    target[(*index, column + i)] += tile[0, row, column + i]
+            else:
+                for i in T.vectorized(VECTOR):
+                    target[(*index, column + i)] = tile[0, row, column + i]

@@ -11,10 +11,18 @@ from cann_ops_tilelang import selected_attention
 from cann_ops_tilelang._cuda import ADA, AMPERE
 from cann_ops_tilelang.attention.nsa.contract import DEFAULTS
 from cann_ops_tilelang.attention.nsa.cuda import programs
-from cann_ops_tilelang.attention.nsa.cuda.plan import Blocks, Heads, Limits, Shape, make_chunking
+from cann_ops_tilelang.attention.nsa.cuda.plan import (
+    Blocks,
+    Heads,
+    Limits,
+    Shape,
+    band_splits,
+    make_chunking,
+)
 from cann_ops_tilelang.attention.nsa.cuda.schedule import prefers_key_major
 from tests.attention.nsa import test_native
-from tests.attention.nsa.inputs import DEFAULT, offsets
+from tests.attention.nsa.inputs import DEFAULT, offsets, qkv
+from tests.attention.nsa.test_decoding import Cache
 from tests.attention.nsa.test_module import assert_same_rows, make_layer, tokens
 from tests.baselines import benchmark_cases, check_against_baseline
 
@@ -51,6 +59,7 @@ def test_the_kernels_for_ada_are_right_on_this_gpu(device, run_as):
     )
     for schedule in ("nsa", "fsa"):
         test_native.check(inputs, offsets([1300, 200], device), options, schedule)
+    Cache(DEFAULT, [2000, 31], 2048, device).check_step(*qkv(DEFAULT, 2, device, seed=20), [1, 1])
 
 
 @settings(max_examples=500)
@@ -107,6 +116,15 @@ def test_the_workspace_at_131072_tokens(device, heads):
     assert torch.cuda.max_memory_allocated() - before - out.nbytes < 512 * 2**20
     results = out, *torch.autograd.grad(out, (q, k, v), grad)
     assert torch.cuda.max_memory_allocated() - before - sum(x.nbytes for x in results) < 512 * 2**20
+
+
+@pytest.mark.parametrize(
+    ("tokens", "sequences", "expected"),
+    [(2048, 1, 16), (65_536, 8, 8), (65_536, 1024, 1), (131_072, 1, 15), (2**24, 1, 1)],
+)
+def test_the_shares_of_the_compressed_gradients_fit_the_workspace(tokens, sequences, expected):
+    shape = Shape(HEADS, Blocks(64, 16), tokens, tokens, sequences)
+    assert band_splits(shape, tokens // 16, 132, Limits()) == expected
 
 
 @pytest.mark.cuda

@@ -122,7 +122,11 @@ def narrow_program(dim: int, dtype: str) -> Program:
 
 
 def band_gradient_program(heads: Heads, arch: str) -> Program:
-    """A tile's queries are cut into `splits`, whose gradients the caller adds up."""
+    """A sequence's queries are cut into `splits`, whose gradients the caller adds up.
+
+    Every tile of keys cuts them at the same places, so the CTAs that run together read the same
+    queries, and find them in L2. If `adds`, the results are added to what is there.
+    """
     tokens, key_rows, columns, splits = T.dynamic("tokens, key_rows, columns, splits")
 
     @T.prim_func
@@ -138,16 +142,18 @@ def band_gradient_program(heads: Heads, arch: str) -> Program:
         stride_bits: T.int32,
         window: T.int32,
         scale: T.float32,
+        adds: T.int32,
         grad_k: T.Tensor((splits, key_rows, heads.kv, heads.dim), heads.dtype),
         grad_v: T.Tensor((splits, key_rows, heads.kv, heads.dim), heads.dtype),
     ) -> None:
         band = Band(size, stride_bits, window)
         packing = Packing(sequences, tokens, band)
         slots = key_rows // TILE + packing.sequences
-        # The first tiles have the most queries, and start first.
+        # Head by head, and in each the last queries first, as they see the most tiles.
         with T.Kernel(slots * heads.kv * splits, threads=THREADS) as cta:
-            kv_head = cta % heads.kv
-            split, slot = pinned(cta // heads.kv % splits), pinned(cta // heads.kv // splits)
+            kv_head = pinned(cta // slots // splits)
+            split = pinned(splits - 1 - cta // slots % splits)
+            slot = pinned(cta % slots)
             s = search(
                 packing.sequences,
                 lambda s: (packing.first_token(s) >> stride_bits) // TILE + s,
@@ -169,17 +175,19 @@ def band_gradient_program(heads: Heads, arch: str) -> Program:
                 begin = diagonal + band.last_token(0)
                 reach = T.min(band.last_token(TILE - 1) + window + 1, sequence.end_token - diagonal)
                 end = T.Select(count > 0, diagonal + reach, begin)
-                share = pinned(T.ceildiv(T.ceildiv(end - begin, splits), 16) * 16)
-                first = pinned(begin + split * share)
-                entries = pinned(T.min(share, end - first))
+                length = sequence.end_token - sequence.first_token
+                share = pinned(T.ceildiv(T.ceildiv(length, splits), 16) * 16)
+                start = sequence.first_token + split * share
+                first = pinned(T.max(start, begin))
+                entries = pinned(T.min(start + share, end) - first)
                 stream = Stream(lambda entry: first + entry, entries, heads.group, kv_head)
                 _accumulate(
                     keys, stream, _Queries(q, grad_out, statistics, delta), scale, arch, None
                 )
 
                 place = locate_keys(first_row + first_key, rows, kv_head, split)
-                tiles.store(keys.grad_k, (scale, scale), keys.k, grad_k, place)
-                tiles.store(keys.grad_v, (1.0, 1.0), keys.v, grad_v, place)
+                tiles.store(keys.grad_k, (scale, scale), keys.k, grad_k, place, add=adds != 0)
+                tiles.store(keys.grad_v, (1.0, 1.0), keys.v, grad_v, place, add=adds != 0)
 
     return nsa_band_key_gradients
 
@@ -258,6 +266,7 @@ def _accumulate(
         stage = pipeline.stage
         tiles.start_dots(keys.k[0, :, :], staged.q[stage, :, :], scores, arch)
         tiles.start_dots(keys.v[0, :, :], staged.grad_out[stage, :, :], grad_scores, arch)
+        pipeline.behind_gemms()
         has_origins = _has_origins(staged, stage)
         tiles.finish_gemms(arch, scores, still_running=1)
         if has_origins != 0:

@@ -77,6 +77,7 @@ def partial_forward_program(heads: Heads, blocks: Blocks, arch: str) -> Program:
                     upcoming[0] += TILE
                     pipeline.begin_step()
                     tiles.start_dots(q_tiles[pipeline.stage, :, :], k_tile[0, :, :], scores, arch)
+                    pipeline.behind_gemms()
                     tiles.finish_gemms(arch, scores)
                     state = softmax.start(scale * LOG2_E)
                     softmax.update(state, scores, [(T.int32(0), T.int32(blocks.span))] * 2)

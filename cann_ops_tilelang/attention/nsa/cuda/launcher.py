@@ -11,6 +11,7 @@ from torch import Tensor
 
 from cann_ops_tilelang._arguments import dense, dtype_name
 from cann_ops_tilelang._cuda.gpu import Gpu, gpu_of
+from cann_ops_tilelang._cuda.workspace import Workspace
 from cann_ops_tilelang.attention.nsa import contract
 from cann_ops_tilelang.attention.nsa.contract import (
     BRANCHES,
@@ -192,23 +193,21 @@ def nsa_attention_backward(
         kernels.gated_delta(branches[branch], grad_out, delta, *gating)
         return Backward(q, keys, values, grad_branch, statistics[branch], delta)
 
-    def add_band(inputs: Backward, band: BandArguments, splits: int) -> tuple[Tensor, Tensor]:
-        """Add to `grad_q`, and return the shares of the keys' and values' gradients."""
-        shares = q.new_empty(splits, *inputs.k.shape), q.new_empty(splits, *inputs.k.shape)
-        kernels.band_key_gradients(*inputs, sequences, *band, scale, *shares)
+    def add_band(inputs: Backward, band: BandArguments, adds: bool, *shares: Tensor) -> None:
+        kernels.band_key_gradients(*inputs, sequences, *band, scale, int(adds), *shares)
         kernels.band_query_gradient(*inputs, sequences, None, *band, scale, grad_q)
-        return shares
 
     inputs, grads = begin(_SELECTED, k, v), (grad_q, grad_k, grad_v)
     selected.differentiate(kernels, inputs, block_indices, sequences, scale, grads)
 
-    shares = add_band(begin(_SLIDING, k, v), BandArguments(window=settings.window_size), 1)
-    for total, share in zip((grad_k, grad_v), shares, strict=True):
-        total.add_(share[0])
+    window = BandArguments(window=settings.window_size)
+    add_band(begin(_SLIDING, k, v), window, True, grad_k[None], grad_v[None])
 
     inputs = begin(_COMPRESSED, _at_least_one(k_compressed), _at_least_one(v_compressed))
-    splits = band_splits(shape, len(inputs.k), gpu.sms)
-    shares = add_band(inputs, _compressed_band(settings), splits)
+    splits = band_splits(shape, len(inputs.k), gpu.sms, _LIMITS)
+    parts = [((splits, *inputs.k.shape), q.dtype)] * 2
+    _, *shares = Workspace(*parts, limit=_LIMITS.workspace_bytes).allocate(q)
+    add_band(inputs, _compressed_band(settings), False, *shares)
     for total, share in zip((grad_k_compressed, grad_v_compressed), shares, strict=True):
         torch.sum(share[:, : len(total)], 0, out=total)
 
@@ -283,7 +282,8 @@ def nsa_unfold(windows: Tensor, x: Tensor, starts: Tensor, size: int, stride: in
 def nsa_fold(x: Tensor, windows: Tensor, starts: Tensor, tokens: int, stride: int) -> None:
     kernels = _row_kernels(x)
     if x.numel() and windows.numel():
-        kernels.fold(dense(windows), starts.contiguous(), stride, x)
+        # Head by head, as the matmul leaves its gradient.
+        kernels.fold(dense(windows.transpose(0, 1)), starts.contiguous(), stride, x)
     else:
         x.zero_()
 

@@ -15,6 +15,7 @@ TILE = 64
 MAX_PIECE_TOKENS = 1024
 _PIECE_ROWS, _BACKWARD_PIECE_ROWS = 1024, 4096
 MAX_CHUNK_TOKENS = 32_768
+_SHARE_TOKENS, _MOST_SHARES = 1024, 16
 # In a row of `lists`, these words come before the bitmap.
 LIST_HEADER = 4
 
@@ -145,6 +146,12 @@ def forward_rows(group: int) -> int:
     return TILE if group > 8 else 2 * TILE
 
 
-def band_splits(shape: Shape, entries: int, sms: int) -> int:
-    """Into how many shares to cut the queries of each tile of compressed keys, to fill the GPU."""
-    return min(ceil_div(8 * sms, shape.heads.kv * (entries // TILE + shape.sequences)), 16)
+def band_splits(shape: Shape, entries: int, sms: int, limits: Limits) -> int:
+    """Into how many shares to cut a sequence's queries, for the gradients of compressed keys.
+
+    There are enough to fill the GPU, and to keep those that CTAs read at one time within L2.
+    """
+    to_fill = ceil_div(8 * sms, shape.heads.kv * (entries // TILE + shape.sequences))
+    for_l2 = shape.tokens // shape.sequences // _SHARE_TOKENS
+    room = limits.workspace_bytes // (4 * entries * shape.heads.kv * shape.heads.dim)
+    return max(min(max(to_fill, for_l2), room, _MOST_SHARES), 1)

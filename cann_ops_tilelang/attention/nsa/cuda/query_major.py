@@ -41,6 +41,7 @@ def forward_program(heads: Heads, blocks: Blocks | None, arch: str) -> Program:
         2 * TILE if blocks is None else forward_rows(heads.group), TILE * tiles.stage_count(arch)
     )
     span, topk = (blocks.span, blocks.topk) if blocks is not None else (TILE, 1)
+    update = softmax.update_lazily if blocks is None else softmax.update
 
     @T.prim_func
     def nsa_forward(
@@ -82,9 +83,10 @@ def forward_program(heads: Heads, blocks: Blocks | None, arch: str) -> Program:
                     pipeline.begin_step()
                     stage = pipeline.stage
                     tiles.start_dots(q_tile[0, :, :], keys.k[stage, :, :], scores, arch)
+                    pipeline.behind_gemms()
                     visible = [keys.walk.visible(half) for half in HALVES]
                     tiles.finish_gemms(arch, scores)
-                    softmax.update(state, scores, visible)
+                    update(state, scores, visible)
                     softmax.rescale(state, values)
                     T.copy(scores, probabilities)
                     tiles.start_gemm(probabilities, keys.v[stage, :, :], values, arch)
@@ -158,6 +160,7 @@ def query_gradient_program(heads: Heads, blocks: Blocks | None, arch: str) -> Pr
                     stage = pipeline.stage
                     tiles.start_dots(q_tile[0, :, :], keys.k[stage, :, :], scores, arch)
                     tiles.start_dots(grad_out_tile[0, :, :], keys.v[stage, :, :], grad_scores, arch)
+                    pipeline.behind_gemms()
                     visible = [keys.walk.visible(half) for half in HALVES]
                     tiles.finish_gemms(arch, scores, grad_scores)
                     softmax.mask_edges(scores, visible)

@@ -44,7 +44,7 @@ def fold_program(dim: int, dtype: str) -> Program:
 
     @T.prim_func
     def nsa_fold(
-        windows: T.Tensor((entries, heads, size, dim), dtype),
+        windows: T.Tensor((heads, entries, size, dim), dtype),
         starts: T.Tensor((entries,), T.int32),
         stride: T.int32,
         x: T.Tensor((tokens, heads, dim), dtype),
@@ -64,7 +64,7 @@ def fold_program(dim: int, dtype: str) -> Program:
                     start = starts[entry]
                     if (start >= 0) & (start <= token) & (token - start < size):
                         for i in T.vectorized(VECTOR):
-                            total[i] += windows[entry, head, token - start, column + i]
+                            total[i] += windows[head, entry, token - start, column + i]
                     entry += 1
                 for i in T.vectorized(VECTOR):
                     x[token, head, column + i] = total[i]
