@@ -11,6 +11,8 @@ from cann_ops_tilelang._cuda import ADA, AMPERE, HOPPER, compiler
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda import programs as hisa
 from cann_ops_tilelang.attention.mla.cuda import programs as mla
+from cann_ops_tilelang.attention.xattention.cuda import programs as xattention
+from cann_ops_tilelang.attention.xattention.cuda.plan import AttentionForm
 from cann_ops_tilelang.mhc.cuda import programs as mhc
 from cann_ops_tilelang.mhc.form import Form
 from tests.levels import up_to_level
@@ -42,6 +44,12 @@ def both_passes(label, form, aligned):
     return builds(HOPPER, listed, label=f"mhc_{label}_")
 
 
+def wide_heads(arch, dim, value_dim, block_size):
+    form = AttentionForm("bfloat16", dim, value_dim, block_size, capped=True)
+    label = f"xattention_{dim}_{value_dim}_{block_size}_"
+    return builds(arch, xattention.attention(form, arch), label=label)
+
+
 BUILDS = dict(
     up_to_level(
         builds(HOPPER, every(HOPPER), "hisa_score_tokens", "nsa_blocks_forward", "mhc_forward"),
@@ -69,6 +77,12 @@ BUILDS = dict(
             for arch in (ADA, BLACKWELL)
             for shape in [(16, 64, Settings(32, 37, 333)), (32, 64, Settings(128, None, 8192), 32)]
             for build in indexer(arch, *shape)
+        ]
+        + [
+            build
+            for arch in (HOPPER, AMPERE, BLACKWELL, BLACKWELL_RTX)
+            for shape in [(96, 32, 128), (192, 192, 64), (256, 256, 128)]
+            for build in wide_heads(arch, *shape)
         ],
     )
 )
