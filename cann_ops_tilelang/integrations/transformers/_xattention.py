@@ -90,8 +90,9 @@ def enable_xattention(
     AttentionMaskInterface.register(route.name, route.mask)
     copies: dict[int, Any] = {}
     for module in model.modules():
-        if isinstance(config := vars(module).get("config"), PreTrainedConfig):
-            module.config = copy.deepcopy(config, copies)
+        for name, value in list(vars(module).items()):
+            if isinstance(value, PreTrainedConfig):
+                setattr(module, name, copy.deepcopy(value, copies))
     for config in copies.values():
         if type(config) is type(decoder):  # there may be one for each layer
             config._attn_implementation = {"": route.name}
