@@ -305,8 +305,9 @@ def test_the_model_catches_a_fault_in_the_generated_source(name):
 @pytest.mark.benchmark
 @pytest.mark.parametrize("keys", [8192, 131_072])
 def test_the_fine_scorer_is_estimated_within_one_and_a_half_times_its_cube(keys):
-    inputs = normal([(0, keys - row) for row in range(32)], keys)
-    scorer = on_the_model(inputs)[1][-2]
+    """On all the cores, as a few have too small a share of L2 for the keys."""
+    inputs = normal([(0, keys - row) for row in range(512)], keys)
+    scorer = on_the_model(inputs, cores=32)[1][-2]
     assert scorer.kernel == "hisa_score_tokens"
     assert scorer.cycles < 1.5 * scorer.busy["cube M"]
 
