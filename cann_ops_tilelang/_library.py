@@ -58,9 +58,8 @@ def define(
     _LIBRARY.impl(name, kernels.on_cpu, "CPU")
     _LIBRARY.impl(name, kernels.on_gpu, "CUDA")
     _LIBRARY.impl(name, kernels.on_npu, "PrivateUse1")
-    for device_type in ("cpu", "cuda"):
-        kernel = _autocast_kernel(op, device_type, autocast)
-        _LIBRARY.impl(name, kernel, f"Autocast{device_type.upper()}")
+    for device_type, key in (("cpu", "CPU"), ("cuda", "CUDA"), ("npu", "PrivateUse1")):
+        _LIBRARY.impl(name, _autocast_kernel(op, device_type, autocast), f"Autocast{key}")
     return op
 
 
