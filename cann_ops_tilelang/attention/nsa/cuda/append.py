@@ -17,7 +17,7 @@ from cann_ops_tilelang._cuda.tiles import Index, set_passes
 from cann_ops_tilelang._programs import Program
 from cann_ops_tilelang.attention.nsa.contract import FIELDS, Settings
 from cann_ops_tilelang.attention.nsa.cuda import positions
-from cann_ops_tilelang.attention.nsa.cuda.geometry import Band, Packing, band_of_entries
+from cann_ops_tilelang.attention.nsa.cuda.geometry import Band, Packing
 from cann_ops_tilelang.attention.nsa.cuda.plan import Heads
 from cann_ops_tilelang.attention.nsa.cuda.step_plan import LATER, NOTES, PLACE, SEQUENCE
 
@@ -43,7 +43,7 @@ def stage_program(heads: Heads, settings: Settings, arch: str) -> Program:
     """Rotates the queries, writes the keys and values, and gathers the slots' windows."""
     tokens, slots, rows, columns = T.dynamic("tokens, slots, rows, columns")
     sequences, capacity = T.dynamic("sequences, capacity")
-    size, band = settings.kernel_size, band_of_entries(settings)
+    size, band = settings.kernel_size, Band.of_entries(settings)
     dim, dtype = heads.dim, heads.dtype
 
     @T.prim_func

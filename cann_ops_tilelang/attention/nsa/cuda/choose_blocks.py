@@ -23,7 +23,6 @@ from cann_ops_tilelang.attention.nsa.cuda.geometry import (
     Band,
     Packing,
     QueryTile,
-    band_of_entries,
     find_query_tile,
     locate_keys,
 )
@@ -38,7 +37,7 @@ _RING_PADDING = 5
 
 def choose_program(heads: Heads, settings: Settings, arch: str) -> Program:
     tokens, key_rows, table_columns = T.dynamic("tokens, key_rows, table_columns")
-    band = band_of_entries(settings)
+    band = Band.of_entries(settings)
     # About 128 columns, and a multiple of 16.
     tile = 32 if heads.group <= 4 else 16 if heads.group <= 8 else 8
     members = heads.group + heads.group % 2 * (tile == 8)

@@ -25,7 +25,7 @@ from cann_ops_tilelang._cuda.tiles import HALVES, Index, own, own_column, own_ro
 from cann_ops_tilelang._programs import Program
 from cann_ops_tilelang._sizes import ceil_div
 from cann_ops_tilelang.attention.nsa.contract import BRANCHES, Settings
-from cann_ops_tilelang.attention.nsa.cuda.geometry import band_of_entries, locate_keys
+from cann_ops_tilelang.attention.nsa.cuda.geometry import Band, locate_keys
 from cann_ops_tilelang.attention.nsa.cuda.plan import Heads
 from cann_ops_tilelang.attention.nsa.cuda.step_plan import (
     MAX_SPLITS,
@@ -77,7 +77,7 @@ def entries_program(heads: Heads, settings: Settings, arch: str) -> Program:
         with T.Kernel(heads.kv, splits, tokens, threads=_threads(heads)) as (kv_head, split, token):
             follow_previous_kernel(arch)
             sequence = pinned(notes[token, SEQUENCE])
-            seen = pinned(band_of_entries(settings).end(notes[token, PLACE]))
+            seen = pinned(Band.of_entries(settings).end(notes[token, PLACE]))
             steps = pinned(T.ceildiv(seen, SPAN))
             share = _Share(token, kv_head, sequence, split, splits, steps, seen, _entries_start)
             _attend(share, heads, (q, k, v), scale, all_scores, (states, partials), split)

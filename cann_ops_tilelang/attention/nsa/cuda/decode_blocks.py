@@ -12,7 +12,7 @@ from cann_ops_tilelang._programs import Program
 from cann_ops_tilelang.attention.nsa.contract import Settings
 from cann_ops_tilelang.attention.nsa.cuda import ranking
 from cann_ops_tilelang.attention.nsa.cuda.decode import join_splits
-from cann_ops_tilelang.attention.nsa.cuda.geometry import band_of_entries
+from cann_ops_tilelang.attention.nsa.cuda.geometry import Band
 from cann_ops_tilelang.attention.nsa.cuda.plan import Heads
 from cann_ops_tilelang.attention.nsa.cuda.step_plan import NOTES, PLACE
 
@@ -46,7 +46,7 @@ def choose_program(heads: Heads, settings: Settings, arch: str) -> Program:
 
             follow_previous_kernel(arch)
             position = pinned(notes[token, PLACE])
-            seen = pinned(band_of_entries(settings).end(position))
+            seen = pinned(Band.of_entries(settings).end(position))
             own_block = pinned(position // settings.block_size)
             for member in tuple(first + warp for first in range(0, heads.group, _WARPS)):
                 if member < heads.group:

@@ -6,7 +6,7 @@ import tilelang.language as T
 
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned, search
 from cann_ops_tilelang._cuda.tiles import Locate
-from cann_ops_tilelang.attention.nsa.contract import FIRST_KEY, FIRST_TOKEN, KEY_COUNT, Settings
+from cann_ops_tilelang.attention.nsa.contract import FIRST_KEY, FIRST_TOKEN, KEY_COUNT
 from cann_ops_tilelang.attention.nsa.cuda.plan import BandArguments
 
 
@@ -20,10 +20,6 @@ class Band(BandArguments):
 
     def begin(self, position: Expr) -> Expr:
         return self.end(position - self.window - 1)
-
-
-def band_of_entries(settings: Settings) -> Band:
-    return Band(settings.kernel_size, settings.kernel_stride.bit_length() - 1)
 
 
 @dataclass(frozen=True)

@@ -144,7 +144,7 @@ def nsa_attention(
     def attend_to_band(inputs: Forward, band: BandArguments, branch: int) -> None:
         kernels.band_forward(*inputs, sequences, *_NO_BLOCKS, *band, scale, *results[branch])
 
-    attend_to_band(entries, _compressed_band(settings), _COMPRESSED)
+    attend_to_band(entries, BandArguments.of_entries(settings), _COMPRESSED)
     kernels.choose_blocks(
         entries.q, entries.k, statistics[_COMPRESSED], sequences, scale, block_indices
     )
@@ -207,7 +207,7 @@ def nsa_attention_backward(
     splits = band_splits(shape, len(inputs.k), gpu.sms, _LIMITS)
     parts = [((splits, *inputs.k.shape), q.dtype)] * 2
     _, *shares = Workspace(*parts, limit=_LIMITS.workspace_bytes).allocate(q)
-    add_band(inputs, _compressed_band(settings), False, *shares)
+    add_band(inputs, BandArguments.of_entries(settings), False, *shares)
     for total, share in zip((grad_k_compressed, grad_v_compressed), shares, strict=True):
         torch.sum(share[:, : len(total)], 0, out=total)
 
@@ -331,10 +331,6 @@ def _narrow(block_indices: Tensor) -> Tensor:
     if block_indices.dtype == torch.int64:
         block_indices = block_indices.clamp(-1, MAX_TOKENS).int()
     return block_indices.contiguous()
-
-
-def _compressed_band(settings: Settings) -> BandArguments:
-    return BandArguments(settings.kernel_size, settings.kernel_stride.bit_length() - 1)
 
 
 def _at_least_one(entries: Tensor) -> Tensor:

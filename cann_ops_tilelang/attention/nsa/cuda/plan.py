@@ -1,12 +1,12 @@
 """What the kernels are compiled for, and how a call is cut up. Shapes decide all of it."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 
 from cann_ops_tilelang._cuda.workspace import Workspace
 from cann_ops_tilelang._sizes import ceil_div, even_share
-from cann_ops_tilelang.attention.nsa.contract import MAX_TOKENS, STATISTICS
+from cann_ops_tilelang.attention.nsa.contract import MAX_TOKENS, STATISTICS, Settings
 
 # The rows of one warpgroup's GEMM, and the most keys in one step.
 TILE = 64
@@ -39,6 +39,11 @@ class BandArguments(NamedTuple):
     size: Any = 1
     stride_bits: Any = 0
     window: Any = MAX_TOKENS
+
+    @classmethod
+    def of_entries(cls, settings: Settings) -> Self:
+        """That of the compressed branch."""
+        return cls(settings.kernel_size, settings.kernel_stride.bit_length() - 1)
 
 
 class ChunkArguments(NamedTuple):
