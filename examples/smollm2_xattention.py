@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from cann_ops_tilelang import xattn_estimate
+from cann_ops_tilelang.attention.xattention.agreement import density
 from cann_ops_tilelang.cli._files import atomic_write
 from cann_ops_tilelang.integrations.transformers import enable_xattention
 
@@ -35,7 +36,7 @@ class Layers(TorchFunctionMode):
         if op is torch.ops.cann_ops_tilelang.xattention_prefill.default:
             q, k, layer = *args[:2], len(self.densities)
             mask = xattn_estimate(q, k, **self.settings)[1]
-            self.densities.append(int(mask.sum()) / int(torch.ones_like(mask).tril().sum()))
+            self.densities.append(density(mask))
             if self.folder:
                 saved = {"Q": q.bfloat16(), "K": k.bfloat16(), "layer_id": layer, **self.settings}
                 with atomic_write(self.folder / f"layer_{layer:02}.pt") as file:
@@ -87,8 +88,8 @@ def main() -> None:
         enable_xattention(model, threshold=threshold, **settings)
         with Layers(options.save, threshold=threshold, **settings) as layers:
             result = perplexity(model, ids)
-        density = statistics.mean(layers.densities)
-        print(f"{f'threshold {threshold:g}':<16}{density:7.1%}{result:12.3f}", flush=True)
+        kept = statistics.mean(layers.densities)
+        print(f"{f'threshold {threshold:g}':<16}{kept:7.1%}{result:12.3f}", flush=True)
 
 
 if __name__ == "__main__":

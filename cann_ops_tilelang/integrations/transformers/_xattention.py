@@ -43,6 +43,8 @@ _NOT_PLAIN = (
 # What a model's eager attention may take. Anything else, such as a bias, would be left out.
 _UNDERSTOOD = {"module", "query", "key", "value", "attention_mask", "scaling", "dropout", "kwargs"}
 _UNDERSTOOD |= {"softcap", "s_aux", "sliding_window"}
+# What layers call the size of a query's head. The first that a layer has counts.
+_HEAD_SIZES = "qk_head_dim", "head_dim", "head_size"
 
 _ATTENTIONS, _MASKS = AttentionInterface(), AttentionMaskInterface()
 
@@ -147,8 +149,8 @@ def _check_layer(model_name: str, layer: Any) -> None:
             f"{_CALL} can't compute the attention of {model_name}, which takes "
             f"{' and '.join(sorted(others))}"
         )
-    sizes = [name for name in ("qk_head_dim", "head_dim", "head_size") if hasattr(layer, name)]
-    for name in sizes[:1]:
+    # Under any other name, it is the op that refuses a size.
+    if name := next((each for each in _HEAD_SIZES if hasattr(layer, each)), None):
         dim = getattr(layer, name)
         require_one_of(f"for {_CALL}, {name}", dim, contract.HEAD_DIMS)
         value_dim = getattr(layer, "v_head_dim", dim)
