@@ -16,8 +16,12 @@ from cann_ops_tilelang._arguments import require_integers, require_one_of, requi
 from cann_ops_tilelang.attention.nsa import contract
 from cann_ops_tilelang.attention.nsa.contract import BRANCHES, DEFAULTS
 from cann_ops_tilelang.attention.nsa.cuda.plan import Blocks, Heads, Shape
-from cann_ops_tilelang.attention.nsa.cuda.schedule import prefers_key_major
+from cann_ops_tilelang.attention.nsa.cuda.schedule import (
+    first_key_major_position,
+    prefers_key_major_backward,
+)
 from cann_ops_tilelang.attention.nsa.ops import positions
+from cann_ops_tilelang.attention.nsa.projections import project
 from cann_ops_tilelang.bench.workload import Call, Untuned, in_passes, passes_of, require_passes
 
 _ROPE_THETA = 10_000.0
@@ -82,8 +86,8 @@ class _Batch(Untuned):
         blocks = Blocks(self.block_size, self.topk)
         shape = Shape(heads, blocks, self._all_tokens, self._all_tokens, self.sequences)
         return {
-            "key_major_forward": int(prefers_key_major(shape, backward=False)),
-            "key_major_backward": int(prefers_key_major(shape, backward=True)),
+            "key_major_forward": int(first_key_major_position(shape) is not None),
+            "key_major_backward": int(prefers_key_major_backward(shape)),
         }
 
 
@@ -210,7 +214,7 @@ class Layer(_Batch):
         position = torch.arange(len(x), dtype=torch.int32, device=x.device) % self.tokens
 
         def forward() -> Tensor:
-            q, k, v = (each(x).unflatten(1, (-1, self.dim)) for each in projections)
+            q, k, v = (each.unflatten(1, (-1, self.dim)) for each in project(x, projections))
             rotated = (positions.rotate(each, position, _ROPE_THETA) for each in (q, k))
             return layer.o_proj(self._dense(*rotated, v).flatten(1))
 

@@ -38,8 +38,8 @@ MAX_TOKENS = 2**24
 MAX_SEQUENCES = 2**20
 MAX_HEADS = 512
 MAX_ROWS = 2**30
-# Compressed, selected and sliding, in the order of the gates.
 BRANCHES = 3
+COMPRESSED, SELECTED, SLIDING = range(BRANCHES)  # the order of the gates
 
 # A row's statistics. Its probabilities are `exp2((q . k - origin) * scale * log2(e) - lse)`: one
 # FP32 number could not hold both the size of a large logit and what tells it from its neighbours.

@@ -24,6 +24,7 @@ from cann_ops_tilelang.attention.nsa.cache import NSACache
 from cann_ops_tilelang.attention.nsa.contract import BRANCHES, DEFAULTS, Settings
 from cann_ops_tilelang.attention.nsa.ops import cached, native, positions
 from cann_ops_tilelang.attention.nsa.ops.compression import compress_windows
+from cann_ops_tilelang.attention.nsa.projections import project
 
 
 class NativeSparseAttention(nn.Module):
@@ -163,12 +164,10 @@ class NativeSparseAttention(nn.Module):
         return self._settings.kernel_size, self._settings.kernel_stride
 
     def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        q, k, v = (
-            projection(x).unflatten(1, (-1, self._head_dim))
-            for projection in (self.q_proj, self.k_proj, self.v_proj)
-        )
+        *heads, gates = project(x, (self.q_proj, self.k_proj, self.v_proj, self.gate_proj))
+        q, k, v = (each.unflatten(1, (-1, self._head_dim)) for each in heads)
         contract.check_packed("x", q, "T", "Hq", "D")
-        return q, k, v, self.gate_proj(x).unflatten(1, (-1, BRANCHES)).sigmoid()
+        return q, k, v, gates.unflatten(1, (-1, BRANCHES)).sigmoid()
 
     def _rotate(self, x: Tensor, position: Tensor) -> Tensor:
         return positions.rotate(x, position, self._rope_theta)

@@ -19,7 +19,7 @@ from cann_ops_tilelang.attention.nsa.cuda.plan import (
     band_splits,
     make_chunking,
 )
-from cann_ops_tilelang.attention.nsa.cuda.schedule import prefers_key_major
+from cann_ops_tilelang.attention.nsa.cuda.schedule import first_key_major_position
 from tests.attention.nsa import test_native
 from tests.attention.nsa.inputs import DEFAULT, offsets, qkv
 from tests.attention.nsa.test_decoding import Cache
@@ -75,7 +75,7 @@ def test_the_kernels_for_ada_are_right_on_this_gpu(device, run_as):
 def test_property_the_workspace_is_bounded_and_large_enough(heads, blocks, tokens, sequences, kind):
     _, backward = kind
     plan = make_chunking(Shape(heads, blocks, tokens, tokens, sequences), 132, Limits(), *kind)
-    of_rows = 4 * (2 + backward) * tokens * heads.query  # the statistics, and `delta`
+    of_rows = 4 * (2 + 4 * backward) * tokens * heads.query  # the statistics, and the terms
     assert plan.workspace.nbytes + of_rows < (506 + 128 * (heads.query > 192)) * 2**20
     *_, queue, _, _ = plan.workspace.allocate(torch.empty(0, device="meta"))
     lists, entries = plan.heads * plan.head_tiles, plan.heads * plan.tokens * blocks.slots
@@ -95,10 +95,8 @@ def test_property_the_workspace_is_bounded_and_large_enough(heads, blocks, token
     ],
 )
 def test_auto_follows_the_shapes(heads, tokens, keys, sequences, key_major):
-    assert (
-        prefers_key_major(Shape(heads, BLOCKS, tokens, keys, sequences), backward=False)
-        == key_major
-    )
+    first = first_key_major_position(Shape(heads, BLOCKS, tokens, keys, sequences))
+    assert (first is not None) == key_major
 
 
 @pytest.mark.cuda

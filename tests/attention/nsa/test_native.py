@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cann_ops_tilelang.attention.nsa import compress, native_sparse_attention
+from cann_ops_tilelang.attention.nsa.cuda import selected_launcher
 from tests.attention.nsa import oracle
 from tests.attention.nsa.inputs import (
     BUILDS,
@@ -57,6 +58,18 @@ def check(inputs, cu_seqlens, options, schedule="auto"):
     )
 
 
+def check_cached(inputs, cu_seqlens, cu_seqlens_k, options, schedule):
+    picks = picks_of(inputs, cu_seqlens, options, cu_seqlens_k)
+    oracle.assert_best_blocks(picks, inputs[0], inputs[3], cu_seqlens, options, cu_seqlens_k)
+    oracle.assert_as_exact(
+        native_sparse_attention(
+            *inputs, cu_seqlens, **options, schedule=schedule, cu_seqlens_k=cu_seqlens_k
+        ),
+        oracle.native(*(x.double() for x in inputs), cu_seqlens, picks, options, cu_seqlens_k),
+        oracle.native(*inputs, cu_seqlens, picks, options, cu_seqlens_k),
+    )
+
+
 @pytest.mark.parametrize("build", BUILDS, ids=str)
 def test_ragged_batch(device, build):
     check(make_inputs(build, sum(RAGGED), device), offsets(RAGGED, device), settings_of(build))
@@ -75,6 +88,55 @@ def test_four_sequences_of_507_with_large_scores(device, schedule):
     inputs = make_inputs(SMALL, 4 * 507, device)
     inputs[0] *= 4
     check(inputs, offsets([507] * 4, device), settings_of(SMALL), schedule)
+
+
+_GATES = {
+    "positive": torch.sigmoid,
+    "some zero": torch.relu,
+    "window closed": lambda gates: gates * gates.new_tensor([1, 1, 0]),
+    "selected closed": lambda gates: gates * gates.new_tensor([1, 0, 1]),
+    "cancelling": lambda gates: gates[..., [0, 1, 1]] * gates.new_tensor([0, 1, -1]),
+    "tiny": lambda gates: gates / 2**12,
+    "large": lambda gates: gates * 2**7,
+}
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("gates", _GATES)
+@pytest.mark.parametrize("schedule", ["nsa", "fsa"])
+@pytest.mark.parametrize("build", BUILDS[:3], ids=str)
+def test_any_gates(device, build, schedule, gates):
+    """The backward pass folds them into the probabilities, and joins those of two branches."""
+    inputs = make_inputs(build, 1100, device)
+    inputs[5] = _GATES[gates](inputs[5])
+    check(inputs, offsets([1100], device), settings_of(build) | {"window_size": 300}, schedule)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("window", [0, 62, 63, 64, 127, 128, 1983, 1984, 2**24])
+def test_selected_blocks_on_either_side_of_the_windows_edge(device, window):
+    options = settings_of(DEFAULT) | {"window_size": window}
+    check(make_inputs(DEFAULT, 2203, device), offsets([2203], device), options, "fsa")
+
+
+@pytest.mark.cuda
+@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.parametrize("schedule", ["nsa", "fsa"])
+@pytest.mark.parametrize("build", BUILDS[:3], ids=str)
+def test_many_chunks(device, build, schedule):
+    options = settings_of(build) | {"window_size": 200}
+    check(make_inputs(build, 1500, device), offsets((1200, 1, 299), device), options, schedule)
+
+
+@pytest.mark.cuda
+@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.parametrize("build", BUILDS[:3], ids=str)
+def test_the_schedule_changes_within_a_sequence(device, monkeypatch, build):
+    monkeypatch.setattr(selected_launcher, "first_key_major_position", lambda _: 333)
+    inputs = make_inputs(build, 2203, device)
+    check(inputs, offsets((1500, 3, 700), device), settings_of(build))
+    inputs, key_offsets = make_inputs(build, 300, device, 1900), offsets((400, 1500), device)
+    check_cached(inputs, offsets((200, 100), device), key_offsets, settings_of(build), "auto")
 
 
 @pytest.mark.parametrize("tokens", [0, 1, 3, 11, 12])
@@ -137,15 +199,7 @@ def test_the_future_does_not_leak(device, schedule):
 def test_cached_keys(device, schedule, build, lengths, key_lengths):
     cu_seqlens, cu_seqlens_k = offsets(lengths, device), offsets(key_lengths, device)
     inputs, options = make_inputs(build, sum(lengths), device, sum(key_lengths)), settings_of(build)
-    picks = picks_of(inputs, cu_seqlens, options, cu_seqlens_k)
-    oracle.assert_best_blocks(picks, inputs[0], inputs[3], cu_seqlens, options, cu_seqlens_k)
-    oracle.assert_as_exact(
-        native_sparse_attention(
-            *inputs, cu_seqlens, **options, schedule=schedule, cu_seqlens_k=cu_seqlens_k
-        ),
-        oracle.native(*(x.double() for x in inputs), cu_seqlens, picks, options, cu_seqlens_k),
-        oracle.native(*inputs, cu_seqlens, picks, options, cu_seqlens_k),
-    )
+    check_cached(inputs, cu_seqlens, cu_seqlens_k, options, schedule)
 
 
 @pytest.mark.parametrize(

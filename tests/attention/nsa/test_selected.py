@@ -9,7 +9,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cann_ops_tilelang.attention.nsa import selected_attention
-from cann_ops_tilelang.attention.nsa.cuda import plan
 from tests.attention.nsa import oracle
 from tests.attention.nsa.inputs import (
     BUILDS,
@@ -186,17 +185,6 @@ def test_the_op_also_gives_the_log_sum_exp(device, schedule, offset):
     expected = (scores / 8).masked_fill(hidden, -math.inf).logsumexp(2).T / math.log(2)
     assert torch.equal(out, selected_attention(*arguments, schedule=schedule))
     torch.testing.assert_close(lse, expected.float(), rtol=1e-5, atol=1e-4)
-
-
-@pytest.fixture
-def small_chunks(monkeypatch):
-    from cann_ops_tilelang.attention.nsa.cuda import launcher
-
-    limits = plan.Limits(workspace_bytes=0, least_chunk_bytes=2**19, chunk_tokens=300)
-    for name in ("selected_attention", "selected_attention_backward"):
-        monkeypatch.setattr(
-            launcher, name, functools.partial(getattr(launcher, name), limits=limits)
-        )
 
 
 @pytest.mark.cuda

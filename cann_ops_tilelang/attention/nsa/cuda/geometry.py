@@ -7,7 +7,13 @@ import tilelang.language as T
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned, search
 from cann_ops_tilelang._cuda.tiles import Locate
 from cann_ops_tilelang.attention.nsa.contract import FIRST_KEY, FIRST_TOKEN, KEY_COUNT
-from cann_ops_tilelang.attention.nsa.cuda.plan import BandArguments
+from cann_ops_tilelang.attention.nsa.cuda.plan import (
+    NEAR_TILES,
+    TILE,
+    BandArguments,
+    Blocks,
+    UnroutedArguments,
+)
 
 
 class Band(BandArguments):
@@ -22,6 +28,18 @@ class Band(BandArguments):
         return self.end(position - self.window - 1)
 
 
+class Unrouted(UnroutedArguments):
+    def includes(self, blocks: Blocks, tile: Expr, position: Expr) -> Expr:
+        nearby = position - tile * blocks.span <= self.reach
+        return nearby | (tile < self.first_tiles) | (position < self.first_positions)
+
+
+def is_near(word: Expr, distance: Expr) -> Expr:
+    """Whether a token's word of `near` has the tile that begins this far before the token."""
+    behind = T.cast(distance // TILE, T.uint32)
+    return (behind <= NEAR_TILES) & (T.cast(word, T.uint32) >> (behind & NEAR_TILES) & 1 != 0)
+
+
 @dataclass(frozen=True)
 class Packing:
     """The tokens before and after all of the caller's sequences count as two more, with no keys."""
@@ -29,6 +47,7 @@ class Packing:
     table: Buffer
     tokens: Expr
     band: Band
+    chunk_start: Expr = None  # if given, tiles cover only the `tokens` from there on
 
     @property
     def sequences(self) -> Expr:
@@ -37,6 +56,12 @@ class Packing:
     def first_token(self, s: Expr) -> Expr:
         return self.table[FIRST_TOKEN, s]
 
+    def tokens_before(self, token: Expr) -> Expr:
+        """Of those that tiles cover."""
+        if self.chunk_start is None:
+            return token
+        return T.clamp(token - self.chunk_start, 0, self.tokens)
+
     def slots(self, tile: int) -> Expr:
         """Enough CTAs to give one to each sequence's every `tile` of tokens."""
         return self.tokens // tile + self.sequences
@@ -44,6 +69,7 @@ class Packing:
 
 @dataclass(frozen=True)
 class Sequence:
+    number: Expr
     first_token: Expr
     end_token: Expr
     origin: Expr  # the token at position 0. With cached keys it lies before `first_token`.
@@ -71,14 +97,18 @@ def read_sequence(packing: Packing, s: Expr) -> Sequence:
     length = pinned(packing.table[KEY_COUNT, s])
     first_key = pinned(packing.table[FIRST_KEY, s] >> packing.band.stride_bits)
     keys = pinned(packing.band.end(length - 1))
-    return Sequence(first_token, end_token, pinned(end_token - length), first_key, keys)
+    return Sequence(s, first_token, end_token, pinned(end_token - length), first_key, keys)
 
 
 @T.macro
 def find_query_tile(packing: Packing, cta: Expr, tile: int) -> QueryTile:
     """Tiles never straddle sequences. The last ones, which see the most keys, start first."""
     slot = packing.slots(tile) - 1 - cta
-    s = search(packing.sequences, lambda s: packing.first_token(s) // tile + s, slot)
+    s = search(
+        packing.sequences, lambda s: packing.tokens_before(packing.first_token(s)) // tile + s, slot
+    )
     sequence = read_sequence(packing, s)
-    first_token = pinned(sequence.first_token % tile + (slot - s) * tile)
-    return QueryTile(sequence, first_token, pinned(T.min(sequence.end_token - first_token, tile)))
+    first = pinned(packing.tokens_before(sequence.first_token) % tile + (slot - s) * tile)
+    tokens = pinned(T.min(packing.tokens_before(sequence.end_token) - first, tile))
+    start = packing.chunk_start
+    return QueryTile(sequence, first if start is None else pinned(start + first), tokens)

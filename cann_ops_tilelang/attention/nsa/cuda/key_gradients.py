@@ -13,16 +13,18 @@ from cann_ops_tilelang._cuda import LOG2_E, VECTOR, softmax, tiles
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned, search
 from cann_ops_tilelang._cuda.tiles import HALVES, Locate, own, own_column, own_row
 from cann_ops_tilelang._programs import Program
-from cann_ops_tilelang.attention.nsa.contract import FIELDS, LSE, ORIGIN, STATISTICS
-from cann_ops_tilelang.attention.nsa.cuda import partials, routing
+from cann_ops_tilelang.attention.nsa.contract import FIELDS, SLIDING
+from cann_ops_tilelang.attention.nsa.cuda import partials, routing, row_terms
 from cann_ops_tilelang.attention.nsa.cuda.geometry import (
     Band,
     Packing,
+    is_near,
     locate_keys,
     read_sequence,
 )
-from cann_ops_tilelang.attention.nsa.cuda.plan import TILE, Blocks, Heads
+from cann_ops_tilelang.attention.nsa.cuda.plan import BOTH, TERMS, TILE, Blocks, Heads
 from cann_ops_tilelang.attention.nsa.cuda.routing import THREADS
+from cann_ops_tilelang.attention.nsa.cuda.row_terms import DELTA, LSE, ORIGIN, SIGN
 from cann_ops_tilelang.attention.nsa.cuda.stream import Stream
 
 
@@ -42,8 +44,7 @@ def blocks_gradient_program(heads: Heads, blocks: Blocks, arch: str) -> Program:
         k: T.Tensor((tokens, heads.kv, heads.dim), heads.dtype),
         v: T.Tensor((tokens, heads.kv, heads.dim), heads.dtype),
         grad_out: T.Tensor((tokens, heads.query, heads.dim), heads.dtype),
-        statistics: T.Tensor((tokens, heads.query, STATISTICS), T.float32),
-        delta: T.Tensor((tokens, heads.query), T.float32),
+        terms: T.Tensor((tokens, heads.query, TERMS), T.float32),
         scale: T.float32,
         first_head: T.int32,
         first_token: T.int32,
@@ -79,14 +80,13 @@ def blocks_gradient_program(heads: Heads, blocks: Blocks, arch: str) -> Program:
                     partial_grad_q,
                     arch,
                 )
-                _accumulate(
-                    keys, stream, _Queries(q, grad_out, statistics, delta), scale, arch, after_step
-                )
+                queries = _Queries(q, grad_out, terms, lambda _: ())
+                _accumulate(keys, stream, queries, scale, arch, after_step)
 
                 if ordered != 0:
                     routing.await_turn(piece)
                 _add_to_sums(keys.grad_k, scale, sums, 0, piece)
-                _add_to_sums(keys.grad_v, 1.0, sums, 1, piece)
+                _add_to_sums(keys.grad_v, 1 / row_terms.boost(heads.dtype), sums, 1, piece)
                 if ordered != 0:
                     routing.pass_turn(piece)
 
@@ -125,7 +125,8 @@ def band_gradient_program(heads: Heads, arch: str) -> Program:
     """A sequence's queries are cut into `splits`, whose gradients the caller adds up.
 
     Every tile of keys cuts them at the same places, so the CTAs that run together read the same
-    queries, and find them in L2. If `adds`, the results are added to what is there.
+    queries, and find them in L2. The sliding `branch` also serves the selected tiles that are
+    `near`, and adds its results to those of the others.
     """
     tokens, key_rows, columns, splits = T.dynamic("tokens, key_rows, columns, splits")
 
@@ -135,14 +136,14 @@ def band_gradient_program(heads: Heads, arch: str) -> Program:
         k: T.Tensor((key_rows, heads.kv, heads.dim), heads.dtype),
         v: T.Tensor((key_rows, heads.kv, heads.dim), heads.dtype),
         grad_out: T.Tensor((tokens, heads.query, heads.dim), heads.dtype),
-        statistics: T.Tensor((tokens, heads.query, STATISTICS), T.float32),
-        delta: T.Tensor((tokens, heads.query), T.float32),
+        terms: T.Tensor((BOTH + 1, tokens, heads.query, TERMS), T.float32),
         sequences: T.Tensor((FIELDS, columns), T.int32),
+        near: T.Tensor((heads.kv, tokens), T.int32),
+        branch: T.int32,
         size: T.int32,
         stride_bits: T.int32,
         window: T.int32,
         scale: T.float32,
-        adds: T.int32,
         grad_k: T.Tensor((splits, key_rows, heads.kv, heads.dim), heads.dtype),
         grad_v: T.Tensor((splits, key_rows, heads.kv, heads.dim), heads.dtype),
     ) -> None:
@@ -181,15 +182,23 @@ def band_gradient_program(heads: Heads, arch: str) -> Program:
                 first = pinned(T.max(start, begin))
                 entries = pinned(T.min(start + share, end) - first)
                 stream = Stream(lambda entry: first + entry, entries, heads.group, kv_head)
-                _accumulate(
-                    keys, stream, _Queries(q, grad_out, statistics, delta), scale, arch, None
-                )
+                kind_of = functools.partial(_kind_of_terms, near, branch, kv_head, diagonal)
+                _accumulate(keys, stream, _Queries(q, grad_out, terms, kind_of), scale, arch, None)
 
                 place = locate_keys(first_row + first_key, rows, kv_head, split)
-                tiles.store(keys.grad_k, (scale, scale), keys.k, grad_k, place, add=adds != 0)
-                tiles.store(keys.grad_v, (1.0, 1.0), keys.v, grad_v, place, add=adds != 0)
+                adds, factor = branch == SLIDING, 1 / row_terms.boost(heads.dtype)
+                tiles.store(keys.grad_k, (scale, scale), keys.k, grad_k, place, add=adds)
+                tiles.store(keys.grad_v, (factor, factor), keys.v, grad_v, place, add=adds)
 
     return nsa_band_key_gradients
+
+
+@T.macro
+def _kind_of_terms(
+    near: Buffer, branch: Expr, kv_head: Expr, diagonal: Expr, token: Expr
+) -> tuple[Expr]:
+    word = pinned(T.if_then_else(branch == SLIDING, near[kv_head, token], 0))
+    return (T.Select(is_near(word, token - diagonal), BOTH, branch),)
 
 
 @dataclass(frozen=True)
@@ -209,12 +218,20 @@ class _Keys:
 
 @dataclass(frozen=True)
 class _Queries:
-    """In global memory, or a pipeline's stages of them."""
-
     q: Buffer
     grad_out: Buffer
-    statistics: Buffer
-    delta: Buffer
+    terms: Buffer
+    kind_of: Callable[[Expr], tuple[Expr, ...]]  # what comes before a token in its terms' index
+
+
+@dataclass(frozen=True)
+class _Stages:
+    q: Buffer
+    grad_out: Buffer
+    terms: Buffer  # [stages, terms, rows]
+
+    def origin(self, stage: Expr, row: Expr) -> Expr:
+        return self.terms[stage, ORIGIN, row]
 
 
 @T.macro
@@ -238,20 +255,20 @@ def _accumulate(
     arch: str,
     after_step: Callable[[Buffer, Expr], None] | None,
 ) -> None:
-    """Rows past the stream's end are zeros, statistics and `delta` included, and so add nothing."""
+    """Rows past the stream's end are zeros, their terms included, and so add nothing."""
     softmax.fast_exponentials()
     stages, dim, dtype = tiles.stage_count(arch), int(keys.k.shape[2]), keys.k.dtype
-    staged = _Queries(
+    staged = _Stages(
         tiles.operand(stages, TILE, dim, dtype),
         tiles.operand(stages, TILE, dim, dtype),
-        T.alloc_shared((stages, TILE, STATISTICS), T.float32),
-        T.alloc_shared((stages, TILE), T.float32),
+        T.alloc_shared((stages, TERMS, TILE), T.float32),
     )
     scores, grad_scores = tiles.accumulator(TILE, TILE), tiles.accumulator(TILE, TILE)
     probabilities = T.alloc_fragment((TILE, TILE), dtype)
     narrow_grad_scores = T.alloc_fragment((TILE, TILE), dtype)
     pair = T.alloc_local((2,), T.float32)
     upcoming = T.alloc_local((1,), T.int32)
+    slope = T.float32(1 / row_terms.boost(dtype))
 
     T.clear(keys.grad_k)
     T.clear(keys.grad_v)
@@ -267,28 +284,34 @@ def _accumulate(
         tiles.start_dots(keys.k[0, :, :], staged.q[stage, :, :], scores, arch)
         tiles.start_dots(keys.v[0, :, :], staged.grad_out[stage, :, :], grad_scores, arch)
         pipeline.behind_gemms()
-        has_origins = _has_origins(staged, stage)
+        unusual = _is_unusual(staged, stage)
         tiles.finish_gemms(arch, scores, still_running=1)
-        if has_origins != 0:
-            softmax.subtract_from_columns(scores, functools.partial(_origin, staged, stage))
+        if unusual != 0:
+            softmax.subtract_from_columns(scores, functools.partial(staged.origin, stage))
         for octet in T.unroll(TILE // 8):
-            for i in T.unroll(2):
-                pair[i] = staged.statistics[stage, own_column(octet, i), LSE]
+            for i in T.vectorized(2):
+                pair[i] = staged.terms[stage, LSE, own_column(octet, i)]
             for half in HALVES:
                 for i in T.unroll(2):
                     at = own(half, octet, i)
                     scores[at] = T.exp2(T.fma(scores[at], scale * LOG2_E, -pair[i]))
         tiles.finish_gemms(arch, grad_scores)
+        if unusual != 0:
+            for octet in T.unroll(TILE // 8):
+                for i in T.unroll(2):
+                    sign = staged.terms[stage, SIGN, own_column(octet, i)]
+                    for half in HALVES:
+                        scores[own(half, octet, i)] *= sign
         _mask(keys, stream, first_row, scores)
         T.copy(scores, probabilities)
         tiles.start_gemm(probabilities, staged.grad_out[stage, :, :], keys.grad_v, arch)
         for octet in T.unroll(TILE // 8):
             for i in T.vectorized(2):
-                pair[i] = staged.delta[stage, own_column(octet, i)]
+                pair[i] = staged.terms[stage, DELTA, own_column(octet, i)]
             for half in HALVES:
                 for i in T.unroll(2):
                     at = own(half, octet, i)
-                    grad_scores[at] = scores[at] * (grad_scores[at] - pair[i])
+                    grad_scores[at] = scores[at] * T.fma(grad_scores[at], slope, -pair[i])
         T.copy(grad_scores, narrow_grad_scores)
         tiles.start_gemm(narrow_grad_scores, staged.q[stage, :, :], keys.grad_k, arch)
         tiles.finish_gemms(arch, keys.grad_v, keys.grad_k)
@@ -299,29 +322,30 @@ def _accumulate(
 
 @T.macro
 def _fetch_queries(
-    queries: _Queries, staged: _Queries, stream: Stream, upcoming: Buffer, stage: Expr
+    queries: _Queries, staged: _Stages, stream: Stream, upcoming: Buffer, stage: Expr
 ) -> None:
     if upcoming[0] < stream.rows:
         locate = stream.step_from(upcoming[0])
-        tiles.fetch(queries.q, locate, staged.q, stage, THREADS)
-        tiles.fetch(queries.grad_out, locate, staged.grad_out, stage, THREADS)
         row = T.get_thread_binding() % TILE
         index, exists = locate(row)
-        if T.get_thread_binding() < TILE:
-            pairs = queries.statistics, (*index, 0), staged.statistics, (stage, row, 0)
-            tiles.fetch_elements(*pairs, STATISTICS, exists)
-        else:
-            tiles.fetch_elements(queries.delta, index, staged.delta, (stage, row), 1, exists)
+        kind = queries.kind_of(index[0])
+        tiles.fetch(queries.q, locate, staged.q, stage, THREADS)
+        tiles.fetch(queries.grad_out, locate, staged.grad_out, stage, THREADS)
+        for i in tuple(range(2)):
+            term = T.get_thread_binding() // TILE * 2 + i
+            source = queries.terms, (*kind, *index, term)
+            tiles.fetch_elements(*source, staged.terms, (stage, term, row), 1, exists)
 
 
-def _origin(staged: _Queries, stage: Expr, row: Expr) -> Expr:
-    return staged.statistics[stage, row, ORIGIN]
-
-
-def _has_origins(staged: _Queries, stage: Expr) -> Expr:
-    lane = T.get_thread_binding() % 32
-    low, high = (_origin(staged, stage, first + lane) != 0 for first in (0, 32))
-    return pinned(T.any_sync(low | high))
+@T.macro
+def _is_unusual(staged: _Stages, stage: Expr) -> Expr:
+    """Whether any of the step's rows has an origin or a negative gate."""
+    origins, signs = T.alloc_local((2,), T.float32), T.alloc_local((2,), T.float32)
+    for held, term in ((origins, ORIGIN), (signs, SIGN)):
+        for i in T.vectorized(2):
+            held[i] = staged.terms[stage, term, T.get_thread_binding() % 32 * 2 + i]
+    has_origin = (origins[0] != 0) | (origins[1] != 0)
+    return pinned(T.any_sync(has_origin | (T.min(signs[0], signs[1]) < 0)))
 
 
 @T.macro

@@ -14,9 +14,11 @@ from cann_ops_tilelang._cuda.gpu import Gpu, gpu_of
 from cann_ops_tilelang._cuda.workspace import Workspace
 from cann_ops_tilelang.attention.nsa import contract
 from cann_ops_tilelang.attention.nsa.contract import (
-    BRANCHES,
+    COMPRESSED,
     LSE,
     MAX_TOKENS,
+    SELECTED,
+    SLIDING,
     Compression,
     Contents,
     Settings,
@@ -25,20 +27,27 @@ from cann_ops_tilelang.attention.nsa.contract import (
 )
 from cann_ops_tilelang.attention.nsa.cuda import programs, step_launcher
 from cann_ops_tilelang.attention.nsa.cuda.plan import (
+    BOTH,
+    TERMS,
     BandArguments,
     Heads,
     Limits,
+    UnroutedArguments,
     band_splits,
+    near_reach,
 )
-from cann_ops_tilelang.attention.nsa.cuda.selected_launcher import Backward, Forward, plan_branch
+from cann_ops_tilelang.attention.nsa.cuda.selected_launcher import (
+    Backward,
+    Finished,
+    Forward,
+    plan_branch,
+)
 from cann_ops_tilelang.attention.nsa.cuda.step_plan import StepPlan, make_step_plan
 
-_COMPRESSED, _SELECTED, _SLIDING = range(BRANCHES)
 _FORWARD, _BACKWARD = False, True
 _LIMITS = Limits()
-# The parameters that a kernel ignores when it is built for a band, and when it is built ungated.
-_NO_BLOCKS = None, 0
-_NO_GATES = None, 0, None, None
+# The parameters that a kernel ignores when it is built for a band.
+_NO_BLOCKS = None, *UnroutedArguments()
 
 
 def selected_attention(
@@ -54,11 +63,13 @@ def selected_attention(
     softmax_scale: float | None,
     schedule: str,
     cu_seqlens_k: Tensor | None,
-    limits: Limits = _LIMITS,
 ) -> None:
-    gpu, sizes = gpu_of(q), (q.shape, k.shape, dtype_name(q), sequences.shape)
+    gpu, sizes = (
+        gpu_of(q),
+        (q.shape, k.shape, dtype_name(q), sequences.shape, cu_seqlens_k is not None),
+    )
     selected = plan_branch(
-        *sizes, block_size, block_indices.shape[2], schedule, _FORWARD, gpu.sms, limits
+        *sizes, block_size, block_indices.shape[2], schedule, _FORWARD, gpu.sms, _LIMITS
     )
     shape = selected.shape
     kernels = gpu.load(programs.selected_forward, shape.heads, shape.blocks)
@@ -86,21 +97,26 @@ def selected_attention_backward(
     block_size: int,
     softmax_scale: float | None,
     schedule: str,
-    limits: Limits = _LIMITS,
 ) -> None:
-    gpu, sizes = gpu_of(q), (q.shape, k.shape, dtype_name(q), sequences.shape)
+    gpu, sizes = gpu_of(q), (q.shape, k.shape, dtype_name(q), sequences.shape, False)
     selected = plan_branch(
-        *sizes, block_size, block_indices.shape[2], schedule, _BACKWARD, gpu.sms, limits
+        *sizes, block_size, block_indices.shape[2], schedule, _BACKWARD, gpu.sms, _LIMITS
     )
     shape = selected.shape
     kernels = gpu.load(programs.selected_backward, shape.heads, shape.blocks)
     if selected.is_empty:
         return
-    delta = statistics.new_empty((shape.tokens, shape.heads.query))
-    inputs = Backward(dense(q), dense(k), dense(v), dense(grad_out), dense(statistics), delta)
-    kernels.delta(dense(out), inputs.grad_out, delta, *_NO_GATES)
+    terms = statistics.new_empty((shape.tokens, shape.heads.query, TERMS))
+    inputs = Backward(dense(q), dense(k), dense(v), dense(grad_out), terms)
+    kernels.row_terms(dense(out), inputs.grad_out, dense(statistics), terms)
     listed, scale = _narrow(block_indices), scale_of(q, softmax_scale)
-    selected.differentiate(kernels, inputs, listed, sequences, scale, (grad_q, grad_k, grad_v))
+
+    def merge(finished: Finished) -> None:
+        if selected.key_major:
+            kernels.merge_gradients(*finished[:2], None, scale, *finished[2:], grad_q, None)
+
+    grads = grad_q, grad_k, grad_v
+    selected.differentiate(kernels, inputs, listed, sequences, scale, grads, merge)
 
 
 def nsa_attention(
@@ -123,7 +139,10 @@ def nsa_attention(
     schedule: str,
 ) -> None:
     settings, scale = Settings(*values), scale_of(q, softmax_scale)
-    gpu, sizes = gpu_of(q), (q.shape, k.shape, dtype_name(q), sequences.shape)
+    gpu, sizes = (
+        gpu_of(q),
+        (q.shape, k.shape, dtype_name(q), sequences.shape, cu_seqlens_k is not None),
+    )
     selected = plan_branch(
         *sizes, settings.block_size, settings.topk, schedule, _FORWARD, gpu.sms, _LIMITS
     )
@@ -144,12 +163,12 @@ def nsa_attention(
     def attend_to_band(inputs: Forward, band: BandArguments, branch: int) -> None:
         kernels.band_forward(*inputs, sequences, *_NO_BLOCKS, *band, scale, *results[branch])
 
-    attend_to_band(entries, BandArguments.of_entries(settings), _COMPRESSED)
+    attend_to_band(entries, BandArguments.of_entries(settings), COMPRESSED)
     kernels.choose_blocks(
-        entries.q, entries.k, statistics[_COMPRESSED], sequences, scale, block_indices
+        entries.q, entries.k, statistics[COMPRESSED], sequences, scale, block_indices
     )
-    selected.attend(kernels, tokens, block_indices, sequences, scale, *results[_SELECTED])
-    attend_to_band(tokens, BandArguments(window=settings.window_size), _SLIDING)
+    selected.attend(kernels, tokens, block_indices, sequences, scale, *results[SELECTED])
+    attend_to_band(tokens, BandArguments(window=settings.window_size), SLIDING)
     kernels.mix(branches, dense(gates.float()), out)
 
 
@@ -176,7 +195,7 @@ def nsa_attention_backward(
     schedule: str,
 ) -> None:
     settings, scale = Settings(*values), scale_of(q, softmax_scale)
-    gpu, sizes = gpu_of(q), (q.shape, k.shape, dtype_name(q), sequences.shape)
+    gpu, sizes = gpu_of(q), (q.shape, k.shape, dtype_name(q), sequences.shape, False)
     selected = plan_branch(
         *sizes, settings.block_size, settings.topk, schedule, _BACKWARD, gpu.sms, _LIMITS
     )
@@ -186,28 +205,35 @@ def nsa_attention_backward(
         return
     grad_out, q, k, v, gates = map(dense, (grad_out, q, k, v, gates.float()))
     branches, statistics, block_indices = map(dense, (branches, statistics, block_indices))
-    grad_branch, delta = torch.empty_like(q), gates.new_empty(q.shape[:2])
+    terms = gates.new_empty(BOTH + 1, *q.shape[:2], TERMS)
+    near = block_indices.new_empty(block_indices.shape[:2])
+    scaled = torch.empty_like(grad_out) if q.dtype == torch.float16 else grad_out
+    kernels.gated_row_terms(branches, grad_out, statistics, gates, scale, terms, grad_gates, scaled)
+    tokens = Backward(q, k, v, scaled, terms)
+    entries = tokens._replace(k=_at_least_one(k_compressed), v=_at_least_one(v_compressed))
+    window, compressed = (
+        BandArguments(window=settings.window_size),
+        BandArguments.of_entries(settings),
+    )
 
-    def begin(branch: int, keys: Tensor, values: Tensor) -> Backward:
-        gating = gates, branch, grad_branch, grad_gates
-        kernels.gated_delta(branches[branch], grad_out, delta, *gating)
-        return Backward(q, keys, values, grad_branch, statistics[branch], delta)
+    def add_bands(finished: Finished) -> None:
+        bands = entries.k, entries.v, sequences, near, *compressed[:2], window.window
+        kernels.bands_query_gradient(
+            *tokens, *bands, scale, int(selected.key_major), grad_q, *finished
+        )
 
-    def add_band(inputs: Backward, band: BandArguments, adds: bool, *shares: Tensor) -> None:
-        kernels.band_key_gradients(*inputs, sequences, *band, scale, int(adds), *shares)
-        kernels.band_query_gradient(*inputs, sequences, None, *band, scale, grad_q)
+    selected.differentiate(
+        *(kernels, tokens._replace(terms=terms[SELECTED]), block_indices, sequences, scale),
+        *((grad_q, grad_k, grad_v), add_bands, near_reach(settings), near),
+    )
+    kernels.band_key_gradients(
+        *tokens, sequences, near, SLIDING, *window, scale, grad_k[None], grad_v[None]
+    )
 
-    inputs, grads = begin(_SELECTED, k, v), (grad_q, grad_k, grad_v)
-    selected.differentiate(kernels, inputs, block_indices, sequences, scale, grads)
-
-    window = BandArguments(window=settings.window_size)
-    add_band(begin(_SLIDING, k, v), window, True, grad_k[None], grad_v[None])
-
-    inputs = begin(_COMPRESSED, _at_least_one(k_compressed), _at_least_one(v_compressed))
-    splits = band_splits(shape, len(inputs.k), gpu.sms, _LIMITS)
-    parts = [((splits, *inputs.k.shape), q.dtype)] * 2
+    splits = band_splits(shape, len(entries.k), gpu.sms, _LIMITS)
+    parts = [((splits, *entries.k.shape), q.dtype)] * 2
     _, *shares = Workspace(*parts, limit=_LIMITS.workspace_bytes).allocate(q)
-    add_band(inputs, BandArguments.of_entries(settings), False, *shares)
+    kernels.band_key_gradients(*entries, sequences, near, COMPRESSED, *compressed, scale, *shares)
     for total, share in zip((grad_k_compressed, grad_v_compressed), shares, strict=True):
         torch.sum(share[:, : len(total)], 0, out=total)
 

@@ -12,7 +12,7 @@ import tilelang.language as T
 from cann_ops_tilelang._cuda import LOG2_E, VECTOR, softmax
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned, store_streaming
 from cann_ops_tilelang._cuda.softmax import INFINITY
-from cann_ops_tilelang._cuda.tiles import own
+from cann_ops_tilelang._cuda.tiles import HALVES, own, own_row
 from cann_ops_tilelang._programs import Program
 from cann_ops_tilelang.attention.nsa.contract import LSE, ORIGIN, STATISTICS
 from cann_ops_tilelang.attention.nsa.cuda import row_statistics
@@ -21,6 +21,8 @@ from cann_ops_tilelang.attention.nsa.cuda.plan import Blocks, Heads
 _THREADS = 256
 # The loads that a thread of the merge has in flight.
 _BATCH = 8
+# The slots that `add_to` has in flight, at 2 rows and up to 4 loads each.
+_ADDED_SLOTS = 4
 
 
 @T.macro
@@ -39,6 +41,37 @@ def store(
             vector[i] = wide[i]
         column = part * (partials.shape[1] // parts) + first * VECTOR
         store_streaming(partials, (route, column), vector)
+
+
+@T.macro
+def add_to(
+    values: Buffer, routes: Buffer, partials: Buffer, places: list[Expr], factor: Expr
+) -> None:
+    """Add all slots' rows to an accumulator. `places` has the route row of each of the thread's."""
+    slots, dim = int(routes.shape[1]), int(values.shape[1])
+    parts, group, batch = dim // 32, int(partials.shape[1]) // dim, min(_ADDED_SLOTS, slots)
+    vectors = T.alloc_local((batch, 2, parts, VECTOR), partials.dtype)
+    weight = pinned(factor)
+    for first_slot in T.unroll(0, slots, batch, unroll_factor=1):
+        for i in T.unroll(batch):
+            for half in HALVES:
+                slot = first_slot + i
+                first = (own_row(half) % group * 4 + T.get_thread_binding() % 4) * VECTOR
+                for part in T.unroll(parts):
+                    for j in T.vectorized(VECTOR):
+                        vectors[i, half, part, j] = 0
+                if (slot < slots) & (routes[places[half], T.min(slot, slots - 1)] >= 0):
+                    route = pinned(places[half] * slots + slot)
+                    for part in T.unroll(parts):
+                        for j in T.vectorized(VECTOR):
+                            column = part * 32 * group + first + j
+                            vectors[i, half, part, j] = partials[route, column]
+        for i in T.unroll(batch):
+            for half in HALVES:
+                for part in T.unroll(parts):
+                    for j in T.unroll(VECTOR):
+                        value = T.cast(vectors[i, half, part, j], T.float32)
+                        values[own(half, part * 4 + j // 2, j % 2)] += value * weight
 
 
 def _place_in_slot(vector: Expr, group: int) -> tuple[Expr, Expr, Expr]:

@@ -6,7 +6,7 @@ import torch
 
 from cann_ops_tilelang._cuda.workspace import Workspace
 from cann_ops_tilelang._sizes import ceil_div, even_share
-from cann_ops_tilelang.attention.nsa.contract import MAX_TOKENS, STATISTICS, Settings
+from cann_ops_tilelang.attention.nsa.contract import BRANCHES, MAX_TOKENS, STATISTICS, Settings
 
 # The rows of one warpgroup's GEMM, and the most keys in one step.
 TILE = 64
@@ -18,6 +18,10 @@ MAX_CHUNK_TOKENS = 32_768
 _SHARE_TOKENS, _MOST_SHARES = 1024, 16
 # In a row of `lists`, these words come before the bitmap.
 LIST_HEADER = 4
+# Of `row_terms`: the numbers for a row, and after the three branches, two of them together.
+TERMS, BOTH = 4, BRANCHES
+# A word of `near` has a bit for the token's own tile, and for each of this many before it.
+NEAR_TILES = 31
 
 
 class Limits(NamedTuple):
@@ -44,6 +48,14 @@ class BandArguments(NamedTuple):
     def of_entries(cls, settings: Settings) -> Self:
         """That of the compressed branch."""
         return cls(settings.kernel_size, settings.kernel_stride.bit_length() - 1)
+
+
+class UnroutedArguments(NamedTuple):
+    """The listed tiles that no key-major kernel visits. By default there are none."""
+
+    first_tiles: Any = 0  # of a sequence
+    reach: Any = -1  # those that begin at most this far before the token
+    first_positions: Any = 0  # all that these list
 
 
 class ChunkArguments(NamedTuple):
@@ -95,6 +107,7 @@ class Shape(NamedTuple):
     tokens: int
     key_rows: int
     sequences: int
+    cached: bool = False  # otherwise no token's position is higher than its index
 
 
 class Chunking(NamedTuple):
@@ -109,7 +122,7 @@ class Chunking(NamedTuple):
 
 
 def make_chunking(
-    shape: Shape, sms: int, limits: Limits, partials: bool, backward: bool
+    shape: Shape, sms: int, limits: Limits, partials: bool, backward: bool, first_token: int = 0
 ) -> Chunking:
     """With `partials`, each slot of each query gets a partial row. Forward, it always does."""
     heads, slots = shape.heads, shape.blocks.slots
@@ -117,10 +130,10 @@ def make_chunking(
     head_bytes = 32 * head_tiles + backward * 8 * shape.key_rows * heads.dim
     partial_bytes = heads.group * (2 * heads.dim + (not backward) * 4 * STATISTICS)
     token_bytes = slots * (5 + partials * partial_bytes) + head_tiles // 8 + 1
-    # Every row's statistics, and backward its `delta`, lie outside the chunks.
-    room = limits.workspace_bytes - 4 * (STATISTICS + backward) * shape.tokens * heads.query
+    # Every row's statistics, and backward its terms, lie outside the chunks.
+    room = limits.workspace_bytes - 4 * (STATISTICS + backward * TERMS) * shape.tokens * heads.query
     most_tokens = max(max(room - head_bytes, limits.least_chunk_bytes) // token_bytes, 1)
-    tokens = even_share(shape.tokens, min(most_tokens, limits.chunk_tokens))
+    tokens = even_share(shape.tokens - first_token, min(most_tokens, limits.chunk_tokens))
     chunk_heads = even_share(heads.kv, max(room // (head_bytes + tokens * token_bytes), 1))
 
     entries = chunk_heads * tokens * slots
@@ -140,6 +153,11 @@ def make_chunking(
         limit=room,
     )
     return Chunking(chunk_heads, tokens, head_tiles, piece_tokens, workspace)
+
+
+def near_reach(settings: Settings) -> int:
+    """A selected tile that begins this near lies within the window, so is one of its tiles."""
+    return min(settings.window_size, NEAR_TILES * TILE) if settings.block_size >= TILE else -1
 
 
 def forward_rows(group: int) -> int:

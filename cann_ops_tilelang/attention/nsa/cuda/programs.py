@@ -25,11 +25,11 @@ def selected_forward(heads: Heads, blocks: Blocks, arch: str) -> Programs:
 def selected_backward(heads: Heads, blocks: Blocks, arch: str) -> Programs:
     from cann_ops_tilelang._cuda.clear import clear_program
 
-    from . import gates, key_gradients, partials, query_major, routing
+    from . import key_gradients, partials, query_gradient, routing, row_terms
 
     return {
-        "delta": partial(gates.delta_program, heads.dim, heads.dtype, gated=False),
-        "blocks_query_gradient": partial(query_major.query_gradient_program, heads, blocks, arch),
+        "row_terms": partial(row_terms.plain_program, heads.dim, heads.dtype),
+        "blocks_query_gradient": partial(query_gradient.blocks_program, heads, blocks, arch),
         "clear": partial(clear_program, arch),
         "route": partial(routing.route_program, blocks),
         "blocks_key_gradients": partial(key_gradients.blocks_gradient_program, heads, blocks, arch),
@@ -49,13 +49,14 @@ def native_forward(heads: Heads, settings: Settings, arch: str) -> Programs:
 
 
 def native_backward(heads: Heads, blocks: Blocks, arch: str) -> Programs:
-    from . import gates, key_gradients, query_major
+    from . import key_gradients, query_gradient, routing, row_terms
 
     selected = selected_backward(heads, blocks, arch)
-    del selected["delta"]
+    del selected["row_terms"], selected["merge_gradients"]
     return selected | {
-        "gated_delta": partial(gates.delta_program, heads.dim, heads.dtype, gated=True),
-        "band_query_gradient": partial(query_major.query_gradient_program, heads, None, arch),
+        "gated_row_terms": partial(row_terms.gated_program, heads.dim, heads.dtype),
+        "route": partial(routing.route_program, blocks, writes_near=True),
+        "bands_query_gradient": partial(query_gradient.bands_program, heads, blocks, arch),
         "band_key_gradients": partial(key_gradients.band_gradient_program, heads, arch),
     }
 

@@ -8,6 +8,9 @@ Long lists are cut into pieces. `route` queues them, and a key-major CTA takes o
 | `lists`  | [heads * tiles + 1, 4 + words] | a header and a bitmap; last, the queue's length   |
 | `queue`  | [pieces, 4]                    | a piece's list, first key, keys and diagonal      |
 | `routes` | [heads, tokens, slots]         | the list that each slot joined, or -1             |
+
+`near` is `[all heads, all tokens]`. Bit `i` says that the token lists the `i`-th tile before its
+own, and that this is `Unrouted`.
 """
 
 import math
@@ -18,6 +21,7 @@ import tilelang.language as T
 from cann_ops_tilelang._cuda.primitives import (
     Buffer,
     Expr,
+    bit,
     bits_below,
     pinned,
     popcount,
@@ -26,7 +30,7 @@ from cann_ops_tilelang._cuda.primitives import (
 )
 from cann_ops_tilelang._programs import Program
 from cann_ops_tilelang.attention.nsa.contract import FIELDS
-from cann_ops_tilelang.attention.nsa.cuda.geometry import Band, Packing, read_sequence
+from cann_ops_tilelang.attention.nsa.cuda.geometry import Band, Packing, Unrouted, read_sequence
 from cann_ops_tilelang.attention.nsa.cuda.plan import (
     LIST_HEADER,
     MAX_CHUNK_TOKENS,
@@ -34,7 +38,7 @@ from cann_ops_tilelang.attention.nsa.cuda.plan import (
     Blocks,
     ChunkArguments,
 )
-from cann_ops_tilelang.attention.nsa.cuda.walks import is_shared, listed_tile
+from cann_ops_tilelang.attention.nsa.cuda.walks import listed_tile
 
 # The header: a list's tokens, and how many of its pieces have been taken and finished.
 _COUNT, _TAKEN, _FINISHED = range(3)
@@ -43,7 +47,7 @@ THREADS = 128
 _THREAD_WORDS = MAX_CHUNK_TOKENS // 32 // THREADS
 
 
-def route_program(blocks: Blocks) -> Program:
+def route_program(blocks: Blocks, *, writes_near: bool = False) -> Program:
     kv_heads, tokens, columns = T.dynamic("kv_heads, tokens, columns")
     list_rows, list_words, pieces, route_rows = T.dynamic(
         "list_rows, list_words, pieces, route_rows"
@@ -54,7 +58,10 @@ def route_program(blocks: Blocks) -> Program:
     def nsa_route(
         block_indices: T.Tensor((kv_heads, tokens, blocks.topk), T.int32),
         sequences: T.Tensor((FIELDS, columns), T.int32),
-        skip_shared: T.int32,
+        first_tiles: T.int32,
+        reach: T.int32,
+        first_positions: T.int32,
+        near: T.Tensor((kv_heads, tokens), T.int32),
         chunk_heads: T.int32,
         first_head: T.int32,
         first_token: T.int32,
@@ -66,6 +73,7 @@ def route_program(blocks: Blocks) -> Program:
         routes: T.Tensor((route_rows, blocks.slots), T.int32),
     ) -> None:
         packing = Packing(sequences, tokens, Band())
+        unrouted = Unrouted(first_tiles, reach, first_positions)
         # A warp has one slot of the 32 tokens of a bitmap's word.
         with T.Kernel(T.ceildiv(chunk_tokens, 32), chunk_heads, threads=32 * warps) as (word, head):
             lane, warp = T.get_thread_binding() % 32, T.get_thread_binding() // 32
@@ -73,7 +81,8 @@ def route_program(blocks: Blocks) -> Program:
             token = pinned(first_token + T.min(word * 32 + lane, chunk_tokens - 1))
             s = search(packing.sequences, packing.first_token, token)
             sequence = read_sequence(packing, s)
-            last_key = T.min(token - sequence.origin, sequence.keys - 1)
+            position = token - sequence.origin
+            last_key = T.min(position, sequence.keys - 1)
             # Padded, so that a warp reads one slot of each token without bank conflicts.
             listed = T.alloc_shared((32, blocks.slots | 1), T.int32)
             for first_entry in T.unroll(0, 32 * blocks.slots, 32 * warps):
@@ -83,13 +92,16 @@ def route_program(blocks: Blocks) -> Program:
                     row = first_head + head, T.min(first_token + word * 32 + member, tokens - 1)
                     listed[member, slot] = listed_tile(block_indices, row, slot, blocks)
             T.sync_threads()
+            if writes_near:  # noqa: SIM102, known when tracing
+                if in_chunk & (warp == warps - 1):
+                    near[first_head + head, token] = _near(listed, position, unrouted, blocks)
             joined = T.alloc_var(T.int32)
             for first_slot in T.unroll(0, blocks.slots, warps, unroll_factor=1):
                 slot = first_slot + warp
                 if slot < blocks.slots:
                     tile = pinned(listed[lane, slot])
                     joined = -1
-                    skipped = (skip_shared != 0) & is_shared(tile, token - sequence.origin, blocks)
+                    skipped = unrouted.includes(blocks, tile, position)
                     if in_chunk & ~skipped & (tile >= 0) & (tile * blocks.span <= last_key):
                         joined = head * head_tiles + sequence.first_key // blocks.span + s + tile
                         for other in T.serial(blocks.slots):
@@ -112,6 +124,18 @@ def route_program(blocks: Blocks) -> Program:
                             queue[piece, 3] = sequence.origin + first_key
 
     return nsa_route
+
+
+@T.macro
+def _near(listed: Buffer, position: Expr, unrouted: Unrouted, blocks: Blocks) -> Expr:
+    word = T.alloc_var(T.uint32)
+    word = 0
+    for slot in T.serial(blocks.slots):
+        tile = pinned(listed[T.get_thread_binding() % 32, slot])
+        behind = position // blocks.span - tile
+        if (tile >= 0) & (behind >= 0) & unrouted.includes(blocks, tile, position):
+            word |= bit(behind)
+    return T.cast(word, T.int32)
 
 
 class Chunk(ChunkArguments):

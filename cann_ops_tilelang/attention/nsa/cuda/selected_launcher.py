@@ -1,6 +1,7 @@
 """Runs the selected branch, on either schedule."""
 
 import functools
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cann_ops_tilelang._sizes import chunks
-from cann_ops_tilelang.attention.nsa.contract import EXTRA_COLUMNS
+from cann_ops_tilelang.attention.nsa.contract import EXTRA_COLUMNS, MAX_TOKENS
 from cann_ops_tilelang.attention.nsa.cuda.plan import (
     BandArguments,
     Blocks,
@@ -16,11 +17,15 @@ from cann_ops_tilelang.attention.nsa.cuda.plan import (
     Heads,
     Limits,
     Shape,
+    UnroutedArguments,
     make_chunking,
 )
-from cann_ops_tilelang.attention.nsa.cuda.schedule import prefers_key_major
+from cann_ops_tilelang.attention.nsa.cuda.schedule import (
+    first_key_major_position,
+    prefers_key_major_backward,
+)
 
-# Built for blocks, the query-major kernels ignore their band.
+# Built for blocks, the query-major kernel ignores its band.
 _NO_BAND = BandArguments()
 
 
@@ -39,8 +44,18 @@ class Backward(NamedTuple):
     k: Tensor
     v: Tensor
     grad_out: Tensor
-    statistics: Tensor
-    delta: Tensor
+    terms: Tensor
+
+
+class Finished(NamedTuple):
+    """Queries whose selected gradient is made: in these partial rows, or else in `grad_q`."""
+
+    routes: Tensor
+    partials: Tensor
+    first_head: int
+    heads: int
+    first_token: int
+    tokens: int
 
 
 class SelectedBranch:
@@ -53,14 +68,25 @@ class SelectedBranch:
         self.is_empty = not shape.tokens or not shape.key_rows
         if self.is_empty:
             return
-        auto = schedule == "auto"
-        self._key_major = prefers_key_major(shape, backward=backward) if auto else schedule == "fsa"
-        if backward or self._key_major:
-            chunking = make_chunking(shape, sms, limits, self._key_major, backward)
+        first = 0 if schedule == "fsa" else None
+        if schedule == "auto" and backward:
+            first = 0 if prefers_key_major_backward(shape) else None
+        elif schedule == "auto":
+            first = first_key_major_position(shape)
+        self.key_major = first is not None
+        # Forward, neighbours nearly always share the first block, their own and the one before.
+        shared = shape.blocks.parts, 2 * shape.blocks.size - 1
+        self._unrouted = UnroutedArguments(*shared, MAX_TOKENS if first is None else first)
+        if backward or self.key_major:
+            skipped = 0 if shape.cached else first or 0
+            chunking = make_chunking(shape, sms, limits, self.key_major, backward, skipped)
             self._workspace = chunking.workspace
             self._sizes = chunking.piece_tokens, chunking.head_tiles
             self._head_chunks = list(chunks(shape.heads.kv, chunking.heads))
-            self._token_chunks = list(chunks(shape.tokens, chunking.tokens))
+            self._token_chunks = [
+                (skipped + start, tokens)
+                for start, tokens in chunks(shape.tokens - skipped, chunking.tokens)
+            ]
 
     def attend(
         self,
@@ -72,11 +98,9 @@ class SelectedBranch:
         out: Tensor,
         statistics: Tensor,
     ) -> None:
-        # On either schedule, the blocks that neighbours share are visited query-major.
-        only_shared = skip_shared = int(self._key_major)
-        listed = block_indices, only_shared
+        listed = block_indices, *self._unrouted
         kernels.blocks_forward(*inputs, sequences, *listed, *_NO_BAND, scale, out, statistics)
-        if not self._key_major:
+        if not self.key_major:
             return
 
         block, lists, partial_statistics, queue, routes, partial_out = self._workspace.allocate(out)
@@ -85,7 +109,7 @@ class SelectedBranch:
             for tokens in self._token_chunks:
                 chunk = ChunkArguments(first_head, *tokens, *self._sizes, lists, queue, routes)
                 kernels.clear(block, after_lists)
-                kernels.route(block_indices, sequences, skip_shared, heads, *chunk)
+                kernels.route(block_indices, sequences, *self._unrouted, None, heads, *chunk)
                 kernels.partial_forward(*inputs, scale, *chunk, *partials)
                 merged = first_head, heads, *tokens, out, statistics
                 kernels.merge_outputs(routes, *partials, scale, *merged)
@@ -98,28 +122,31 @@ class SelectedBranch:
         sequences: Tensor,
         scale: float,
         grads: tuple[Tensor, Tensor, Tensor],
+        finish: Callable[[Finished], None],
+        reach: int = -1,
+        near: Tensor | None = None,
     ) -> None:
-        """The keys' gradients are always key-major. The schedule is that of the queries'."""
-        grad_q, grad_k, grad_v = grads
-        if not self._key_major:
-            kernels.blocks_query_gradient(
-                *inputs, sequences, block_indices, *_NO_BAND, scale, grad_q
-            )
+        """The keys' gradients are always key-major. The schedule is that of the queries'.
 
+        The tiles that begin within `reach` of a token are left out, and noted in `near`.
+        """
+        grad_q, grad_k, grad_v = grads
         block, lists, sums, queue, routes, partials = self._workspace.allocate(grad_q)
         after_lists, after_sums, *_ = self._workspace.ends
-        skip_shared = 0
-        flags = int(torch.are_deterministic_algorithms_enabled()), int(self._key_major)
+        routing = block_indices, sequences, *UnroutedArguments(reach=reach), near
+        flags = int(torch.are_deterministic_algorithms_enabled()), int(self.key_major)
         for first_head, heads in self._head_chunks:
             for tokens in self._token_chunks:
                 chunk = ChunkArguments(first_head, *tokens, *self._sizes, lists, queue, routes)
                 kernels.clear(block, after_lists if chunk.first_token else after_sums)
-                kernels.route(block_indices, sequences, skip_shared, heads, *chunk)
+                kernels.route(*routing, heads, *chunk)
                 kernels.blocks_key_gradients(*inputs, scale, *chunk, *flags, partials, sums)
-                if self._key_major:
-                    merged = first_head, heads, *tokens, grad_q, None
-                    kernels.merge_gradients(routes, partials, None, scale, *merged)
+                if self.key_major:
+                    finish(Finished(routes, partials, first_head, heads, *tokens))
             kernels.narrow_sums(sums, first_head, heads, grad_k, grad_v)
+        if not self.key_major:
+            kernels.blocks_query_gradient(*inputs, sequences, block_indices, reach, scale, grad_q)
+            finish(Finished(routes, partials, 0, self.shape.heads.kv, 0, self.shape.tokens))
 
 
 @functools.lru_cache(maxsize=256)
@@ -128,11 +155,13 @@ def plan_branch(
     k_shape: torch.Size,
     dtype: str,
     table_shape: torch.Size,
+    cached: bool,
     block_size: int,
     topk: int,
     *options: Any,
 ) -> SelectedBranch:
     (tokens, query_heads, dim), (key_rows, kv_heads, _) = q_shape, k_shape
     heads = Heads(kv_heads, query_heads // kv_heads, dim, dtype)
-    shape = Shape(heads, Blocks(block_size, topk), tokens, key_rows, table_shape[1] - EXTRA_COLUMNS)
+    sequences = table_shape[1] - EXTRA_COLUMNS
+    shape = Shape(heads, Blocks(block_size, topk), tokens, key_rows, sequences, cached)
     return SelectedBranch(shape, *options)

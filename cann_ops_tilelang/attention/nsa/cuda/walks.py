@@ -3,6 +3,7 @@
 A walk looks one tile ahead, so that a kernel can fetch `upcoming` while it works on `current`.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import tilelang.language as T
@@ -22,19 +23,14 @@ from cann_ops_tilelang.attention.nsa.cuda.plan import TILE, Blocks, Heads
 # Later than any tile.
 DONE = 2**31 - 1
 
+# Whether to visit a tile that a position lists.
+Wanted = Callable[[Expr, Expr], Expr]
+
 
 def listed_tile(block_indices: Buffer, row: tuple[Expr, Expr], slot: Expr, blocks: Blocks) -> Expr:
     """The tile in one of a token's `blocks.slots`, or a negative number."""
     block = T.min(block_indices[(*row, slot // blocks.parts)], DONE // TILE // blocks.parts)
     return T.max(block, -1) * blocks.parts + slot % blocks.parts
-
-
-def is_shared(tile: Expr, position: Expr, blocks: Blocks) -> Expr:
-    """Whether it is in the first block, the position's own or the one before.
-
-    Neighbouring tokens nearly always choose those, so query-major is the cheaper way to visit them.
-    """
-    return (tile < blocks.parts) | (tile >= (position // blocks.size - 1) * blocks.parts)
 
 
 @dataclass(frozen=True)
@@ -123,7 +119,7 @@ def _lane_token(word: int) -> Expr:
 def walk_union(
     block_indices: Buffer,
     blocks: Blocks,
-    only_shared: Expr,
+    wanted: Wanted,
     kv_head: Expr,
     queries: QueryTile,
     heads: Heads,
@@ -133,7 +129,7 @@ def walk_union(
     words = ceil_div(rows, 32 * heads.group)
     tokens, slots, threads = 32 * words, blocks.slots, 2 * rows
     lists = T.alloc_shared((tokens, slots + 1), T.int32)
-    _sort_lists(block_indices, blocks, only_shared, kv_head, queries, lists, threads)
+    _sort_lists(block_indices, blocks, wanted, kv_head, queries, lists, threads)
     upcoming, current = T.alloc_local((1,), T.int32), T.alloc_local((1,), T.int32)
     cursors, fronts = T.alloc_local((words,), T.int32), T.alloc_local((words,), T.int32)
     choosers = T.alloc_local((words,), T.uint32)
@@ -151,7 +147,7 @@ def walk_union(
 def _sort_lists(
     block_indices: Buffer,
     blocks: Blocks,
-    only_shared: Expr,
+    wanted: Wanted,
     kv_head: Expr,
     queries: QueryTile,
     lists: Buffer,
@@ -168,17 +164,13 @@ def _sort_lists(
         tile = pinned(listed_tile(block_indices, row, slot, blocks))
         position = pinned(queries.position(token))
         last_key = T.min(position, queries.sequence.keys - 1)
-        if _is_wanted(tile, position, blocks, only_shared) & (tile * blocks.span <= last_key):
+        if (tile >= 0) & wanted(tile, position) & (tile * blocks.span <= last_key):
             place = T.alloc_var(T.int32)
             place = 0
             for other_slot in T.serial(blocks.slots):
                 other = pinned(listed_tile(block_indices, row, other_slot, blocks))
                 earlier = (other < tile) | ((other == tile) & (other_slot < slot))
-                place += T.cast(_is_wanted(other, position, blocks, only_shared) & earlier, T.int32)
+                place += T.cast((other >= 0) & wanted(other, position) & earlier, T.int32)
             lists[token, place] = tile
         entry += threads
     T.sync_threads()
-
-
-def _is_wanted(tile: Expr, position: Expr, blocks: Blocks, only_shared: Expr) -> Expr:
-    return (tile >= 0) & ((only_shared == 0) | is_shared(tile, position, blocks))

@@ -1,0 +1,54 @@
+"""Several linear maps of one input, whose gradients the GEMMs add up themselves.
+
+Eager autograd would write each map's share of the input's gradient, and add them in further passes
+over memory. `torch.compile` needs no help with that.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module
+
+_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+
+
+def project(x: Tensor, maps: Sequence[nn.Module]) -> Sequence[Tensor]:
+    """`[each(x) for each in maps]`. If one is wrapped, hooked or quantised, it is just that."""
+    if (
+        x.requires_grad
+        and not torch.compiler.is_compiling()
+        and not torch.is_autocast_enabled(x.device.type)
+        and all(map(_is_bare_linear, maps))
+    ):
+        return _Project.apply(x, *(each.weight for each in maps))
+    return [each(x) for each in maps]
+
+
+def _is_bare_linear(candidate: nn.Module) -> bool:
+    return (
+        type(candidate) is nn.Linear
+        and type(candidate.weight) is nn.Parameter
+        and candidate.bias is None
+        and "forward" not in vars(candidate)
+        and not any(
+            getattr(candidate, name) or getattr(module, f"_global{name}") for name in _HOOKS
+        )
+    )
+
+
+class _Project(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(x, *weights)
+        return tuple(nn.functional.linear(x, weight) for weight in weights)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        x, *weights = ctx.saved_tensors
+        grad_x = grads[0] @ weights[0]
+        for grad, weight in zip(grads[1:], weights[1:], strict=True):
+            grad_x.addmm_(grad, weight)
+        wanted = zip(grads, ctx.needs_input_grad[1:], strict=True)
+        return grad_x, *(grad.T @ x if needed else None for grad, needed in wanted)
