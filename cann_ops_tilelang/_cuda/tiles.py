@@ -88,7 +88,7 @@ def own(half: int, octet: Expr, i: Expr) -> tuple[Expr, Expr]:
     return own_row(half), own_column(octet, i)
 
 
-def _own_vectors(rows: int, columns: int, threads: int) -> list[tuple[Expr, Expr]]:
+def own_vectors(rows: int, columns: int, threads: int) -> list[tuple[Expr, Expr]]:
     """The row and first column of each 16-byte vector of a tile that this thread copies.
 
     Neighbouring threads share a row. If the threads outnumber the vectors, some rows lie past it.
@@ -106,7 +106,7 @@ def _own_vectors(rows: int, columns: int, threads: int) -> list[tuple[Expr, Expr
 def fetch(source: Buffer, locate: Locate, tile: Buffer, stage: Expr, threads: int) -> None:
     """Start to copy rows into a stage of an operand. Rows that do not exist become zeros."""
     _, rows, columns = map(int, tile.shape)
-    for row, column in _own_vectors(rows, columns, threads):
+    for row, column in own_vectors(rows, columns, threads):
         index, exists = locate(row)
         if rows * math.gcd(columns // VECTOR, threads) % threads == 0 or row < rows:
             fetch_elements(source, (*index, column), tile, (stage, row, column), VECTOR, exists)
@@ -232,7 +232,7 @@ def store(
             for i in T.vectorized(2):
                 tile[0, own_row(half), own_column(octet, i)] = pair[i]
     sync()
-    for row, column in _own_vectors(rows, columns, 2 * rows):
+    for row, column in own_vectors(rows, columns, 2 * rows):
         index, exists = locate(row)
         if exists:
             if add:

@@ -175,15 +175,20 @@ def nsa_attention(
     )
 
 
-def nsa_attention_backward(
+def nsa_gate_gradient(grad_out: Tensor, branches: Tensor) -> Tensor:
+    """In FP32, whatever the gates are. It is all that the other gradients need of `branches`."""
+    return grad_out.new_empty((*grad_out.shape[:2], BRANCHES), dtype=torch.float32)
+
+
+def nsa_branch_gradients(
     grad_out: Tensor,
+    grad_gates: Tensor,
     q: Tensor,
     k: Tensor,
     v: Tensor,
     k_compressed: Tensor,
     v_compressed: Tensor,
     gates: Tensor,
-    branches: Tensor,
     statistics: Tensor,
     block_indices: Tensor,
     sequences: Tensor,
@@ -191,9 +196,7 @@ def nsa_attention_backward(
     softmax_scale: float | None,
     schedule: str,
 ) -> list[Tensor]:
-    """That of the gates is FP32, whatever they are."""
-    grad_gates = gates.new_empty(gates.shape, dtype=torch.float32)
-    return [*(x.new_empty(x.shape) for x in (q, k, v, k_compressed, v_compressed)), grad_gates]
+    return [x.new_empty(x.shape) for x in (q, k, v, k_compressed, v_compressed)]
 
 
 def nsa_extend(

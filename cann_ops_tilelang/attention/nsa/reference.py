@@ -241,21 +241,24 @@ def nsa_attention(
     out.copy_((branches * gates.float().permute(2, 0, 1)[..., None]).sum(0))
 
 
-def nsa_attention_backward(
+def nsa_gate_gradient(grad_gates: Tensor, grad_out: Tensor, branches: Tensor) -> None:
+    grad_gates.copy_((branches * grad_out.float().contiguous()).sum(-1).permute(1, 2, 0))
+
+
+def nsa_branch_gradients(
     grad_q: Tensor,
     grad_k: Tensor,
     grad_v: Tensor,
     grad_k_compressed: Tensor,
     grad_v_compressed: Tensor,
-    grad_gates: Tensor,
     grad_out: Tensor,
+    grad_gates: Tensor,
     q: Tensor,
     k: Tensor,
     v: Tensor,
     k_compressed: Tensor,
     v_compressed: Tensor,
     gates: Tensor,
-    branches: Tensor,
     statistics: Tensor,
     block_indices: Tensor,
     sequences: Tensor,
@@ -279,7 +282,6 @@ def nsa_attention_backward(
     grad_v.copy_(selected[2] + sliding[2])
     grad_k_compressed.copy_(compressed[1])
     grad_v_compressed.copy_(compressed[2])
-    grad_gates.copy_((branches * grad_out).sum(-1).permute(1, 2, 0))
 
 
 def nsa_extend(

@@ -75,7 +75,8 @@ def test_the_kernels_for_ada_are_right_on_this_gpu(device, run_as):
 def test_property_the_workspace_is_bounded_and_large_enough(heads, blocks, tokens, sequences, kind):
     _, backward = kind
     plan = make_chunking(Shape(heads, blocks, tokens, tokens, sequences), 132, Limits(), *kind)
-    of_rows = 4 * (2 + 4 * backward) * tokens * heads.query  # the statistics, and the terms
+    # The statistics, and the terms of a chunk's heads.
+    of_rows = tokens * (8 * heads.query + backward * 16 * plan.heads * heads.group)
     assert plan.workspace.nbytes + of_rows < (506 + 128 * (heads.query > 192)) * 2**20
     *_, queue, _, _ = plan.workspace.allocate(torch.empty(0, device="meta"))
     lists, entries = plan.heads * plan.head_tiles, plan.heads * plan.tokens * blocks.slots

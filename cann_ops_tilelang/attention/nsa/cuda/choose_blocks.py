@@ -5,6 +5,10 @@ stays within a thread. Each step pools its sums into block scores. A few lanes k
 blocks in their registers, sorted, and insert the scores that beat the worst.
 """
 
+import functools
+import itertools
+import operator
+
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import LOG2_E, softmax, tiles
@@ -31,8 +35,8 @@ from cann_ops_tilelang.attention.nsa.cuda.plan import TILE, Heads
 _THREADS = 128
 # The sums of this step and the one before, since a block's first entries may lie there.
 _RING = 2 * TILE
-# Spreads both the writes by entry and the reads by block over the banks.
-_RING_PADDING = 5
+# Spreads the writes by entry over the banks, and keeps the rows aligned for vectors.
+_RING_PADDING = 4
 
 
 def choose_program(heads: Heads, settings: Settings, arch: str) -> Program:
@@ -129,18 +133,23 @@ def _sum_heads(
     band: Band,
 ) -> None:
     tile = int(sums.shape[0])
-    total = T.alloc_var(T.float32)
-    for octet in T.unroll(tile // 8):
-        for i in T.unroll(2):
-            token = own_column(octet, i)
-            for half in HALVES:
-                total = 0
-                for member in T.unroll(scores.shape[1] // tile):
-                    at = member * (tile // 8) + octet
-                    total += T.exp2(T.fma(scores[own(half, at, i)], scale * LOG2_E, shifts[at, i]))
-                entry = first_entry + own_row(half)
-                visible = band.last_token(entry) <= queries.position(token)
-                sums[token, entry % _RING] = T.Select(visible, total, 0.0)
+    octets, members = tile // 8, int(scores.shape[1]) // tile
+    places = tuple(itertools.product(range(octets), range(2), HALVES))
+    totals = T.alloc_local((octets, 2, 2), T.float32)
+    for octet, i, half in places:
+        shares = [
+            T.exp2(T.fma(scores[own(half, at, i)], scale * LOG2_E, shifts[at, i]))
+            for at in range(octet, members * octets, octets)
+        ]
+        totals[octet, i, half] = functools.reduce(operator.add, shares)
+    if band.last_token(first_entry + TILE - 1) > queries.position(0):
+        for octet, i, half in places:
+            last_token = band.last_token(first_entry + own_row(half))
+            if last_token > queries.position(own_column(octet, i)):
+                totals[octet, i, half] = 0
+    first = pinned(first_entry % _RING + own_row(0))
+    for octet, i, half in places:
+        sums[own_column(octet, i), first + 8 * half] = totals[octet, i, half]
 
 
 @T.macro
@@ -152,17 +161,26 @@ def _offer_blocks(
     queries: QueryTile,
     settings: Settings,
 ) -> None:
-    score = T.alloc_var(T.float32)
+    block_entries = settings.block_size // settings.kernel_stride
+    lane_blocks = max(min(step_blocks, 32) // best.lanes, 1)
+    count, overlap = lane_blocks * block_entries, -min(settings.pooling)
+    inside = T.alloc_local((count,), T.float32)
     own_block = queries.position(best.token) // settings.block_size
-    for first_offer in T.unroll(0, step_blocks, best.lanes):
+    for first_offer in T.unroll(0, step_blocks, best.lanes * lane_blocks):
         first_block = step * step_blocks + first_offer
-        block = first_block + best.lane
-        score = 0
-        for offset, weight in settings.pooling.items():
-            entry = block * (settings.block_size // settings.kernel_stride) + offset
-            score += weight * sums[best.token, pinned(entry & (_RING - 1))]
-        has_block = first_offer + best.lane < step_blocks
-        ranking.offer(best, score, first_block, own_block, settings, has_block)
+        # Counted in a lane's runs of entries, so that the compiler sees their alignment.
+        run = pinned((first_block * block_entries // count + best.lane) % (_RING // count))
+        for i in T.vectorized(count):
+            inside[i] = sums[best.token, run * count + i]
+        before = [pinned((run * count + i) & (_RING - 1)) for i in range(-overlap, 0)]
+        entries = [pinned(sums[best.token, i]) for i in before] + [inside[i] for i in range(count)]
+        pooled = [
+            functools.reduce(
+                operator.add, [w * entries[first + i] for i, w in settings.pooling.items()]
+            )
+            for first in range(overlap, overlap + count, block_entries)
+        ]
+        ranking.offer(best, pooled, first_block, own_block, settings, best.lane < step_blocks)
 
 
 @T.macro

@@ -69,7 +69,7 @@ def choose_program(heads: Heads, settings: Settings, arch: str) -> Program:
                         relative = T.exp2((dot - origins[member]) * (scale * LOG2_E))
                         share += weight * T.Select((entry >= 0) & (entry < seen), relative, 0.0)
                     score += share * factors[member]
-                ranking.offer(best, score, first_block, own_block, settings)
+                ranking.offer(best, [score], first_block, own_block, settings)
                 first_block += _THREADS
 
             # As integers, these order by score and then by the lower block.

@@ -1,5 +1,7 @@
 """Where packed sequences lie, and which keys a position sees."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import tilelang.language as T
@@ -32,6 +34,9 @@ class Unrouted(UnroutedArguments):
     def includes(self, blocks: Blocks, tile: Expr, position: Expr) -> Expr:
         nearby = position - tile * blocks.span <= self.reach
         return nearby | (tile < self.first_tiles) | (position < self.first_positions)
+
+    def of(self, blocks: Blocks) -> Callable[[Expr, Expr], Expr]:
+        return functools.partial(self.includes, blocks)
 
 
 def is_near(word: Expr, distance: Expr) -> Expr:

@@ -11,7 +11,7 @@ import tilelang.language as T
 
 from cann_ops_tilelang._cuda import LOG2_E, VECTOR, softmax, tiles
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned, search
-from cann_ops_tilelang._cuda.tiles import HALVES, Locate, own, own_column, own_row
+from cann_ops_tilelang._cuda.tiles import HALVES, Index, Locate, own, own_column, own_row
 from cann_ops_tilelang._programs import Program
 from cann_ops_tilelang.attention.nsa.contract import FIELDS, SLIDING
 from cann_ops_tilelang.attention.nsa.cuda import partials, routing, row_terms
@@ -25,7 +25,7 @@ from cann_ops_tilelang.attention.nsa.cuda.geometry import (
 from cann_ops_tilelang.attention.nsa.cuda.plan import BOTH, TERMS, TILE, Blocks, Heads
 from cann_ops_tilelang.attention.nsa.cuda.routing import THREADS
 from cann_ops_tilelang.attention.nsa.cuda.row_terms import DELTA, LSE, ORIGIN, SIGN
-from cann_ops_tilelang.attention.nsa.cuda.stream import Stream
+from cann_ops_tilelang.attention.nsa.cuda.stream import Run, Stream, fetch_step
 
 
 def blocks_gradient_program(heads: Heads, blocks: Blocks, arch: str) -> Program:
@@ -33,7 +33,9 @@ def blocks_gradient_program(heads: Heads, blocks: Blocks, arch: str) -> Program:
 
     If `with_queries`, it also writes partial rows of the queries' gradient.
     """
-    tokens, sum_heads, route_slots = T.dynamic("tokens, sum_heads, route_slots")
+    tokens, term_heads, sum_heads, route_slots = T.dynamic(
+        "tokens, term_heads, sum_heads, route_slots"
+    )
     list_rows, list_words, pieces, route_rows = T.dynamic(
         "list_rows, list_words, pieces, route_rows"
     )
@@ -44,7 +46,8 @@ def blocks_gradient_program(heads: Heads, blocks: Blocks, arch: str) -> Program:
         k: T.Tensor((tokens, heads.kv, heads.dim), heads.dtype),
         v: T.Tensor((tokens, heads.kv, heads.dim), heads.dtype),
         grad_out: T.Tensor((tokens, heads.query, heads.dim), heads.dtype),
-        terms: T.Tensor((tokens, heads.query, TERMS), T.float32),
+        terms: T.Tensor((tokens, term_heads, TERMS), T.float32),
+        first_term_head: T.int32,
         scale: T.float32,
         first_head: T.int32,
         first_token: T.int32,
@@ -80,7 +83,9 @@ def blocks_gradient_program(heads: Heads, blocks: Blocks, arch: str) -> Program:
                     partial_grad_q,
                     arch,
                 )
-                queries = _Queries(q, grad_out, terms, lambda _: ())
+                queries = _Queries(
+                    q, grad_out, terms, lambda token, head, _: (token, head - first_term_head)
+                )
                 _accumulate(keys, stream, queries, scale, arch, after_step)
 
                 if ordered != 0:
@@ -181,9 +186,9 @@ def band_gradient_program(heads: Heads, arch: str) -> Program:
                 start = sequence.first_token + split * share
                 first = pinned(T.max(start, begin))
                 entries = pinned(T.min(start + share, end) - first)
-                stream = Stream(lambda entry: first + entry, entries, heads.group, kv_head)
-                kind_of = functools.partial(_kind_of_terms, near, branch, kv_head, diagonal)
-                _accumulate(keys, stream, _Queries(q, grad_out, terms, kind_of), scale, arch, None)
+                stream = Run(lambda entry: first + entry, entries, heads.group, kv_head)
+                terms_at = functools.partial(_band_terms_at, near, branch, kv_head, diagonal)
+                _accumulate(keys, stream, _Queries(q, grad_out, terms, terms_at), scale, arch, None)
 
                 place = locate_keys(first_row + first_key, rows, kv_head, split)
                 adds, factor = branch == SLIDING, 1 / row_terms.boost(heads.dtype)
@@ -194,11 +199,11 @@ def band_gradient_program(heads: Heads, arch: str) -> Program:
 
 
 @T.macro
-def _kind_of_terms(
-    near: Buffer, branch: Expr, kv_head: Expr, diagonal: Expr, token: Expr
-) -> tuple[Expr]:
-    word = pinned(T.if_then_else(branch == SLIDING, near[kv_head, token], 0))
-    return (T.Select(is_near(word, token - diagonal), BOTH, branch),)
+def _band_terms_at(
+    near: Buffer, branch: Expr, kv_head: Expr, diagonal: Expr, token: Expr, head: Expr, exists: Expr
+) -> Index:
+    word = pinned(T.if_then_else((branch == SLIDING) & exists, near[kv_head, token], 0))
+    return T.Select(is_near(word, token - diagonal), BOTH, branch), token, head
 
 
 @dataclass(frozen=True)
@@ -221,7 +226,7 @@ class _Queries:
     q: Buffer
     grad_out: Buffer
     terms: Buffer
-    kind_of: Callable[[Expr], tuple[Expr, ...]]  # what comes before a token in its terms' index
+    terms_at: Callable[[Expr, Expr, Expr], Index]  # of a token and head, and whether they exist
 
 
 @dataclass(frozen=True)
@@ -295,7 +300,6 @@ def _accumulate(
                 for i in T.unroll(2):
                     at = own(half, octet, i)
                     scores[at] = T.exp2(T.fma(scores[at], scale * LOG2_E, -pair[i]))
-        tiles.finish_gemms(arch, grad_scores)
         if unusual != 0:
             for octet in T.unroll(TILE // 8):
                 for i in T.unroll(2):
@@ -305,6 +309,7 @@ def _accumulate(
         _mask(keys, stream, first_row, scores)
         T.copy(scores, probabilities)
         tiles.start_gemm(probabilities, staged.grad_out[stage, :, :], keys.grad_v, arch)
+        tiles.finish_gemms(arch, grad_scores, still_running=1)
         for octet in T.unroll(TILE // 8):
             for i in T.vectorized(2):
                 pair[i] = staged.terms[stage, DELTA, own_column(octet, i)]
@@ -328,12 +333,11 @@ def _fetch_queries(
         locate = stream.step_from(upcoming[0])
         row = T.get_thread_binding() % TILE
         index, exists = locate(row)
-        kind = queries.kind_of(index[0])
-        tiles.fetch(queries.q, locate, staged.q, stage, THREADS)
-        tiles.fetch(queries.grad_out, locate, staged.grad_out, stage, THREADS)
+        of_terms = queries.terms_at(*index, exists)
+        fetch_step(locate, stage, (queries.q, staged.q), (queries.grad_out, staged.grad_out))
         for i in tuple(range(2)):
             term = T.get_thread_binding() // TILE * 2 + i
-            source = queries.terms, (*kind, *index, term)
+            source = queries.terms, (*of_terms, term)
             tiles.fetch_elements(*source, staged.terms, (stage, term, row), 1, exists)
 
 

@@ -18,7 +18,7 @@ from cann_ops_tilelang.attention.nsa.cuda import partials, routing, row_statisti
 from cann_ops_tilelang.attention.nsa.cuda.geometry import locate_keys
 from cann_ops_tilelang.attention.nsa.cuda.plan import TILE, Blocks, Heads
 from cann_ops_tilelang.attention.nsa.cuda.routing import THREADS
-from cann_ops_tilelang.attention.nsa.cuda.stream import Stream
+from cann_ops_tilelang.attention.nsa.cuda.stream import Stream, fetch_step
 
 
 def partial_forward_program(heads: Heads, blocks: Blocks, arch: str) -> Program:
@@ -103,4 +103,4 @@ def _fetch_queries(
     q: Buffer, q_tiles: Buffer, stream: Stream, upcoming: Buffer, stage: Expr
 ) -> None:
     if upcoming[0] < stream.rows:
-        tiles.fetch(q, stream.step_from(upcoming[0]), q_tiles, stage, THREADS)
+        fetch_step(stream.step_from(upcoming[0]), stage, (q, q_tiles))

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,6 +14,7 @@ from cann_ops_tilelang._cuda.gpu import Gpu, gpu_of
 from cann_ops_tilelang._cuda.workspace import Workspace
 from cann_ops_tilelang.attention.nsa import contract
 from cann_ops_tilelang.attention.nsa.contract import (
+    BRANCHES,
     COMPRESSED,
     LSE,
     MAX_TOKENS,
@@ -40,6 +41,7 @@ from cann_ops_tilelang.attention.nsa.cuda.selected_launcher import (
     Backward,
     Finished,
     Forward,
+    Terms,
     plan_branch,
 )
 from cann_ops_tilelang.attention.nsa.cuda.step_plan import StepPlan, make_step_plan
@@ -64,10 +66,7 @@ def selected_attention(
     schedule: str,
     cu_seqlens_k: Tensor | None,
 ) -> None:
-    gpu, sizes = (
-        gpu_of(q),
-        (q.shape, k.shape, dtype_name(q), sequences.shape, cu_seqlens_k is not None),
-    )
+    gpu, sizes = gpu_of(q), _sizes(q, k, sequences, cu_seqlens_k)
     selected = plan_branch(
         *sizes, block_size, block_indices.shape[2], schedule, _FORWARD, gpu.sms, _LIMITS
     )
@@ -98,7 +97,7 @@ def selected_attention_backward(
     softmax_scale: float | None,
     schedule: str,
 ) -> None:
-    gpu, sizes = gpu_of(q), (q.shape, k.shape, dtype_name(q), sequences.shape, False)
+    gpu, sizes = gpu_of(q), _sizes(q, k, sequences)
     selected = plan_branch(
         *sizes, block_size, block_indices.shape[2], schedule, _BACKWARD, gpu.sms, _LIMITS
     )
@@ -106,17 +105,21 @@ def selected_attention_backward(
     kernels = gpu.load(programs.selected_backward, shape.heads, shape.blocks)
     if selected.is_empty:
         return
-    terms = statistics.new_empty((shape.tokens, shape.heads.query, TERMS))
-    inputs = Backward(dense(q), dense(k), dense(v), dense(grad_out), terms)
-    kernels.row_terms(dense(out), inputs.grad_out, dense(statistics), terms)
+    inputs = Backward(dense(q), dense(k), dense(v), dense(grad_out))
+    out, statistics = dense(out), dense(statistics)
     listed, scale = _narrow(block_indices), scale_of(q, softmax_scale)
+
+    def make_terms(first_head: int, heads: int) -> Terms:
+        terms = Terms(statistics.new_empty((shape.tokens, heads, TERMS)), first_head)
+        kernels.row_terms(out, inputs.grad_out, statistics, *terms)
+        return terms
 
     def merge(finished: Finished) -> None:
         if selected.key_major:
             kernels.merge_gradients(*finished[:2], None, scale, *finished[2:], grad_q, None)
 
     grads = grad_q, grad_k, grad_v
-    selected.differentiate(kernels, inputs, listed, sequences, scale, grads, merge)
+    selected.differentiate(kernels, inputs, make_terms, listed, sequences, scale, grads, merge)
 
 
 def nsa_attention(
@@ -139,10 +142,7 @@ def nsa_attention(
     schedule: str,
 ) -> None:
     settings, scale = Settings(*values), scale_of(q, softmax_scale)
-    gpu, sizes = (
-        gpu_of(q),
-        (q.shape, k.shape, dtype_name(q), sequences.shape, cu_seqlens_k is not None),
-    )
+    gpu, sizes = gpu_of(q), _sizes(q, k, sequences, cu_seqlens_k)
     selected = plan_branch(
         *sizes, settings.block_size, settings.topk, schedule, _FORWARD, gpu.sms, _LIMITS
     )
@@ -156,12 +156,15 @@ def nsa_attention(
         block_indices.fill_(-1)
         return
 
-    tokens = Forward(dense(q), dense(k), dense(v))
+    tokens, gates = Forward(dense(q), dense(k), dense(v)), dense(gates.float())
     entries = Forward(tokens.q, _at_least_one(k_compressed), _at_least_one(v_compressed))
     results = list(zip(branches.unbind(), statistics.unbind(), strict=True))
 
     def attend_to_band(inputs: Forward, band: BandArguments, branch: int) -> None:
-        kernels.band_forward(*inputs, sequences, *_NO_BLOCKS, *band, scale, *results[branch])
+        mixing = int(branch == SLIDING), branches, gates, out
+        kernels.band_forward(
+            *inputs, sequences, *_NO_BLOCKS, *band, scale, *results[branch], *mixing
+        )
 
     attend_to_band(entries, BandArguments.of_entries(settings), COMPRESSED)
     kernels.choose_blocks(
@@ -169,24 +172,28 @@ def nsa_attention(
     )
     selected.attend(kernels, tokens, block_indices, sequences, scale, *results[SELECTED])
     attend_to_band(tokens, BandArguments(window=settings.window_size), SLIDING)
-    kernels.mix(branches, dense(gates.float()), out)
 
 
-def nsa_attention_backward(
+def nsa_gate_gradient(grad_gates: Tensor, grad_out: Tensor, branches: Tensor) -> None:
+    kernels = gpu_of(grad_out).load(programs.gating, grad_out.shape[2], dtype_name(grad_out))
+    if grad_gates.numel():
+        kernels.gate_gradient(dense(branches), dense(grad_out), grad_gates)
+
+
+def nsa_branch_gradients(
     grad_q: Tensor,
     grad_k: Tensor,
     grad_v: Tensor,
     grad_k_compressed: Tensor,
     grad_v_compressed: Tensor,
-    grad_gates: Tensor,
     grad_out: Tensor,
+    grad_gates: Tensor,
     q: Tensor,
     k: Tensor,
     v: Tensor,
     k_compressed: Tensor,
     v_compressed: Tensor,
     gates: Tensor,
-    branches: Tensor,
     statistics: Tensor,
     block_indices: Tensor,
     sequences: Tensor,
@@ -195,45 +202,50 @@ def nsa_attention_backward(
     schedule: str,
 ) -> None:
     settings, scale = Settings(*values), scale_of(q, softmax_scale)
-    gpu, sizes = gpu_of(q), (q.shape, k.shape, dtype_name(q), sequences.shape, False)
+    gpu, sizes, limits = (
+        gpu_of(q),
+        _sizes(q, k, sequences),
+        _LIMITS.in_place_of(BRANCHES * q.nbytes),
+    )
     selected = plan_branch(
-        *sizes, settings.block_size, settings.topk, schedule, _BACKWARD, gpu.sms, _LIMITS
+        *sizes, settings.block_size, settings.topk, schedule, _BACKWARD, gpu.sms, limits
     )
     shape = selected.shape
     kernels = gpu.load(programs.native_backward, shape.heads, shape.blocks)
     if selected.is_empty:
         return
     grad_out, q, k, v, gates = map(dense, (grad_out, q, k, v, gates.float()))
-    branches, statistics, block_indices = map(dense, (branches, statistics, block_indices))
+    grad_gates, statistics, block_indices = map(dense, (grad_gates, statistics, block_indices))
     terms = gates.new_empty(BOTH + 1, *q.shape[:2], TERMS)
     near = block_indices.new_empty(block_indices.shape[:2])
     scaled = torch.empty_like(grad_out) if q.dtype == torch.float16 else grad_out
-    kernels.gated_row_terms(branches, grad_out, statistics, gates, scale, terms, grad_gates, scaled)
-    tokens = Backward(q, k, v, scaled, terms)
+    kernels.gated_row_terms(statistics, gates, grad_gates, scale, terms, grad_out, scaled)
+    tokens = Backward(q, k, v, scaled)
     entries = tokens._replace(k=_at_least_one(k_compressed), v=_at_least_one(v_compressed))
-    window, compressed = (
-        BandArguments(window=settings.window_size),
-        BandArguments.of_entries(settings),
-    )
+    window = BandArguments(window=settings.window_size)
+    compressed = BandArguments.of_entries(settings)
 
     def add_bands(finished: Finished) -> None:
         bands = entries.k, entries.v, sequences, near, *compressed[:2], window.window
         kernels.bands_query_gradient(
-            *tokens, *bands, scale, int(selected.key_major), grad_q, *finished
+            *tokens, terms, *bands, scale, int(selected.key_major), grad_q, *finished
         )
 
+    selected_terms = Terms(terms[SELECTED], 0)
     selected.differentiate(
-        *(kernels, tokens._replace(terms=terms[SELECTED]), block_indices, sequences, scale),
+        *(kernels, tokens, lambda *_: selected_terms, block_indices, sequences, scale),
         *((grad_q, grad_k, grad_v), add_bands, near_reach(settings), near),
     )
     kernels.band_key_gradients(
-        *tokens, sequences, near, SLIDING, *window, scale, grad_k[None], grad_v[None]
+        *tokens, terms, sequences, near, SLIDING, *window, scale, grad_k[None], grad_v[None]
     )
 
-    splits = band_splits(shape, len(entries.k), gpu.sms, _LIMITS)
+    splits = band_splits(shape, len(entries.k), gpu.sms, limits)
     parts = [((splits, *entries.k.shape), q.dtype)] * 2
-    _, *shares = Workspace(*parts, limit=_LIMITS.workspace_bytes).allocate(q)
-    kernels.band_key_gradients(*entries, sequences, near, COMPRESSED, *compressed, scale, *shares)
+    _, *shares = Workspace(*parts, limit=limits.workspace_bytes).allocate(q)
+    kernels.band_key_gradients(
+        *entries, terms, sequences, near, COMPRESSED, *compressed, scale, *shares
+    )
     for total, share in zip((grad_k_compressed, grad_v_compressed), shares, strict=True):
         torch.sum(share[:, : len(total)], 0, out=total)
 
@@ -327,6 +339,13 @@ def nsa_rotate(out: Tensor, x: Tensor, positions: Tensor, theta: float, backward
     if x.numel():
         direction = -1.0 if backwards else 1.0
         kernels.rotate(dense(x), positions.contiguous(), math.log2(theta), direction, out)
+
+
+def _sizes(
+    q: Tensor, k: Tensor, sequences: Tensor, cu_seqlens_k: Tensor | None = None
+) -> tuple[Hashable, ...]:
+    """What `plan_branch` needs of the tensors."""
+    return q.shape, k.shape, dtype_name(q), sequences.shape, cu_seqlens_k is not None
 
 
 def _row_kernels(x: Tensor) -> SimpleNamespace:

@@ -1,5 +1,6 @@
 """What the kernels are compiled for, and how a call is cut up. Shapes decide all of it."""
 
+import math
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -14,6 +15,7 @@ TILE = 64
 # are longer in the backward pass, where each one ends with atomics.
 MAX_PIECE_TOKENS = 1024
 _PIECE_ROWS, _BACKWARD_PIECE_ROWS = 1024, 4096
+_PIECE_BALANCE = 300  # fitted on Hopper
 MAX_CHUNK_TOKENS = 32_768
 _SHARE_TOKENS, _MOST_SHARES = 1024, 16
 # In a row of `lists`, these words come before the bitmap.
@@ -31,6 +33,13 @@ class Limits(NamedTuple):
     # Chunks keep this much when the lengths alone use up the workspace.
     least_chunk_bytes: int = 64 * 2**20
     chunk_tokens: int = MAX_CHUNK_TOKENS
+    # The layer's backward pass is its peak of memory. This much holds two heads of 8,192 tokens.
+    least_layer_bytes: int = 320 * 2**20
+
+    def in_place_of(self, freed_bytes: int) -> Self:
+        """For the layer's backward pass. Few sizes occur, as `Workspace` wants."""
+        freed = 2 ** freed_bytes.bit_length() // 2
+        return self._replace(workspace_bytes=max(self.least_layer_bytes, freed))
 
 
 class BandArguments(NamedTuple):
@@ -127,20 +136,18 @@ def make_chunking(
     """With `partials`, each slot of each query gets a partial row. Forward, it always does."""
     heads, slots = shape.heads, shape.blocks.slots
     head_tiles = shape.key_rows // shape.blocks.span + shape.sequences + 1
-    head_bytes = 32 * head_tiles + backward * 8 * shape.key_rows * heads.dim
+    term_bytes = backward * 4 * TERMS * shape.tokens * heads.group
+    head_bytes = 32 * head_tiles + backward * 8 * shape.key_rows * heads.dim + term_bytes
     partial_bytes = heads.group * (2 * heads.dim + (not backward) * 4 * STATISTICS)
     token_bytes = slots * (5 + partials * partial_bytes) + head_tiles // 8 + 1
-    # Every row's statistics, and backward its terms, lie outside the chunks.
-    room = limits.workspace_bytes - 4 * (STATISTICS + backward * TERMS) * shape.tokens * heads.query
+    # Every row's statistics lie outside the chunks.
+    room = limits.workspace_bytes - 4 * STATISTICS * shape.tokens * heads.query
     most_tokens = max(max(room - head_bytes, limits.least_chunk_bytes) // token_bytes, 1)
     tokens = even_share(shape.tokens - first_token, min(most_tokens, limits.chunk_tokens))
     chunk_heads = even_share(heads.kv, max(room // (head_bytes + tokens * token_bytes), 1))
 
     entries = chunk_heads * tokens * slots
-    # Several pieces for each CTA that the GPU can hold. `route` needs at least a warp's tokens.
-    wanted = max(entries // (8 * sms) // TILE * TILE, TILE)
-    rows = _BACKWARD_PIECE_ROWS if backward else _PIECE_ROWS
-    piece_tokens = min(wanted, rows // heads.group, MAX_PIECE_TOKENS)
+    piece_tokens = _piece_tokens(entries, heads.group, sms, backward)
     most_pieces = min(chunk_heads * head_tiles, entries) + entries // piece_tokens
     sums = 2, shape.key_rows, chunk_heads, heads.dim
     workspace = Workspace(
@@ -150,9 +157,24 @@ def make_chunking(
         ((chunk_heads * tokens, slots), torch.int32),
         # A kernel takes no empty tensor.
         ((entries if partials else 1, heads.group * heads.dim), getattr(torch, heads.dtype)),
-        limit=room,
+        limit=room - chunk_heads * term_bytes,
     )
     return Chunking(chunk_heads, tokens, head_tiles, piece_tokens, workspace)
+
+
+def _piece_tokens(entries: int, group: int, sms: int, backward: bool) -> int:
+    """Forward, there are several pieces for each CTA that the GPU can hold.
+
+    Backward, the time lost at each piece's ends is weighed against that in which the last pieces
+    run alone. Their sum is least at a multiple of the root of an SM's rows.
+    """
+    if backward:
+        wanted = math.isqrt(_PIECE_BALANCE * entries * group // sms) // group
+    else:
+        wanted = entries // (8 * sms)
+    most_rows = _BACKWARD_PIECE_ROWS if backward else _PIECE_ROWS
+    # `route` needs at least a warp's tokens.
+    return min(max(wanted // TILE, 1) * TILE, most_rows // group, MAX_PIECE_TOKENS)
 
 
 def near_reach(settings: Settings) -> int:

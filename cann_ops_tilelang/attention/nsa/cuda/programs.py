@@ -39,12 +39,11 @@ def selected_backward(heads: Heads, blocks: Blocks, arch: str) -> Programs:
 
 
 def native_forward(heads: Heads, settings: Settings, arch: str) -> Programs:
-    from . import choose_blocks, gates, query_major
+    from . import choose_blocks, query_major
 
     return selected_forward(heads, Blocks(settings.block_size, settings.topk), arch) | {
         "band_forward": partial(query_major.forward_program, heads, None, arch),
         "choose_blocks": partial(choose_blocks.choose_program, heads, settings, arch),
-        "mix": partial(gates.mix_program, heads.dim, heads.dtype),
     }
 
 
@@ -59,6 +58,12 @@ def native_backward(heads: Heads, blocks: Blocks, arch: str) -> Programs:
         "bands_query_gradient": partial(query_gradient.bands_program, heads, blocks, arch),
         "band_key_gradients": partial(key_gradients.band_gradient_program, heads, arch),
     }
+
+
+def gating(dim: int, dtype: str, arch: str) -> Programs:
+    from . import gates
+
+    return {"gate_gradient": partial(gates.gradient_program, dim, dtype)}
 
 
 def extending(heads: Heads, settings: Settings, arch: str) -> Programs:
@@ -101,6 +106,7 @@ def every(arch: str, dim: int = 128, **_: int) -> Programs:
         native_forward(heads, DEFAULTS, arch)
         | selected_backward(heads, blocks, arch)
         | native_backward(heads, blocks, arch)
+        | gating(dim, heads.dtype, arch)
         | extending(heads, DEFAULTS, arch)
         | rows(dim, heads.dtype, arch)
         | locating(arch)

@@ -34,7 +34,7 @@ _TermsOf = Callable[[int], list[Expr]]
 
 def blocks_program(heads: Heads, blocks: Blocks, arch: str) -> Program:
     """That of the listed blocks, less those that begin within `reach` of the token."""
-    tokens, columns = T.dynamic("tokens, columns")
+    tokens, term_heads, columns = T.dynamic("tokens, term_heads, columns")
 
     @T.prim_func
     def nsa_blocks_query_gradient(
@@ -42,21 +42,25 @@ def blocks_program(heads: Heads, blocks: Blocks, arch: str) -> Program:
         k: T.Tensor((tokens, heads.kv, heads.dim), heads.dtype),
         v: T.Tensor((tokens, heads.kv, heads.dim), heads.dtype),
         grad_out: T.Tensor((tokens, heads.query, heads.dim), heads.dtype),
-        terms: T.Tensor((tokens, heads.query, TERMS), T.float32),
+        terms: T.Tensor((tokens, term_heads, TERMS), T.float32),
+        first_term_head: T.int32,
         sequences: T.Tensor((FIELDS, columns), T.int32),
         block_indices: T.Tensor((heads.kv, tokens, blocks.topk), T.int32),
         reach: T.int32,
         scale: T.float32,
         grad_q: T.Tensor((tokens, heads.query, heads.dim), heads.dtype),
+        first_head: T.int32,
+        chunk_heads: T.int32,
     ) -> None:
         packing, unrouted = Packing(sequences, tokens, Band()), Unrouted(reach=reach)
-        grid = packing.slots(TILE // heads.group), heads.kv
-        with T.Kernel(*grid, threads=_THREADS) as (cta, kv_head):
+        grid = packing.slots(TILE // heads.group), chunk_heads
+        with T.Kernel(*grid, threads=_THREADS) as (cta, head):
+            kv_head = pinned(first_head + head)
             queries = find_query_tile(packing, cta, TILE // heads.group)
             if queries.tokens > 0:
                 rows = Rows(queries, heads, kv_head, TILE)
                 held = _hold_queries(q, grad_out, rows)
-                own_terms = _load_terms(terms, (), rows)
+                own_terms = _load_terms(terms, (), rows, first_term_head)
                 wanted = lambda *tile: ~unrouted.includes(blocks, *tile)  # noqa: E731
                 walk = walk_union(block_indices, blocks, wanted, kv_head, queries, heads, TILE)
                 keys = Keys(rows, walk, k, v, *key_stages(heads, blocks.span, arch))
@@ -154,9 +158,14 @@ def _hold_queries(q: Buffer, grad_out: Buffer, rows: Rows) -> _Queries:
     return _Queries(q_tile, grad_out_tile, tiles.accumulator(TILE, rows.heads.dim))
 
 
-def _load_terms(terms: Buffer, outer: tuple[int, ...], rows: Rows) -> list[list[Expr]]:
+def _load_terms(
+    terms: Buffer, outer: tuple[int, ...], rows: Rows, first_head: Expr = 0
+) -> list[list[Expr]]:
     places = [rows.locate(own_row(half)) for half in HALVES]
-    loaded = [row_terms.load(terms, (*outer, *index), exists) for index, exists in places]
+    loaded = [
+        row_terms.load(terms, (*outer, token, head - first_head), exists)
+        for (token, head), exists in places
+    ]
     return [[held[i] for i in range(TERMS)] for held in loaded]
 
 

@@ -5,16 +5,15 @@ of its tokens' blocks and masks the rows that did not choose one. That is never 
 token a CTA would be, and at short lengths it is the work of dense attention.
 """
 
-import functools
-
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import LOG2_E, softmax, tiles
 from cann_ops_tilelang._cuda.primitives import follow_previous_kernel, pinned
 from cann_ops_tilelang._cuda.tiles import HALVES, own_row
 from cann_ops_tilelang._programs import Program
-from cann_ops_tilelang.attention.nsa.contract import FIELDS, STATISTICS
+from cann_ops_tilelang.attention.nsa.contract import BRANCHES, FIELDS, STATISTICS
 from cann_ops_tilelang.attention.nsa.cuda import row_statistics
+from cann_ops_tilelang.attention.nsa.cuda.gates import mix
 from cann_ops_tilelang.attention.nsa.cuda.geometry import (
     Band,
     Packing,
@@ -27,7 +26,10 @@ from cann_ops_tilelang.attention.nsa.cuda.walks import DONE, walk_band, walk_uni
 
 
 def forward_program(heads: Heads, blocks: Blocks | None, arch: str) -> Program:
-    """Attention to the listed blocks that are `Unrouted`. Without `blocks`, to a band."""
+    """Attention to the listed blocks that are `Unrouted`. Without `blocks`, to a band.
+
+    The last band `mixes` its result with the other `branches`.
+    """
     tokens, key_rows, columns = T.dynamic("tokens, key_rows, columns")
     rows = min(
         2 * TILE if blocks is None else forward_rows(heads.group), TILE * tiles.stage_count(arch)
@@ -51,10 +53,14 @@ def forward_program(heads: Heads, blocks: Blocks | None, arch: str) -> Program:
         scale: T.float32,
         out: T.Tensor((tokens, heads.query, heads.dim), heads.dtype),
         statistics: T.Tensor((tokens, heads.query, STATISTICS), T.float32),
+        mixes: T.int32,
+        branches: T.Tensor((BRANCHES, tokens, heads.query, heads.dim), heads.dtype),
+        gates: T.Tensor((tokens, heads.query, BRANCHES), T.float32),
+        mixed: T.Tensor((tokens, heads.query, heads.dim), heads.dtype),
     ) -> None:
         band = Band() if blocks is not None else Band(size, stride_bits, window)
         packing = Packing(sequences, tokens, band)
-        wanted = functools.partial(Unrouted(first_tiles, reach, first_positions).includes, blocks)
+        unrouted = Unrouted(first_tiles, reach, first_positions)
         grid = packing.slots(rows // heads.group), heads.kv
         name = f"nsa_{'blocks' if blocks is not None else 'band'}_forward"
         with T.Kernel(*grid, threads=2 * rows, name=name) as (cta, kv_head):
@@ -70,7 +76,9 @@ def forward_program(heads: Heads, blocks: Blocks | None, arch: str) -> Program:
                 tile = Rows(queries, heads, kv_head, rows)
                 tiles.fetch(q, tile.locate, q_tile, 0, tile.threads)
                 walk = (
-                    walk_union(block_indices, blocks, wanted, kv_head, queries, heads, rows)
+                    walk_union(
+                        block_indices, blocks, unrouted.of(blocks), kv_head, queries, heads, rows
+                    )
                     if blocks is not None
                     else walk_band(band, queries, heads)
                 )
@@ -102,5 +110,8 @@ def forward_program(heads: Heads, blocks: Blocks | None, arch: str) -> Program:
                 tiles.store(
                     values, (results[0].factor, results[1].factor), q_tile, out, tile.locate
                 )
+                if blocks is None:  # noqa: SIM102, known when tracing
+                    if mixes != 0:
+                        mix(q_tile, tile, branches, gates, mixed)
 
     return nsa_forward

@@ -7,23 +7,17 @@ and one `delta` for the two, so the window's kernels serve both at no cost.
 """
 
 import math
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import LOG2_E, VECTOR
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned, sum_over_lanes
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned
 from cann_ops_tilelang._cuda.tiles import Index
 from cann_ops_tilelang._programs import Program
-from cann_ops_tilelang.attention.nsa.contract import (
-    BRANCHES,
-    COMPRESSED,
-    SELECTED,
-    SLIDING,
-    STATISTICS,
-)
+from cann_ops_tilelang.attention.nsa.contract import BRANCHES, SELECTED, SLIDING, STATISTICS
 from cann_ops_tilelang.attention.nsa.cuda import row_statistics
-from cann_ops_tilelang.attention.nsa.cuda.gates import THREADS, load_vector, own_vector
+from cann_ops_tilelang.attention.nsa.cuda.gates import THREADS, dot, load_vector, own_place
 from cann_ops_tilelang.attention.nsa.cuda.plan import BOTH, TERMS
 
 ORIGIN, SIGN, LSE, DELTA = range(TERMS)
@@ -37,7 +31,8 @@ def boost(dtype: str) -> float:
     return 2.0**13 if dtype == "float16" else 1.0
 
 
-class _Branch(NamedTuple):
+@dataclass(frozen=True)
+class _Branch:
     origin: Expr
     lse: Expr
     gate: Expr
@@ -45,68 +40,66 @@ class _Branch(NamedTuple):
 
 
 def plain_program(dim: int, dtype: str) -> Program:
-    """For one branch, with no gate."""
-    (tokens, heads), across = T.dynamic("tokens, heads"), dim // VECTOR
+    """For one branch, with no gate, and the query heads from `first_head` on."""
+    (tokens, heads, term_heads), across = T.dynamic("tokens, heads, term_heads"), dim // VECTOR
 
     @T.prim_func
     def nsa_row_terms(
         out: T.Tensor((tokens, heads, dim), dtype),
         grad_out: T.Tensor((tokens, heads, dim), dtype),
         statistics: T.Tensor((tokens, heads, STATISTICS), T.float32),
-        terms: T.Tensor((tokens, heads, TERMS), T.float32),
+        terms: T.Tensor((tokens, term_heads, TERMS), T.float32),
+        first_head: T.int32,
     ) -> None:
-        with T.Kernel(T.ceildiv(tokens * heads, THREADS // across), threads=THREADS) as cta:
-            row, column = _own_place(cta, across, grad_out)
+        with T.Kernel(T.ceildiv(tokens * term_heads, THREADS // across), threads=THREADS) as cta:
+            place, column = own_place(cta, across, terms)
+            row = place[0], first_head + place[1]
             origin, lse = row_statistics.load(statistics, row, True, 0.0)
             vectors = [load_vector(each, row, column) for each in (out, grad_out)]
-            delta = _dot(*vectors, across)
+            delta = dot(*vectors, across)
             if column == 0:
-                _store(terms, row, _Branch(origin, lse, T.float32(1), delta), dtype)
+                _store(terms, place, _Branch(origin, lse, T.float32(1), delta), dtype)
 
     return nsa_row_terms
 
 
 def gated_program(dim: int, dtype: str) -> Program:
-    """For each branch, and for `BOTH`. It also gives the gates' gradient.
+    """For each branch, and for `BOTH`. A gate's gradient is also its branch's delta.
 
     In FP16 the other kernels read `scaled_grad_out`, which takes over the size of a row's gates.
     """
-    (tokens, heads), across = T.dynamic("tokens, heads"), dim // VECTOR
+    tokens, heads = T.dynamic("tokens, heads")
+    scales = dtype == "float16"
+    across = dim // VECTOR if scales else 1
 
     @T.prim_func
     def nsa_gated_row_terms(
-        branches: T.Tensor((BRANCHES, tokens, heads, dim), dtype),
-        grad_out: T.Tensor((tokens, heads, dim), dtype),
         statistics: T.Tensor((BRANCHES, tokens, heads, STATISTICS), T.float32),
         gates: T.Tensor((tokens, heads, BRANCHES), T.float32),
+        grad_gates: T.Tensor((tokens, heads, BRANCHES), T.float32),
         scale: T.float32,
         terms: T.Tensor((BOTH + 1, tokens, heads, TERMS), T.float32),
-        grad_gates: T.Tensor((tokens, heads, BRANCHES), T.float32),
+        grad_out: T.Tensor((tokens, heads, dim), dtype),
         scaled_grad_out: T.Tensor((tokens, heads, dim), dtype),
     ) -> None:
         with T.Kernel(T.ceildiv(tokens * heads, THREADS // across), threads=THREADS) as cta:
-            row, column = _own_place(cta, across, grad_out)
-            gradients = load_vector(grad_out, row, column)
-            outputs = [load_vector(branches, (b, *row), column) for b in range(BRANCHES)]
+            row, column = own_place(cta, across, grad_out)
             pairs = [row_statistics.load(statistics, (b, *row), True, 0.0) for b in range(BRANCHES)]
             factors = [pinned(gates[(*row, b)]) for b in range(BRANCHES)]
-            deltas = [_dot(each, gradients, across) for each in outputs]
-            size = pinned(_size_of(*factors)) if dtype == "float16" else 1.0
-            if dtype == "float16":
+            deltas = [pinned(grad_gates[(*row, b)]) for b in range(BRANCHES)]
+            size = pinned(_size_of(*factors)) if scales else 1.0
+            if scales:
+                gradients = load_vector(grad_out, row, column)
                 for i in T.vectorized(VECTOR):
                     scaled_grad_out[(*row, column + i)] = size * T.cast(gradients[i], T.float32)
             three = [
-                _Branch(*pair, gate / size, delta * size)
-                for pair, gate, delta in zip(pairs, factors, deltas, strict=True)
+                _Branch(origin, lse, gate / size, delta * size)
+                for (origin, lse), gate, delta in zip(pairs, factors, deltas, strict=True)
             ]
-            # Four lanes finish a set of terms each.
-            kind = column // VECTOR
-            both = _join(three[SELECTED], three[SLIDING], scale * LOG2_E)
-            if kind <= BOTH:
-                fields = [_pick(kind, *each) for each in zip(*three, both, strict=True)]
-                _store(terms, (kind, *row), _Branch(*fields), dtype)
-            if kind < BRANCHES:
-                grad_gates[(*row, kind)] = _pick(kind, *deltas, 0.0)
+            if column == 0:
+                both = _join(three[SELECTED], three[SLIDING], scale * LOG2_E)
+                for kind, branch in enumerate([*three, both]):
+                    _store(terms, (kind, *row), branch, dtype)
 
     return nsa_gated_row_terms
 
@@ -121,16 +114,6 @@ def load(terms: Buffer, index: Index, exists: Expr) -> Buffer:
         for i in T.vectorized(TERMS):
             held[i] = terms[(*index, i)]
     return held
-
-
-@T.macro
-def _own_place(cta: Expr, across: int, grad_out: Buffer) -> tuple[Index, Expr]:
-    """Every lane takes part in the shuffles, so those past the end redo the last row."""
-    own, column = own_vector(cta, across)
-    tokens, heads, _ = grad_out.shape
-    row = pinned(T.min(own, tokens * heads - 1))
-    token = pinned(T.truncdiv(row, heads))
-    return (token, pinned(row - token * heads)), column
 
 
 @T.macro
@@ -165,18 +148,3 @@ def _size_of(a: Expr, b: Expr, c: Expr) -> Expr:
     """The largest magnitude, rounded down to a power of two."""
     largest = T.max(T.max(T.abs(a), T.abs(b)), T.max(T.abs(c), _LEAST_NORMAL))
     return T.reinterpret(T.reinterpret(largest, T.int32) & _EXPONENT_BITS, T.float32)
-
-
-def _pick(kind: Expr, compressed: Expr, selected: Expr, sliding: Expr, both: Expr) -> Expr:
-    later = T.Select(kind == SLIDING, sliding, both)
-    return T.Select(kind == COMPRESSED, compressed, T.Select(kind == SELECTED, selected, later))
-
-
-@T.macro
-def _dot(a: Buffer, b: Buffer, lanes: int) -> Expr:
-    total = T.alloc_var(T.float32)
-    total = 0
-    for i in T.unroll(VECTOR):
-        total += T.cast(a[i], T.float32) * T.cast(b[i], T.float32)
-    sum_over_lanes(total, lanes)
-    return total

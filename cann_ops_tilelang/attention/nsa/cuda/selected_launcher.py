@@ -25,8 +25,8 @@ from cann_ops_tilelang.attention.nsa.cuda.schedule import (
     prefers_key_major_backward,
 )
 
-# Built for blocks, the query-major kernel ignores its band.
-_NO_BAND = BandArguments()
+# Built for blocks, the query-major kernel ignores its band, and mixes nothing.
+_NO_BAND, _NO_MIX = BandArguments(), (0, None, None, None)
 
 
 class Forward(NamedTuple):
@@ -44,7 +44,13 @@ class Backward(NamedTuple):
     k: Tensor
     v: Tensor
     grad_out: Tensor
-    terms: Tensor
+
+
+class Terms(NamedTuple):
+    """The `row_terms` of the query heads from `first_head` on."""
+
+    rows: Tensor
+    first_head: int
 
 
 class Finished(NamedTuple):
@@ -99,7 +105,9 @@ class SelectedBranch:
         statistics: Tensor,
     ) -> None:
         listed = block_indices, *self._unrouted
-        kernels.blocks_forward(*inputs, sequences, *listed, *_NO_BAND, scale, out, statistics)
+        kernels.blocks_forward(
+            *inputs, sequences, *listed, *_NO_BAND, scale, out, statistics, *_NO_MIX
+        )
         if not self.key_major:
             return
 
@@ -118,6 +126,7 @@ class SelectedBranch:
         self,
         kernels: SimpleNamespace,
         inputs: Backward,
+        terms_of: Callable[[int, int], Terms],
         block_indices: Tensor,
         sequences: Tensor,
         scale: float,
@@ -128,25 +137,30 @@ class SelectedBranch:
     ) -> None:
         """The keys' gradients are always key-major. The schedule is that of the queries'.
 
-        The tiles that begin within `reach` of a token are left out, and noted in `near`.
+        `terms_of` is given a first query head and a count. The tiles that begin within `reach` of a
+        token are left out, and noted in `near`.
         """
         grad_q, grad_k, grad_v = grads
         block, lists, sums, queue, routes, partials = self._workspace.allocate(grad_q)
         after_lists, after_sums, *_ = self._workspace.ends
         routing = block_indices, sequences, *UnroutedArguments(reach=reach), near
         flags = int(torch.are_deterministic_algorithms_enabled()), int(self.key_major)
+        group = self.shape.heads.group
         for first_head, heads in self._head_chunks:
+            read = *inputs, *terms_of(first_head * group, heads * group)
             for tokens in self._token_chunks:
                 chunk = ChunkArguments(first_head, *tokens, *self._sizes, lists, queue, routes)
                 kernels.clear(block, after_lists if chunk.first_token else after_sums)
                 kernels.route(*routing, heads, *chunk)
-                kernels.blocks_key_gradients(*inputs, scale, *chunk, *flags, partials, sums)
+                kernels.blocks_key_gradients(*read, scale, *chunk, *flags, partials, sums)
                 if self.key_major:
                     finish(Finished(routes, partials, first_head, heads, *tokens))
             kernels.narrow_sums(sums, first_head, heads, grad_k, grad_v)
-        if not self.key_major:
-            kernels.blocks_query_gradient(*inputs, sequences, block_indices, reach, scale, grad_q)
-            finish(Finished(routes, partials, 0, self.shape.heads.kv, 0, self.shape.tokens))
+            if not self.key_major:
+                listed = sequences, block_indices, reach
+                kernels.blocks_query_gradient(*read, *listed, scale, grad_q, first_head, heads)
+                finish(Finished(routes, partials, first_head, heads, 0, self.shape.tokens))
+            del read  # so that the next heads' terms take the place of these
 
 
 @functools.lru_cache(maxsize=256)

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda.primitives import Expr
+from cann_ops_tilelang._cuda import VECTOR, tiles
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned
 from cann_ops_tilelang._cuda.tiles import Locate
 from cann_ops_tilelang.attention.nsa.cuda.plan import TILE
+from cann_ops_tilelang.attention.nsa.cuda.routing import THREADS
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Stream:
 
     def entry(self, row: Expr) -> Expr:
         """Rows past the end count as the last token's."""
-        return T.min(row // self.group, self.entries - 1)
+        return pinned(T.min(row // self.group, self.entries - 1))
 
     def token(self, row: Expr) -> Expr:
         return self.token_of(self.entry(row))
@@ -34,6 +36,32 @@ class Stream:
         def locate(offset: Expr) -> tuple[tuple[Expr, Expr], Expr]:
             row = first_row + offset
             member = (offset if TILE % self.group == 0 else row) % self.group
-            return (self.token(row), self.kv_head * self.group + member), row < self.rows
+            return (pinned(self.token(row)), self.kv_head * self.group + member), row < self.rows
 
         return locate
+
+
+class Run(Stream):
+    """Consecutive tokens. A step's addresses then differ by constants, if the group divides it."""
+
+    def step_from(self, first_row: Expr) -> Locate:
+        if TILE % self.group:
+            return super().step_from(first_row)
+        first, rows = pinned(self.token_of(first_row // self.group)), pinned(self.rows - first_row)
+        first_head = self.kv_head * self.group
+        return lambda row: ((first + row // self.group, first_head + row % self.group), row < rows)
+
+
+@T.macro
+def fetch_step(locate: Locate, stage: Expr, *copies: tuple[Buffer, Buffer]) -> None:
+    """`tiles.fetch` for each source and tile, with all tokens looked up first.
+
+    Between the copies, each read of a list in shared memory would be repeated, and waited for.
+    """
+    vectors = tiles.own_vectors(TILE, int(copies[0][1].shape[2]), THREADS)
+    places = [locate(row) for row, _ in vectors]
+    for source, tile in copies:
+        for (row, column), (index, exists) in zip(vectors, places, strict=True):
+            tiles.fetch_elements(
+                source, (*index, column), tile, (stage, row, column), VECTOR, exists
+            )

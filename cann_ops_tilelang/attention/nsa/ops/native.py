@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from cann_ops_tilelang import _library
@@ -101,11 +102,20 @@ def _backward(ctx: Any, grad_out: Tensor | None, *_: None) -> tuple[Tensor | Non
     contract.refuse_cached_backward(ctx.cached)
     if grad_out is None:
         return (None,) * 12
-    return *_BACKWARD(grad_out, *ctx.saved_tensors, *ctx.options), *(None,) * 6
+    *inputs, branches, statistics, block_indices, sequences = ctx.saved_tensors
+    grad_out = grad_out.contiguous()
+    grad_gates = _GATE_GRADIENT(grad_out, branches)
+    # Unless the graph is retained, this frees the branches' outputs for the workspace below.
+    del branches
+    if not torch.compiler.is_compiling():
+        ctx.maybe_clear_saved_tensors()
+    saved = *inputs, statistics, block_indices, sequences
+    return *_BRANCH_GRADIENTS(grad_out, grad_gates, *saved, *ctx.options), grad_gates, *(None,) * 6
 
 
 # Its schema is not public: it returns what the backward needs, and takes a cache's layout.
 FORWARD = _library.define(contract.nsa_attention, private=True, autocast=range(5))
-_BACKWARD = _library.define(contract.nsa_attention_backward, private=True)
+_GATE_GRADIENT = _library.define(contract.nsa_gate_gradient, private=True)
+_BRANCH_GRADIENTS = _library.define(contract.nsa_branch_gradients, private=True)
 _library.define_backward(FORWARD, _save, _backward)
 _library.define_composite("_native_sparse_attention", _with_log_sum_exps)
