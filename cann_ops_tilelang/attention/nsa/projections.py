@@ -47,8 +47,8 @@ class _Project(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x, *weights = ctx.saved_tensors
-        grad_x = grads[0] @ weights[0]
-        for grad, weight in zip(grads[1:], weights[1:], strict=True):
-            grad_x.addmm_(grad, weight)
+        grad_x = x.new_empty(x.shape)
+        for number, (grad, weight) in enumerate(zip(grads, weights, strict=True)):
+            grad_x.addmm_(grad, weight, beta=int(number > 0))
         wanted = zip(grads, ctx.needs_input_grad[1:], strict=True)
         return grad_x, *(grad.T @ x if needed else None for grad, needed in wanted)

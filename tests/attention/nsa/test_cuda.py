@@ -20,6 +20,8 @@ from cann_ops_tilelang.attention.nsa.cuda.plan import (
     make_chunking,
 )
 from cann_ops_tilelang.attention.nsa.cuda.schedule import first_key_major_position
+from cann_ops_tilelang.bench import timing
+from cann_ops_tilelang.bench.nsa import Layer
 from tests.attention.nsa import test_native
 from tests.attention.nsa.inputs import DEFAULT, offsets, qkv
 from tests.attention.nsa.test_decoding import Cache
@@ -115,6 +117,14 @@ def test_the_workspace_at_131072_tokens(device, heads):
     assert torch.cuda.max_memory_allocated() - before - out.nbytes < 512 * 2**20
     results = out, *torch.autograd.grad(out, (q, k, v), grad)
     assert torch.cuda.max_memory_allocated() - before - sum(x.nbytes for x in results) < 512 * 2**20
+
+
+@pytest.mark.cuda
+def test_the_layers_peak_at_8192_tokens(device):
+    workload = Layer(8192, passes="both")
+    call = workload.call(workload.inputs(torch.device(device)))
+    call()  # cuBLAS keeps a workspace from its first call
+    assert timing.peak_bytes(call, torch.device(device)) < 850 * 2**20
 
 
 @pytest.mark.parametrize(

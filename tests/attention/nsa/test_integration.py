@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from cann_ops_tilelang.attention.nsa import compress, native_sparse_attention, selected_attention
 from cann_ops_tilelang.testing import ascend_model
@@ -103,6 +104,40 @@ def test_nsa_compile_trains_the_module_under_autocast(device):
         assert out.dtype == SMALL.dtype
         results.append([out, *torch.autograd.grad(out.float().square().sum(), layer.parameters())])
     assert_close(*results)
+
+
+def _retained(run, x):
+    loss = run(x)
+    torch.autograd.grad(loss, x, retain_graph=True)
+    loss.backward()
+
+
+def _with_compiled_autograd(run, x):
+    loss = run(x)
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+
+
+_BACKWARDS = {
+    "retained": _retained,
+    "checkpointed": lambda run, x: checkpoint(run, x, use_reentrant=False).backward(),
+    "reentrant": lambda run, x: checkpoint(run, x, use_reentrant=True).backward(),
+    "compiled autograd": _with_compiled_autograd,
+}
+
+
+@pytest.mark.parametrize("way", _BACKWARDS)
+def test_every_way_to_run_the_backward_pass(device, way):
+    """It lets go of its saved tensors half way through, unless they are needed again."""
+    layer, cu_seqlens = make_layer(device), offsets([70, 60], device)
+
+    def run(x):
+        return layer(x, cu_seqlens).float().square().mean() * 256
+
+    leaves = [tokens(130, layer).requires_grad_(), *layer.parameters()]
+    expected = torch.autograd.grad(run(leaves[0]), leaves)
+    _BACKWARDS[way](run, leaves[0])
+    assert_close([leaf.grad for leaf in leaves], expected)
 
 
 def test_nsa_compile_decodes_with_one_graph(device):

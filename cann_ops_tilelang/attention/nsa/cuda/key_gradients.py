@@ -332,8 +332,8 @@ def _fetch_queries(
     if upcoming[0] < stream.rows:
         locate = stream.step_from(upcoming[0])
         row = T.get_thread_binding() % TILE
-        index, exists = locate(row)
-        of_terms = queries.terms_at(*index, exists)
+        (token, head), exists = locate(row)
+        of_terms = queries.terms_at(token, head, exists)
         fetch_step(locate, stage, (queries.q, staged.q), (queries.grad_out, staged.grad_out))
         for i in tuple(range(2)):
             term = T.get_thread_binding() // TILE * 2 + i
