@@ -125,7 +125,7 @@ class Hisa:
         from cann_ops_tilelang.attention.hisa.cuda import launcher
 
         schedules = itertools.starmap(
-            Schedule, itertools.product((112, 224), (512, 1024, 2048), (16, 32, 64))
+            Schedule, itertools.product((112, 224), (512, 1024, 2048), (32, 64, 128))
         )
 
         def launch(schedule: Schedule) -> Tensor:

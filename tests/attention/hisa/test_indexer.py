@@ -621,7 +621,12 @@ def test_new_lengths_compile_nothing(backend, forbid_loading):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("schedule", [(1, 32, 16), (8, 64, 32), (112, 2048, 64)], ids=case_id)
+@pytest.mark.parametrize(
+    "schedule",
+    # The last scores everything query-major.
+    [(1, 32, 16), (8, 64, 32), (112, 2048, 64), (224, 1024, 128, 4096)],
+    ids=case_id,
+)
 @pytest.mark.parametrize("heads", [64, 40])
 def test_the_schedule_does_not_change_the_result(backend, schedule, heads):
     from cann_ops_tilelang.attention.hisa.cuda import launcher

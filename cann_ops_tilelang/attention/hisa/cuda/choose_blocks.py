@@ -1,7 +1,7 @@
 """The blocks that each row keeps, for many rows. One warp takes one row.
 
-A row may see any number of blocks, so its bit planes cannot stay in registers. They overwrite the
-scores that they were made from, and each pass reads them back through L1.
+A row may see any number of blocks, so only the bit planes of its first *step* stay in registers.
+The others overwrite the scores that they were made from, and each pass reads them back.
 """
 
 import tilelang.language as T
@@ -57,9 +57,10 @@ def choose_program(settings: Settings) -> Program:
                 if window.drops_blocks:
                     origin = pinned(window.first_scored_block)
                     end_slot = pinned(window.inner_blocks[1])
-                    _slice(bits, row, window.inner_blocks[0], end_slot)
-                    _search(bits, row, end_slot, cut, wanted)
-                    _list_inner_blocks(chosen, bits, row, end_slot, cut, wanted, origin)
+                    bounds = pinned(window.inner_blocks[0]), end_slot
+                    _store_later_steps(bits, row, bounds)
+                    sets = _search(bits, row, bounds, cut, wanted)
+                    _list_inner_blocks(chosen, bits, row, end_slot, cut, wanted, origin, sets)
                     if thread % 32 == 0:
                         chosen[row, 0] = window.first_block
                         chosen[row, block_topk - 1] = window.last_block
@@ -84,22 +85,25 @@ def _load(planes: Buffer, bits: Buffer, row: Expr, step: Expr, vectors: tuple[in
 
 
 @T.macro
-def _slice(bits: Buffer, row: Expr, begin_slot: Expr, end_slot: Expr) -> None:
-    """Round the scores to BF16, and replace them by their bit planes."""
+def _slice(planes: Buffer, bits: Buffer, row: Expr, step: Expr, bounds: tuple[Expr, Expr]) -> Expr:
+    """Load a step's scores, rounded to BF16, as bit planes. Returns the set of its inner blocks."""
+    first = step * _STEP_SLOTS + T.get_thread_binding() % 32 * 32
+    for i in T.unroll(32):
+        planes[0, i] = 0
+    if _first_slot(step) < bounds[1]:
+        _load(planes, bits, row, step, (0, 8))
+    inner = radix.regroup(radix.slot_range(first, *bounds))
+    radix.slice_rounded(planes, 0)
+    return inner
+
+
+@T.macro
+def _store_later_steps(bits: Buffer, row: Expr, bounds: tuple[Expr, Expr]) -> None:
     planes = T.alloc_local((1, 32), T.uint32)
-    lane = T.get_thread_binding() % 32
-    for step in T.serial(T.ceildiv(end_slot, _STEP_SLOTS)):
-        inner = radix.regroup(
-            radix.slot_range(step * _STEP_SLOTS + lane * 32, begin_slot, end_slot)
-        )
-        if _first_slot(step) < end_slot:
-            _load(planes, bits, row, step, (0, 8))
-            for i in T.unroll(32):
-                rounded = T.cast(T.reinterpret(planes[0, i], T.float32), T.bfloat16)
-                planes[0, i] = radix.order_key(T.cast(rounded, T.float32))
-            radix.gather_bytes(planes, 0)
-            for byte in (2, 3):
-                radix.slice_byte(planes, 0, byte)
+    for earlier in T.serial((bounds[1] - 1) // _STEP_SLOTS):
+        step = earlier + 1
+        inner = _slice(planes, bits, row, step, bounds)
+        if _first_slot(step) < bounds[1]:
             bits[row, _vector_slot(step, 0)] = inner
             for vector in T.unroll(*_PLANE_VECTORS):
                 for i in T.vectorized(4):
@@ -123,30 +127,52 @@ def _compare(
 
 
 @T.macro
-def _search(bits: Buffer, row: Expr, end_slot: Expr, cut: Buffer, wanted: T.Ref) -> None:
-    planes = T.alloc_local((1, 32), T.uint32)
+def _search(
+    bits: Buffer, row: Expr, bounds: tuple[Expr, Expr], cut: Buffer, wanted: T.Ref
+) -> tuple[Expr, Expr]:
+    """Returns the first step's `above` and `level`."""
+    held, planes = T.alloc_local((1, 32), T.uint32), T.alloc_local((1, 32), T.uint32)
     counts = T.alloc_local((3,), T.int32)
+    above, level = T.alloc_var(T.uint32, init=0), T.alloc_var(T.uint32)
+    step = T.alloc_var(T.int32)
+    level = _slice(held, bits, row, 0, bounds)
     for digit in tuple(range(_DIGITS)):
         for i in T.unroll(3):
             counts[i] = 0
-        for step in T.serial(T.ceildiv(end_slot, _STEP_SLOTS)):
-            _, level = _compare(planes, bits, row, step, end_slot, cut, digit)
-            radix.count_digits(counts, level, *radix.digit_planes(planes, 0, digit))
+        radix.count_digits(counts, level, *radix.digit_planes(held, 0, digit))
+        step = 1
+        while step * _STEP_SLOTS < bounds[1]:
+            sets = _compare(planes, bits, row, step, bounds[1], cut, digit)
+            step += 1
+            radix.count_digits(counts, sets[1], *radix.digit_planes(planes, 0, digit))
         for i in T.unroll(3):
             counts[i] = T.warp_reduce_sum(counts[i])
         cut[digit, 0], cut[digit, 1] = radix.settle_digit(counts, wanted)
+        high, low = radix.digit_planes(held, 0, digit)
+        radix.narrow(above, level, high, low, cut[digit, 0], cut[digit, 1])
+    return above, level
 
 
 @T.macro
 def _list_inner_blocks(
-    chosen: Buffer, bits: Buffer, row: Expr, end_slot: Expr, cut: Buffer, wanted: Expr, origin: Expr
+    chosen: Buffer,
+    bits: Buffer,
+    row: Expr,
+    end_slot: Expr,
+    cut: Buffer,
+    wanted: Expr,
+    origin: Expr,
+    first_sets: tuple[Expr, Expr],
 ) -> None:
     planes = T.alloc_local((1, 32), T.uint32)
+    sets = T.alloc_local((2,), T.uint32)
     above_before = T.alloc_var(T.int32, init=1)  # the row's first block
     level_before = T.alloc_var(T.int32, init=0)
     lane = T.get_thread_binding() % 32
     for step in T.serial(T.ceildiv(end_slot, _STEP_SLOTS)):
-        sets = _compare(planes, bits, row, step, end_slot, cut, _DIGITS)
+        sets[0], sets[1] = first_sets
+        if step > 0:
+            sets[0], sets[1] = _compare(planes, bits, row, step, end_slot, cut, _DIGITS)
         above, level = radix.regroup(sets[0]), radix.regroup(sets[1])
         own = radix.tally(above, level)
         running = warp_running_sum(own)

@@ -21,6 +21,7 @@ class Search:
     warps: int
     live_warps: Expr  # those past the end of the scores take no part
     hurried: bool = False  # this row's time counts, and not the work of many
+    after_loads: Callable[[], None] | None = None  # once every warp holds its scores
 
     def sync(self) -> Expr:
         return NamedBarrier(FIRST_FREE_BARRIER, 32 * self.live_warps).sync()
@@ -109,6 +110,8 @@ def _search(
                 for i in T.vectorized(2):
                     warp_counts[digit, warp, i] = pair[i]
             search.sync()
+            if digit == 0 and search.after_loads is not None:
+                search.after_loads()
             for i in T.vectorized(2):
                 pair[i] = warp_counts[digit, T.min(lane, search.warps - 1), i]
             for i in T.unroll(2):

@@ -5,11 +5,83 @@ Keys lie on the GEMM's M axis and heads on N, which keeps the sum over heads wit
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import tiles
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, fold
+from cann_ops_tilelang._cuda import HOPPER, tiles
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, fold, pinned
+
+# In TileLang's own words, the store would bring a proxy fence before the next GEMM.
+PRELUDE = """
+__device__ __forceinline__ unsigned held_address(const void* pointer) {
+  // The shuffle changes nothing. Without it, ptxas works the address out again at each use.
+  return __shfl_xor_sync(~0u, (unsigned)__cvta_generic_to_shared(pointer), 0);
+}
+__device__ __forceinline__ void transpose_quad(float* v, unsigned put, unsigned get) {
+  asm volatile("st.shared.v4.f32 [%4], {%0, %1, %2, %3}; bar.warp.sync -1;"
+      "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%5];"
+      : "+f"(v[0]), "+f"(v[1]), "+f"(v[2]), "+f"(v[3]) : "r"(put), "r"(get));
+}
+"""
+
+
+class Exchange(NamedTuple):
+    """The addresses in shared memory through which a quad transposes its 4 x 4 partial sums."""
+
+    put: Expr
+    get: Expr
+
+
+def allocate_exchange(threads: int, slabs: int, arch: str) -> Exchange | None:
+    """It takes 5 instructions where shuffles take 12. Only Hopper is sure to have the room."""
+    if arch != HOPPER or slabs != 2:
+        return None
+    vectors = T.alloc_shared((threads, 4), T.float32)
+    lane = T.get_thread_binding() % 32
+    put, get = _address(vectors, lane // 4, lane % 4), _address(vectors, lane % 8, lane // 8)
+    return Exchange(pinned(put), pinned(get))
+
+
+def _address(vectors: Buffer, quad: Expr, member: Expr) -> Expr:
+    """One member of each quad makes a matrix. They are skewed, so that no access conflicts."""
+    vector = T.get_thread_binding() // 32 * 32 + member * 8 + (quad + 2 * member) % 8
+    return T.call_extern(T.uint32, "held_address", T.access_ptr(vectors[vector, 0], "r", 4))
+
+
+@T.macro
+def allocate_slab(rows: int, dim: int) -> Buffer:
+    """A slab for each team, in registers. Its layout is stated, so that `load_slab` can fill it."""
+    slab = T.alloc_fragment((rows, dim), T.float8_e4m3fn)
+    layout = T.Fragment((rows, dim), forward_thread_fn=_owner, forward_index_fn=_byte)
+    T.annotate_layout({slab: layout})
+    return slab
+
+
+def _owner(row: Expr, column: Expr) -> Expr:
+    return row // 16 * 32 + row % 8 * 4 + column % 16 // 4
+
+
+def _byte(row: Expr, column: Expr) -> Expr:
+    return column // 16 * 8 + row % 16 // 8 * 4 + column % 4
+
+
+@T.macro
+def load_slab(slab: Buffer, staged: Buffer, slot: Expr, first_key: Expr) -> None:
+    """The warp's 16 keys, by `ldmatrix`. `T.copy` would load them four bytes at a time."""
+    matrices = T.alloc_local((16,), T.float8_e4m3fn)
+    lane = T.get_thread_binding() % 32
+    for first in tuple(range(0, int(slab.shape[1]), 32)):
+        _load_matrices(matrices, staged, (slot, first_key + lane % 16, first + lane // 16 * 16))
+        for matrix in T.unroll(4):
+            for i in T.vectorized(4):
+                column = first + matrix // 2 * 16 + lane % 4 * 4 + i
+                slab[tiles.own_row(matrix % 2), column] = matrices[matrix * 4 + i]
+
+
+def _load_matrices(target: Buffer, source: Buffer, index: tiles.Index) -> Expr:
+    pointers = T.access_ptr(source[index], "r", 16), T.access_ptr(target[0], "w", 16)
+    return T.ptx_ldmatrix(T.bool(False), 4, *pointers)
 
 
 @T.macro
@@ -23,14 +95,20 @@ def start(
 def row_of_lane(lane: Expr) -> tuple[Expr, Expr]:
     """The slab, and the warp's row in it, whose score `sum_heads` leaves with a lane.
 
-    A quad has two rows of each slab's accumulator. The folds give one to each of its lanes.
+    A quad has two rows of each slab's accumulator, and each of its lanes gets one of them.
     """
     quad, slab, half = lane // 4, lane % 4 // 2, lane % 2
     return slab, half * 8 + quad
 
 
 @T.macro
-def sum_heads(dots: Sequence[Buffer], weights: tuple[Expr, ...], heads: int, member: int) -> Expr:
+def sum_heads(
+    dots: Sequence[Buffer],
+    weights: tuple[Expr, ...],
+    heads: int,
+    member: int,
+    exchange: Exchange | None,
+) -> Expr:
     """The weighted sum of rectified dot products of a step's `member`-th query, a key a thread.
 
     `weights` is a buffer, and the index of that query's row in it.
@@ -52,7 +130,11 @@ def sum_heads(dots: Sequence[Buffer], weights: tuple[Expr, ...], heads: int, mem
                     # Every thread has its own element in the register of this one.
                     dot = product[key * 8, member * heads + octet * 8 + i]
                     sums[s, key] = T.fma(pair[i], T.max(dot, 0), sums[s, key])
-    for s in T.unroll(len(dots)):
-        sums[s, 0] = fold(sums[s, 0], sums[s, 1], quad, 1)
-    total = fold(sums[0, 0], sums[len(dots) - 1, 0], quad, 2)
-    return total
+    if exchange is None:
+        for s in T.unroll(len(dots)):
+            sums[s, 0] = fold(sums[s, 0], sums[s, 1], quad, 1)
+        sums[0, 0] = fold(sums[0, 0], sums[len(dots) - 1, 0], quad, 2)
+    else:
+        T.call_extern("handle", "transpose_quad", T.access_ptr(sums[0, 0], "rw", 4), *exchange)
+        sums[0, 0] = (sums[0, 0] + sums[0, 1]) + (sums[1, 0] + sums[1, 1])
+    return sums[0, 0]

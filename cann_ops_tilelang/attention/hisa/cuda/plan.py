@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from cann_ops_tilelang._cuda import is_data_centre
+from cann_ops_tilelang._cuda import HOPPER, is_data_centre
 from cann_ops_tilelang._cuda.workspace import Part, Workspace, bytes_of
 from cann_ops_tilelang._sizes import ceil_div, chunks, even_share
 from cann_ops_tilelang.attention.hisa.contract import Settings
@@ -15,6 +15,7 @@ from cann_ops_tilelang.attention.hisa.cuda.shapes import (
     COUNTER_HEADER,
     COUNTER_STRIDE,
     MAX_PIECE_ROWS,
+    MAX_STRIPE_ROWS,
     SCORE_SPAN,
     SPARE_TILES,
     TABLE_LINES,
@@ -29,6 +30,8 @@ _MOST_ROWS = BAND_ROWS * shapes.MAX_BANDS
 _MOST_TILES = 2**29
 # More parts of a row would each sample it, and save little.
 _MOST_PARTS, _FEWEST_PART_SLOTS = 20, 8192
+# With more tiles of pooled keys, runs are long enough to hide their starts.
+_MOST_STRIPED_TILES, _STRIPE_TEAMS_PER_SM = 16, 4
 _WORKSPACE_BYTES = 240 * 2**20
 
 
@@ -73,6 +76,7 @@ class Plan:
     drops_tokens: bool
     few_rows: bool  # each has an SM to itself
     decodes: bool  # the first scorer plans for itself
+    stripe_rows: int  # 0 if the pooled keys are scored query-major
     row_parts: int
     queue: Queue | None  # None if no row can be listed
     workspace: Workspace  # whose parts are those of `stages.Scratch`
@@ -132,6 +136,7 @@ def _plan_blocks(
         drops_tokens=drops_tokens,
         few_rows=sizes.rows <= sms,
         decodes=drops_blocks and not lists and _decodes(sizes, chunk_rows, arch),
+        stripe_rows=_stripe_rows(min(sizes.rows, chunk_rows), whole_blocks, schedule, arch, sms),
         row_parts=1,
         queue=Queue(group_rows, schedule.piece_rows, lists.columns) if lists else None,
         workspace=_workspace(
@@ -178,6 +183,7 @@ def _plan_exact(
         drops_tokens=sizes.keys > settings.topk_tokens,
         few_rows=sizes.rows <= sms,
         decodes=_decodes(sizes, chunk_rows, arch),
+        stripe_rows=0,
         row_parts=parts,
         queue=None,
         workspace=_workspace(
@@ -197,6 +203,15 @@ def _plan_exact(
 
 def _decodes(sizes: Sizes, chunk_rows: int, arch: str) -> bool:
     return sizes.paged and is_data_centre(arch) and sizes.rows <= min(chunk_rows, BAND_ROWS)
+
+
+def _stripe_rows(rows: int, pooled_keys: int, schedule: Schedule, arch: str, sms: int) -> int:
+    """So many that the tasks of a chunk go round all teams a whole number of times."""
+    tiles = ceil_div(pooled_keys, TILE)
+    if arch != HOPPER or rows < schedule.listed_rows or not 0 < tiles <= _MOST_STRIPED_TILES:
+        return 0
+    stripes = max(_STRIPE_TEAMS_PER_SM * sms // tiles, 1)
+    return ceil_div(even_share(rows, stripes * MAX_STRIPE_ROWS), stripes)
 
 
 def _part_lists(lines: int, settings: Settings, arch: str) -> Part:

@@ -2,7 +2,13 @@
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda.primitives import Buffer, follow_previous_kernel, pinned, search
+from cann_ops_tilelang._cuda.primitives import (
+    Buffer,
+    admit_next_kernel,
+    follow_previous_kernel,
+    pinned,
+    search,
+)
 from cann_ops_tilelang._cuda.tiles import Index
 from cann_ops_tilelang._programs import Program
 from cann_ops_tilelang.attention.hisa.contract import MIN_POOLED_SCALE
@@ -33,7 +39,12 @@ def pool_program(dim: int, block_size: int, arch: str) -> Program:
         pooled_scale: T.Tensor((blocks,), T.float32),
     ) -> None:
         with T.Kernel(blocks, threads=THREADS) as block:
-            follow_previous_kernel(arch)
+            # Only the boundaries come from `plan_rows`, which has waited for the keys. One CTA
+            # always follows it, so that kernels end in their order.
+            if boundary_count > 0 or block == 0:
+                follow_previous_kernel(arch)
+            else:
+                admit_next_kernel(arch)
             last_key = (block + 1) * block_size - 1
             passed = search(boundary_count + 1, lambda number: boundaries[number - 1], last_key)
             shift = T.if_then_else(passed > 0, boundaries[passed - 1] % block_size, 0)

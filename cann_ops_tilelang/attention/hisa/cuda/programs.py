@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from cann_ops_tilelang._cuda import AMPERE, is_data_centre
+from cann_ops_tilelang._cuda import AMPERE, HOPPER, is_data_centre
 from cann_ops_tilelang._programs import Programs
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda.shapes import STEP_HEADS
@@ -19,6 +19,7 @@ def indexer(
     from .route import route_program
     from .score_lists import lists_program
     from .score_runs import decoding_program, runs_program
+    from .score_stripes import stripes_program
     from .select_tokens import select_program
     from .sift import sift_blocks_program, sift_tokens_program
 
@@ -36,9 +37,12 @@ def indexer(
         common["plan_and_score"] = partial(decoding_program, heads, dim, first, settings, arch)
     if settings.block_topk is None:
         return common | {"sift_tokens": partial(sift_tokens_program, settings, slots, False, arch)}
+    if not paged:
+        common["pool_keys"] = partial(pool_program, dim, size, arch)
+        if arch == HOPPER:
+            common["score_stripes"] = partial(stripes_program, heads, dim, settings, arch)
     return {
         **common,
-        **({} if paged else {"pool_keys": partial(pool_program, dim, size, arch)}),
         "score_blocks": partial(runs, means, settings, arch, "hisa_score_blocks"),
         "sift_blocks": partial(sift_blocks_program, settings, arch),
         "choose_blocks": partial(choose_program, settings),

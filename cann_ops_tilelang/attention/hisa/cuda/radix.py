@@ -62,6 +62,12 @@ __device__ __forceinline__ unsigned blend_bits(unsigned mask, unsigned set, unsi
   asm("lop3.b32 %0, %1, %2, %3, 0xE4;" : "=r"(out) : "r"(set), "r"(clear), "r"(mask));
   return out;
 }
+__device__ __forceinline__ unsigned rounded_keys(unsigned low, unsigned high) {
+  unsigned out;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(out) : "r"(high), "r"(low));
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(out) : "r"(0xBF80BF80), "r"(0));
+  return out;
+}
 """
 
 
@@ -86,6 +92,17 @@ def slice_byte(planes: Buffer, run: int, byte: int) -> None:
     """The second half, for one byte. A search that ends early never needs the low bytes."""
     for span in (4, 2, 1):
         _transpose_step(planes, run, span, 8 * byte, 8)
+
+
+@T.macro
+def slice_rounded(planes: Buffer, run: int) -> None:
+    """From the bits of 32 scores, the upper 16 planes of the keys of their BF16 values."""
+    for i in T.unroll(16):
+        pair = planes[run, i], planes[run, 16 + i]
+        planes[run, 16 + i] = T.call_extern(T.uint32, "rounded_keys", *pair)
+    _transpose_step(planes, run, 8, 16, 16)
+    for byte in (2, 3):
+        slice_byte(planes, run, byte)
 
 
 @T.macro

@@ -83,8 +83,9 @@ def score(
     queries = tiles.operand(most_steps, STEP_HEADS, dim, T.float8_e4m3fn)
     staged = tiles.operand(2, teams * _SLAB, dim, T.float8_e4m3fn)
     head_weights = T.alloc_shared((most_steps * step_rows, heads), T.float32)
-    slabs = [T.alloc_fragment((teams * _SLAB, dim), T.float8_e4m3fn) for _ in range(2)]
+    slabs = [dots.allocate_slab(teams * _SLAB, dim) for _ in range(2)]
     products = [tiles.accumulator(teams * _SLAB, STEP_HEADS) for _ in range(2)]
+    exchange = dots.allocate_exchange(shape.threads, len(slabs), arch)
     tile, step, steps_left, base, place = (T.alloc_var(T.int32) for _ in range(5))
     next_scale = T.alloc_var(T.float32)
     flat_scores = T.reshape(scores, (scores.shape[0] * scores.shape[1],))
@@ -129,7 +130,7 @@ def score(
                 tiles.finish_gemms(arch, *products)
                 for member in tuple(range(step_rows)):
                     row = slot * step_rows + member
-                    total = dots.sum_heads(products, (head_weights, row), heads, member)
+                    total = dots.sum_heads(products, (head_weights, row), heads, member, exchange)
                     if member == 0 or row < piece.rows:
                         flat_scores[place] = total * scale
                     place += share.round.pitch
@@ -215,7 +216,7 @@ def _take_keys(staged: Buffer, slabs: Sequence[Buffer]) -> None:
     T.ptx_wait_group(0)
     T.sync_warp()
     for s, slab in enumerate(slabs):
-        T.copy(staged[s, :, :], slab)
+        dots.load_slab(slab, staged, s, T.get_thread_binding() // 32 * 16)
     T.sync_warp()
 
 

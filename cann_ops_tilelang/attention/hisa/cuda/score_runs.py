@@ -12,7 +12,7 @@ from cann_ops_tilelang._cuda.primitives import (
 )
 from cann_ops_tilelang._programs import Program
 from cann_ops_tilelang.attention.hisa.contract import Settings
-from cann_ops_tilelang.attention.hisa.cuda import plan_rows
+from cann_ops_tilelang.attention.hisa.cuda import dots, plan_rows
 from cann_ops_tilelang.attention.hisa.cuda.keys import Keys, Storage, is_page
 from cann_ops_tilelang.attention.hisa.cuda.row_table import Rounds
 from cann_ops_tilelang.attention.hisa.cuda.runs import Shape, Source, score
@@ -22,6 +22,8 @@ from cann_ops_tilelang.attention.hisa.cuda.shapes import (
     BAND_ROWS,
     TABLE_LINES,
 )
+
+_PRELUDE = l2.PRELUDE + dots.PRELUDE
 
 
 def runs_program(
@@ -53,7 +55,7 @@ def runs_program(
         run_rows: T.int32,
         after: T.int32,
     ) -> None:
-        with T.Kernel(ctas, threads=shape.threads, prelude=l2.PRELUDE, name=name):
+        with T.Kernel(ctas, threads=shape.threads, prelude=_PRELUDE, name=name):
             if storage.page_size is not None:
                 _prefetch(block_table, shape)
             if after == AFTER_PLAN:
@@ -122,7 +124,7 @@ def decoding_program(
         counters: T.Tensor((1, counter_count), T.int32),
         cache: T.StridedTensor((cache_pages, *page_shape), (cache_stride, storage.dim, 1), T.uint8),
     ) -> None:
-        with T.Kernel(ctas, threads=shape.threads, prelude=l2.PRELUDE + l2.BULK_PRELUDE) as cta:
+        with T.Kernel(ctas, threads=shape.threads, prelude=_PRELUDE + l2.BULK_PRELUDE) as cta:
             own_table = T.alloc_shared((TABLE_LINES, BAND_ROWS), T.int32)
             thread = T.get_thread_binding()
             lengths = context_lens, cu_seqlens_q, offset_count, keys, 0, rows, run_rows, 0

@@ -8,7 +8,7 @@ from functools import partial
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda.primitives import Buffer, pinned
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned
 from cann_ops_tilelang._programs import Program
 from cann_ops_tilelang._sizes import ceil_div
 from cann_ops_tilelang.attention.hisa.contract import Settings
@@ -21,6 +21,13 @@ _RUNS = SCORE_SPAN // cut.SPAN
 _WARP_SLOTS = 4 * SCORE_SPAN
 # Leaves each 96 registers, of which the bit planes take 64.
 _THREADS_PER_SM = 640
+_LINE_SLOTS = 32
+
+_PRELUDE = f"""{radix.PRELUDE}
+__device__ __forceinline__ void l2_discard(const void* line) {{
+  asm volatile("discard.global.L2 [%0], 128;" :: "l"(line) : "memory");
+}}
+"""
 
 
 def select_program(settings: Settings, slots: bool) -> Program:
@@ -40,9 +47,7 @@ def select_program(settings: Settings, slots: bool) -> Program:
         table: T.Tensor((TABLE_LINES, columns), T.int32),
         rows: T.int32,
     ) -> None:
-        with T.Kernel(
-            rows, threads=threads, prelude=radix.PRELUDE, name="hisa_select_tokens"
-        ) as cta:
+        with T.Kernel(rows, threads=threads, prelude=_PRELUDE, name="hisa_select_tokens") as cta:
             T.annotate_min_blocks_per_sm(min(_THREADS_PER_SM // threads, 16))
             # Last rows first: their scores are the ones still in L2.
             row = pinned(rows - 1 - cta)
@@ -74,7 +79,9 @@ def _keep_best(output: Output, scores: Buffer) -> None:
 
     if thread // 32 < live_warps:
         cut.load(planes, lambda slot: scores[output.row, slot], end, cut.FP32_DIGITS)
-        search = cut.Search(topk, cut.FP32_DIGITS, _warps(window.settings), live_warps)
+        discard = partial(_discard, scores, output.row, end)
+        warps = _warps(window.settings), live_warps
+        search = cut.Search(topk, cut.FP32_DIGITS, *warps, after_loads=discard)
         cut.keep_best(picks, planes, window.first_slot, end, partial(value_of, output), search)
         cursor = thread
         while cursor < topk // vector:
@@ -84,3 +91,13 @@ def _keep_best(output: Output, scores: Buffer) -> None:
                     picks[0, number * vector + i]
                 )
             cursor += 32 * live_warps
+
+
+@T.macro
+def _discard(scores: Buffer, row: Expr, end: Expr) -> None:
+    """The scores are dead once loaded. L2 need not write back those that it still holds."""
+    warp, lane = T.get_thread_binding() // 32, T.get_thread_binding() % 32
+    for first in tuple(range(0, _WARP_SLOTS, 32 * _LINE_SLOTS)):
+        slot = pinned(warp * _WARP_SLOTS + first + lane * _LINE_SLOTS)
+        if slot < end:
+            T.call_extern("handle", "l2_discard", T.access_ptr(scores[row, slot], "r", _LINE_SLOTS))

@@ -23,11 +23,14 @@ BAND_ROWS, MAX_BANDS = 256, 32
 AFTER_PLAN, AFTER_OTHER, AFTER_BLOCKS = range(3)
 
 # Of `work_queue`.
-MAX_PIECE_ROWS = 64
+MAX_PIECE_ROWS = 128
 # Atomics on one 32-byte sector take turns, so each of the queue's counters has its own.
 COUNTER_STRIDE = 8
 # The ticket counter and the piece counter, the busiest, have a cache line each.
 COUNTER_HEADER = 64
+
+# Of `score_stripes`. With a warp's repeats, they must fit where a piece does.
+MAX_STRIPE_ROWS = 64
 
 # Of `long_rows`. A warp sifts a run of 32 scores for each lane at a time.
 WARP_STEP = 32 * 32

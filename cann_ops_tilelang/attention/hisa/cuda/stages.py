@@ -97,6 +97,8 @@ class Stages:
                 blocks = *queries, *means, *scoring, *chunk, BLOCK_STAGE, 0, *room
                 if plan.decodes:
                     kernels.plan_and_score(*blocks, *own_plan)
+                elif plan.stripe_rows:
+                    kernels.score_stripes(*queries, *means, scores, sms, *chunk, plan.stripe_rows)
                 else:
                     kernels.score_blocks(*blocks, after)
                 choose = kernels.sift_blocks if plan.few_rows else kernels.choose_blocks

@@ -25,7 +25,7 @@ from cann_ops_tilelang.attention.hisa.cuda.shapes import (
 # Long pieces load their keys less often, but would leave SMs idle at the end of a launch. So the
 # last pieces, a few for each team, are handed out in parts.
 _SPLIT_PIECES_PER_TEAM = 2
-_PARTS = 4
+_PARTS, _FEWEST_PART_ROWS = 4, 8
 
 _TICKET, _PIECE_COUNT = 0, COUNTER_HEADER // 2
 _LENGTH, _FIRST_SLOT, _BASE = range(3)
@@ -142,7 +142,6 @@ def redeem(queue: Queue, ticket: Expr, pieces: Expr, teams: Expr) -> Task:
     late = pinned(ticket - (pieces - split))
     # Every first part goes before any second one, so that the empty parts come last.
     part = pinned(T.truncdiv(T.max(late, 0), split))
-    size = pinned(T.Select(late < 0, queue.piece_rows, queue.piece_rows // _PARTS))
     piece = ticket - part * split
     group = 0
     while piece >= queue.piece_count(group):
@@ -154,10 +153,13 @@ def redeem(queue: Queue, ticket: Expr, pieces: Expr, teams: Expr) -> Task:
         pinned(queue.counters[group, queue.counter(target, field)])
         for field in (_LENGTH, _FIRST_SLOT, _BASE)
     )
-    place = pinned(number * queue.piece_rows + part * size)
-    return Task(
-        pinned(group), base, pinned(first_slot + place), pinned(T.min(length - place, size))
-    )
+    before = pinned(number * queue.piece_rows)
+    count = pinned(T.min(length - before, queue.piece_rows))
+    # An even number of rows fills the scorer's stages.
+    part_rows = T.max(2 * T.ceildiv(count, 2 * _PARTS), _FEWEST_PART_ROWS)
+    size = pinned(T.Select(late < 0, count, part_rows))
+    first = pinned(first_slot + before + part * size)
+    return Task(pinned(group), base, first, pinned(T.min(count - part * size, size)))
 
 
 @T.macro

@@ -1,0 +1,178 @@
+"""The key-major scorer: a team holds a tile of keys in registers, and streams queries past it.
+
+A query is half the bytes of 128 keys, so this moves half as much through L2 as gathering each
+row's blocks would, and only one GEMM operand comes from shared memory.
+
+A team does not overlap its own GEMM and epilogue. Several share an SM and fill each other's gaps.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import tilelang.language as T
+
+from cann_ops_tilelang._cuda import HOPPER, tiles
+from cann_ops_tilelang._cuda.barriers import Team, join_team
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned
+from cann_ops_tilelang.attention.hisa.cuda import dots, query_ring
+from cann_ops_tilelang.attention.hisa.cuda.keys import Keys
+from cann_ops_tilelang.attention.hisa.cuda.query_ring import Ring, RingShape
+from cann_ops_tilelang.attention.hisa.cuda.shapes import MAX_PIECE_ROWS, STEP_HEADS
+
+# As many as can have 128 registers each.
+_THREADS_PER_SM = 512
+# With one slab, Hopper needs only 80.
+_ONE_SLAB_THREADS = 768
+
+
+class Shape(NamedTuple):
+    """A tile is one or two slabs. A tile of 32 keys fills half a slab."""
+
+    tile: int
+    slab: int
+    slabs: int
+    teams: int  # of a CTA
+    sm_ctas: int
+    ring: RingShape
+    arch: str
+
+    @classmethod
+    def of(cls, heads: int, tile: int, arch: str) -> "Shape":
+        slab, slabs = max(64, tile // 2), 2 if tile >= 128 else 1
+        key_slots = slab * slabs // STEP_HEADS
+        if arch != HOPPER:
+            ctas = _THREADS_PER_SM // (2 * slab)
+            return cls(tile, slab, slabs, 1, ctas, RingShape(2, 1, key_slots), arch)
+        # Hopper overlaps the GEMMs and epilogues of one CTA's teams better than those of several.
+        teams = (_ONE_SLAB_THREADS if slabs == 1 else _THREADS_PER_SM) // (2 * slab)
+        # Stages of two steps halve the barriers. Six teams have no room for them.
+        stages, stage_steps = (3, 2) if slabs == 2 and heads == STEP_HEADS else (4, 1)
+        return cls(tile, slab, slabs, teams, 1, RingShape(stages, stage_steps, key_slots), arch)
+
+    @property
+    def threads(self) -> int:
+        return self.teams * 2 * self.slab
+
+
+@dataclass(frozen=True)
+class Scorer:
+    shape: Shape
+    ring: Ring
+    keys: Keys
+    scores: Buffer  # flat
+    offsets: Buffer  # [teams, entries]: where each row's scores of the tile begin
+    slab_keys: list[Buffer]
+    products: list[Buffer]
+    own_key: Expr  # the key of the tile whose score this thread ends with
+    exchange: dots.Exchange | None
+
+    @property
+    def team(self) -> Team:
+        return self.ring.team
+
+
+@T.macro
+def allocate(scores: Buffer, q: Buffer, weights: Buffer, keys: Keys, shape: Shape) -> Scorer:
+    T.annotate_min_blocks_per_sm(shape.sm_ctas)
+    T.annotate_pass_configs(tiles.UNSEEN_FETCHES)
+    team = join_team(2 * shape.slab, shape.teams)
+    ring = query_ring.allocate(q, weights, team, shape.ring, shape.arch)
+    flat_scores = T.reshape(scores, (scores.shape[0] * scores.shape[1],))
+    offsets = T.alloc_shared((shape.teams, MAX_PIECE_ROWS), T.int32)
+    # Each team has its own rows of these, and multiplies them by its own queries.
+    rows = shape.teams * shape.slab
+    slab_keys = [dots.allocate_slab(rows, int(q.shape[2])) for _ in range(shape.slabs)]
+    products = [tiles.accumulator(rows, STEP_HEADS) for _ in range(shape.slabs)]
+    own_slab, own_row = dots.row_of_lane(team.thread % 32)
+    # After a shuffle, ptxas keeps it in a register.
+    own_key = pinned(T.shfl_xor(own_slab * shape.slab + team.thread // 32 * 16 + own_row, 0))
+    exchange = dots.allocate_exchange(shape.threads, shape.slabs, shape.arch)
+    return Scorer(shape, ring, keys, flat_scores, offsets, slab_keys, products, own_key, exchange)
+
+
+@T.macro
+def fetch_keys(scorer: Scorer, base: Expr) -> Expr:
+    """Start to copy the team's tile, 16 bytes a thread. Returns the factor of the own key."""
+    shape, ring, team = scorer.shape, scorer.ring, scorer.team
+    across = int(ring.queries.shape[2]) // 16
+    sweep_keys = team.threads // across
+    for first in tuple(range(0, shape.slabs * shape.slab, sweep_keys)):
+        slot, first_row = divmod(first, STEP_HEADS)
+        index = scorer.keys.index(base, first + team.thread // across)
+        place = first_row + team.thread // across, team.thread % across * 16
+        scorer.keys.fetch(index, ring.queries, (_key_slot(ring, slot), *place))
+    T.ptx_commit_group()
+    return pinned(scorer.keys.scale(base, scorer.own_key % shape.tile))
+
+
+def _key_slot(ring: Ring, number: Expr) -> Expr:
+    return ring.slot(ring.shape.first_key_slot + number)
+
+
+@T.macro
+def enter(scorer: Scorer, place: Expr, row: Expr, offset: Expr) -> None:
+    """Name the row of `q` that is scored in this place, and the offset of its scores."""
+    scorer.ring.rows[scorer.team.index, place] = row
+    scorer.offsets[scorer.team.index, place] = offset
+
+
+@T.macro
+def repeat_first(scorer: Scorer, place: Expr) -> None:
+    team = scorer.team.index
+    enter(scorer, place, scorer.ring.rows[team, 0], scorer.offsets[team, 0])
+
+
+@T.macro
+def score(scorer: Scorer, count: Expr, scale: Expr) -> None:
+    """After `fetch_keys` and `enter`. Repeats must fill the last stage of the `count` entries.
+
+    The team must meet again before it begins another tile.
+    """
+    shape, ring, team = scorer.shape, scorer.ring, scorer.team
+    stages, stage_steps, _ = shape.ring
+    first = T.alloc_var(T.int32)
+    steps = pinned(T.ceildiv(count, len(ring.members)))
+    team.sync()
+    for stage in tuple(range(stages - 1)):
+        query_ring.fetch(ring, stage, stage * stage_steps, steps)
+    T.ptx_wait_group(0)
+    team.sync()
+    for number, slab in enumerate(scorer.slab_keys):
+        key = number * shape.slab + team.thread // 32 * 16
+        dots.load_slab(slab, ring.queries, _key_slot(ring, key // STEP_HEADS), key % STEP_HEADS)
+
+    first = 0
+    while first < steps:
+        for number in tuple(range(stages * stage_steps)):
+            if number > 0 and first + number >= steps:
+                T.loop_break()
+            _multiply(scorer, number, first + number, steps)
+            for member in ring.members:
+                weights_row = ring.head_weights, ring.slot(number), member
+                total = dots.sum_heads(
+                    scorer.products, weights_row, ring.heads, member, scorer.exchange
+                )
+                offset = scorer.offsets[team.index, (first + number) * len(ring.members) + member]
+                if shape.tile >= 128 or scorer.own_key < shape.tile:
+                    scorer.scores[pinned(offset + scorer.own_key)] = total * scale
+        first += stages * stage_steps
+
+
+@T.macro
+def _multiply(scorer: Scorer, number: int, step: Expr, steps: Expr) -> None:
+    """The dot products of a slot. During a stage's first, the previous stage is refilled."""
+    ring, arch = scorer.ring, scorer.shape.arch
+    stages, stage_steps, _ = ring.shape
+    stage, turn = divmod(number, stage_steps)
+    operands = scorer.slab_keys, ring.queries, ring.slot(number), scorer.products
+    if turn == 0:
+        query_ring.wait(ring, stage)
+    if arch == HOPPER:
+        dots.start(*operands, arch)
+    if turn == 0:
+        if arch == HOPPER:
+            ring.team.sync()
+        query_ring.fetch(ring, (stage - 1) % stages, step + (stages - 1) * stage_steps, steps)
+    if arch != HOPPER:
+        dots.start(*operands, arch)
+    tiles.finish_gemms(arch, *scorer.products)
