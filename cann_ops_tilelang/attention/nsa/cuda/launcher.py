@@ -202,11 +202,8 @@ def nsa_branch_gradients(
     schedule: str,
 ) -> None:
     settings, scale = Settings(*values), scale_of(q, softmax_scale)
-    gpu, sizes, limits = (
-        gpu_of(q),
-        _sizes(q, k, sequences),
-        _LIMITS.in_place_of(BRANCHES * q.nbytes),
-    )
+    gpu, sizes = gpu_of(q), _sizes(q, k, sequences)
+    limits = _LIMITS.in_place_of(BRANCHES * q.nbytes)
     selected = plan_branch(
         *sizes, settings.block_size, settings.topk, schedule, _BACKWARD, gpu.sms, limits
     )

@@ -61,7 +61,7 @@ def blocks_program(heads: Heads, blocks: Blocks, arch: str) -> Program:
                 rows = Rows(queries, heads, kv_head, TILE)
                 held = _hold_queries(q, grad_out, rows)
                 own_terms = _load_terms(terms, (), rows, first_term_head)
-                wanted = lambda *tile: ~unrouted.includes(blocks, *tile)  # noqa: E731
+                wanted = functools.partial(_is_routed, unrouted, blocks)
                 walk = walk_union(block_indices, blocks, wanted, kv_head, queries, heads, TILE)
                 keys = Keys(rows, walk, k, v, *key_stages(heads, blocks.span, arch))
                 pipeline = tiles.start_pipeline(arch, keys.k, keys.fetch_upcoming)
@@ -70,6 +70,10 @@ def blocks_program(heads: Heads, blocks: Blocks, arch: str) -> Program:
                 tiles.store(held.total, (scale, scale), held.q, grad_q, rows.locate)
 
     return nsa_blocks_query_gradient
+
+
+def _is_routed(unrouted: Unrouted, blocks: Blocks, tile: Expr, position: Expr) -> Expr:
+    return ~unrouted.includes(blocks, tile, position)
 
 
 def bands_program(heads: Heads, blocks: Blocks, arch: str) -> Program:
