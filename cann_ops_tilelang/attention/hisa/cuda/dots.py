@@ -129,7 +129,8 @@ def sum_heads(
                 for i in T.unroll(2):
                     # Every thread has its own element in the register of this one.
                     dot = product[key * 8, member * heads + octet * 8 + i]
-                    sums[s, key] = T.fma(pair[i], T.max(dot, 0), sums[s, key])
+                    # Twice the ReLU. Hopper adds at twice the rate at which it takes a maximum.
+                    sums[s, key] = T.fma(pair[i], dot + T.abs(dot), sums[s, key])
     if exchange is None:
         for s in T.unroll(len(dots)):
             sums[s, 0] = fold(sums[s, 0], sums[s, 1], quad, 1)
@@ -137,4 +138,4 @@ def sum_heads(
     else:
         T.call_extern("handle", "transpose_quad", T.access_ptr(sums[0, 0], "rw", 4), *exchange)
         sums[0, 0] = (sums[0, 0] + sums[0, 1]) + (sums[1, 0] + sums[1, 1])
-    return sums[0, 0]
+    return sums[0, 0] * 0.5
