@@ -1,7 +1,5 @@
 """Where packed sequences lie, and which keys a position sees."""
 
-import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import tilelang.language as T
@@ -35,8 +33,8 @@ class Unrouted(UnroutedArguments):
         nearby = position - tile * blocks.span <= self.reach
         return nearby | (tile < self.first_tiles) | (position < self.first_positions)
 
-    def of(self, blocks: Blocks) -> Callable[[Expr, Expr], Expr]:
-        return functools.partial(self.includes, blocks)
+    def excludes(self, blocks: Blocks, tile: Expr, position: Expr) -> Expr:
+        return ~self.includes(blocks, tile, position)
 
 
 def is_near(word: Expr, distance: Expr) -> Expr:

@@ -61,8 +61,9 @@ def blocks_program(heads: Heads, blocks: Blocks, arch: str) -> Program:
                 rows = Rows(queries, heads, kv_head, TILE)
                 held = _hold_queries(q, grad_out, rows)
                 own_terms = _load_terms(terms, (), rows, first_term_head)
-                wanted = functools.partial(_is_routed, unrouted, blocks)
-                walk = walk_union(block_indices, blocks, wanted, kv_head, queries, heads, TILE)
+                walk = walk_union(
+                    block_indices, blocks, unrouted.excludes, kv_head, queries, heads, TILE
+                )
                 keys = Keys(rows, walk, k, v, *key_stages(heads, blocks.span, arch))
                 pipeline = tiles.start_pipeline(arch, keys.k, keys.fetch_upcoming)
                 T.clear(held.total)
@@ -70,10 +71,6 @@ def blocks_program(heads: Heads, blocks: Blocks, arch: str) -> Program:
                 tiles.store(held.total, (scale, scale), held.q, grad_q, rows.locate)
 
     return nsa_blocks_query_gradient
-
-
-def _is_routed(unrouted: Unrouted, blocks: Blocks, tile: Expr, position: Expr) -> Expr:
-    return ~unrouted.includes(blocks, tile, position)
 
 
 def bands_program(heads: Heads, blocks: Blocks, arch: str) -> Program:

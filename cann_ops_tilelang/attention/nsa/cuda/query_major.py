@@ -77,7 +77,7 @@ def forward_program(heads: Heads, blocks: Blocks | None, arch: str) -> Program:
                 tiles.fetch(q, tile.locate, q_tile, 0, tile.threads)
                 walk = (
                     walk_union(
-                        block_indices, blocks, unrouted.of(blocks), kv_head, queries, heads, rows
+                        block_indices, blocks, unrouted.includes, kv_head, queries, heads, rows
                     )
                     if blocks is not None
                     else walk_band(band, queries, heads)

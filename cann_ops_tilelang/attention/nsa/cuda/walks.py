@@ -24,7 +24,7 @@ from cann_ops_tilelang.attention.nsa.cuda.plan import TILE, Blocks, Heads
 DONE = 2**31 - 1
 
 # Whether to visit a tile that a position lists.
-Wanted = Callable[[Expr, Expr], Expr]
+Wanted = Callable[[Blocks, Expr, Expr], Expr]
 
 
 def listed_tile(block_indices: Buffer, row: tuple[Expr, Expr], slot: Expr, blocks: Blocks) -> Expr:
@@ -164,13 +164,13 @@ def _sort_lists(
         tile = pinned(listed_tile(block_indices, row, slot, blocks))
         position = pinned(queries.position(token))
         last_key = T.min(position, queries.sequence.keys - 1)
-        if (tile >= 0) & wanted(tile, position) & (tile * blocks.span <= last_key):
+        if (tile >= 0) & wanted(blocks, tile, position) & (tile * blocks.span <= last_key):
             place = T.alloc_var(T.int32)
             place = 0
             for other_slot in T.serial(blocks.slots):
                 other = pinned(listed_tile(block_indices, row, other_slot, blocks))
                 earlier = (other < tile) | ((other == tile) & (other_slot < slot))
-                place += T.cast((other >= 0) & wanted(other, position) & earlier, T.int32)
+                place += T.cast((other >= 0) & wanted(blocks, other, position) & earlier, T.int32)
             lists[token, place] = tile
         entry += threads
     T.sync_threads()
