@@ -93,7 +93,7 @@ def start(
 
 
 def row_of_lane(lane: Expr) -> tuple[Expr, Expr]:
-    """The slab, and the warp's row in it, whose score `sum_heads` leaves with a lane.
+    """The slab, and the warp's row in it, whose score `join_lanes` leaves with a lane.
 
     A quad has two rows of each slab's accumulator, and each of its lanes gets one of them.
     """
@@ -102,22 +102,17 @@ def row_of_lane(lane: Expr) -> tuple[Expr, Expr]:
 
 
 @T.macro
-def sum_heads(
-    dots: Sequence[Buffer],
-    weights: tuple[Expr, ...],
-    heads: int,
-    member: int,
-    exchange: Exchange | None,
-) -> Expr:
-    """The weighted sum of rectified dot products of a step's `member`-th query, a key a thread.
+def weigh_heads(
+    sums: Buffer, dots: Sequence[Buffer], weights: tuple[Expr, ...], heads: int, member: int
+) -> None:
+    """This lane's part of the weighted sum of rectified dot products of a step's `member`-th query.
 
-    `weights` is a buffer, and the index of that query's row in it.
+    `weights` is a buffer, and the index of that query's row in it. `sums` is `[slabs, 2]`.
 
     Four lanes share two keys of each slab, and each has two of every eight heads. The order of the
     sum is the same wherever a key lies, so equal keys tie exactly.
     """
     pair = T.alloc_local((2,), T.float32)
-    sums = T.alloc_local((len(dots), 2), T.float32)
     quad = T.get_thread_binding() % 4
     for s, key in T.grid(len(dots), 2):
         sums[s, key] = 0
@@ -131,10 +126,16 @@ def sum_heads(
                     dot = product[key * 8, member * heads + octet * 8 + i]
                     # Twice the ReLU. Hopper adds at twice the rate at which it takes a maximum.
                     sums[s, key] = T.fma(pair[i], dot + T.abs(dot), sums[s, key])
+
+
+@T.macro
+def join_lanes(sums: Buffer, exchange: Exchange | None) -> Expr:
+    """Completes `weigh_heads`, a key a thread. It mostly waits, so it belongs behind a GEMM."""
+    slabs, quad = int(sums.shape[0]), T.get_thread_binding() % 4
     if exchange is None:
-        for s in T.unroll(len(dots)):
+        for s in T.unroll(slabs):
             sums[s, 0] = fold(sums[s, 0], sums[s, 1], quad, 1)
-        sums[0, 0] = fold(sums[0, 0], sums[len(dots) - 1, 0], quad, 2)
+        sums[0, 0] = fold(sums[0, 0], sums[slabs - 1, 0], quad, 2)
     else:
         T.call_extern("handle", "transpose_quad", T.access_ptr(sums[0, 0], "rw", 4), *exchange)
         sums[0, 0] = (sums[0, 0] + sums[0, 1]) + (sums[1, 0] + sums[1, 1])

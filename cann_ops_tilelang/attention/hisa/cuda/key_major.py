@@ -3,7 +3,8 @@
 A query is half the bytes of 128 keys, so this moves half as much through L2 as gathering each
 row's blocks would, and only one GEMM operand comes from shared memory.
 
-A team does not overlap its own GEMM and epilogue. Several share an SM and fill each other's gaps.
+A team's GEMM hides only the store of its previous scores, and not their sum over heads. Several
+teams share an SM and fill each other's gaps.
 """
 
 from dataclasses import dataclass
@@ -131,6 +132,7 @@ def score(scorer: Scorer, count: Expr, scale: Expr) -> None:
     shape, ring, team = scorer.shape, scorer.ring, scorer.team
     stages, stage_steps, _ = shape.ring
     first = T.alloc_var(T.int32)
+    sums = T.alloc_local((shape.slabs, 2), T.float32)
     steps = pinned(T.ceildiv(count, len(ring.members)))
     team.sync()
     for stage in tuple(range(stages - 1)):
@@ -146,33 +148,45 @@ def score(scorer: Scorer, count: Expr, scale: Expr) -> None:
         for number in tuple(range(stages * stage_steps)):
             if number > 0 and first + number >= steps:
                 T.loop_break()
-            _multiply(scorer, number, first + number, steps)
+            _start_step(scorer, number, first + number, steps)
             for member in ring.members:
+                if number + member > 0 or first > 0:
+                    _store(scorer, sums, (first + number) * len(ring.members) + member - 1, scale)
+                if member == 0:
+                    _finish_step(scorer, number)
                 weights_row = ring.head_weights, ring.slot(number), member
-                total = dots.sum_heads(
-                    scorer.products, weights_row, ring.heads, member, scorer.exchange
-                )
-                offset = scorer.offsets[team.index, (first + number) * len(ring.members) + member]
-                if shape.tile >= 128 or scorer.own_key < shape.tile:
-                    scorer.scores[pinned(offset + scorer.own_key)] = total * scale
+                dots.weigh_heads(sums, scorer.products, weights_row, ring.heads, member)
         first += stages * stage_steps
+    _store(scorer, sums, steps * len(ring.members) - 1, scale)
 
 
 @T.macro
-def _multiply(scorer: Scorer, number: int, step: Expr, steps: Expr) -> None:
-    """The dot products of a slot. During a stage's first, the previous stage is refilled."""
+def _store(scorer: Scorer, sums: Buffer, entry: Expr, scale: Expr) -> None:
+    offset = pinned(scorer.offsets[scorer.team.index, entry])
+    total = dots.join_lanes(sums, scorer.exchange)
+    if scorer.shape.tile >= 128 or scorer.own_key < scorer.shape.tile:
+        scorer.scores[pinned(offset + scorer.own_key)] = total * scale
+
+
+@T.macro
+def _start_step(scorer: Scorer, number: int, step: Expr, steps: Expr) -> None:
+    """Hopper starts a slot's GEMMs here. A stage's first step refills the previous stage."""
     ring, arch = scorer.ring, scorer.shape.arch
     stages, stage_steps, _ = ring.shape
     stage, turn = divmod(number, stage_steps)
-    operands = scorer.slab_keys, ring.queries, ring.slot(number), scorer.products
     if turn == 0:
         query_ring.wait(ring, stage)
     if arch == HOPPER:
-        dots.start(*operands, arch)
+        dots.start(scorer.slab_keys, ring.queries, ring.slot(number), scorer.products, arch)
     if turn == 0:
         if arch == HOPPER:
             ring.team.sync()
         query_ring.fetch(ring, (stage - 1) % stages, step + (stages - 1) * stage_steps, steps)
+
+
+@T.macro
+def _finish_step(scorer: Scorer, number: int) -> None:
+    ring, arch = scorer.ring, scorer.shape.arch
     if arch != HOPPER:
-        dots.start(*operands, arch)
+        dots.start(scorer.slab_keys, ring.queries, ring.slot(number), scorer.products, arch)
     tiles.finish_gemms(arch, *scorer.products)

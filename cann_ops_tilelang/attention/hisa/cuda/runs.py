@@ -88,6 +88,7 @@ def score(
     exchange = dots.allocate_exchange(shape.threads, len(slabs), arch)
     tile, step, steps_left, base, place = (T.alloc_var(T.int32) for _ in range(5))
     next_scale = T.alloc_var(T.float32)
+    sums = T.alloc_local((len(slabs), 2), T.float32)
     flat_scores = T.reshape(scores, (scores.shape[0] * scores.shape[1],))
 
     share = shares.take(table, rounds, T.get_block_binding(), ctas)
@@ -130,7 +131,8 @@ def score(
                 tiles.finish_gemms(arch, *products)
                 for member in tuple(range(step_rows)):
                     row = slot * step_rows + member
-                    total = dots.sum_heads(products, (head_weights, row), heads, member, exchange)
+                    dots.weigh_heads(sums, products, (head_weights, row), heads, member)
+                    total = dots.join_lanes(sums, exchange)
                     if member == 0 or row < piece.rows:
                         flat_scores[place] = total * scale
                     place += share.round.pitch
