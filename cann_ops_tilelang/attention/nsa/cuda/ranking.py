@@ -9,7 +9,7 @@ from cann_ops_tilelang._cuda.primitives import (
     Buffer,
     Expr,
     bits_below,
-    highest_bit,
+    lowest_bit,
     pinned,
     sum_over_lanes,
 )
@@ -74,7 +74,7 @@ def offer(
     waiting = T.alloc_var(T.uint32)
     waiting = _gather_bits(offered, best)
     while T.any_sync(waiting) != 0:
-        index = pinned(highest_bit(waiting & (~waiting + 1)))
+        index = pinned(lowest_bit(waiting))
         next_score = pinned(T.shfl_sync(_nth(scores, index), index // len(scores), best.lanes))
         _insert(best, pinned(T.Select(waiting != 0, next_score, -1.0)), first_block + index)
         waiting &= waiting - 1
