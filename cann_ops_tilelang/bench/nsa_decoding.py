@@ -13,6 +13,7 @@ from cann_ops_tilelang._arguments import require_flags, require_range
 from cann_ops_tilelang._sizes import chunks
 from cann_ops_tilelang.attention.nsa import NSACache, contract
 from cann_ops_tilelang.attention.nsa.contract import DEFAULTS
+from cann_ops_tilelang.bench.dense import on_each_backend
 from cann_ops_tilelang.bench.nsa import Layer
 from cann_ops_tilelang.bench.workload import Call, Untuned, replayed
 
@@ -86,10 +87,17 @@ class Decoding(Untuned):
         layer, x, *_ = inputs
         k, v = x.new_empty(2, self.sequences, self.kv_heads, self.tokens, self.dim).normal_()
 
+        # A group's heads stand as so many queries.
+        grouped = self.sequences, self.kv_heads, self.heads // self.kv_heads, self.dim
+
         @torch.no_grad()
         def step() -> Tensor:
             q, *_ = (each(x) for each in (layer.q_proj, layer.k_proj, layer.v_proj))
-            grouped = q.unflatten(1, (self.kv_heads, -1, self.dim))  # a group as so many queries
-            return layer.o_proj(scaled_dot_product_attention(grouped, k, v).flatten(1))
+            return layer.o_proj(scaled_dot_product_attention(q.view(grouped), k, v).flatten(1))
 
-        return {"pytorch (dense)": replayed(step, self.graph, x.device)}
+        named = on_each_backend(step, x.new_empty(grouped), k, v, causal=False)
+        steps = {"dense": step} | {f"dense, {name}": call for name, call in named.items()}
+        return {
+            f"pytorch ({name})": replayed(call, self.graph, x.device)
+            for name, call in steps.items()
+        }

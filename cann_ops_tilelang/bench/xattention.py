@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from cann_ops_tilelang import block_sparse_attention, xattn_estimate
@@ -19,6 +18,7 @@ from cann_ops_tilelang._arguments import (
 )
 from cann_ops_tilelang._sizes import ceil_div
 from cann_ops_tilelang.attention.xattention import contract
+from cann_ops_tilelang.bench.dense import on_each_backend
 from cann_ops_tilelang.bench.workload import Call, Untuned
 
 Inputs = tuple[Tensor, ...]
@@ -131,17 +131,8 @@ class BlockSparse(_Prompt):
         dense = functools.partial(
             scaled_dot_product_attention, q, k, v, is_causal=True, enable_gqa=grouped
         )
-        calls: dict[str, Call] = {"pytorch": dense}
-        if q.is_cuda:
-            cuda = torch.backends.cuda
-            parameters = cuda.SDPAParams(q, k, v, None, 0.0, True, grouped)
-            for name, usable, backend in (
-                ("cuDNN", cuda.can_use_cudnn_attention, SDPBackend.CUDNN_ATTENTION),
-                ("FlashAttention", cuda.can_use_flash_attention, SDPBackend.FLASH_ATTENTION),
-            ):
-                if usable(parameters):
-                    calls[f"pytorch ({name})"] = sdpa_kernel(backend)(dense)
-        return calls
+        named = on_each_backend(dense, q, k, v, causal=True)
+        return {"pytorch": dense} | {f"pytorch ({name})": call for name, call in named.items()}
 
 
 def _estimate_in_pytorch(q: Tensor, k: Tensor, block_size: int, stride: int) -> Tensor:

@@ -45,6 +45,16 @@ def test_every_decoding_step_is_that_of_the_last_token():
     assert inputs.cache.lengths.tolist() == [69, 69]
 
 
+@pytest.mark.cuda
+def test_the_dense_decoding_step_runs_on_each_fast_back_end(device):
+    workload = Decoding(700, sequences=2, hidden=16, **SMALL)
+    rivals = workload.others(workload.inputs(torch.device(device)))
+    chosen = rivals.pop("pytorch (dense)")()
+    assert "pytorch (dense, FlashAttention)" in rivals
+    for step in rivals.values():
+        torch.testing.assert_close(step(), chosen, atol=2e-3, rtol=0.02)
+
+
 @pytest.mark.parametrize(
     ("workload", "field", "value"),
     [
