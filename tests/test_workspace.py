@@ -61,9 +61,11 @@ def test_nsa_keeps_nothing_between_calls(device):
     """Of its own: a matmul, as in the layer, makes PyTorch keep a workspace for cuBLAS."""
     inputs, cu_seqlens = make_inputs(DEFAULT, 3000, device), offsets([3000], device)
     before = torch.cuda.memory_allocated()
-    oracle.with_gradients(
-        lambda *x: native_sparse_attention(*x, cu_seqlens, schedule="fsa"), inputs
-    )
+    # Autograd's own thread may still hold the gradients for a moment after it has returned them.
+    with torch.autograd.set_multithreading_enabled(False):
+        oracle.with_gradients(
+            lambda *x: native_sparse_attention(*x, cu_seqlens, schedule="fsa"), inputs
+        )
     assert torch.cuda.memory_allocated() <= before
 
 
