@@ -1,4 +1,4 @@
-"""Each page's Python examples run as they are written, one after another."""
+"""Each page's Python examples run as they are written, one after another. So do a release's."""
 
 import re
 import runpy
@@ -12,6 +12,7 @@ ROOT = Path(__file__).parents[1]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 NOT_ABOUT_AN_OP = {"architecture.md", "benchmarks.md"}
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RELEASED = sorted(ROOT.glob("tests/release/*/examples/*.txt"))
 
 
 @pytest.fixture
@@ -32,4 +33,10 @@ def test_a_page_opens_with_an_example_and_all_of_them_run(page, tmp_path):
     assert EXAMPLE.search(text.split("\n## ")[0])
     script = tmp_path / "examples.py"  # TileLang reads a kernel's source from its file
     script.write_text("\n".join(EXAMPLE.findall(text)), "utf-8")
+    runpy.run_path(str(script))
+
+
+@pytest.mark.usefixtures("small_models")
+@pytest.mark.parametrize("script", RELEASED, ids=lambda path: f"{path.parts[-3]}-{path.stem}")
+def test_the_examples_of_a_release_still_run(script):
     runpy.run_path(str(script))

@@ -17,7 +17,14 @@ import torch
 from cann_ops_tilelang import NativeSparseAttention, __version__, cli, testing, traffic
 
 PACKAGE = "cann_ops_tilelang"
-MODULES = ("", ".attention.nsa", ".attention.xattention", ".traffic", ".testing")
+MODULES = (
+    "",
+    ".attention.nsa",
+    ".attention.xattention",
+    ".integrations.transformers",
+    ".traffic",
+    ".testing",
+)
 
 
 def signatures():
@@ -34,7 +41,8 @@ def signatures():
         for name in dir(instance):
             if not name.startswith("_") and (name == "forward" or name not in inherited):
                 found[f"{PACKAGE}.{owner}.{name}"] = _signature(getattr(instance, name))
-    found.pop(f"{PACKAGE}.testing.ascend_model[model].build", None)  # for the launchers
+    for name in ("build", "l2_bytes", "load", "poison"):  # for the launchers
+        found.pop(f"{PACKAGE}.testing.ascend_model[model].{name}", None)
 
     for schema in sorted(map(str, torch._C._jit_get_all_schemas())):
         namespace, _, name = schema.partition("(")[0].partition("::")

@@ -1,4 +1,4 @@
-"""Programs and scripts that were written against 0.1.0 still run."""
+"""Programs and scripts that were written against a release still run."""
 
 from pathlib import Path
 
@@ -10,15 +10,19 @@ from cann_ops_tilelang.testing import AscendModelError, ascend_model
 from tests.release import surface
 from tests.release.compatibility import broken_flags, broken_signatures
 
-SIGNATURES, FLAGS = surface.load(Path(__file__).with_name("v0_1_0"))
+each_release = pytest.mark.parametrize("release", ["v0_1_0", "a26c911"])
 
 
-def test_names_signatures_and_schemas():
-    assert broken_signatures(SIGNATURES, surface.signatures()) == []
+@each_release
+def test_names_signatures_and_schemas(release):
+    signatures, _ = surface.load(Path(__file__).with_name(release))
+    assert broken_signatures(signatures, surface.signatures()) == []
 
 
-def test_commands_and_flags():
-    assert broken_flags(FLAGS, surface.flags()) == []
+@each_release
+def test_commands_and_flags(release):
+    _, flags = surface.load(Path(__file__).with_name(release))
+    assert broken_flags(flags, surface.flags()) == []
 
 
 def test_base_classes():
