@@ -17,8 +17,12 @@ NAN = T.reinterpret(T.uint32(0x7FFFFFFF), T.float32)
 def follow_previous_kernel(arch: str) -> None:
     """Let this kernel's launch overlap the end of the one before.
 
-    Comes before any access to what that one may still read or write. The indexer's `choose_blocks`
-    and `select_tokens` do without: launched this way after a scorer, they measure slower.
+    Comes before any access to what that one may still read or write. Only this wait makes a running
+    kernel's writes visible: a fence before its trigger does not. So a kernel may read ahead only
+    what had been waited for when it was launched, by a CTA of a kernel in between.
+
+    The indexer's `choose_blocks` and `select_tokens` do without: launched this way after a scorer,
+    they measure slower.
     """
     if _overlaps_launches(arch):
         T.pdl_sync()

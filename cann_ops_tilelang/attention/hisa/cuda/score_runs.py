@@ -130,20 +130,20 @@ def decoding_program(
             lengths = context_lens, cu_seqlens_q, offset_count, keys, 0, rows, run_rows, 0
             chunk = plan_rows.Rows(None, *lengths, None)
             _prefetch(block_table, shape)
-            T.pdl_sync()
+            follow_previous_kernel(arch)
             if thread < BAND_ROWS:
                 plan_rows.plan_band(own_table, 0, chunk, settings, shape.step_rows, cta == ctas - 1)
             elif thread < BAND_ROWS + ahead:
                 _read_ahead(cache, block_table, context_lens, settings, thread - BAND_ROWS, ahead)
+            elif thread == shape.threads - 1 and cta < rows:
+                # Rows that drop no block need their queries as soon as this kernel has ended.
+                l2.prefetch_bulk(q, (first_row + cta, 0, 0), heads * dim)
+                l2.prefetch_bulk(weights, (first_row + cta, 0), heads * 4)
             T.sync_threads()
-            if cta == ctas - 1:
-                if thread < BAND_ROWS:
-                    for line in T.unroll(TABLE_LINES):
-                        table[line, thread] = own_table[line, thread]
-                    plan_rows.clear_counter(counters, thread)
-                # The next kernel may read the table as soon as `score` lets it start.
-                T.call_extern("handle", "__threadfence")
-                T.sync_threads()
+            if cta == ctas - 1 and thread < BAND_ROWS:
+                for line in T.unroll(TABLE_LINES):
+                    table[line, thread] = own_table[line, thread]
+                plan_rows.clear_counter(counters, thread)
             source = Source(Keys(k, k_scale), storage, settings, block_table, chosen)
             rounds = Rounds(rows, stage, number, room, least_pitch, run_rows)
             score(scores, q, weights, first_row, source, own_table, rounds, ctas, shape, arch)

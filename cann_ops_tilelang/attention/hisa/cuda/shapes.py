@@ -17,9 +17,9 @@ ROW_FIELDS, STAGE_FIELDS = 5, 7
 TABLE_LINES = ROW_FIELDS + 2 * STAGE_FIELDS
 BAND_ROWS, MAX_BANDS = 256, 32
 
-# What a kernel follows, which says how much it may do before that has ended. After the plan,
-# nothing. After another kernel, it may read the table. After those that choose blocks, it may also
-# score the rows that drop none.
+# What a kernel follows, which says how much it may do before that has ended. After the one that
+# writes the table, nothing. After another kernel, it may read the table. After those that choose
+# blocks, it may also score the rows that drop none.
 AFTER_PLAN, AFTER_OTHER, AFTER_BLOCKS = range(3)
 
 # Of `work_queue`.

@@ -12,7 +12,7 @@ from cann_ops_tilelang._cuda.primitives import admit_next_kernel, follow_previou
 from cann_ops_tilelang._programs import Program
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda import cut, long_rows, picks, radix, row_table, sieve
-from cann_ops_tilelang.attention.hisa.cuda.geometry import load_window
+from cann_ops_tilelang.attention.hisa.cuda.geometry import Window, load_window
 from cann_ops_tilelang.attention.hisa.cuda.shapes import (
     AFTER_PLAN,
     COUNTER_STRIDE,
@@ -33,12 +33,15 @@ def sift_blocks_program(settings: Settings, arch: str) -> Program:
         rows: T.int32,
         scores: T.Tensor((chunk_rows, width), T.float32),
         chosen: T.Tensor((chunk_rows, inner + 2), T.int32),
+        after: T.int32,
     ) -> None:
         with T.Kernel(rows, threads=shape.threads, prelude=radix.PRELUDE) as row:
             tiles.set_passes()
             flat_scores = T.reshape(scores, (chunk_rows * width,))
-            # A scorer comes between `plan_rows` and this kernel, so the table is ready.
-            admit_next_kernel(arch)
+            if after == AFTER_PLAN:
+                follow_previous_kernel(arch)
+            else:
+                admit_next_kernel(arch)
             window = load_window(table, row, settings)
             # One CTA always waits, so that kernels end in their order.
             if row == 0 or window.drops_blocks:
@@ -95,15 +98,21 @@ def sift_tokens_program(settings: Settings, slots: bool, few_rows: bool, arch: s
             T.annotate_min_blocks_per_sm(1 if shape.room > 8192 else 2)
             best = sieve.allocate(topk, shape)
             flat_scores = T.reshape(scores, (score_rows * width,))
-            next_row = T.alloc_var(T.int32)
+            next_row, start, end = (T.alloc_var(T.int32) for _ in range(3))
             if after == AFTER_PLAN:
                 follow_previous_kernel(arch)
             rounds = row_table.Rounds(rows, stage, number, room, least_pitch, run_rows)
+            # The first round's first row. Its window is read along with the round, not after it.
+            start = table[row_table.START, cta]
+            end = table[row_table.END, cta]
             current = row_table.load_round(table, rounds)
             next_row = current.first + cta
             while next_row < current.end:
                 row = pinned(next_row)
-                window = load_window(table, row, settings)
+                if row != cta:
+                    start = table[row_table.START, row]
+                    end = table[row_table.END, row]
+                window = Window(start, end, settings)
                 paging = block_table if slots else None, pages
                 output = picks.Output(out, first_row + row, window, table, row, chosen, *paging)
                 follow_previous_kernel(arch)

@@ -101,8 +101,11 @@ class Stages:
                     kernels.score_stripes(*queries, *means, scores, sms, *chunk, plan.stripe_rows)
                 else:
                     kernels.score_blocks(*blocks, after)
-                choose = kernels.sift_blocks if plan.few_rows else kernels.choose_blocks
-                choose(*chunk, scores, chosen)
+                if plan.few_rows:
+                    after = AFTER_PLAN if plan.decodes else AFTER_OTHER
+                    kernels.sift_blocks(*chunk, scores, chosen, after)
+                else:
+                    kernels.choose_blocks(*chunk, scores, chosen)
                 after = AFTER_BLOCKS
             if plan.queue:
                 queue = counters, slots, *plan.queue
@@ -113,7 +116,6 @@ class Stages:
                 this_round = *chunk, TOKEN_STAGE, number, *room
                 if plan.decodes and after == AFTER_PLAN:
                     kernels.plan_and_score(*queries, *keys, *scoring, *this_round, *own_plan)
-                    after = AFTER_OTHER
                 elif plan.drops_tokens:
                     kernels.score_tokens(*queries, *keys, *scoring, *this_round, after)
                     after = AFTER_OTHER
@@ -121,5 +123,6 @@ class Stages:
                     sift = kernels.sift_few_rows if plan.few_rows else kernels.sift_tokens
                     sifting = min(rows, _SIEVES_PER_SM * sms), *this_round, after
                     sift(out, first_row, *selection, *sifting, plan.row_parts, counters, part_lists)
+                    after = AFTER_OTHER
                 else:
                     kernels.select_tokens(out, first_row, *selection, *chunk)
