@@ -88,18 +88,26 @@ def own(half: int, octet: Expr, i: Expr) -> tuple[Expr, Expr]:
     return own_row(half), own_column(octet, i)
 
 
-def own_vectors(rows: int, columns: int, threads: int) -> list[tuple[Expr, Expr]]:
+def own_vectors(
+    rows: int, columns: int, threads: int, thread: Expr = None
+) -> list[tuple[Expr, Expr]]:
     """The row and first column of each 16-byte vector of a tile that this thread copies.
 
     Neighbouring threads share a row. If the threads outnumber the vectors, some rows lie past it.
     """
     across = math.gcd(columns // VECTOR, threads)
-    thread = T.get_thread_binding()
+    thread = T.get_thread_binding() if thread is None else thread
     return [
         (first_row + thread // across, first_column + thread % across * VECTOR)
         for first_row in range(0, rows, threads // across)
         for first_column in range(0, columns, across * VECTOR)
     ]
+
+
+def stored_vectors(columns: int) -> list[tuple[Expr, Expr]]:
+    """Those that this thread reads back in `store`. They lie in its own warp's 16 rows."""
+    warp, lane = T.get_thread_binding() // 32, T.get_thread_binding() % 32
+    return [(warp * 16 + row, column) for row, column in own_vectors(16, columns, 32, lane)]
 
 
 @T.macro
@@ -218,7 +226,7 @@ def store(
     add: Expr = False,
 ) -> None:
     """Write an accumulator's scaled rows. They pass through `tile`, to leave in 16-byte vectors."""
-    rows, columns = map(int, values.shape)
+    columns = int(values.shape[1])
     pair = T.alloc_local((2,), T.float32)
     # A loop without steps leaves its fetches in flight.
     T.ptx_commit_group()
@@ -231,8 +239,8 @@ def store(
                 pair[i] = values[own(half, octet, i)] * factor
             for i in T.vectorized(2):
                 tile[0, own_row(half), own_column(octet, i)] = pair[i]
-    sync()
-    for row, column in own_vectors(rows, columns, 2 * rows):
+    T.sync_warp()
+    for row, column in stored_vectors(columns):
         index, exists = locate(row)
         if exists:
             if add:

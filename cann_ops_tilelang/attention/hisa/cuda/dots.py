@@ -20,7 +20,7 @@ __device__ __forceinline__ unsigned held_address(const void* pointer) {
 }
 __device__ __forceinline__ void transpose_quad(float* v, unsigned put, unsigned get) {
   asm volatile("st.shared.v4.f32 [%4], {%0, %1, %2, %3}; bar.warp.sync -1;"
-      "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%5];"
+      "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%5]; bar.warp.sync -1;"
       : "+f"(v[0]), "+f"(v[1]), "+f"(v[2]), "+f"(v[3]) : "r"(put), "r"(get));
 }
 """

@@ -15,7 +15,7 @@ THREADS = 256
 @T.macro
 def mix(sliding: Buffer, rows: Rows, branches: Buffer, gates: Buffer, out: Buffer) -> None:
     """Ends the sliding branch's kernel, whose own rows are still in shared memory."""
-    vectors = tiles.own_vectors(rows.count, rows.heads.dim, rows.threads)
+    vectors = tiles.stored_vectors(rows.heads.dim)
     # All loads come first, so that they overlap. Rows past the end repeat the last one's.
     last = pinned(rows.queries.tokens * rows.heads.group - 1)
     places = [(rows.locate(T.min(row, last))[0], column) for row, column in vectors]

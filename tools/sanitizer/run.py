@@ -1,0 +1,159 @@
+"""Run every op's CUDA kernels, on small inputs, under a tool of compute-sanitizer.
+
+Each case has a process of its own. The exit status is 1 if any of them draws a report.
+"""
+
+import argparse
+import subprocess
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+import cann_ops_tilelang as ops
+from cann_ops_tilelang.attention import xattention
+
+
+def multiply_on_the_cpu() -> torch.library.Library:
+    """Under racecheck, cuBLAS's own kernels end in a hardware exception on Hopper."""
+
+    def product(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
+        result = (a.cpu() @ b.cpu()).cuda()
+        return result if out is None else out.copy_(result)
+
+    library = torch.library.Library("aten", "IMPL")
+    for name in ("mm", "bmm", "bmm.out"):
+        library.impl(name, product, "CUDA")
+    return library
+
+
+def normal(*shape: int) -> Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16)
+
+
+def integers(*values: int) -> Tensor:
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def indexer(block_topk: int | None) -> None:
+    """Few rows and many take different kernels."""
+    k, k_scale = ops.quantize_fp8(normal(3000, 128))
+    for rows in (3, 300):
+        q, _ = ops.quantize_fp8(normal(rows, 64, 128))
+        ends = torch.arange(3001 - rows, 3001, dtype=torch.int32)
+        settings = {"block_topk": block_topk, "topk_tokens": 256}
+        ops.hisa_indexer(q, k, k_scale, torch.rand(rows, 64), 0 * ends, ends, **settings)
+
+
+def paged_indexer(block_topk: int | None) -> None:
+    cache = torch.zeros(100, 64, 132, dtype=torch.uint8)
+    means = torch.zeros(100, 144, dtype=torch.uint8)
+    ops.store_index_keys(normal(6400, 128), cache, torch.arange(6400), means, scale_format="fp32")
+    q, _ = ops.quantize_fp8(normal(4, 64, 128))
+    table = torch.randperm(100, dtype=torch.int32).view(2, 50)
+    batch = torch.rand(4, 64), table, integers(0, 1, 4), integers(3000, 2498, 2499, 2500)
+    settings = {"block_topk": block_topk, "topk_tokens": 256, "scale_format": "fp32"}
+    ops.hisa_indexer_paged(q, cache, *batch, means, **settings)
+
+
+def mla(heads: int, form: str) -> None:
+    """With few queries their lists are split, and with many a CTA has several."""
+    kv = normal(640, 576).requires_grad_(form == "backward")
+    if form == "fp8":
+        keys, kv = kv, torch.zeros(10, 64, 656, dtype=torch.uint8)
+        ops.store_mla_kv(keys[:, :512], keys[:, 512:], kv, torch.arange(640))
+    for tokens in (2,) if form == "backward" else (2, 140):
+        indices = torch.randint(-20, 640, (tokens, 260), dtype=torch.int32)
+        out = ops.sparse_mla(normal(tokens, heads, 576), kv, indices, 0.05, sinks=torch.ones(heads))
+        if form == "backward":
+            out.sum().backward()
+
+
+def nsa_layer(schedule: str = "auto") -> ops.NativeSparseAttention:
+    settings = {"rope_theta": 1e4, "topk": 5, "window_size": 100, "schedule": schedule}
+    return ops.NativeSparseAttention(128, 8, 2, 64, **settings, dtype=torch.bfloat16)
+
+
+def nsa_training(schedule: str) -> None:
+    nsa_layer(schedule)(normal(600, 128), integers(0, 100, 600)).sum().backward()
+
+
+def nsa_decoding() -> None:
+    layer = nsa_layer()
+    cache = layer.new_cache(2, 512)
+    layer(normal(600, 128), integers(0, 100, 600), cache)
+    layer(normal(2, 128), integers(0, 1, 2), cache)
+
+
+def xattention_prefill(block_size: int) -> None:
+    ops.xattention_prefill(*normal(3, 1, 2, 700, 128), block_size=block_size)
+
+
+def xattention_stages() -> None:
+    scores = xattention.flat_group_gemm_fuse_reshape(*normal(2, 1, 2, 1024, 128), 8, 0, 128)
+    peaks, sums = xattention.softmax_compute_partial_stats(scores, 16, 16, 0.01)
+    merged = xattention.merge_softmax_stats([peaks], [sums])
+    blocks = xattention.softmax_normalize_and_block_sum(scores, *merged, 16, 16, 0, 128, 0.01)
+    xattention.find_blocks_chunked(blocks, 0, 0.9)
+
+
+def mhc() -> None:
+    x = normal(5, 1024).requires_grad_()
+    ops.mhc_post(x, normal(5, 4, 1024), torch.rand(5, 4), torch.rand(5, 4, 4)).sum().backward()
+
+
+CASES: dict[str, Callable[[], None]] = {
+    "indexer_exact": partial(indexer, None),
+    "indexer_blocks": partial(indexer, 8),
+    "paged_exact": partial(paged_indexer, None),
+    "paged_blocks": partial(paged_indexer, 16),
+    **{
+        f"mla_{heads}_{form}": partial(mla, heads, form)
+        for heads in (16, 64)
+        for form in ("bf16", "fp8", "backward")
+    },
+    **{f"{schedule}_training": partial(nsa_training, schedule) for schedule in ("nsa", "fsa")},
+    "nsa_decoding": nsa_decoding,
+    **{f"xattention_{size}": partial(xattention_prefill, size) for size in (64, 128)},
+    "xattention_stages": xattention_stages,
+    "mhc": mhc,
+}
+
+
+def check(tool: str, logs: Path, name: str) -> bool:
+    """The first run compiles, which under the sanitizer would be slow."""
+    case = [sys.executable, __file__, "--alone", name]
+    subprocess.run(case, check=True, stdout=subprocess.DEVNULL)
+    ours = "--kernel-name=regex=^(hisa|mla|nsa|xattn|mhc|quantize|clear)_"
+    command = ["compute-sanitizer", f"--tool={tool}", ours, "--error-exitcode=1", *case]
+    result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    (logs / f"{name}.txt").write_text(result.stdout)
+    print(f"{name}: {result.stdout.splitlines()[-1].strip('= ')}", flush=True)
+    return result.returncode == 0
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=CASES, help=f"of {', '.join(CASES)}")
+    parser.add_argument("--tool", default="racecheck", help="or memcheck, or synccheck")
+    parser.add_argument("--logs", type=Path, default=Path("build/sanitizer"))
+    parser.add_argument("--alone", choices=CASES, help="run this case, without the sanitizer")
+    args = parser.parse_args()
+    if args.alone:
+        torch.manual_seed(0)
+        _kept_alive = multiply_on_the_cpu()
+        with torch.device("cuda"):
+            CASES[args.alone]()
+        torch.cuda.synchronize()
+        return 0
+    args.logs.mkdir(parents=True, exist_ok=True)
+    with ThreadPoolExecutor() as threads:
+        return int(not all(list(threads.map(partial(check, args.tool, args.logs), args.cases))))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
