@@ -83,6 +83,17 @@ def require_types(kind: Any, **arguments: object) -> None:
             raise TypeError(f"{name} must be {allowed}, got {type(value).__name__}")
 
 
+def require_no_gradient(call: str, **tensors: Tensor | None) -> None:
+    """For a call that autograd does not record, and which would drop a gradient in silence."""
+    if torch.is_grad_enabled():
+        for name, tensor in tensors.items():
+            if tensor is not None and tensor.requires_grad:
+                raise ValueError(
+                    f"{call} has no gradient, so {name} must not require one, got "
+                    "requires_grad=True: detach it, or make the call under torch.no_grad()"
+                )
+
+
 def remembered(check: Callable[..., None]) -> Callable[..., None]:
     """Skip a check for arguments like some that passed it, as those of a model's layers are.
 

@@ -69,7 +69,7 @@ BUILDS = dict(
         ]
         + [
             build
-            for arch in (HOPPER, AMPERE, ADA, BLACKWELL, BLACKWELL_RTX)
+            for arch in (HOPPER, AMPERE, "sm_86", ADA, BLACKWELL, BLACKWELL_RTX)
             for build in builds(arch, every(arch))
         ]
         + [
@@ -106,3 +106,8 @@ def test_every_program_in_the_source_is_listed():
     }
     listed = {source_of(trace).__name__ for trace in every(HOPPER).values()}
     assert listed == written
+
+
+@pytest.mark.parametrize("arch", ["sm_86", "sm_87"])
+def test_no_ampere_gpu_is_given_a_kernel_for_fp8(arch):
+    assert every(arch).keys() == every(AMPERE).keys() < every(ADA).keys()

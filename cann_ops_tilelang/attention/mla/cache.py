@@ -63,6 +63,16 @@ def divider(size: int) -> tuple[int, int]:
     return 2**shift // size + 1, shift
 
 
+def refuse_other_byte_order(name: str, cache: Tensor) -> None:
+    """Comes before the check of its dtype, whose message would suggest a view of the bytes."""
+    if cache.itemsize == 1 and not is_quantized(cache) and cache.shape[-1:] == (ROW_BYTES,):
+        raise TypeError(
+            f"{name} must be in bfloat16 or in the format of store_mla_kv, got {cache.dtype} rows "
+            f"of {ROW_BYTES} bytes, as in vllm-ascend's cache. Its bytes lie in another order "
+            "(latent, RoPE, scales, in place of latent, scales, RoPE), so no view of it can be used"
+        )
+
+
 def check_shape(name: str, cache: Tensor) -> None:
     """All but the width of a row that is not quantised, which the other arguments decide."""
     if cache.dim() not in (2, 3) and (cache.dim() != 4 or cache.shape[2] != 1):

@@ -24,6 +24,7 @@ from cann_ops_tilelang.attention.mla.cache import (
     check_shape,
     has_kernel_limits,
     is_quantized,
+    refuse_other_byte_order,
 )
 
 MAX_HEADS = 128
@@ -74,6 +75,7 @@ def sparse_mla_into(
 
 def sparse_mla_backward(
     grad_out: Tensor,
+    grad_lse: Tensor | None,
     q: Tensor,
     kv: Tensor,
     indices: Tensor,
@@ -93,8 +95,11 @@ def sparse_mla_backward(
     _check_result_layouts(*results)
     require_dtype("kv", kv, q.dtype)
     require_dtype("grad_out", grad_out, q.dtype)
-    require_device("q", q, grad_out=grad_out)
+    require_device("q", q, grad_out=grad_out, grad_lse=grad_lse)
     require_shape("grad_out", grad_out, "[T, H, value_dim]", *out.shape)
+    if grad_lse is not None:
+        require_dtype("grad_lse", grad_lse, torch.float32)
+        require_shape("grad_lse", grad_lse, "[T, H]", *out.shape[:2])
     return (
         q.new_empty(q.shape),
         q.new_empty(kv.shape if key_gradients else 0),
@@ -117,6 +122,7 @@ def _check_attention(
     statistics: Tensor | None,
 ) -> None:
     require_device("q", q, kv=kv, indices=indices, rope=rope, offsets=offsets, sinks=sinks)
+    refuse_other_byte_order("kv", kv)
     require_dtype("kv", kv, *_float_dtypes(q), torch.uint8)
     require_dtype("q", q, *_float_dtypes(q))
     require_rank("q", q, "T", "H", "D")
@@ -204,6 +210,7 @@ def store_mla_kv(latent: Tensor, rope: Tensor | None, cache: Tensor, slot_mappin
 def _check_store(latent: Tensor, rope: Tensor | None, cache: Tensor, slot_mapping: Tensor) -> None:
     require_device("latent", latent, rope=rope, cache=cache, slot_mapping=slot_mapping)
     require_dtype("latent", latent, *_float_dtypes(latent))
+    refuse_other_byte_order("cache", cache)
     require_dtype("cache", cache, latent.dtype, torch.uint8)
     require_dtype("slot_mapping", slot_mapping, *INDEX_DTYPES)
     require_rank("latent", latent, "T", "latent")

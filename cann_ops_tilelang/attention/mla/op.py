@@ -9,6 +9,7 @@ from cann_ops_tilelang import _library, _tracing
 from cann_ops_tilelang._arguments import (
     require_flags,
     require_integers,
+    require_no_gradient,
     require_number,
     require_optional_tensors,
     require_tensors,
@@ -55,11 +56,12 @@ def sparse_mla(
         sinks: ``[H]`` float32. One more logit in each head's softmax, which has no value.
         value_dim: The columns of a key that are also its value. Only the CPU takes other than 512.
         return_lse: Return the log-sum-exp too.
-        out: A contiguous tensor to write and return. The call then records no gradient.
+        out: A contiguous tensor to write and return. That form has no gradient, so while grad mode
+            is on, no argument may require one.
 
     Returns:
         ``[T, H, value_dim]`` in the dtype of `q`. With `return_lse`, also the ``[T, H]`` float32
-        natural log-sum-exp of the logits, without the sink and with no gradient. A query with no
+        natural log-sum-exp of the logits, without the sink. It has a gradient too. A query with no
         valid index gives zeros and -inf.
     """
     require_tensors(q=q, kv=kv, indices=indices)
@@ -71,6 +73,7 @@ def sparse_mla(
     if out is None:
         out, statistics = _FORWARD(*arguments)
     else:
+        require_no_gradient("sparse_mla with out=", q=q, kv=kv, rope=rope, sinks=sinks, out=out)
         statistics = contract.new_statistics(q)
         _INTO(out, statistics, *arguments)
     return (out, statistics[contract.LSE]) if return_lse else out
@@ -99,6 +102,7 @@ def store_mla_kv(latent: Tensor, rope: Tensor | None, cache: Tensor, slot_mappin
     """
     require_tensors(latent=latent, cache=cache, slot_mapping=slot_mapping)
     require_optional_tensors(rope=rope)
+    require_no_gradient("store_mla_kv", cache=cache)
     _STORE(latent, rope, cache, slot_mapping)
 
 
@@ -135,22 +139,27 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.save_for_backward(
         q, None if is_quantized(kv) else kv, indices, rope, offsets, sinks, *output
     )
-    ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
     ctx.key_gradients = kv.requires_grad or (rope is not None and rope.requires_grad)
 
 
-def _backward(ctx: Any, grad_out: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    if grad_out is None:
+def _backward(
+    ctx: Any, grad_out: Tensor | None, grad_statistics: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    if grad_out is None and grad_statistics is None:
         return (None,) * 8
-    q, kv, indices, rope, offsets, sinks, *results = ctx.saved_tensors
+    q, kv, indices, rope, offsets, sinks, out, statistics = ctx.saved_tensors
+    grad_out = torch.zeros_like(out) if grad_out is None else grad_out
+    grad_lse = None if grad_statistics is None else grad_statistics[contract.LSE]
     if kv is None:
-        never = _library.refusal("sparse_mla on a uint8 cache", grad_out)
+        given = [grad for grad in (grad_out, grad_lse) if grad is not None]
+        never = _library.refusal("sparse_mla on a uint8 cache", *given)
         grad_q, grad_kv, grad_rope = never.expand_as(q).to(q.dtype), None, None
         grad_sinks = never.expand(q.shape[1])
     else:
+        arguments = q, kv, indices, ctx.scale, rope, offsets, sinks
         grad_q, grad_kv, grad_rope, grad_sinks = _BACKWARD(
-            grad_out, q, kv, indices, ctx.scale, rope, offsets, sinks, *results, ctx.key_gradients
+            grad_out, grad_lse, *arguments, out, statistics, ctx.key_gradients
         )
     grad_kv = grad_kv if ctx.key_gradients else None
     grad_rope = grad_rope if ctx.key_gradients and rope is not None else None

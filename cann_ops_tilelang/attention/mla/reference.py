@@ -35,9 +35,14 @@ class _Chunk(NamedTuple):
 
 
 class _Softmax(NamedTuple):
-    probabilities: Tensor  # [t, H, k]
-    sink_probability: Tensor  # [t, H]
-    lse: Tensor  # [t, H]
+    among_keys: Tensor  # [t, H, k], as if there were no sink
+    keys_share: Tensor  # [t, H]
+    sink_share: Tensor
+    lse: Tensor
+
+    @property
+    def probabilities(self) -> Tensor:
+        return self.among_keys * self.keys_share[..., None]
 
 
 def sparse_mla_forward(
@@ -55,8 +60,9 @@ def sparse_mla_forward(
     out.zero_()
     statistics.zero_()[LSE] = -torch.inf  # the backward pass computes its own
     for chunk in _chunks(q, kv, indices, rope, offsets):
-        probabilities, _, statistics[LSE, chunk.rows] = _softmax(chunk, softmax_scale, sinks)
-        out[chunk.rows] = probabilities @ chunk.keys[..., :value_dim]
+        softmax = _softmax(chunk, softmax_scale, sinks)
+        statistics[LSE, chunk.rows] = softmax.lse
+        out[chunk.rows] = softmax.probabilities @ chunk.keys[..., :value_dim]
 
 
 sparse_mla_into = torch.no_grad()(sparse_mla_forward)
@@ -68,6 +74,7 @@ def sparse_mla_backward(
     grad_rope: Tensor,
     grad_sinks: Tensor,
     grad_out: Tensor,
+    grad_lse: Tensor | None,
     q: Tensor,
     kv: Tensor,
     indices: Tensor,
@@ -85,14 +92,17 @@ def sparse_mla_backward(
     grad_q.zero_()
     grad_sinks.zero_()
     for chunk in _chunks(q, kv, indices, rope, offsets):
-        probabilities, sink_probability, _ = _softmax(chunk, softmax_scale, sinks)
-        grad = grad_out[chunk.rows].float()
+        softmax = _softmax(chunk, softmax_scale, sinks)
+        probabilities, grad = softmax.probabilities, grad_out[chunk.rows].float()
         grad_probabilities = grad @ chunk.keys[..., :value_dim].mT
         mean = (probabilities * grad_probabilities).sum(2)
         grad_scores = probabilities * (grad_probabilities - mean[..., None]) * softmax_scale
+        if grad_lse is not None:
+            through_lse = softmax.among_keys * (grad_lse[chunk.rows, :, None] * softmax_scale)
+            grad_scores += through_lse.where(chunk.valid[:, None], 0)
         grad_q[chunk.rows] = grad_scores @ chunk.keys
         if sinks is not None:
-            grad_sinks -= (sink_probability * mean).sum(0)
+            grad_sinks -= (softmax.sink_share * mean).sum(0)
         if key_gradients:
             grad_listed = grad_scores.mT @ chunk.q
             grad_listed[..., :value_dim] += probabilities.mT @ grad
@@ -135,9 +145,9 @@ def _softmax(chunk: _Chunk, scale: float, sinks: Tensor | None) -> _Softmax:
     # In FP32, a large peak would round away the total, and with it the sink's share.
     lse = peak.double() * scale + total.log()
     lead = lse - (-torch.inf if sinks is None else sinks)
-    weights *= (lead.sigmoid().float() / total).masked_fill_(empty, 0)[..., None]
-    sink_probability = (-lead).sigmoid().float().masked_fill_(empty, 0)
-    return _Softmax(weights, sink_probability, lse.float().masked_fill_(empty, -torch.inf))
+    of_keys, of_sink = (each.sigmoid().float().masked_fill_(empty, 0) for each in (lead, -lead))
+    weights /= total[..., None]
+    return _Softmax(weights, of_keys, of_sink, lse.float().masked_fill_(empty, -torch.inf))
 
 
 def _read_keys(kv: Tensor, rope: Tensor | None, slots: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from cann_ops_tilelang._cuda import AMPERE
+from cann_ops_tilelang._cuda import has_fp8
 from cann_ops_tilelang._programs import Programs
 
 
@@ -13,5 +13,4 @@ def quantizer(dim: int, dtype: str, arch: str) -> Programs:
 
 
 def every(arch: str, dim: int = 128, **_: int) -> Programs:
-    """Ampere has no FP8."""
-    return {} if arch == AMPERE else quantizer(dim, "bfloat16", arch)
+    return quantizer(dim, "bfloat16", arch) if has_fp8(arch) else {}

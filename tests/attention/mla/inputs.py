@@ -121,7 +121,7 @@ class Case:
         leaves = {n: x.detach().requires_grad_() for n, x in self.tensors().items() if n in names}
         out, lse = self.but(**leaves).run(function)
         grads = torch.autograd.grad(out, list(leaves.values()), grad_out)
-        return out.detach(), lse, dict(zip(leaves, grads, strict=True))
+        return out.detach(), lse.detach(), dict(zip(leaves, grads, strict=True))
 
     def check(self, **options):
         """Both passes. Returns what `with_gradients` does."""

@@ -82,7 +82,7 @@ def slots_of(case):
     return slots.where(inside, -1).long()
 
 
-def expect(case, grad_out=None):
+def expect(case, grad_out=None, grad_lse=None):
     """The listed slots, and what is `Expected` by name. `grad_keys` has a row for each slot."""
     slots = slots_of(case)
     listed = slots[slots >= 0].unique()
@@ -95,7 +95,8 @@ def expect(case, grad_out=None):
         columns = torch.searchsorted(listed, slots[rows].contiguous())
         counts.scatter_add_(1, columns, (slots[rows] >= 0).double())
         grad = None if grad_out is None else fp64(grad_out[rows])
-        for name, pair in _attend(case, case.q[rows], keys, counts[:, None, :-1], grad):
+        of_lse = 0 if grad_lse is None else fp64(grad_lse[rows, :, None])
+        for name, pair in _attend(case, case.q[rows], keys, counts[:, None, :-1], grad, of_lse):
             if name in ("grad_keys", "grad_sinks"):
                 sums[name] = sums.get(name, 0) + torch.stack(pair)
             else:
@@ -113,7 +114,7 @@ def expect(case, grad_out=None):
 
 
 @torch.no_grad()
-def _attend(case, q, keys, counts, grad):
+def _attend(case, q, keys, counts, grad, grad_lse):
     """Yields each result's name, value and variance, before its last rounding."""
     u, scale, q = ROUNDOFF[q.dtype], case.softmax_scale, fp64(q)
     sinks = q.new_full(q.shape[1:2], -torch.inf) if case.sinks is None else fp64(case.sinks)
@@ -143,7 +144,7 @@ def _attend(case, q, keys, counts, grad):
     # Kernels take the mean of dP from the rounded output. A whole row shares its error.
     mean = (grad * out).sum(2, keepdim=True)
     mean_variance = 9 * (grad.square() * (out_variance + 2 * (u * out) ** 2)).sum(2, keepdim=True)
-    ds = scale * p * (grad @ values.T - mean)
+    ds = scale * (p * (grad @ values.T - mean) + alone * grad_lse)
     ds_variance = ds.square() * (2 * u**2 + drift) + (scale * p) ** 2 * mean_variance
     shared = mean_variance * (scale * p @ keys) ** 2
     yield "grad_q", (ds @ keys, ds_variance @ keys.square() + shared)
@@ -159,9 +160,9 @@ def _attend(case, q, keys, counts, grad):
     yield "grad_sinks", (-(sink * mean).sum(0), sink_variance.sum(0))
 
 
-def check(case, out, lse, grad_out=None, grads=None):
+def check(case, out, lse, grad_out=None, grads=None, grad_lse=None):
     """`grads` are by the names of the arguments, and may lack some."""
-    listed, expected = expect(case, grad_out)
+    listed, expected = expect(case, grad_out, grad_lse)
     assert (out.dtype, lse.dtype) == (case.q.dtype, torch.float32)
     expected["out"].check("out", out)
     expected["lse"].check("lse", lse)

@@ -239,3 +239,34 @@ def test_there_is_no_second_derivative(device):
     case.q.requires_grad_()
     with pytest.raises(NotImplementedError, match="has no second derivative"):
         torch.autograd.grad(case.run()[0].sum(), case.q, create_graph=True)
+
+
+@pytest.mark.parametrize("name", ["q", "kv", "rope", "sinks", "out"])
+def test_out_refuses_to_drop_a_gradient(device, name):
+    case = draw(device, 2, 16, 9, "split")
+    arguments = case.arguments() | {"out": case.q.new_zeros(2, 16, 512)}
+    arguments[name].requires_grad_()
+    with pytest.raises(ValueError, match=f"out= has no gradient, so {name} must not require one"):
+        sparse_mla(**arguments)
+    assert not arguments["out"].any()
+    with torch.no_grad():
+        assert torch.equal(sparse_mla(**arguments), sparse_mla(**case.arguments()))
+
+
+def test_a_cache_that_requires_a_gradient_is_not_written(device):
+    cache = torch.zeros(4, 512, dtype=torch.bfloat16, device=device, requires_grad=True)
+    with pytest.raises(ValueError, match="store_mla_kv has no gradient, so cache must not"):
+        store_mla_kv(torch.ones_like(cache), None, cache, torch.arange(4, device=device))
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int8], ids=str)
+def test_vllm_ascends_cache_is_refused_for_its_byte_order(device, dtype):
+    case = draw(device, 2, 16, 9, "fp8")
+    cache, slots = case.kv.view(dtype), torch.arange(2, device=device)
+    for call in (
+        case.but(kv=cache).run,
+        lambda: store_mla_kv(case.q[:, 0, :512], None, cache, slots),
+    ):
+        with pytest.raises(TypeError, match=r"vllm-ascend.* bytes lie in another order") as error:
+            call()
+        assert "uint8" not in str(error.value)

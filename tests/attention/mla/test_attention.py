@@ -181,25 +181,23 @@ def test_the_gradient_of_a_sum_is_broadcast(device):
     [(1, "flat"), slow_on_model(20, "fp8"), (40, "paged"), slow_on_model(96, "fp8")],
 )
 @pytest.mark.parametrize("tokens", [5, large(140)])
-def test_out_may_be_part_of_a_buffer_and_records_no_gradient(device, heads, form, tokens):
+def test_out_may_be_part_of_a_buffer(device, heads, form, tokens):
     case = draw(device, tokens, heads, by_device(device, 40, 300), form)
-    case.q.requires_grad_()
     buffer = case.q.new_full((tokens + 3, heads, 512), torch.nan)
     given = buffer[1:-2]
     out, lse = case.run(out=given)
     assert out is given is sparse_mla(**case.arguments(), out=given)
-    assert not out.requires_grad
     assert buffer[[0, -2, -1]].isnan().all()
     assert all(map(same_bits, (out, lse), case.run()))
 
 
-def test_the_op_returns_the_lse_which_has_no_gradient(device):
+def test_the_op_returns_the_lse(device):
     case = draw(device, 4, 8, 70, "split")
     case.q.requires_grad_()
     out, lse = torch.ops.cann_ops_tilelang.sparse_mla(**case.arguments())
-    assert (out.requires_grad, lse.requires_grad) == (True, False)
+    assert (out.requires_grad, lse.requires_grad) == (True, True)
     assert same_bits(out, sparse_mla(**case.arguments()))
-    oracle.check(case, out.detach(), lse)
+    oracle.check(case, out.detach(), lse.detach())
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

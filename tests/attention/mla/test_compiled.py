@@ -114,7 +114,9 @@ def test_mla_compile_serves_a_model_whose_weights_want_gradients(device):
     """The backward pass is traced, and may raise only when it runs."""
 
     def attend(arguments, out):
-        return [sparse_mla(**arguments, return_lse=True, out=each) for each in (None, out)]
+        made = sparse_mla(**arguments, return_lse=True)
+        with torch.no_grad():
+            return made, sparse_mla(**arguments, return_lse=True, out=out)
 
     case = draw(device, 3, 16, 9, "fp8")
     case.q.requires_grad_()
@@ -159,7 +161,8 @@ def test_mla_compile_opcheck(device, name, opcheck):
     elif name == "into":
         opcheck(OPS._sparse_mla_into, *map(torch.zeros_like, results), *arguments, value_dim)
     elif name == "backward":
-        opcheck(OPS._sparse_mla_backward, case.grad_out(), *arguments, *results, True)
+        grads = case.grad_out(), torch.ones_like(results[1][0])
+        opcheck(OPS._sparse_mla_backward, *grads, *arguments, *results, True)
     else:
         opcheck(OPS.sparse_mla, *arguments)
 

@@ -11,15 +11,16 @@ from tests.levels import up_to_level
 def test_it_is_autograd_of_the_definition():
     case = draw("cpu", 4, 3, 9)
     q, kv, sinks = (x.double().nan_to_num().requires_grad_() for x in (case.q, case.kv, case.sinks))
-    outs = []
+    outs, lses, grad_lse = [], [], Random("cpu").normal(4, 3, dtype=torch.float64)
     for query, indices in zip(q, case.indices, strict=True):
         keys = kv[indices[indices >= 0]]
         logits = torch.cat((case.softmax_scale * query @ keys.T, sinks[:, None]), 1)
         outs.append(logits.softmax(1)[:, :-1] @ keys[:, :512])
+        lses.append(logits[:, :-1].logsumexp(1))
     out = torch.stack(outs)
-    out.backward(case.grad_out().double())
+    torch.autograd.backward((out, torch.stack(lses)), (case.grad_out().double(), grad_lse))
 
-    listed, expected = oracle.expect(case, case.grad_out())
+    listed, expected = oracle.expect(case, case.grad_out(), grad_lse)
     wanted = {"out": out, "grad_q": q.grad, "grad_keys": kv.grad[listed], "grad_sinks": sinks.grad}
     for name, value in wanted.items():
         torch.testing.assert_close(expected[name].value, value, rtol=1e-12, atol=1e-12)

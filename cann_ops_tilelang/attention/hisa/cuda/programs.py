@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from cann_ops_tilelang._cuda import AMPERE, HOPPER, is_data_centre
+from cann_ops_tilelang._cuda import HOPPER, has_fp8, is_data_centre
 from cann_ops_tilelang._programs import Programs
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda.shapes import STEP_HEADS
@@ -53,5 +53,4 @@ def indexer(
 
 
 def every(arch: str, heads: int = 64, dim: int = 128, block_size: int = 128, **_: int) -> Programs:
-    """Ampere has no FP8."""
-    return {} if arch == AMPERE else indexer(heads, dim, Settings(block_size), None, False, arch)
+    return indexer(heads, dim, Settings(block_size), None, False, arch) if has_fp8(arch) else {}

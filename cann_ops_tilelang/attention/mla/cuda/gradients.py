@@ -44,6 +44,10 @@ def gradients_program(group: int, dim: int, arch: str) -> Program:
         page_shift: T.int32,
         out: T.Tensor((tokens, heads, LATENT_DIM), T.bfloat16),
         grad_out: keys.heads_parameter("grad_out", tokens, heads, LATENT_DIM),
+        grad_lse: T.Tensor((tokens, heads), T.float32),
+        has_grad_lse: T.int32,
+        sinks: rows.sinks_parameter(),
+        has_sinks: T.int32,
         grad_q: T.Tensor((tokens, heads, dim), T.bfloat16),
         grad_keys: T.Tensor((slots, dim), T.float32),
         wants_keys: T.int32,
@@ -65,6 +69,8 @@ def gradients_program(group: int, dim: int, arch: str) -> Program:
             for source, tile in ((q, shared.q), (grad_out, shared.grad_out)):
                 keys.fetch_heads(source, query, work.first_head, tile, group, THREADS, Share())
             reader = _start_reader(work, ordered, own, pinned(lengths[own]))
+            ends = rows.Rows(statistics, sinks, has_sinks, scale)
+            slopes.read_heads(work, shared, ends, grad_lse, has_grad_lse)
             slopes.find_deltas(work, shared, out, deltas, own)
             _walk(work, shared, reader, statistics, grad_q, grad_keys, wants_keys)
 

@@ -42,8 +42,7 @@ def sparse_mla_forward(
         return
     work = plan.forward(tokens, heads, indices.shape[-1], gpu.arch, gpu.sms)
     _, partials, states = work.workspace.allocate(q)
-    sinks_or_any = states.view(-1) if sinks is None else sinks.contiguous()
-    results = sinks_or_any, int(sinks is not None), softmax_scale, out, statistics, partials, states
+    results = *_optional(sinks, states.view(-1)), softmax_scale, out, statistics, partials, states
     inputs = *_cache(kv, rope), *_lists(indices, offsets)
     kernels.attend(aligned_rows(q), *inputs, *results, work.ctas, int(work.read_once))
     if work.splits > 1:
@@ -59,6 +58,7 @@ def sparse_mla_backward(
     grad_rope: Tensor,
     grad_sinks: Tensor,
     grad_out: Tensor,
+    grad_lse: Tensor | None,
     q: Tensor,
     kv: Tensor,
     indices: Tensor,
@@ -83,12 +83,13 @@ def sparse_mla_backward(
     grad_keys = q.new_zeros((slot_count(kv) if key_gradients else 1, dim), dtype=torch.float32)
     lists = *_lists(indices, offsets), slot_count(kv)
     inputs = aligned_rows(q), *_cache(kv, rope), out, aligned_rows(grad_out)
+    of_heads = *_optional(grad_lse, statistics[LSE]), *_optional(sinks, deltas.view(-1))
     gradients = grad_q, grad_keys, int(key_gradients)
     grad_sinks.zero_()
     for chunk in chunks(tokens, work.chunk):
         rows = statistics, deltas, softmax_scale, *chunk
         kernels.order(*lists, ordered, lengths, *chunk)
-        kernels.gradients(*inputs, *gradients, ordered, lengths, *rows)
+        kernels.gradients(*inputs, *of_heads, *gradients, ordered, lengths, *rows)
         if sinks is not None:
             kernels.sink_gradient(sinks.contiguous(), grad_sinks, *rows)
     if key_gradients:
@@ -103,6 +104,11 @@ def _round_gradient(grad_keys: Tensor, grad_kv: Tensor, grad_rope: Tensor | None
     grad_kv[:, used:].zero_()
     if grad_rope is not None:
         grad_rope.copy_(grad_keys[:, LATENT_DIM:])
+
+
+def _optional(tensor: Tensor | None, stand_in: Tensor) -> tuple[Tensor, int]:
+    """A kernel takes a tensor of the right rank either way, and whether to read it."""
+    return (stand_in, 0) if tensor is None else (tensor.contiguous(), 1)
 
 
 def _cache(kv: Tensor, rope: Tensor | None) -> tuple[Tensor, Tensor, int, int]:

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from cann_ops_tilelang._cuda import AMPERE
+from cann_ops_tilelang._cuda import has_fp8
 from cann_ops_tilelang._programs import Programs
 from cann_ops_tilelang.attention.mla.cache import KEY_DIM
 from cann_ops_tilelang.attention.mla.cuda import plan
@@ -37,12 +37,11 @@ def backward(group: int, dim: int, arch: str) -> Programs:
 
 
 def every(arch: str, **_: int) -> Programs:
-    """Ampere has no FP8."""
     many, few = (plan.head_group(heads, arch) for heads in (128, 16))
     listed = writer(False, "int64", arch)
     listed |= forward(many, KEY_DIM, False, arch) | backward(many, KEY_DIM, arch)
     listed["gradients_few_heads"] = backward(few, KEY_DIM, arch)["gradients"]
-    if arch != AMPERE:
+    if has_fp8(arch):
         listed["attend_fp8_few_heads"] = forward(few, KEY_DIM, True, arch)["attend"]
         listed["store_fp8"] = writer(True, "int64", arch)["store"]
     return listed

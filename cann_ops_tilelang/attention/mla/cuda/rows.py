@@ -1,7 +1,8 @@
 """The end of a head's softmax, and the statistics that it leaves for the backward pass.
 
-A probability is `exp2((score - origin) * scale * LOG2_E - log_total)`. The origin is a score near
-the largest, and is subtracted before any scaling, so that huge logits lose nothing.
+Among the keys alone, a probability is `exp2((score - origin) * scale * LOG2_E - log_total)`. The
+origin is a score near the largest, and is subtracted before any scaling, so that huge logits lose
+nothing. A sink leaves the keys `share(sink_lead(...))` of the whole.
 """
 
 import math
@@ -36,6 +37,17 @@ def sink_exponent(sink: Expr, origin: Expr, scale: Expr) -> Expr:
     return T.fma(-origin, scale, sink) * LOG2_E
 
 
+def sink_lead(sink: Expr, statistics: Buffer, query: Expr, head: Expr, scale: Expr) -> Expr:
+    """log2 of the sink's weight over that of all the keys."""
+    exponent = sink_exponent(sink, statistics[ORIGIN, query, head], scale)
+    return exponent - statistics[LOG_TOTAL, query, head]
+
+
+def share(rivals_lead: Expr) -> Expr:
+    """The minimum drops the NaN of a head with neither keys nor a sink, whose delta is 0."""
+    return T.min(1 / (1 + T.exp2(rivals_lead)), 1.0)
+
+
 @dataclass(frozen=True)
 class Rows:
     statistics: Buffer
@@ -54,5 +66,5 @@ def finish(rows: Rows, query: Expr, head: Expr, peak: Expr, total: Expr, records
     if records:
         rows.statistics[LSE, query, head] = T.fma(origin, rows.scale, T.log2(total) * math.log(2))
         rows.statistics[ORIGIN, query, head] = origin
-        rows.statistics[LOG_TOTAL, query, head] = T.log2(whole)
+        rows.statistics[LOG_TOTAL, query, head] = T.log2(total)
     return pinned(T.Select(total == 0, 0.0, 1 / whole))

@@ -27,14 +27,8 @@ def sink_gradient_program() -> Program:
             total = 0
             own = T.get_thread_binding()
             while own < count:
-                exponent = rows.sink_exponent(
-                    sinks[head], statistics[rows.ORIGIN, first + own, head], scale
-                )
-                # The minimum also drops the NaN of two infinities, where the delta is 0.
-                relative = pinned(
-                    T.min(exponent - statistics[rows.LOG_TOTAL, first + own, head], 0.0)
-                )
-                total -= T.exp2(relative) * deltas[own, head]
+                lead = pinned(rows.sink_lead(sinks[head], statistics, first + own, head, scale))
+                total -= rows.share(-lead) * deltas[own, head]
                 own += 32
             sum_over_lanes(total, 32)
             if T.get_thread_binding() == 0:

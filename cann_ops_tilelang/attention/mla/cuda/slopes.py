@@ -1,5 +1,8 @@
-"""The gradients of a tile's scores, the *slopes*: `probability * (grad_out . value - delta)`.
+"""The gradients of a tile's scores, the *slopes*.
 
+    slope = scale * probability * (share * (grad_out . value - delta) + grad_lse)
+
+The probability is among the keys alone, as `lse` is, and a sink leaves them `share` of the output.
 One team of four warps computes the probabilities again, and hands them to the other.
 """
 
@@ -77,6 +80,8 @@ class Shared:
     probabilities: Tile
     handed: Buffer  # the probabilities in FP32, thread by thread
     deltas: Buffer
+    shares: Buffer
+    grad_lse: Buffer  # times the scale
     slots: Buffer
 
     def stage(self, number: Expr, dim: int) -> Tile:
@@ -90,9 +95,27 @@ def allocate(work: Work) -> Shared:
     staged = panels.allocate(shape.keys, shape.stages * dim)
     weights = panels.allocate(shape.heads, 2 * shape.keys)
     handed = panels.table((work.keys // 8, TEAM, 4), T.float32)
-    deltas = panels.table((shape.heads,), T.float32)
+    deltas, shares, grad_lse = (panels.table((shape.heads,), T.float32) for _ in range(3))
     slots = panels.table((shape.stages, shape.keys), T.int32)
-    return Shared(q, grad_out, staged, weights, weights.within(shape.keys), handed, deltas, slots)
+    second = weights.within(shape.keys)
+    return Shared(q, grad_out, staged, weights, second, handed, deltas, shares, grad_lse, slots)
+
+
+@T.macro
+def read_heads(
+    work: Work, shared: Shared, ends: rows.Rows, grad_lse: Buffer, has_grad_lse: Expr
+) -> None:
+    row, heads = T.get_thread_binding(), ends.statistics.shape[2]
+    head = pinned(work.first_head + row)
+    if row < work.shape.heads:
+        shared.shares[row] = 1
+        shared.grad_lse[row] = 0
+        if head < heads and ends.has_sinks != 0:
+            lead = rows.sink_lead(ends.sinks[head], ends.statistics, work.query, head, ends.scale)
+            shared.shares[row] = rows.share(lead)
+        # A query without keys takes no step, so its gradient may be NaN.
+        if head < heads and has_grad_lse != 0:
+            shared.grad_lse[row] = grad_lse[work.query, head] * work.scale
 
 
 @T.macro
@@ -124,6 +147,10 @@ def find_deltas(work: Work, shared: Shared, out: Buffer, deltas: Buffer, own: Ex
                     deltas[own, head] = delta
 
 
+def _of_own_heads(work: Work, table: Buffer) -> list[Expr]:
+    return [pinned(table[work.head + products.own_row(half)]) for half in HALVES]
+
+
 def read_softmax(work: Work, statistics: Buffer, half: int) -> tuple[Expr, ...]:
     head = T.min(work.first_head + work.head + products.own_row(half), statistics.shape[2] - 1)
     return tuple(pinned(statistics[i, work.query, head]) for i in (rows.ORIGIN, rows.LOG_TOTAL))
@@ -153,13 +180,18 @@ def find_probabilities(
         for i in T.vectorized(4):
             shared.handed[octet, work.team.thread, i] = values[octet * 4 + i]
     _HANDED_OVER.arrive()
+    for half, share in enumerate(_of_own_heads(work, shared.shares)):
+        for octet in T.unroll(work.keys // 8):
+            for i in T.unroll(2):
+                values[register(half, octet, i)] *= share
     work.cores.write(work.own_weights(shared.probabilities), values)
 
 
 @T.macro
 def find_slopes(work: Work, shared: Shared, stage: Expr) -> None:
-    deltas = [pinned(shared.deltas[work.head + products.own_row(half)]) for half in HALVES]
     values = _dots(work, shared, shared.grad_out, stage, LATENT_DIM)
+    deltas, grad_lse = _of_own_heads(work, shared.deltas), _of_own_heads(work, shared.grad_lse)
+    factors = [pinned(share * work.scale) for share in _of_own_heads(work, shared.shares)]
     probabilities = T.alloc_local((4,), T.float32)
     _HANDED_OVER.sync()
     for octet in T.unroll(work.keys // 8):
@@ -168,5 +200,6 @@ def find_slopes(work: Work, shared: Shared, stage: Expr) -> None:
         for half in HALVES:
             for i in T.unroll(2):
                 own, probability = register(half, octet, i), probabilities[register(half, 0, i)]
-                values[own] = (values[own] - deltas[half]) * work.scale * probability
+                slope = T.fma(values[own] - deltas[half], factors[half], grad_lse[half])
+                values[own] = slope * probability
     work.cores.write(work.own_weights(shared.slopes), values)

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from cann_ops_tilelang._cuda import AMPERE
+from cann_ops_tilelang._cuda import has_fp8
 from cann_ops_tilelang._programs import Programs
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda.programs import indexer
@@ -24,8 +24,8 @@ def writer(dim: int, page_size: int, dtype: str, index_dtype: str, arch: str) ->
 
 
 def every(arch: str, heads: int = 64, dim: int = 128, **_: int) -> Programs:
-    """Of the indexer's kernels, those that read pages. Ampere has no FP8."""
-    if arch == AMPERE:
+    """Of the indexer's kernels, those that read pages."""
+    if not has_fp8(arch):
         return {}
     listed = indexer(heads, dim, Settings(64, 128), dim, True, arch)
     readers = "plan_and_score", "score_tokens", "route", "score_lists"
