@@ -118,12 +118,12 @@ class Layer:
         x, context_lens, slot_mapping, block_table, cu_seqlens_q = batch
         latent, rope, index_k = self.keys(x, context_lens - 1)
         store_mla_kv(latent, rope, self.mla_cache, slot_mapping)
-        store_index_keys(index_k, self.index_cache, slot_mapping)
+        store_index_keys(index_k, self.index_cache, slot_mapping, scale_format="fp32")
 
         q, index_q, weights = self.queries(x, context_lens - 1)
         index_q, scale = quantize_fp8(index_q, power_of_two=True)
         step = index_q, self.index_cache, weights * scale, block_table, cu_seqlens_q, context_lens
-        picks = hisa_indexer_paged(*step, topk_tokens=self.topk, slots=True)
+        picks = hisa_indexer_paged(*step, topk_tokens=self.topk, slots=True, scale_format="fp32")
         return self.output(sparse_mla(q, self.mla_cache, picks, SOFTMAX_SCALE)), picks
 
 
@@ -198,6 +198,20 @@ class Engine:
             request.results.append((request.done - 1, out[end - 1].clone(), picks[end - 1].clone()))
 
     def serve(self, requests: list[Request]) -> None:
+        longest = self.sizes.longest_prompt + self.sizes.longest_reply
+        for request in requests:
+            for place, pages in (("pool", self.sizes.pages), ("block table", pages_for(longest))):
+                if pages_for(len(request.x)) > pages:
+                    raise ValueError(
+                        f"a request must fit the {place}, which holds {pages * PAGE:,} tokens, "
+                        f"got one of {len(request.x):,}"
+                    )
+            if not 1 <= request.prompt < len(request.x):
+                raise ValueError(
+                    "a request must have a prompt and a reply, got a prompt of "
+                    f"{request.prompt:,} of its {len(request.x):,} tokens"
+                )
+
         waiting, running, free = list(requests), [], list(range(self.sizes.pages))
         random.shuffle(free)
         while waiting or running:

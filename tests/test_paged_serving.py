@@ -44,9 +44,9 @@ def test_the_check_notices_a_faulty_writer(monkeypatch, writer, fault, message):
     store = getattr(paged_serving, writer)
     written = torch.zeros(paged_serving.SMALL.pages * 64, dtype=torch.bool)
 
-    def faulty(*arguments):
+    def faulty(*arguments, **keywords):
         *others, slots = arguments
-        store(*others, fault(slots, written))
+        store(*others, fault(slots, written), **keywords)
         written[slots[slots >= 0]] = True
 
     monkeypatch.setattr(paged_serving, writer, faulty)
@@ -61,3 +61,20 @@ def test_the_check_notices_positions_in_place_of_slots(monkeypatch):
     )
     with pytest.raises(AssertionError, match="lacks some of its picks"):
         paged_serving.main(paged_serving.SMALL, torch.device("cpu"))
+
+
+@pytest.mark.parametrize(
+    ("pages", "length", "prompt", "message"),
+    [
+        (3, 193, 100, "must fit the pool, which holds 192 tokens, got one of 193"),
+        (12, 321, 100, "must fit the block table, which holds 320 tokens, got one of 321"),
+        (12, 50, 50, "must have a prompt and a reply"),
+    ],
+)
+def test_a_request_that_cannot_be_served_is_refused(pages, length, prompt, message):
+    sizes = paged_serving.SMALL._replace(pages=pages)
+    engine = paged_serving.Engine(paged_serving.Layer(sizes, torch.device("cpu")), sizes)
+    x = torch.ones(length, sizes.hidden, dtype=torch.bfloat16)
+    with pytest.raises(ValueError, match=message):
+        engine.serve([paged_serving.Request(x[:9], 5), paged_serving.Request(x, prompt)])
+    assert not engine.steps

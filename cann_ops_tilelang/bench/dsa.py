@@ -76,7 +76,11 @@ class DsaLayer(Untuned):
 
     def _pick(self, inputs: Inputs, block_topk: int | None) -> Tensor:
         return hisa_indexer_paged(
-            *inputs.indexer, block_topk=block_topk, topk_tokens=self.topk, slots=True
+            *inputs.indexer,
+            block_topk=block_topk,
+            topk_tokens=self.topk,
+            slots=True,
+            scale_format="fp32",
         )
 
     def call(self, inputs: Inputs) -> Call:

@@ -101,7 +101,7 @@ class Paged(Untuned):
         table = shuffled.new_zeros(used.shape).masked_scatter_(used, shuffled)
         means = None if self.block_topk is None else blank_means(cache)
         if means is not None:
-            pool_index_pages(cache, means, shuffled)
+            pool_index_pages(cache, means, shuffled, scale_format="fp32")
         q, weights = normal(len(lengths), self.heads, self.dim), normal(len(lengths), self.heads)
         return Inputs(
             to_fp8(q), cache, weights.float(), table, int32(starts), int32(lengths), means
@@ -125,7 +125,11 @@ class Paged(Untuned):
 
     def call(self, inputs: Inputs) -> Call:
         call = functools.partial(
-            hisa_indexer_paged, *inputs, block_topk=self.block_topk, topk_tokens=self.topk_tokens
+            hisa_indexer_paged,
+            *inputs,
+            block_topk=self.block_topk,
+            topk_tokens=self.topk_tokens,
+            scale_format="fp32",
         )
         return replayed(call, self.graph, inputs.q.device)
 

@@ -1,5 +1,6 @@
 """Writing index keys into a paged cache, as a benchmark workload."""
 
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -72,7 +73,8 @@ class Store(Untuned):
         return written * (2 * self.dim + 8) + (written + pooled) * (self.dim + 4)
 
     def call(self, inputs: Inputs) -> Call:
-        return replayed(lambda: store_index_keys(*inputs), self.graph, inputs.k.device)
+        call = functools.partial(store_index_keys, *inputs, scale_format="fp32")
+        return replayed(call, self.graph, inputs.k.device)
 
     def others(self, inputs: Inputs) -> dict[str, Call]:
         return {"pytorch": replayed(lambda: _in_pytorch(*inputs), self.graph, inputs.k.device)}

@@ -87,6 +87,11 @@ def check_shapes(cache: Tensor, k_scale: Tensor | None, page_means: Tensor | Non
         require_shape("page_means", page_means, "[pages, D + 16]", pages, dim + MEAN_TAIL_BYTES)
 
 
+def check_scale_format(scale_format: str | None) -> None:
+    if scale_format is not None:
+        require_one_of("scale_format", scale_format, ["fp32"])
+
+
 def check_layouts(
     cache: Tensor,
     k_scale: Tensor | None,

@@ -21,7 +21,12 @@ from cann_ops_tilelang.attention.hisa.contract import (
     check_queries,
     check_settings,
 )
-from cann_ops_tilelang.attention.hisa.paged.cache import check_layouts, check_shapes, sizes
+from cann_ops_tilelang.attention.hisa.paged.cache import (
+    check_layouts,
+    check_scale_format,
+    check_shapes,
+    sizes,
+)
 
 
 def store_index_keys(
@@ -32,7 +37,9 @@ def store_index_keys(
     k_scale: Tensor | None = None,
     *,
     power_of_two: bool = True,
+    scale_format: str | None = None,
 ) -> None:
+    check_scale_format(scale_format)
     _check_store(k, cache, slot_mapping, page_means, k_scale)
     check_layouts(cache, k_scale, page_means, writes_keys=True, writes_means=True)
 
@@ -57,8 +64,14 @@ def _check_store(
 
 
 def pool_index_pages(
-    cache: Tensor, page_means: Tensor, pages: Tensor, k_scale: Tensor | None = None
+    cache: Tensor,
+    page_means: Tensor,
+    pages: Tensor,
+    k_scale: Tensor | None = None,
+    *,
+    scale_format: str | None = None,
 ) -> None:
+    check_scale_format(scale_format)
     _check_pool(cache, page_means, pages, k_scale)
     check_layouts(cache, k_scale, page_means, writes_means=True)
 
@@ -84,7 +97,9 @@ def hisa_indexer_paged(
     block_topk: int | None = None,
     topk_tokens: int = DEFAULTS.topk_tokens,
     slots: bool = False,
+    scale_format: str | None = None,
 ) -> Tensor:
+    check_scale_format(scale_format)
     batch = block_table, cu_seqlens_q, context_lens
     _check_indexer(q, cache, weights, *batch, page_means, k_scale, block_topk, topk_tokens, None)
     check_layouts(cache, k_scale, page_means)
@@ -104,7 +119,9 @@ def hisa_indexer_paged_into(
     block_topk: int | None,
     topk_tokens: int,
     slots: bool,
+    scale_format: str | None = None,
 ) -> None:
+    check_scale_format(scale_format)
     batch = block_table, cu_seqlens_q, context_lens
     _check_indexer(q, cache, weights, *batch, page_means, k_scale, block_topk, topk_tokens, out)
     check_layouts(cache, k_scale, page_means)

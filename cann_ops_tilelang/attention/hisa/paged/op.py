@@ -9,9 +9,12 @@ from cann_ops_tilelang._arguments import (
     require_optional_integer,
     require_optional_tensors,
     require_tensors,
+    require_types,
 )
 from cann_ops_tilelang.attention.hisa.contract import DEFAULTS
 from cann_ops_tilelang.attention.hisa.paged import contract, tracing
+
+_FORMAT_TYPES = str, type(None)
 
 
 def store_index_keys(
@@ -22,6 +25,7 @@ def store_index_keys(
     *,
     k_scale: Tensor | None = None,
     power_of_two: bool = True,
+    scale_format: str | None = None,
 ) -> None:
     """Quantise keys as `quantize_fp8` does, and write them into a paged cache, in place.
 
@@ -39,15 +43,25 @@ def store_index_keys(
         k_scale: ``[pages, page]`` float32 scales of a float8_e4m3fn cache, perhaps with one or two
             more axes of size 1.
         power_of_two: Round each scale up to a power of two, as vLLM does.
+        scale_format: ``"fp32"``, the only format, states that the cache's scales are float32. On
+            compute capability 10 a uint8 cache needs it, as vLLM's there has the same shape and
+            E8M0 scales.
     """
     require_tensors(k=k, cache=cache, slot_mapping=slot_mapping)
     require_optional_tensors(page_means=page_means, k_scale=k_scale)
     (power_of_two,) = require_flags(power_of_two=power_of_two)
-    _STORE(k, cache, slot_mapping, page_means, k_scale, power_of_two=power_of_two)
+    require_types(_FORMAT_TYPES, scale_format=scale_format)
+    tensors = k, cache, slot_mapping, page_means, k_scale
+    _STORE(*tensors, power_of_two=power_of_two, scale_format=scale_format)
 
 
 def pool_index_pages(
-    cache: Tensor, page_means: Tensor, pages: Tensor, *, k_scale: Tensor | None = None
+    cache: Tensor,
+    page_means: Tensor,
+    pages: Tensor,
+    *,
+    k_scale: Tensor | None = None,
+    scale_format: str | None = None,
 ) -> None:
     """Compute the means of some pages anew: after another writer, a page copy or a transfer.
 
@@ -57,10 +71,12 @@ def pool_index_pages(
             gets the page's mean key in E4M3, then its float32 factor. The rest is never written.
         pages: ``[L]`` int32 or int64 pages. Those outside the cache, such as -1, are skipped.
         k_scale: As in `store_index_keys`.
+        scale_format: Likewise.
     """
     require_tensors(cache=cache, page_means=page_means, pages=pages)
     require_optional_tensors(k_scale=k_scale)
-    _POOL(cache, page_means, pages, k_scale)
+    require_types(_FORMAT_TYPES, scale_format=scale_format)
+    _POOL(cache, page_means, pages, k_scale, scale_format=scale_format)
 
 
 def hisa_indexer_paged(
@@ -77,6 +93,7 @@ def hisa_indexer_paged(
     topk_tokens: int = DEFAULTS.topk_tokens,
     slots: bool = False,
     out: Tensor | None = None,
+    scale_format: str | None = None,
 ) -> Tensor:
     """`hisa_indexer` on a paged cache, for prefill, decoding and draft tokens in one call.
 
@@ -99,6 +116,7 @@ def hisa_indexer_paged(
         topk_tokens: Tokens that a row keeps, from 1 to 8192.
         slots: Give each pick's slot in the cache, in the place of its position.
         out: ``[M, topk_tokens]`` int32 tensor to write and return.
+        scale_format: As in `store_index_keys`.
 
     Returns:
         ``[M, topk_tokens]`` int32 positions in the request, ascending, then -1 to the end of the
@@ -115,10 +133,17 @@ def hisa_indexer_paged(
     require_optional_tensors(page_means=page_means, k_scale=k_scale, out=out)
     block_topk = require_optional_integer("block_topk", block_topk)
     (topk_tokens,), (slots,) = require_integers(topk_tokens=topk_tokens), require_flags(slots=slots)
+    require_types(_FORMAT_TYPES, scale_format=scale_format)
     tensors = q, cache, weights, block_table, cu_seqlens_q, context_lens, page_means, k_scale
     if out is None:
-        return _INDEX(*tensors, block_topk=block_topk, topk_tokens=topk_tokens, slots=slots)
-    _INDEX_INTO(out, *tensors, block_topk, topk_tokens, slots)
+        return _INDEX(
+            *tensors,
+            block_topk=block_topk,
+            topk_tokens=topk_tokens,
+            slots=slots,
+            scale_format=scale_format,
+        )
+    _INDEX_INTO(out, *tensors, block_topk, topk_tokens, slots, scale_format)
     return out
 
 

@@ -23,6 +23,7 @@ def store_index_keys(
     page_means: Tensor | None,
     k_scale: Tensor | None,
     power_of_two: bool,
+    _scale_format: str | None,
 ) -> None:
     (keys, scales), (pages, page_size, _) = views(cache, k_scale), sizes(cache)
     slots = slot_mapping.long()
@@ -34,11 +35,15 @@ def store_index_keys(
     page, offset = slots // page_size, slots % page_size
     keys[page, offset], scales[page, offset] = values, scale
     if page_means is not None:
-        pool_index_pages(cache, page_means, page, k_scale)
+        pool_index_pages(cache, page_means, page, k_scale, None)
 
 
 def pool_index_pages(
-    cache: Tensor, page_means: Tensor, pages: Tensor, k_scale: Tensor | None
+    cache: Tensor,
+    page_means: Tensor,
+    pages: Tensor,
+    k_scale: Tensor | None,
+    _scale_format: str | None,
 ) -> None:
     (keys, scales), (means, factors) = views(cache, k_scale), mean_views(page_means)
     pages = pages[(pages >= 0) & (pages < len(keys))].unique()
@@ -61,6 +66,7 @@ def hisa_indexer_paged(
     block_topk: int | None,
     topk_tokens: int,
     slots: bool,
+    _scale_format: str | None,
 ) -> None:
     (keys, scales), (pages, page_size, _) = views(cache, k_scale), sizes(cache)
     settings = Settings(page_size, block_topk, topk_tokens)

@@ -22,6 +22,7 @@ def good_arguments(layout, device):
     for name in ("cache", "page_means", "k_scale"):
         arguments[name] = arguments[name] if arguments[name] is None else arguments[name][:5]
     return arguments | {
+        "scale_format": "fp32",
         "out": torch.zeros(3, 100, dtype=torch.int32, device=device),
         "k": torch.zeros(3, 64, dtype=torch.bfloat16, device=device),
         "slot_mapping": torch.arange(3, device=device),

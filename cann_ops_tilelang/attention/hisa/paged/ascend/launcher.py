@@ -29,6 +29,7 @@ def hisa_indexer_paged(
     block_topk: int | None,
     topk_tokens: int,
     slots: bool,
+    _scale_format: str | None,
 ) -> None:
     (pages, page_size, dim), (requests, width) = sizes(cache), block_table.shape
     settings, widths = Settings(page_size, block_topk, topk_tokens), widths_of(q, weights)

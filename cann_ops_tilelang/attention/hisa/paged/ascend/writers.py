@@ -19,6 +19,7 @@ def store_index_keys(
     page_means: Tensor | None,
     k_scale: Tensor | None,
     power_of_two: bool,
+    _scale_format: str | None,
 ) -> None:
     pages, page_size, dim = sizes(cache)
     dtypes = dtype_name(k), dtype_name(slot_mapping)
@@ -33,7 +34,11 @@ def store_index_keys(
 
 
 def pool_index_pages(
-    cache: Tensor, page_means: Tensor, pages: Tensor, k_scale: Tensor | None
+    cache: Tensor,
+    page_means: Tensor,
+    pages: Tensor,
+    k_scale: Tensor | None,
+    _scale_format: str | None,
 ) -> None:
     page_count, page_size, dim = sizes(cache)
     kernels = chip_of(cache.device).load(programs.pooler, dim, page_size, dtype_name(pages))

@@ -28,8 +28,9 @@ def store_index_keys(
     page_means: Tensor | None,
     k_scale: Tensor | None,
     power_of_two: bool,
+    scale_format: str | None,
 ) -> None:
-    gpu, (pages, page_size, dim) = gpu_of(k, "FP8"), sizes(cache)
+    gpu, (pages, page_size, dim) = _gpu_for(cache, scale_format), sizes(cache)
     kernels = gpu.load(programs.writer, dim, page_size, dtype_name(k), dtype_name(slot_mapping))
     if not pages or not slot_mapping.shape[0]:
         return
@@ -40,12 +41,27 @@ def store_index_keys(
 
 
 def pool_index_pages(
-    cache: Tensor, page_means: Tensor, pages: Tensor, k_scale: Tensor | None
+    cache: Tensor,
+    page_means: Tensor,
+    pages: Tensor,
+    k_scale: Tensor | None,
+    scale_format: str | None,
 ) -> None:
-    gpu, (page_count, page_size, dim) = gpu_of(cache, "FP8"), sizes(cache)
+    gpu, (page_count, page_size, dim) = _gpu_for(cache, scale_format), sizes(cache)
     kernels = gpu.load(programs.pooler, dim, page_size, dtype_name(pages))
     if page_count and pages.shape[0]:
         _pool(gpu, kernels.pool_pages, pages.contiguous(), 1, views(cache, k_scale), page_means)
+
+
+def _gpu_for(cache: Tensor, scale_format: str | None) -> Gpu:
+    gpu = gpu_of(cache, "FP8")
+    if scale_format is None and gpu.arch.startswith("sm_10") and cache.dtype == torch.uint8:
+        raise ValueError(
+            "scale_format must be 'fp32' for a uint8 cache on compute capability 10, got None. "
+            "There vLLM keeps E8M0 scales in a cache of the same shape, and these ops would "
+            "misread them: pass 'fp32' only if the scales are FP32, as store_index_keys writes them"
+        )
+    return gpu
 
 
 def _pool(
@@ -73,11 +89,12 @@ def hisa_indexer_paged(
     block_topk: int | None,
     topk_tokens: int,
     slots: bool,
+    scale_format: str | None,
     schedule: Schedule = _DEFAULT_SCHEDULE,
 ) -> None:
-    pages, page_size, _ = sizes(cache)
+    gpu, (pages, page_size, _) = _gpu_for(cache, scale_format), sizes(cache)
     shapes, settings = (q.shape, block_table.shape), (page_size, block_topk, topk_tokens)
-    stages = _prepare(gpu_of(q, "FP8"), *shapes, weights.dtype, settings, slots, schedule)
+    stages = _prepare(gpu, *shapes, weights.dtype, settings, slots, schedule)
     if stages is None or not pages:
         out.fill_(-1)
         return

@@ -1,0 +1,99 @@
+"""What the CUDA launcher asks of a GPU. A recorder stands in for it, so none is needed."""
+
+import re
+
+import pytest
+import torch
+
+from cann_ops_tilelang import _library, hisa_indexer_paged, pool_index_pages, store_index_keys
+from cann_ops_tilelang._cuda import ADA, HOPPER, compiler, gpu
+from cann_ops_tilelang.attention.hisa.contract import Settings
+from cann_ops_tilelang.attention.hisa.cuda import programs
+from cann_ops_tilelang.attention.hisa.cuda.shapes import AFTER_PLAN
+from tests.attention.hisa.paged.engine import SMALL, Batch
+
+OPS = torch.ops.cann_ops_tilelang
+
+
+class Recorder:
+    def __init__(self, arch):
+        self.arch, self.sms, self.launches = arch, 132, []
+
+    def load(self, *_):
+        return self
+
+    def __getattr__(self, kernel):
+        return lambda *arguments: self.launches.append((kernel, arguments))
+
+
+@pytest.fixture
+def record(monkeypatch):
+    def on(arch):
+        recorder = Recorder(arch)
+        monkeypatch.setattr(gpu, "_gpu", lambda *_: recorder)
+        for kernels in _library._KERNELS.values():
+            monkeypatch.setattr(kernels, "_reference", kernels._cuda_launcher)
+        return recorder.launches
+
+    return on
+
+
+def calls(layout):
+    """One of each op, and of each way to call the indexer."""
+    given = Batch(SMALL, layout, "cpu", [[900], [1300]]).arguments()
+    cache, means, k_scale = (given[name] for name in ("cache", "page_means", "k_scale"))
+    k, slots, out = torch.ones(2, 64), torch.tensor([1, 2]), torch.empty(2, 100, dtype=torch.int32)
+    return [
+        lambda **stated: store_index_keys(k, cache, slots, k_scale=k_scale, **stated),
+        lambda **stated: pool_index_pages(cache, means, slots, k_scale=k_scale, **stated),
+        lambda **stated: hisa_indexer_paged(**given, **stated),
+        lambda **stated: hisa_indexer_paged(**given, out=out, **stated),
+        lambda **stated: OPS.hisa_indexer_paged(**given, **stated),
+    ]
+
+
+@pytest.mark.parametrize("arch", ["sm_100a", "sm_103a"])
+def test_on_compute_capability_10_a_uint8_cache_must_state_its_scales(record, arch):
+    for call in calls("packed"):
+        launches = record(arch)
+        with pytest.raises(ValueError, match=r"scale_format must be 'fp32' .* vLLM keeps E8M0"):
+            call()
+        assert not launches
+        call(scale_format="fp32")
+        assert launches
+
+
+@pytest.mark.parametrize(
+    ("arch", "layout"),
+    [(ADA, "packed"), (HOPPER, "packed"), ("sm_120a", "packed"), ("sm_100a", "split")],
+)
+def test_no_other_cache_must(record, arch, layout):
+    for call in calls(layout):
+        launches = record(arch)
+        call()
+        assert launches
+
+
+def test_there_is_no_other_scale_format():
+    for call in calls("packed"):
+        with pytest.raises(ValueError, match="scale_format must be 'fp32', got 'ue8m0'"):
+            call(scale_format="ue8m0")
+    for call in calls("packed")[:3]:
+        with pytest.raises(TypeError, match="scale_format must be str or None, got dtype"):
+            call(scale_format=torch.float32)
+
+
+@pytest.mark.parametrize(("block_topk", "kernel"), [(6, "sift_blocks"), (None, "sift_few_rows")])
+def test_the_row_table_is_read_only_after_its_writer_was_waited_for(record, block_topk, kernel):
+    batch = Batch(SMALL._replace(block_topk=block_topk), "packed", "cpu", [[900], [1300]])
+    launches = record(HOPPER)
+    batch.run()
+    (writer, _), (reader, arguments), *_ = launches
+    assert (writer, reader) == ("plan_and_score", kernel)
+
+    program = programs.indexer(16, 64, Settings(64, block_topk, 100), 64, False, HOPPER)[kernel]()
+    names = [parameter.name for parameter in program.params]
+    assert dict(zip(names, arguments, strict=True))["after"] == AFTER_PLAN
+    source = compiler.source(program, HOPPER)
+    wait = re.search(rf"if \(after == {AFTER_PLAN}\) {{\s*cudaGridDependencySynchronize", source)
+    assert wait.end() < source.index("table[")
