@@ -52,6 +52,11 @@ ORIGIN, LSE = range(STATISTICS)
 FIELDS, EXTRA_COLUMNS = 3, 3
 FIRST_TOKEN, FIRST_KEY, KEY_COUNT = range(FIELDS)
 
+# What `nsa_extend` notes for each token: its sequence, or -1; its position, or -1 if it has none or
+# did not fit; and how many of its sequence's tokens follow it.
+NOTES = 3
+SEQUENCE, PLACE, LATER = range(NOTES)
+
 
 class Settings(NamedTuple):
     kernel_size: int = 32
@@ -201,7 +206,7 @@ def nsa_branch_gradients(
 
 def nsa_extend(
     out: Tensor,
-    overflowed: Tensor,
+    notes: Tensor,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -222,12 +227,33 @@ def nsa_extend(
     softmax_scale: float | None,
     schedule: str,
 ) -> None:
-    """Add the tokens to a cache's `Contents`, and attend. `q` and `k` come before RoPE.
+    """Write the tokens past the ends of a cache's sequences, and attend. RoPE is still to come.
 
-    `overflowed` marks the tokens of sequences that did not fit, whose `out` means nothing.
+    The cache does not count them until `nsa_commit`, which takes the int32 `[T, NOTES]` `notes`.
     """
     _check_extension(q, k, v, gates, cu_seqlens, softmax_scale, schedule)
     require_range("the cache's max_length", max_length, 1, keys.shape[1])
+
+
+def nsa_commit(
+    out: Tensor, notes: Tensor, k: Tensor, recent_keys: Tensor, lengths: Tensor, max_length: int
+) -> None:
+    """Make the tokens of `nsa_extend` part of the cache. `out`, the layer's result, gets NaN for
+    those that did not fit.
+
+    It comes last and allocates nothing, so a call that raises leaves the cache as it was. As it
+    writes `out`, a compiler can't move it ahead of the work that might raise.
+    """
+    _check_commit(out, k)
+
+
+@remembered
+def _check_commit(out: Tensor, k: Tensor) -> None:
+    name = "the result of o_proj"
+    require_dtype(name, out, *FLOAT_DTYPES)
+    require_device("x", k, **{name: out})
+    require_rank(name, out, "T", "hidden_size")
+    require_shape(name, out, "[T, hidden_size]", k.shape[0], out.shape[1])
 
 
 @remembered

@@ -1,6 +1,5 @@
 """NSA as a layer: projections, RoPE, learned compression and gates."""
 
-import math
 from typing import Any
 
 import torch
@@ -121,7 +120,7 @@ class NativeSparseAttention(nn.Module):
         """Map ``[T, hidden_size]`` packed tokens to the same shape.
 
         With a cache, each sequence continues the one in its place there, by any number of tokens
-        or by none, and the cache grows. That form records no gradient.
+        or by none, and the cache grows, unless the call raises. That form records no gradient.
         """
         require_tensors(x=x, cu_seqlens=cu_seqlens)
         require_types((NSACache, type(None)), cache=cache)
@@ -150,14 +149,16 @@ class NativeSparseAttention(nn.Module):
     def _attend_with_cache(self, x: Tensor, cu_seqlens: Tensor, cache: NSACache) -> Tensor:
         q, k, v, gates = self._project(x)
         contents = cache._contents(cu_seqlens, v, self._kernel)
-        out, overflowed = q.new_empty(q.shape), q.new_empty(q.shape[0], dtype=torch.bool)
+        out, notes = q.new_empty(q.shape), cu_seqlens.new_empty(q.shape[0], contract.NOTES)
         cached.EXTEND(
-            *(out, overflowed, q, k, v, gates.to(q.dtype), cu_seqlens),
+            *(out, notes, q, k, v, gates.to(q.dtype), cu_seqlens),
             *(self.k_compress_weight, self.v_compress_weight, self.k_compress_position),
             *(*contents, cache.max_length, list(self._settings)),
             *(self._rope_theta, self._softmax_scale, self.schedule),
         )
-        return self.o_proj(out.flatten(1)).masked_fill_(overflowed[:, None], math.nan)
+        result = self.o_proj(out.flatten(1)).contiguous()
+        cached.COMMIT(result, notes, k, *contents[-2:], cache.max_length)
+        return result
 
     @property
     def _kernel(self) -> tuple[int, int]:

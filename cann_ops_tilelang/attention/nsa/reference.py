@@ -15,8 +15,11 @@ from cann_ops_tilelang.attention.nsa.contract import (
     FIRST_KEY,
     FIRST_TOKEN,
     KEY_COUNT,
+    LATER,
     LSE,
     ORIGIN,
+    PLACE,
+    SEQUENCE,
     Compression,
     Contents,
     Settings,
@@ -286,7 +289,7 @@ def nsa_branch_gradients(
 
 def nsa_extend(
     out: Tensor,
-    overflowed: Tensor,
+    notes: Tensor,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -307,23 +310,33 @@ def nsa_extend(
     softmax_scale: float | None,
     schedule: str,
 ) -> None:
-    cache = Contents(keys, values, k_compressed, v_compressed, recent_keys, lengths)
+    cache = Contents(keys, values, k_compressed, v_compressed, recent_keys, lengths.clone())
     compression, rotated_q = Compression(k_weight, v_weight, k_position), torch.zeros_like(q)
-    overflowed.zero_()
+    notes.fill_(-1)
     bounds = cu_seqlens.clamp(0, len(q)).cummax(0).values.tolist()
     for sequence, (first, end) in enumerate(itertools.pairwise(bounds)):
         new, known = slice(first, end), max(int(lengths[sequence]), 0)
-        if known + end - first > max_length:
-            overflowed[new] = True
-        elif first < end:
-            rotated_q[new] = _rotated(q[new], torch.arange(known, known + end - first), rope_theta)
+        notes[new, SEQUENCE], notes[new, LATER] = sequence, torch.arange(end - first).flip(0)
+        if first < end and known + end - first <= max_length:
+            notes[new, PLACE] = torch.arange(known, known + end - first)
+            rotated_q[new] = _rotated(q[new], notes[new, PLACE], rope_theta)
             own = Contents(*(each[sequence] for each in cache))
             _append(own, known, k[new], v[new], compression, Settings(*settings), rope_theta)
-        lengths[sequence] = min(known + end - first, max_length + 1)
+        cache.lengths[sequence] = min(known + end - first, max_length + 1)
 
     tensors = cache.as_arguments(rotated_q, gates, cu_seqlens, max_length)
     arguments: Any = *tensors, settings, softmax_scale, schedule
     nsa_attention(out, *contract.nsa_attention(*arguments)[1:], *arguments)
+
+
+def nsa_commit(
+    out: Tensor, notes: Tensor, k: Tensor, recent_keys: Tensor, lengths: Tensor, max_length: int
+) -> None:
+    (sequence, place, later), size = notes.T, recent_keys.shape[1]
+    recent, last = (place >= 0) & (later < size), (sequence >= 0) & (later == 0)
+    out[(sequence >= 0) & (place < 0)] = math.nan
+    recent_keys[sequence[recent], place[recent] % size] = k[recent]
+    lengths[sequence[last]] = place.where(place >= 0, max_length)[last] + 1
 
 
 def _append(
@@ -340,7 +353,6 @@ def _append(
     positions = torch.arange(known, length)
     own.k[positions], own.v[positions] = _rotated(k, positions, theta), v
     history = torch.cat((own.recent_keys.roll(-known, 0), k))  # from position `known - size` on
-    own.recent_keys.copy_(history[-size:].roll(length, 0))
 
     entries = torch.arange(*(max((each - size) // stride + 1, 0) for each in (known, length)))
     taps = stride * entries[:, None] + torch.arange(size)

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from cann_ops_tilelang.attention.nsa.contract import Contents, Settings
+from cann_ops_tilelang.attention.nsa.contract import NOTES, Contents, Settings
 from cann_ops_tilelang.attention.nsa.cuda.plan import Heads
 from cann_ops_tilelang.attention.nsa.cuda.step_plan import MAX_SPLITS, make_step_plan
 from tests.attention.nsa import oracle
@@ -15,6 +15,7 @@ from tests.attention.nsa.test_module import rope
 from tests.attention.nsa.test_native import settings_of
 
 EXTEND = torch.ops.cann_ops_tilelang._nsa_extend
+COMMIT = torch.ops.cann_ops_tilelang._nsa_commit
 each_build = pytest.mark.parametrize("build", BUILDS, ids=str)
 
 
@@ -44,20 +45,26 @@ class Cache:
 
     def arguments(self, q, k, v, counts):
         gates = self.normal(*q.shape[:2], 3, seed=9)
-        results = torch.empty_like(q), q.new_empty(len(q), dtype=torch.bool)
+        results = torch.empty_like(q), q.new_empty(len(q), NOTES, dtype=torch.int32)
         return (
             *(*results, q, k, v, gates, offsets(counts, q.device), *self.compression),
             *(*self.contents, self.max_length, list(Settings(**self.options))),
             *(self.theta, self.scale, "auto"),
         )
 
+    def commit_arguments(self, out, notes, _, k, *others):
+        return out.flatten(1), notes, k, *self.contents[-2:], self.max_length
+
+    def extend(self, arguments):
+        EXTEND(*arguments)
+        COMMIT(*self.commit_arguments(*arguments))
+
     def check_step(self, q, k, v, counts):
         """Against attention to whatever the cache then holds."""
         lengths = [a + b for a, b in zip(self.contents.lengths.tolist(), counts, strict=True)]
-        out, overflowed, _, _, _, gates, *_ = arguments = self.arguments(q, k, v, counts)
-        EXTEND(*arguments)
+        out, _, _, _, _, gates, *_ = arguments = self.arguments(q, k, v, counts)
+        self.extend(arguments)
         assert self.contents.lengths.tolist() == lengths
-        assert not overflowed.any()
         assert not out[sum(counts) :].any()
         options, stride = (
             self.options | {"softmax_scale": self.scale},
@@ -127,7 +134,7 @@ def test_the_contents_do_not_depend_on_the_chunks(device, build, theta):
     for counts in steps:
         spans = zip(sequences, cache.contents.lengths.tolist(), counts, strict=True)
         parts = [[x[at : at + count] for x in each] for each, at, count in spans]
-        EXTEND(*cache.arguments(*map(torch.cat, zip(*parts, strict=True)), counts))
+        cache.extend(cache.arguments(*map(torch.cat, zip(*parts, strict=True)), counts))
 
     kernel = {name: cache.options[name] for name in ("kernel_size", "kernel_stride")}
     for sequence, (_, k, v) in enumerate(sequences):
@@ -153,8 +160,8 @@ def test_lengths_that_were_written_to_reach_no_other_sequence(device):
     cache.contents.lengths.copy_(torch.tensor([2**31 - 1, 50, -(2**31), 64]))
     before = cache.contents.k.clone()
     arguments = cache.arguments(*qkv(SMALL, 3, device), [1, 0, 1, 1])
-    EXTEND(*arguments)
-    assert arguments[1].tolist() == [True, False, True]
+    cache.extend(arguments)
+    assert arguments[0].isnan().flatten(1).all(1).tolist() == [True, False, True]
     assert cache.contents.lengths.tolist() == [65, 50, 1, 65]
     before[2, 0] = arguments[3][1]
     torch.testing.assert_close(cache.contents.k, before, rtol=0, atol=0, equal_nan=True)
@@ -168,6 +175,9 @@ def test_nsa_compile_opcheck(device):
     for result in arguments[:2]:
         result.zero_()
     assert set(torch.library.opcheck(EXTEND.default, arguments).values()) == {"SUCCESS"}
+    EXTEND(*arguments)
+    arguments = cache.commit_arguments(arguments[0].clone(), *arguments[1:])
+    assert set(torch.library.opcheck(COMMIT.default, arguments).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize(

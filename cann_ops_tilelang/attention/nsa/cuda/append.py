@@ -1,10 +1,10 @@
-"""Adds a call's tokens to a cache, in two kernels on either side of the compression's matmuls.
+"""Adds a call's tokens to a cache.
 
-In both, the first CTAs have a token each, and the others a *slot*: room for an entry that the call
-may complete. A sequence has one for each stride of its new tokens, begun or whole. Slot 0 carries
-the position term through the matmul.
+    stage -> the compression's matmuls -> write_entries -> attention and o_proj -> commit
 
-The first kernel reads the old lengths and recent keys, and so only the second writes them.
+The first two kernels write only past the sequences' ends, so until `commit` the cache holds what it
+held. A *slot* is room for an entry that the call may complete. A sequence has one for each stride
+of its new tokens, begun or whole. Slot 0 carries the position term through the matmul.
 """
 
 from dataclasses import dataclass
@@ -12,16 +12,22 @@ from dataclasses import dataclass
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import VECTOR
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, follow_previous_kernel, pinned, search
+from cann_ops_tilelang._cuda.primitives import (
+    NAN,
+    Buffer,
+    Expr,
+    follow_previous_kernel,
+    pinned,
+    search,
+)
 from cann_ops_tilelang._cuda.tiles import Index, set_passes
 from cann_ops_tilelang._programs import Program
-from cann_ops_tilelang.attention.nsa.contract import FIELDS, Settings
+from cann_ops_tilelang.attention.nsa.contract import FIELDS, LATER, NOTES, PLACE, SEQUENCE, Settings
 from cann_ops_tilelang.attention.nsa.cuda import positions
 from cann_ops_tilelang.attention.nsa.cuda.geometry import Band, Packing
 from cann_ops_tilelang.attention.nsa.cuda.plan import Heads
-from cann_ops_tilelang.attention.nsa.cuda.step_plan import LATER, NOTES, PLACE, SEQUENCE
 
-_THREADS = 256
+_THREADS, _FEW_THREADS = 256, 64
 
 
 @dataclass(frozen=True)
@@ -40,8 +46,9 @@ class _Chunk:
 
 
 def stage_program(heads: Heads, settings: Settings, arch: str) -> Program:
-    """Rotates the queries, writes the keys and values, and gathers the slots' windows."""
-    tokens, slots, rows, columns = T.dynamic("tokens, slots, rows, columns")
+    """The first CTAs rotate a token's queries and write its key and value. The others gather a
+    slot's windows. `new_lengths` gets the lengths of the sequences that have new tokens."""
+    tokens, slots, columns = T.dynamic("tokens, slots, columns")
     sequences, capacity = T.dynamic("sequences, capacity")
     size, band = settings.kernel_size, Band.of_entries(settings)
     dim, dtype = heads.dim, heads.dtype
@@ -60,9 +67,10 @@ def stage_program(heads: Heads, settings: Settings, arch: str) -> Program:
         max_length: T.int32,
         has_rope: T.int32,
         log2_theta: T.float64,
+        notes: T.Tensor((tokens, NOTES), T.int32),
+        new_lengths: T.Tensor((sequences,), T.int32),
         rotated_q: T.Tensor((tokens, heads.query, dim), dtype),
-        overflowed: T.Tensor((tokens,), T.uint8),
-        notes: T.Tensor((rows, NOTES), T.int32),
+        slot_notes: T.Tensor((slots, NOTES), T.int32),
         k_windows: T.Tensor((heads.kv, slots, size * dim), dtype),
         v_windows: T.Tensor((heads.kv, slots, size * dim), dtype),
     ) -> None:
@@ -76,10 +84,11 @@ def stage_program(heads: Heads, settings: Settings, arch: str) -> Program:
                 chunk = _read_chunk(packing, column, lengths, max_length)
                 position = pinned(chunk.known + cta - chunk.first_token)
                 if thread == 0:
-                    overflowed[cta] = T.cast((chunk.sequence >= 0) & ~chunk.fits, T.uint8)
                     notes[cta, SEQUENCE] = chunk.sequence
                     notes[cta, PLACE] = T.Select(chunk.fits, position, -1)
                     notes[cta, LATER] = chunk.end_token - 1 - cta
+                    if (chunk.sequence >= 0) & (cta == chunk.first_token):
+                        new_lengths[chunk.sequence] = chunk.length
                 turn = positions.turn_of(position * has_rope, dim, log2_theta, 1.0)
                 for head in _own_heads(heads.query, dim):
                     if head < heads.query:
@@ -100,8 +109,8 @@ def stage_program(heads: Heads, settings: Settings, arch: str) -> Program:
                 entry = pinned(band.end(new.known - 1) + slot - _first_slot(packing, owner, band))
                 completes = pinned(new.fits & (band.last_token(entry) < new.length))
                 if (thread == 0) & (kv_head == 0):
-                    notes[tokens + slot, SEQUENCE] = new.sequence
-                    notes[tokens + slot, PLACE] = T.Select(completes, entry, -1)
+                    slot_notes[slot, SEQUENCE] = new.sequence
+                    slot_notes[slot, PLACE] = T.Select(completes, entry, -1)
 
                 key, value = (T.alloc_local((VECTOR,), dtype) for _ in range(2))
                 for first in T.unroll(0, size * dim, _THREADS * VECTOR):
@@ -128,51 +137,70 @@ def stage_program(heads: Heads, settings: Settings, arch: str) -> Program:
     return nsa_stage_tokens
 
 
-def commit_program(heads: Heads, settings: Settings, arch: str) -> Program:
-    """Writes the new entries, the recent keys and the lengths."""
-    tokens, slots, rows = T.dynamic("tokens, slots, rows")
-    sequences, entries = T.dynamic("sequences, entries")
-    size, dim, dtype = settings.kernel_size, heads.dim, heads.dtype
+def write_entries_program(heads: Heads, settings: Settings, arch: str) -> Program:
+    slots, sequences, entries = T.dynamic("slots, sequences, entries")
+    dim, dtype = heads.dim, heads.dtype
 
     @T.prim_func
-    def nsa_commit_tokens(
-        k: T.Tensor((tokens, heads.kv, dim), dtype),
+    def nsa_write_entries(
         k_mapped: T.Tensor((heads.kv, slots, dim), dtype),
         v_mapped: T.Tensor((heads.kv, slots, dim), dtype),
-        notes: T.Tensor((rows, NOTES), T.int32),
+        slot_notes: T.Tensor((slots, NOTES), T.int32),
         k_entries: T.Tensor((sequences, entries, heads.kv, dim), dtype),
         v_entries: T.Tensor((sequences, entries, heads.kv, dim), dtype),
-        recent_keys: T.Tensor((sequences, size, heads.kv, dim), dtype),
-        lengths: T.Tensor((sequences,), T.int32),
-        max_length: T.int32,
         has_rope: T.int32,
         log2_theta: T.float64,
     ) -> None:
-        with T.Kernel(rows, threads=_THREADS // 4) as cta:
+        with T.Kernel(slots, threads=_FEW_THREADS) as slot:
             set_passes()
             follow_previous_kernel(arch)
-            sequence, place = pinned(notes[cta, SEQUENCE]), pinned(notes[cta, PLACE])
-            if cta < tokens:
-                later = pinned(notes[cta, LATER])
-                if (sequence >= 0) & (later == 0) & (T.get_thread_binding() == 0):
-                    lengths[sequence] = T.Select(place < 0, max_length, place) + 1
-                for head in _own_heads(heads.kv, dim, _THREADS // 4):
-                    if (place >= 0) & (later < size) & (head < heads.kv):
-                        _copy_pair(k, (cta, head), recent_keys, (sequence, place % size, head))
-            elif place >= 0:
+            sequence, place = pinned(slot_notes[slot, SEQUENCE]), pinned(slot_notes[slot, PLACE])
+            if place >= 0:
                 position = place * settings.kernel_stride * has_rope
                 turn = positions.turn_of(position, dim, log2_theta, 1.0)
-                for head in _own_heads(heads.kv, dim, _THREADS // 4):
+                for head in _own_heads(heads.kv, dim, _FEW_THREADS):
                     if head < heads.kv:
-                        pair = positions.load_pair(k_mapped, (head, cta - tokens))
+                        pair = positions.load_pair(k_mapped, (head, slot))
                         shift = positions.load_pair(k_mapped, (head, 0))
                         for side in (0, 1):
                             for i in T.unroll(VECTOR):  # rounded, as it is in training
                                 pair[side, i] = T.cast(pair[side, i] + shift[side, i], dtype)
                         positions.store_turned(pair, turn, k_entries, (sequence, place, head))
-                        _copy_pair(
-                            v_mapped, (head, cta - tokens), v_entries, (sequence, place, head)
-                        )
+                        _copy_pair(v_mapped, (head, slot), v_entries, (sequence, place, head))
+
+    return nsa_write_entries
+
+
+def commit_program(kv_heads: int, dim: int, dtype: str, out_dtype: str, arch: str) -> Program:
+    """Writes the recent keys and the lengths, and NaN for the tokens that did not fit."""
+    tokens, hidden = T.dynamic("tokens, hidden", T.int64)
+    sequences, size = T.dynamic("sequences, size")
+
+    @T.prim_func
+    def nsa_commit_tokens(
+        out: T.Tensor((tokens, hidden), out_dtype),
+        notes: T.Tensor((tokens, NOTES), T.int32),
+        k: T.Tensor((tokens, kv_heads, dim), dtype),
+        recent_keys: T.Tensor((sequences, size, kv_heads, dim), dtype),
+        lengths: T.Tensor((sequences,), T.int32),
+        max_length: T.int32,
+    ) -> None:
+        with T.Kernel(T.cast(tokens, T.int32), threads=_FEW_THREADS) as token:
+            set_passes()
+            column = T.alloc_var(T.int64)
+            follow_previous_kernel(arch)
+            sequence, place = pinned(notes[token, SEQUENCE]), pinned(notes[token, PLACE])
+            later = pinned(notes[token, LATER])
+            if (sequence >= 0) & (sequence < sequences):
+                if (later == 0) & (T.get_thread_binding() == 0):
+                    lengths[sequence] = T.Select(place < 0, max_length, place) + 1
+                for head in _own_heads(kv_heads, dim, _FEW_THREADS):
+                    if (place >= 0) & (later < size) & (head < kv_heads):
+                        _copy_pair(k, (token, head), recent_keys, (sequence, place % size, head))
+                column = T.get_thread_binding()
+                while (place < 0) & (column < hidden):
+                    out[token, column] = NAN
+                    column += _FEW_THREADS
 
     return nsa_commit_tokens
 

@@ -24,18 +24,10 @@ from cann_ops_tilelang._cuda.softmax import INFINITY
 from cann_ops_tilelang._cuda.tiles import HALVES, Index, own, own_column, own_row
 from cann_ops_tilelang._programs import Program
 from cann_ops_tilelang._sizes import ceil_div
-from cann_ops_tilelang.attention.nsa.contract import BRANCHES, Settings
+from cann_ops_tilelang.attention.nsa.contract import BRANCHES, NOTES, PLACE, SEQUENCE, Settings
 from cann_ops_tilelang.attention.nsa.cuda.geometry import Band, locate_keys
 from cann_ops_tilelang.attention.nsa.cuda.plan import Heads
-from cann_ops_tilelang.attention.nsa.cuda.step_plan import (
-    MAX_SPLITS,
-    NOTES,
-    PEAK,
-    PLACE,
-    SEQUENCE,
-    SPAN,
-    TOTAL,
-)
+from cann_ops_tilelang.attention.nsa.cuda.step_plan import MAX_SPLITS, PEAK, SPAN, TOTAL
 
 # Every GPU runs the tiles as this one does.
 _TILES = AMPERE

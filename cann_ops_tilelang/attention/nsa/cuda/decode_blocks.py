@@ -9,12 +9,11 @@ import tilelang.language as T
 from cann_ops_tilelang._cuda import LOG2_E, softmax, tiles
 from cann_ops_tilelang._cuda.primitives import follow_previous_kernel, pinned
 from cann_ops_tilelang._programs import Program
-from cann_ops_tilelang.attention.nsa.contract import Settings
+from cann_ops_tilelang.attention.nsa.contract import NOTES, PLACE, Settings
 from cann_ops_tilelang.attention.nsa.cuda import ranking
 from cann_ops_tilelang.attention.nsa.cuda.decode import join_splits
 from cann_ops_tilelang.attention.nsa.cuda.geometry import Band
 from cann_ops_tilelang.attention.nsa.cuda.plan import Heads
-from cann_ops_tilelang.attention.nsa.cuda.step_plan import NOTES, PLACE
 
 _THREADS = 512
 _WARPS = _THREADS // 32

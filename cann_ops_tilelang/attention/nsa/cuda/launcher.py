@@ -249,7 +249,7 @@ def nsa_branch_gradients(
 
 def nsa_extend(
     out: Tensor,
-    overflowed: Tensor,
+    notes: Tensor,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -275,21 +275,33 @@ def nsa_extend(
     if plan is None:
         return
     _, *scratch = plan.workspace.allocate(q)
-    table, notes, rotated_q = scratch[:3]
+    table, new_lengths, rotated_q = scratch[:3]
+    if plan.splits is None:
+        new_lengths.copy_(lengths)
     _list_sequences(kernels, table, q.shape[0], q.shape[0], cu_seqlens)
     compression = Compression(k_weight, v_weight, k_position)
     step_launcher.append(
-        kernels, (q, k, v), compression, cache, max_length, rope_theta, overflowed, scratch[:7]
+        kernels, (q, k, v), compression, cache, max_length, rope_theta, notes, scratch[:8]
     )
     if plan.splits is not None:
         scale = scale_of(q, softmax_scale)
         step_launcher.decode(
-            kernels, rotated_q, gates, cache, notes, scale, plan.splits, out, scratch[7:]
+            kernels, rotated_q, gates, cache, notes, scale, plan.splits, out, scratch[8:]
         )
         return
-    tensors = cache.as_arguments(rotated_q, gates, cu_seqlens, max_length)
+    grown = cache._replace(lengths=new_lengths)
+    tensors = grown.as_arguments(rotated_q, gates, cu_seqlens, max_length)
     arguments: Any = *tensors, settings, softmax_scale, schedule
     nsa_attention(out, *contract.nsa_attention(*arguments)[1:], *arguments)
+
+
+def nsa_commit(
+    out: Tensor, notes: Tensor, k: Tensor, recent_keys: Tensor, lengths: Tensor, max_length: int
+) -> None:
+    tokens, kv_heads, dim = k.shape
+    kernels = gpu_of(k).load(programs.committing, kv_heads, dim, dtype_name(k), dtype_name(out))
+    if tokens:
+        kernels.commit(out, notes, dense(k), recent_keys, lengths, max_length)
 
 
 @functools.lru_cache(maxsize=256)

@@ -72,12 +72,18 @@ def extending(heads: Heads, settings: Settings, arch: str) -> Programs:
     return {
         "list_sequences": partial(sequences.list_program, arch),
         "stage": partial(append.stage_program, heads, settings, arch),
-        "commit": partial(append.commit_program, heads, settings, arch),
+        "write_entries": partial(append.write_entries_program, heads, settings, arch),
         "decode_entries": partial(decode.entries_program, heads, settings, arch),
         "decode_blocks": partial(decode_blocks.choose_program, heads, settings, arch),
         "decode_tokens": partial(decode.tokens_program, heads, settings, arch),
         "decode_merge": partial(decode.merge_program, heads.dim, heads.dtype, arch),
     }
+
+
+def committing(kv_heads: int, dim: int, dtype: str, out_dtype: str, arch: str) -> Programs:
+    from . import append
+
+    return {"commit": partial(append.commit_program, kv_heads, dim, dtype, out_dtype, arch)}
 
 
 def rows(dim: int, dtype: str, arch: str) -> Programs:
@@ -108,6 +114,7 @@ def every(arch: str, dim: int = 128, **_: int) -> Programs:
         | native_backward(heads, blocks, arch)
         | gating(dim, heads.dtype, arch)
         | extending(heads, DEFAULTS, arch)
+        | committing(heads.kv, dim, heads.dtype, heads.dtype, arch)
         | rows(dim, heads.dtype, arch)
         | locating(arch)
     )

@@ -18,20 +18,22 @@ def append(
     cache: Contents,
     max_length: int,
     rope_theta: float | None,
-    overflowed: Tensor,
+    notes: Tensor,
     scratch: list[Tensor],
 ) -> None:
-    table, notes, rotated_q, k_windows, v_windows, k_mapped, v_mapped = scratch
+    table, new_lengths, rotated_q, slot_notes, k_windows, v_windows, k_mapped, v_mapped = scratch
     q, k, v = map(dense, tokens)
     rope = (0, 0.0) if rope_theta is None else (1, math.log2(rope_theta))
     history = cache.recent_keys, cache.lengths, max_length, *rope
-    staged = rotated_q, overflowed.view(torch.uint8), notes, k_windows, v_windows
+    staged = notes, new_lengths, rotated_q, slot_notes, k_windows, v_windows
     kernels.stage(
         q, k, v, dense(compression.k_position), table, cache.k, cache.v, *history, *staged
     )
     torch.bmm(k_windows, compression.k_weight, out=k_mapped)
     torch.bmm(v_windows, compression.v_weight, out=v_mapped)
-    kernels.commit(k, k_mapped, v_mapped, notes, cache.k_compressed, cache.v_compressed, *history)
+    kernels.write_entries(
+        k_mapped, v_mapped, slot_notes, cache.k_compressed, cache.v_compressed, *rope
+    )
 
 
 def decode(

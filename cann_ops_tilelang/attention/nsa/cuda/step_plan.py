@@ -6,17 +6,13 @@ import torch
 
 from cann_ops_tilelang._cuda.workspace import Workspace, bytes_of
 from cann_ops_tilelang._sizes import ceil_div
-from cann_ops_tilelang.attention.nsa.contract import EXTRA_COLUMNS, FIELDS, Settings
+from cann_ops_tilelang.attention.nsa.contract import EXTRA_COLUMNS, FIELDS, NOTES, Settings
 from cann_ops_tilelang.attention.nsa.cuda.plan import Heads
 
 # The keys in one step of a decoding CTA.
 SPAN = 32
 MAX_SPLITS = 64
 
-# What the first kernel notes for each token and then each slot: its sequence, or -1; its position
-# or its entry, or -1 if it has none; and for a token, how many of its sequence's follow it.
-NOTES = 3
-SEQUENCE, PLACE, LATER = range(NOTES)
 # A split's softmax.
 PEAK, TOTAL = 0, 1
 
@@ -36,8 +32,9 @@ class Splits(NamedTuple):
 
 class StepPlan(NamedTuple):
     splits: Splits | None  # None for a call with too many tokens to decode them one by one
-    # The table, the notes, the rotated queries; the windows and their maps, for K and V. To decode,
-    # also the compressed scores, the chosen blocks, and each split's softmax and values.
+    # The table, the new lengths, the rotated queries, the slots' notes; the windows and their maps,
+    # for K and V. To decode, also the compressed scores, the chosen blocks, and each split's
+    # softmax and values.
     workspace: Workspace
 
 
@@ -47,8 +44,9 @@ def make_step_plan(
     dtype, slots = getattr(torch, heads.dtype), tokens // settings.kernel_stride + sequences + 1
     appending = [
         ((FIELDS, sequences + EXTRA_COLUMNS), torch.int32),
-        ((tokens + slots, NOTES), torch.int32),
+        ((sequences,), torch.int32),
         ((tokens, heads.query, heads.dim), dtype),
+        ((slots, NOTES), torch.int32),
         *[((heads.kv, slots, settings.kernel_size * heads.dim), dtype)] * 2,
         *[((heads.kv, slots, heads.dim), dtype)] * 2,
     ]
