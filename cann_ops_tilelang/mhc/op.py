@@ -2,10 +2,16 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from cann_ops_tilelang import _library
-from cann_ops_tilelang._arguments import require_optional_tensors, require_tensors
+from cann_ops_tilelang._arguments import (
+    FLOAT_DTYPES,
+    require_dtype,
+    require_optional_tensors,
+    require_tensors,
+)
 from cann_ops_tilelang.mhc import contract
 
 
@@ -17,8 +23,8 @@ def mhc_post(x: Tensor, residual: Tensor, post: Tensor, comb: Tensor | None = No
     Args:
         x: ``[..., C]`` output of the layer, in bfloat16, float16 or float32.
         residual: ``[..., n, C]`` streams, in any of the same three. n is from 1 to 8.
-        post: ``[..., n]`` float32 weight of ``x`` in each new stream.
-        comb: ``[..., n, n]`` float32 weight of each old stream (row) in each new one (column).
+        post: ``[..., n]`` weight of ``x`` in each new stream, in any of the same three.
+        comb: ``[..., n, n]`` weight of each old stream (row) in each new one (column), likewise.
             ``None`` is the identity.
 
     Returns:
@@ -26,7 +32,15 @@ def mhc_post(x: Tensor, residual: Tensor, post: Tensor, comb: Tensor | None = No
     """
     require_tensors(x=x, residual=residual, post=post)
     require_optional_tensors(comb=comb)
-    return _FORWARD(x, residual, post, comb)
+    return _FORWARD(x, residual, _fp32("post", post), None if comb is None else _fp32("comb", comb))
+
+
+def _fp32(name: str, weights: Tensor) -> Tensor:
+    """They are a few numbers a token, so the kernels take only this type."""
+    if weights.dtype is torch.float32:
+        return weights
+    require_dtype(name, weights, *FLOAT_DTYPES)
+    return weights.float()
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

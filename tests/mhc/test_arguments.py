@@ -18,8 +18,8 @@ def arguments(device="cpu", streams=4):
 BAD = [
     ("x", lambda t: t.int(), TypeError, "torch.float16 or torch.float32, got torch.int32"),
     ("residual", lambda t: t.int(), TypeError, "residual must have dtype torch.bfloat16, torch."),
-    ("post", lambda t: t.bfloat16(), TypeError, "post must have dtype torch.float32, got"),
-    ("comb", lambda t: t.half(), TypeError, "comb must have dtype torch.float32, got"),
+    ("post", lambda t: t.int(), TypeError, "post must have dtype torch.bfloat16, torch.float16 or"),
+    ("comb", lambda t: t.int(), TypeError, "comb must have dtype torch.bfloat16, torch.float16 or"),
     ("x", lambda t: t.sum(), ValueError, "x must have shape [..., C], got []"),
     ("residual", lambda t: t[0], ValueError, "residual must have shape [..., n, C], with 4 dim"),
     ("residual", lambda t: t[..., :7], ValueError, "[..., n, C] = [2, 3, 4, 8], got [2, 3, 4, 7]"),

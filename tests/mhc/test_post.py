@@ -24,6 +24,13 @@ def check(inputs, grad_out):
     oracle.check(run(inputs, grad_out), inputs, grad_out)
 
 
+@both_forms
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_post_and_comb_may_have_16_bits(backend, mixes, dtype):
+    (x, residual, *weights), grad_out = make([5], 4, 64, backend.device, mixes)
+    check([x, residual, *(each.to(dtype) for each in weights)], grad_out)
+
+
 def test_an_example_worked_by_hand(backend):
     def tensor(values, dtype=torch.bfloat16):
         return torch.tensor(values, dtype=dtype, device=backend.device)
