@@ -4,6 +4,7 @@ import functools
 import importlib
 import inspect
 from collections.abc import Callable, Collection, Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -12,7 +13,9 @@ from torch._C import DispatchKey
 from torch._C._dynamo import eval_frame
 from torch.autograd import forward_ad
 
+from cann_ops_tilelang import _compiled_graphs
 from cann_ops_tilelang._ascend.chip import MODEL
+from cann_ops_tilelang._programs import require_tilelang
 
 _NAMESPACE = "cann_ops_tilelang"
 _AUTOCAST_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -24,7 +27,12 @@ _Lowering = Collection[int] | Callable[..., Sequence[Any]]
 
 _KERNELS: dict[Any, "_Kernels"] = {}
 
-_import = functools.cache(importlib.import_module)
+
+@functools.cache
+def _back_end(module: str) -> ModuleType:
+    if not module.endswith(".reference"):
+        require_tilelang()
+    return importlib.import_module(module)
 
 
 def define(
@@ -44,8 +52,7 @@ def define(
     Args:
         contract: Checks the arguments and returns empty outputs. It is also the fake, and its name
             and signature are the schema. The first argument is a tensor, or a list of them.
-        private: Put an underscore before the name. Such an op may change, but then under another
-            name: `torch.compile` finds graphs on disk by their ops' names.
+        private: Put an underscore before the name. Such an op may change between releases.
         ascend: Whether it has Ascend kernels. Otherwise it refuses an NPU's tensors.
         mutates: The arguments that it writes. It then returns nothing, as `torch.compile` requires.
         autocast: The positions of the tensors that `torch.autocast` lowers to its dtype. Or, for
@@ -53,8 +60,8 @@ def define(
     """
     name = "_" * private + contract.__name__
     op = _declare(name, contract, mutates)
-    torch.library.register_fake(op, contract, lib=_LIBRARY)
     kernels = _KERNELS[op] = _Kernels(contract, ascend, mutates)
+    torch.library.register_fake(op, kernels.on_fake, lib=_LIBRARY)
     _LIBRARY.impl(name, kernels.on_cpu, "CPU")
     _LIBRARY.impl(name, kernels.on_gpu, "CUDA")
     _LIBRARY.impl(name, kernels.on_npu, "PrivateUse1")
@@ -101,6 +108,11 @@ class _Kernels:
         self._others = [dict(defaults[given:]) for given in range(len(defaults) + 1)]
         self._mutated = [i for i, name in enumerate(parameters) if name in mutates]
 
+    def on_fake(self, *args: Any, **kwargs: Any) -> Any:
+        written = [args[i] for i in self._mutated if i < len(args) and args[i] is not None]
+        _compiled_graphs.note_call(written)
+        return self._contract(*args, **kwargs)
+
     @_never_traced
     def on_cpu(self, *args: Any, **kwargs: Any) -> Any:
         """Inside `testing.ascend_model`, CPU tensors go to the Ascend back end."""
@@ -136,7 +148,7 @@ class _Kernels:
         # The dispatcher leaves out the arguments that equal their defaults.
         if others := self._others[len(args)]:
             args = *args, *(others | kwargs).values()
-        getattr(_import(module), self._name)(*_outputs(result), *args)
+        getattr(_back_end(module), self._name)(*_outputs(result), *args)
         for position in self._mutated:
             if args[position] is not None:
                 torch.autograd.graph.increment_version(args[position])

@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import subprocess
+import sys
 from functools import partial
 from types import SimpleNamespace
 
@@ -9,7 +11,9 @@ import pytest
 import tilelang
 import tilelang.language as T
 import torch
+from tilelang.contrib import nvcc
 
+from cann_ops_tilelang import _programs
 from cann_ops_tilelang._cuda import ADA, HOPPER, compiler, gpu, index
 
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
@@ -81,8 +85,21 @@ def test_a_second_start_traces_nothing(cache):
 def test_other_settings_or_another_source_are_not_served_from_the_index(cache, monkeypatch):
     start()
     assert start(2) == [2]
-    monkeypatch.setattr(index, "_source_checksum", lambda: "after an upgrade")
+    monkeypatch.setattr(index, "source_checksum", lambda: "after an upgrade")
     assert start() == [1]
+
+
+@needs_nvcc
+@pytest.mark.parametrize("change", ["nvcc", "pass option"])
+def test_other_tools_compile_again(cache, monkeypatch, change):
+    start()
+    if change == "nvcc":
+        monkeypatch.setattr(nvcc, "get_nvcc_version", lambda: (99, 0, 1))
+    else:
+        monkeypatch.setenv("TILELANG_LAYOUT_COST_MODEL", "io-aware")
+    assert start() == [1]
+    assert len(list(cache.rglob("executable.so"))) == 2
+    assert start() == []
 
 
 @needs_nvcc
@@ -154,3 +171,31 @@ def test_the_architecture_follows_the_gpu(gpu_with, capability, arch):
 def test_a_gpu_without_the_tensor_cores_is_refused(gpu_with, major, minor, kind):
     with pytest.raises(RuntimeError, match=rf"{kind} tensor cores .* got Card \({major}.{minor}\)"):
         gpu_with(major, minor, kind)
+
+
+def test_the_release_of_tilelang_that_is_asked_for_is_the_pinned_one():
+    pinned = (_programs.PACKAGE.parent / "pyproject.toml").read_text()
+    assert f'"tilelang=={_programs.TILELANG_RELEASE}"' in pinned
+
+
+OTHER_RELEASE = """
+import pytest, torch
+from cann_ops_tilelang import _library, quantize_fp8
+from cann_ops_tilelang.testing import ascend_model
+
+assert quantize_fp8(torch.full((1, 4), 448.0))[1].item() == 1
+launcher = "cann_ops_tilelang.mhc.cuda.launcher"
+for use in (ascend_model().__enter__, lambda: _library._back_end(launcher)):
+    with pytest.raises(RuntimeError, match="need TileLang 0.1.16, got 0.1.12: pip install"):
+        use()
+"""
+
+
+def test_another_release_of_tilelang_is_named_and_the_cpu_still_works(tmp_path):
+    (tmp_path / "tilelang.py").write_text("__version__ = '0.1.12'")
+    (tmp_path / "tilelang-0.1.12.dist-info").mkdir()
+    (tmp_path / "tilelang-0.1.12.dist-info/METADATA").write_text("Name: tilelang\nVersion: 0.1.12")
+    result = subprocess.run(
+        [sys.executable, "-c", OTHER_RELEASE], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr

@@ -2,22 +2,24 @@
 
 TileLang finds a kernel in its cache by the traced program, and importing and tracing an op's
 programs takes seconds. So each list of programs gets a small file that names their libraries. It
-holds only for the package's source as it is.
+holds only for the package's source as it is, and for all else that TileLang's own key names.
 """
 
 import contextlib
 import functools
 import hashlib
 import json
-import platform
 from collections.abc import Mapping
 from pathlib import Path
 
 import tilelang
+from tilelang.cache.kernel_cache import KernelCache
+from tilelang.contrib import nvcc
+from tilelang.transform.pass_config import normalize_pass_configs
 
 from cann_ops_tilelang import _kernel_cache
 from cann_ops_tilelang._cuda.compiler import Compiled
-from cann_ops_tilelang._programs import IMPORTED_AT, PACKAGE, Kernel
+from cann_ops_tilelang._programs import IMPORTED_AT, PACKAGE, Kernel, source_checksum
 
 
 def read(description: str) -> dict[str, Kernel] | None:
@@ -55,11 +57,8 @@ def _open(library: str, checksum: str, symbol: str) -> Kernel:
 
 
 def _path(description: str) -> Path:
-    key = description, _source_checksum(), tilelang.__version__, platform.machine()
+    # TileLang's build and host, the compiler, and the options that the environment sets.
+    tools = KernelCache._get_base_key(), nvcc.toolchain_stamp(), normalize_pass_configs({})
+    key = description, source_checksum(), tools
     name = hashlib.sha256(repr(key).encode()).hexdigest()
     return _kernel_cache.root() / PACKAGE.name / f"{name}.json"
-
-
-@functools.cache
-def _source_checksum() -> str:
-    return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(PACKAGE.rglob("*.py"))))).hexdigest()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cann_ops_tilelang._arguments import require_integers, require_range
 from cann_ops_tilelang._ascend.chip import MODEL, Chip
-from cann_ops_tilelang._programs import Kernel, Program
+from cann_ops_tilelang._programs import Kernel, Program, require_tilelang
 from cann_ops_tilelang.testing._model.l2 import L2
 from cann_ops_tilelang.testing._model.results import Estimate
 
@@ -20,6 +20,7 @@ _POISONS = (0x7F, 0xFF)
 
 class Model(Chip):
     def __init__(self, seed: int, cores: int, edit: Callable[[str], str] | None) -> None:
+        require_tilelang()
         super().__init__(cores, torch.device("cpu"))
         self.estimates: list[Estimate] = []
         self._seed, self._poison, self._edit = seed, _POISONS[seed % 2], edit

@@ -1,7 +1,6 @@
 """What a step's process runs. It prints each finding at once, as the next may be its end."""
 
 import importlib
-import importlib.metadata
 import platform
 import re
 import sys
@@ -13,6 +12,7 @@ import torch
 
 from cann_ops_tilelang._ascend.chip import NEEDED_CANN, chip_of, require_bisheng
 from cann_ops_tilelang._errors import UserError
+from cann_ops_tilelang._programs import require_tilelang
 from cann_ops_tilelang.attention.hisa.recall import hisa_recall
 from cann_ops_tilelang.bench import cases, timing
 from cann_ops_tilelang.bench.workload import Call
@@ -30,7 +30,7 @@ def installation() -> int:
         "python": platform.python_version,
         "torch": _torch,
         "torch_npu": _torch_npu,
-        "tilelang": lambda: importlib.metadata.version("tilelang"),
+        "tilelang": require_tilelang,
         "CANN": _cann,
         "driver": lambda: _toolchain().get_cann_version(_DRIVER) or "unknown",
         "bisheng": _bisheng,
@@ -50,6 +50,7 @@ def _libc() -> str:
 
 
 def _toolchain() -> Any:
+    require_tilelang()
     return importlib.import_module("tilelang.contrib.bisheng")
 
 
