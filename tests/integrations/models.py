@@ -111,13 +111,13 @@ def logits(model, ids, mask, chunks=None, static=False):
     return torch.cat(results, 1)[mask.bool()].float()
 
 
-def assert_matches(run, ours, stock):
+def assert_matches(run, ours, stock, in_fp32=None):
     """FP32 must agree. BF16 may be half as far again from the FP32 model as the stock code is."""
     got, expected = run(ours), run(stock)
     if stock.dtype == torch.float32:
         torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
         return
-    exact = run(copy.deepcopy(stock).float())
+    exact = run(in_fp32 or copy.deepcopy(stock).float())
     for mine, theirs, right in zip(*map(tree_leaves, (got, expected, exact)), strict=True):
         assert (mine - right).norm() <= 1.5 * (theirs - right).norm()
 

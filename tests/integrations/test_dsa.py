@@ -8,9 +8,11 @@ import sys
 
 import pytest
 import torch
-from transformers import DynamicCache
+from transformers import DataCollatorWithFlattening, DynamicCache
 
-from cann_ops_tilelang.integrations.transformers import _dsa_chunks, enable_dsa
+from cann_ops_tilelang import quantize_fp8
+from cann_ops_tilelang.integrations.transformers import enable_dsa
+from cann_ops_tilelang.integrations.transformers._dsa_hadamard import hadamard
 from tests.integrations.models import (
     Watch,
     assert_generates_alike,
@@ -36,11 +38,6 @@ def first_picks(model, run):
     with indexer.register_forward_hook(lambda _, __, picks: found.append(picks)):
         run(model)
     return torch.cat(found, 1)
-
-
-@pytest.fixture
-def short_chunks(monkeypatch):
-    monkeypatch.setattr(_dsa_chunks, "_TOKENS", 230)
 
 
 @both_families
@@ -170,13 +167,92 @@ def test_a_sequences_picks_depend_on_neither_padding_nor_neighbours_nor_chunks(b
         picks = first_picks(model, run)[1]
         assert torch.equal(from_token(51, picks), alone)
         assert (picks[:51] == -1).all()
-    together = first_picks(model, lambda model: model(**packed("cpu", lengths)))[0]
-    assert torch.equal(from_token(301, together), alone)
+    for offsets in ({}, {"cu_seq_lens_q": None}):
+        inputs = (
+            packed("cpu", (5, 296, 250, 3, 74)) | offsets | {"input_ids": ids[mask.bool()][None]}
+        )
+        together = first_picks(model, lambda model, inputs=inputs: model(**inputs))[0]
+        assert torch.equal(from_token(301, together), alone)
 
     exact = first_picks(
         enable_dsa(model), lambda model: logits(model, ids[1:2, 51:], mask[1:2, 51:])
     )
     assert torch.equal(exact[0], alone) == (block_topk is None)
+
+
+@both_families
+@pytest.mark.parametrize("use_cache", [False, True])
+@pytest.mark.usefixtures("short_chunks")
+def test_documents_that_only_their_positions_tell_apart_are_each_as_if_alone(
+    device, family, use_cache
+):
+    (ours, stock), (ids, _) = pair(family, device), batch(device, (260,))
+    documents = ids[0].split([64, 64, 1, 1, 130])
+    collate = DataCollatorWithFlattening(position_ids_start=0 if use_cache else 2)
+    inputs = collate([{"input_ids": each.tolist()} for each in documents])
+    positions = inputs["position_ids"].to(device)
+
+    @torch.no_grad()
+    def run(model):
+        if model is ours:
+            return model(ids, position_ids=positions, use_cache=use_cache).logits.float()
+        parts = zip(documents, positions.split(list(map(len, documents)), 1), strict=True)
+        return torch.cat([model(x[None], position_ids=at).logits.float() for x, at in parts], 1)
+
+    assert_matches(run, ours, stock)
+
+
+def test_positions_begin_a_document_only_where_a_real_tokens_falls():
+    """Those of padding may be anything, and a gap is no new document."""
+    model, (ids, _) = enable_dsa(build("deepseek_v32")), batch(lengths=(8, 8))
+    mask = torch.tensor([[0, 0, 1, 1, 0, 1, 1, 1], [1, 1, 0, 1, 1, 1, 0, 0]])
+    positions = torch.tensor([[1, 1, 0, 1, 0, 2, 9, 10], [0, 1, 9, 0, 1, 1, 0, 0]])
+    picks = first_picks(model, lambda model: model(ids, mask, positions))
+    assert [[row[row >= 0].tolist() for row in each] for each in picks] == [
+        [[], [], [2], [2, 3], [], [2, 3, 5], [2, 3, 5, 6], [2, 3, 5, 6, 7]],
+        [[0], [0, 1], [], [3], [3, 4], [5], [], []],
+    ]
+
+
+@pytest.mark.parametrize("size", [32, 64, 128])
+def test_the_rotation_is_sylvesters_hadamard_matrix(device, size):
+    expected = torch.ones(1, 1)
+    while len(expected) < size:
+        expected = torch.kron(torch.tensor([[1.0, 1], [1, -1]]), expected)
+    torch.testing.assert_close(hadamard(torch.eye(size, device=device)).cpu(), expected / size**0.5)
+
+
+def test_the_indexer_rounds_rotated_queries_and_keys():
+    """At position 0, RoPE changes nothing."""
+    model, (ids, _), given = enable_dsa(build("deepseek_v32")), batch(lengths=(1,)), []
+    indexer = model.model.layers[0].self_attn.indexer
+    for module in (indexer.wq_b, indexer.k_norm):
+        module.register_forward_hook(lambda _, __, out: given.append(out.view(-1, 32)))
+    with Watch() as watch:
+        model(ids)
+    q, k, *_ = watch.calls["hisa_indexer"][0]
+    for got, plain in zip((k, q[0]), given, strict=True):
+        assert torch.equal(got.float(), quantize_fp8(hadamard(plain))[0].float())
+
+
+@both_families
+@pytest.mark.parametrize("autocast", [False, True], ids=["model", "autocast"])
+def test_fp16_is_no_further_from_fp32_than_bf16_is(device, family, autocast):
+    exact, (ids, mask) = build(family, device).float(), batch(device, LENGTHS)
+    ours = enable_dsa(copy.deepcopy(exact) if autocast else copy.deepcopy(exact).half())
+
+    def run(model):
+        found = logits(model, ids, mask, [149, 1])
+        weight = model.model.layers[0].self_attn.kv_a_proj_with_mqa.weight
+        loss = model(ids[:2], labels=ids[:2]).loss
+        return found, torch.autograd.grad(256 * loss, weight)[0].float()
+
+    with torch.autocast(device, torch.float16, enabled=autocast):
+        got = run(ours)
+    for mine, theirs, right in zip(
+        got, run(copy.deepcopy(exact).bfloat16()), run(exact), strict=True
+    ):
+        assert (mine - right).norm() <= (theirs - right).norm()
 
 
 def test_no_tensor_has_an_axis_of_queries_and_one_of_keys():
@@ -198,30 +274,6 @@ def test_no_other_model_changes_and_nothing_that_is_saved(tmp_path):
     assert torch.equal(logits(pickle.loads(pickle.dumps(model)), *inputs), logits(model, *inputs))
     model.save_pretrained(tmp_path)
     assert torch.equal(logits(type(model).from_pretrained(tmp_path), *inputs), stock_logits)
-
-
-class Adapted(torch.nn.Module):
-    """Like LoRA, it shows the weight that it adds to."""
-
-    def __init__(self, base):
-        super().__init__()
-        self.base, self.extra = base, torch.nn.Linear(*base.weight.shape[::-1], bias=False)
-        self.weight = base.weight
-
-    def forward(self, x):
-        return self.base(x) + self.extra(x)
-
-
-def test_an_adapter_on_the_keys_expansion_counts_and_learns():
-    stock, (ids, _) = build("deepseek_v32"), batch(lengths=(60,))
-    layer = stock.model.layers[0].self_attn
-    layer.kv_b_proj = Adapted(layer.kv_b_proj)
-
-    def gradient(model):
-        weight = model.model.layers[0].self_attn.kv_b_proj.extra.weight
-        return torch.autograd.grad(100 * model(ids, labels=ids).loss, weight)
-
-    assert_matches(gradient, enable_dsa(copy.deepcopy(stock)), stock)
 
 
 def test_layers_that_a_device_map_has_wrapped_change_too():
@@ -281,7 +333,7 @@ REFUSALS = {
     "index_n_heads must be from 1 to 64, got 65": (lambda: dsa(index_n_heads=65), {}),
     "index_head_dim must be 32, 64 or 128, got 48": (lambda: dsa(index_head_dim=48), {}),
     "index_topk must be from 1 to 8192, got 9000": (lambda: dsa(index_topk=9000), {}),
-    "needs a model in bfloat16 or float32, got torch.float16": (lambda: dsa().half(), {}),
+    "in bfloat16, float16 or float32, got torch.float64": (lambda: dsa().double(), {}),
     "got a Mine that was subclassed or patched": (subclassed, {}),
     "block_topk must be from 2 to 256": (dsa, {"block_topk": 257}),
     "k_block_size must be 32, 64, 128 or 256, got 100": (dsa, {"k_block_size": 100}),
@@ -310,5 +362,5 @@ def test_the_attentions_weights_and_dropout_are_refused():
 def test_a_gpu_refuses_fp32_and_other_widths(device):
     with pytest.raises(ValueError, match="on an accelerator, kv_lora_rank must be 512, got 24"):
         enable_dsa(dsa().to(device))
-    with pytest.raises(ValueError, match=r"autocast in torch\.bfloat16, got torch\.float32"):
+    with pytest.raises(ValueError, match=r"autocast in torch\.bfloat16 or .*, got torch\.float32"):
         enable_dsa(dsa(device).float())(batch(device)[0])

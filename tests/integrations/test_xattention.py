@@ -4,8 +4,11 @@ import copy
 import math
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface, AutoConfig, AutoModel
@@ -117,6 +120,29 @@ def test_a_second_call_changes_the_settings_and_transformers_undoes_both():
     assert torch.equal(logits(model, *inputs), logits(stock, *inputs))
 
 
+@pytest.mark.parametrize(
+    "threshold", [[[1.0], [0.1]], [[1.0] * 4, [0.1, 0.2, 0.3, 0.4]]], ids=["layers", "heads"]
+)
+@pytest.mark.parametrize("kind", [list, np.array, torch.DoubleTensor], ids=lambda x: x.__name__)
+def test_each_layer_may_have_its_own_thresholds(threshold, kind):
+    with Watch() as watch:
+        logits(enable_xattention(build("llama"), threshold=kind(threshold)), *batch(lengths=(200,)))
+    given = [call[5:7] for call in watch.calls["xattention_prefill"]]
+    assert [[one] if each is None else each.tolist() for one, each in given] == threshold
+
+
+def test_a_pickled_model_works_in_a_new_process(tmp_path):
+    model, (ids, _) = enable_xattention(build("llama"), threshold=0.3), batch(lengths=(600,))
+    torch.save((model, ids, model(ids).logits), tmp_path / "saved.pt")
+    script = """
+import torch
+model, ids, expected = torch.load("saved.pt", weights_only=False)
+torch.testing.assert_close(model(ids).logits, expected)
+"""
+    result = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
+    assert result.returncode == 0, result.stderr.decode()
+
+
 def test_of_a_multimodal_model_only_the_text_decoder_changes():
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
     vision |= {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
@@ -152,10 +178,13 @@ def flash(monkeypatch):
     return enable_xattention(copy.deepcopy(stock), threshold=1), stock
 
 
-def test_flash_attention_still_decodes_and_its_packed_sequences_are_refused(flash):
+def test_flash_attention_still_decodes_and_finds_packed_sequences_with_a_cache_too(flash):
     assert_generates_alike(*flash, *batch())
-    with pytest.raises(ValueError, match="packed sequences"):
-        flash[0](batch(lengths=(300,))[0], position_ids=torch.arange(300)[None] % 100)
+    (ours, stock), (ids, _) = flash, batch(lengths=(300,))
+    together = ours(ids, position_ids=torch.arange(300)[None] % 100).logits
+    torch.testing.assert_close(
+        together.view(3, 100, -1), stock(ids.view(3, 100)).logits, rtol=1e-4, atol=1e-4
+    )
 
 
 @pytest.mark.cuda
@@ -198,6 +227,8 @@ def encoder(family, **settings):
     return AutoModel.from_config(AutoConfig.for_model(family, vocab_size=9, **settings))
 
 
+SMALL_V4 = {"n_routed_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+SMALL_V4 |= {"q_lora_rank": 8, "o_lora_rank": 8, "o_groups": 2, "index_n_heads": 2}
 REFUSED_MODELS = {
     "needs a causal decoder, got BertModel": lambda: encoder(
         "bert", hidden_size=64, num_attention_heads=2, num_hidden_layers=1
@@ -208,14 +239,8 @@ REFUSED_MODELS = {
     "needs a causal decoder, got LlamaForCausalLM": lambda: build("llama", is_causal=False),
     "through transformers' AttentionInterface, got BloomModel": lambda: encoder("bloom"),
     "has an indexer of its own (enable_dsa serves": lambda: build("deepseek_v32"),
-    "the attention of InklingForCausalLM, which takes position_bias": lambda: build(
-        "inkling_text", layer_types=["hybrid"] * 2, mlp_layer_types=["dense"] * 2
-    ),
-    "head_dim must be 32, 64, 96, 128, 160, 192, 224 or 256, got 80": (
-        lambda: build("llama", head_dim=80)
-    ),
-    "v_head_dim must be from 1 to 64 (qk_head_dim), got 96": (
-        lambda: build("deepseek_v3", v_head_dim=96)
+    "got DeepseekV4ForCausalLM, which has an indexer": lambda: build(
+        "deepseek_v4", layer_types=["compressed_sparse_attention"] * 2, **SMALL_V4
     ),
 }
 
@@ -234,6 +259,9 @@ BAD_ARGUMENTS = {
     "threshold must be from 0 to 1, got 90": {"threshold": 90},
     "threshold must be from 0 to 1, got nan": {"threshold": torch.full((4,), math.nan)},
     "threshold must have shape [], [1] or [H] = [4], got [2]": {"threshold": [1, 1]},
+    "give [layers, 1] or [layers, H], with 2 layers": {"threshold": [1, 1]},
+    "a threshold for each layer must have 2 rows, got 3": {"threshold": torch.ones(3, 4)},
+    "threshold must have shape [], [1] or [H] = [4], got [3]": {"threshold": [[1], [1, 1, 1]]},
     "block_size must be 64 or 128, got 32": {"block_size": 32},
     "stride must be an int, got float": {"stride": 8.0},
     "model must be Module, got str": {"model": "llama"},
@@ -253,19 +281,9 @@ def test_a_model_of_sliding_windows_stays_exact_and_says_so():
     assert torch.equal(logits(ours, *batch()), logits(stock, *batch()))
 
 
-@pytest.mark.parametrize(
-    ("message", "inputs"),
-    [
-        ("4D", {"attention_mask": torch.ones(1, 1, 200, 200, dtype=torch.bool)}),
-        ("packed", {"position_ids": torch.arange(200)[None] % 100, "use_cache": False}),
-        ("packed", {"cu_seq_lens_q": torch.tensor([0, 100, 200])}),
-        ("bidirectional", {"is_causal": False}),
-        ("output_attentions must be False", {"output_attentions": True}),
-    ],
-)
-def test_an_input_is_refused(message, inputs):
-    with pytest.raises(ValueError, match=message):
-        enable_xattention(build("llama"))(batch(lengths=(200,))[0], **inputs)
+def test_the_attentions_weights_are_refused():
+    with pytest.raises(ValueError, match="output_attentions must be False"):
+        enable_xattention(build("llama"))(batch(lengths=(200,))[0], output_attentions=True)
 
 
 def test_a_model_that_works_on_its_mask_is_refused():

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from cann_ops_tilelang._arguments import (
+    FLOAT_DTYPES,
     require_integers,
     require_one_of,
     require_optional_integer,
@@ -20,7 +21,6 @@ from cann_ops_tilelang.attention.mla import contract as mla
 from cann_ops_tilelang.attention.mla.cache import LATENT_DIM, ROPE_DIM, has_kernel_limits
 from cann_ops_tilelang.integrations.transformers._dsa_attention import (
     CALL,
-    DTYPES,
     DeepseekV32SparseAttention,
     GlmMoeDsaSparseAttention,
 )
@@ -92,8 +92,10 @@ def _check(module: Any) -> None:
         return
     require_range(f"{prefix} num_attention_heads", module.num_heads, 1, mla.MAX_HEADS)
     weight = module.kv_a_layernorm.weight  # never quantised
-    if weight.dtype not in DTYPES:
-        raise ValueError(f"{CALL} needs a model in bfloat16 or float32, got {weight.dtype}")
+    if weight.dtype not in FLOAT_DTYPES:
+        raise ValueError(
+            f"{CALL} needs a model in bfloat16, float16 or float32, got {weight.dtype}"
+        )
     if has_kernel_limits(weight):
         prefix = f"{prefix} on an accelerator,"
         require_one_of(f"{prefix} kv_lora_rank", module.kv_lora_rank, [LATENT_DIM])

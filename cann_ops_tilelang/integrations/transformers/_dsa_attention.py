@@ -4,21 +4,34 @@
 the queries and its second to the results, so that the cache is read as it lies.
 """
 
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from transformers.masking_utils import build_selection_mask
 from transformers.models.deepseek_v32 import modeling_deepseek_v32 as deepseek
 from transformers.models.glm_moe_dsa import modeling_glm_moe_dsa as glm
 from transformers.utils.deprecation import deprecate_kwarg
 
 from cann_ops_tilelang import sparse_mla
+from cann_ops_tilelang._arguments import attention_dtypes
 from cann_ops_tilelang.integrations.transformers import _refusals
-from cann_ops_tilelang.integrations.transformers._dsa_chunks import in_chunks
+from cann_ops_tilelang.integrations.transformers._dsa_chunks import in_chunks, place
+from cann_ops_tilelang.integrations.transformers._dsa_projections import (
+    affine_map,
+    lora_variants,
+    obstacle,
+)
 from cann_ops_tilelang.integrations.transformers._dsa_rope import half_angles, rotated
 
 CALL = "enable_dsa"
-DTYPES = torch.bfloat16, torch.float32  # the second on the CPU only
+
+# From a chunk's queries `[batch, tokens, heads, ...]`, without RoPE and with it, and its picks, to
+# the input of `o_proj`.
+_Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 class DeepseekV32SparseAttention(deepseek.DeepseekV32Attention):
@@ -32,7 +45,7 @@ class DeepseekV32SparseAttention(deepseek.DeepseekV32Attention):
         position_ids: Tensor | None = None,
         **keywords: Any,
     ) -> tuple[Tensor, None]:
-        inputs = hidden_states, position_embeddings, attention_mask, cache
+        inputs = hidden_states, position_embeddings, attention_mask, cache, position_ids
         return _forward(self, *inputs, None, keywords)[0], None
 
 
@@ -50,7 +63,7 @@ class GlmMoeDsaSparseAttention(glm.GlmMoeDsaAttention):
         prev_topk_indices: Tensor | None = None,
         **keywords: Any,
     ) -> tuple[Tensor, None, Tensor]:
-        inputs = hidden_states, position_embeddings, attention_mask, cache
+        inputs = hidden_states, position_embeddings, attention_mask, cache, position_ids
         out, picks = _forward(self, *inputs, prev_topk_indices, keywords)
         return out, None, picks
 
@@ -61,13 +74,16 @@ def _forward(
     position_embeddings: tuple[Tensor, Tensor],
     mask: Tensor,
     cache: Any,
+    position_ids: Tensor | None,
     picks: Tensor | None,
     keywords: dict[str, Any],
 ) -> tuple[Tensor, Tensor]:
     _refusals.check_outputs(CALL, layer.config, keywords)
     _refusals.check_dropout(CALL, layer.attention_dropout if layer.training else 0)
+    _refusals.check_whole_sequences(CALL, layer.config._attn_implementation)
+    has_matrix = _has_matrix(layer.kv_b_proj)
     compressed = layer.kv_a_proj_with_mqa(hidden)
-    _refusals.check_dtype(CALL, compressed, DTYPES if compressed.is_cpu else DTYPES[:1])
+    _refusals.check_dtype(CALL, compressed, attention_dtypes(compressed))
     angles = half_angles(position_embeddings)
     latent, rope = _keys(layer, compressed, angles, cache, keywords)
 
@@ -79,30 +95,39 @@ def _forward(
             position_embeddings=position_embeddings,
             attention_mask=mask,
             cache=cache,
+            position_ids=position_ids,
             **keywords,
         )
     if picks is None:
         raise ValueError(f"layer {layer.layer_idx} has no indexer, and no earlier layer has one")
 
-    to_keys, to_values = _expansion(layer, latent)
-    batch, capacity, width = latent.shape
-    first_slots = torch.arange(0, batch * capacity, capacity, device=latent.device)[:, None]
+    attention = (_in_latent_space if has_matrix else _with_expanded_keys)(layer, latent, rope)
+    q_of_chunk, q_of_all = place(layer.q_b_proj, hidden)
+    out_of_chunk, out_of_all = place(layer.o_proj, hidden)
 
-    def attend(q_latent: Tensor, cos: Tensor, sin: Tensor, picks: Tensor) -> Tensor:
-        q = _queries(layer, q_latent, to_keys, cos, sin)
-        out = sparse_mla(
-            q,
-            latent,  # a page for each sequence
-            picks.flatten(0, 1),
-            layer.scaling,
-            rope=rope,
-            offsets=first_slots.expand(picks.shape[:2]).flatten(),
-            value_dim=width,
+    def attend(queries: Tensor, cos: Tensor, sin: Tensor, picks: Tensor) -> Tensor:
+        q = q_of_chunk(queries).unflatten(2, (-1, layer.qk_head_dim))
+        nope, turning = q.tensor_split([layer.qk_nope_head_dim], 3)
+        return out_of_chunk(attention(nope, torch.cat(rotated(turning, cos, sin), 3), picks))
+
+    return out_of_all(in_chunks(attend, q_of_all(q_latent), *angles, picks)), picks
+
+
+def _has_matrix(kv_b_proj: Any) -> bool:
+    if (cause := obstacle(kv_b_proj)) is None:
+        return True
+    if "ALoraLinearVariant" in lora_variants(kv_b_proj):
+        raise ValueError(
+            f"kv_b_proj must not have activated LoRA after {CALL}, got it: that adapter can't find "
+            "its tokens among the cached keys, and fails on them in the stock code too"
         )
-        values = (out.transpose(0, 1) @ to_values).transpose(0, 1)
-        return layer.o_proj(values.reshape(*picks.shape[:2], -1))
-
-    return in_chunks(attend, q_latent, *angles, picks), picks
+    if not torch.compiler.is_compiling():
+        warnings.warn(
+            f"kv_b_proj {cause}, so {CALL} can't take it for a matrix. Such a layer expands its "
+            "keys and attends under a mask as the stock code does, which is slower",
+            stacklevel=1,
+        )
+    return False
 
 
 def _keys(
@@ -122,25 +147,50 @@ def _keys(
     return latent.squeeze(1).to(compressed.dtype), rope.squeeze(1).to(compressed.dtype)
 
 
-def _expansion(layer: Any, like: Tensor) -> tuple[Tensor, Tensor]:
-    """`kv_b_proj` as `[heads, nope, latent]` for the queries and `[heads, latent, v]`.
-
-    It is applied to an identity, as its `weight` is not its matrix if it is quantised, offloaded,
-    sharded or under an adapter.
-    """
+def _in_latent_space(layer: Any, latent: Tensor, rope: Tensor) -> _Attention:
     widths = [layer.qk_nope_head_dim, layer.v_head_dim]
-    matrix = layer.kv_b_proj(torch.eye(like.shape[2], dtype=like.dtype, device=like.device))
+    matrix, bias = affine_map(layer.kv_b_proj, latent)
     to_keys, to_values = matrix.unflatten(1, (-1, sum(widths))).split(widths, 2)
-    return to_keys.permute(1, 2, 0), to_values.transpose(0, 1)
+    to_keys, to_values = to_keys.permute(1, 2, 0), to_values.transpose(0, 1)
+    batch, capacity, width = latent.shape
+    first_slots = torch.arange(0, batch * capacity, capacity, device=latent.device)[:, None]
+    latent, rope = _for_the_kernels(latent), _for_the_kernels(rope)
+
+    def attention(q_nope: Tensor, q_rope: Tensor, picks: Tensor) -> Tensor:
+        q_nope, q_rope = q_nope.flatten(0, 1), q_rope.flatten(0, 1)
+        q = q_nope.new_empty(*q_rope.shape[:2], width + q_rope.shape[2])
+        q[..., width:] = q_rope
+        # Straight into place: to join the parts afterwards would take longer than this product.
+        q[..., :width].transpose(0, 1).baddbmm_(q_nope.transpose(0, 1), to_keys, beta=0)
+        out = sparse_mla(
+            _for_the_kernels(q),
+            latent,  # a page for each sequence
+            picks.flatten(0, 1),
+            layer.scaling,
+            rope=rope,
+            offsets=first_slots.expand(picks.shape[:2]).flatten(),
+            value_dim=width,
+        )
+        values = (out.to(q.dtype).transpose(0, 1) @ to_values).transpose(0, 1)
+        if bias is not None:  # That of the keys moves all of a query's scores alike.
+            values = values + bias.unflatten(0, (-1, sum(widths)))[:, widths[0] :]
+        return values.reshape(*picks.shape[:2], -1)
+
+    return attention
 
 
-def _queries(layer: Any, q_latent: Tensor, to_keys: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """`[batch * tokens, heads, latent + rope]`."""
-    heads, nope, width = to_keys.shape
-    given = layer.q_b_proj(q_latent).unflatten(2, (heads, -1))
-    q = given.new_empty(given.shape[0] * given.shape[1], heads, width + layer.qk_rope_head_dim)
-    q[..., width:] = torch.cat(rotated(given[..., nope:], cos, sin), 3).flatten(0, 1)
-    # Straight into place: to join the parts afterwards would take longer than this product.
-    by_head = given[..., :nope].flatten(0, 1).transpose(0, 1)
-    q[..., :width].transpose(0, 1).baddbmm_(by_head, to_keys, beta=0)
-    return q
+def _for_the_kernels(x: Tensor) -> Tensor:
+    return x.bfloat16() if x.dtype == torch.float16 else x
+
+
+def _with_expanded_keys(layer: Any, latent: Tensor, rope: Tensor) -> _Attention:
+    """The stock code's call of `kv_b_proj`, and its dense attention under a mask of the picks."""
+    keys, values = layer.expand_kv(latent[:, None], rope[:, None])
+
+    def attention(q_nope: Tensor, q_rope: Tensor, picks: Tensor) -> Tensor:
+        q = torch.cat((q_nope, q_rope.to(q_nope.dtype)), 3).transpose(1, 2)
+        mask = build_selection_mask(picks, keys.shape[2])[:, None]
+        out = scaled_dot_product_attention(q, keys, values, mask, scale=layer.scaling)
+        return out.transpose(1, 2).flatten(2)
+
+    return attention

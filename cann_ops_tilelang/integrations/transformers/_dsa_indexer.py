@@ -13,7 +13,8 @@ from transformers.models.glm_moe_dsa import modeling_glm_moe_dsa as glm
 from transformers.utils.deprecation import deprecate_kwarg
 
 from cann_ops_tilelang import hisa_indexer, quantize_fp8
-from cann_ops_tilelang.integrations.transformers._dsa_chunks import in_chunks
+from cann_ops_tilelang.integrations.transformers._dsa_chunks import in_chunks, place
+from cann_ops_tilelang.integrations.transformers._dsa_hadamard import hadamard
 from cann_ops_tilelang.integrations.transformers._dsa_rope import half_angles, rotated
 
 
@@ -31,6 +32,7 @@ class _Fp8Indexer:
         position_embeddings: tuple[Tensor, Tensor],
         attention_mask: Tensor,
         cache: Any = None,
+        position_ids: Tensor | None = None,
         **keywords: Any,
     ) -> Tensor:
         """int32 `[batch, tokens, index_topk]` places in each sequence's cache, then -1."""
@@ -39,21 +41,24 @@ class _Fp8Indexer:
         k = deepseek.prepare_indexer_keys(k.squeeze(2), attention_mask, **keywords)
         if cache is not None:
             k = cache.update_compressed_states(k, self.layer_idx, attention_mask, length)
-        keys = quantize_fp8(k.flatten(0, 1))
+        keys = quantize_fp8(hadamard(k.flatten(0, 1)))
 
-        starts, ends = _windows(attention_mask, length, k.shape[1])
+        starts, ends = _windows(attention_mask, position_ids, length, k.shape[1])
         places = _places(attention_mask, k.shape[1])
-        # Blocks start with each sequence, so that its picks don't depend on its neighbours.
-        offsets = (
-            None if self.block_topk is None else _first_ranks(starts, attention_mask, keywords)
-        )
+        offsets = None
+        if self.block_topk is not None:
+            # Blocks start with each sequence, so that its picks don't depend on its neighbours. One
+            # that is too short to be among these keeps all its blocks, wherever they start.
+            offsets = starts[:, :: (self.block_topk - 1) * self.k_block_size].flatten()
+        # The stock code has two more positive factors, which change no ranking.
+        weights = self.weights_proj(hidden_states.to(self.weights_proj.weight.dtype))
+        q_of_chunk, q_of_all = place(self.wq_b, q_resid)
 
         def pick(
-            hidden: Tensor, latent: Tensor, cos: Tensor, sin: Tensor, start: Tensor, end: Tensor
+            weights: Tensor, queries: Tensor, cos: Tensor, sin: Tensor, start: Tensor, end: Tensor
         ) -> Tensor:
-            q, q_scale = quantize_fp8(self._with_rope(self.wq_b(latent), cos, sin).flatten(0, 1))
-            # The stock code has two more positive factors, which change no ranking.
-            weights = self.weights_proj(hidden.to(self.weights_proj.weight.dtype))
+            q = self._with_rope(q_of_chunk(queries), cos, sin)
+            q, q_scale = quantize_fp8(hadamard(q.flatten(0, 1)))
             ranks = hisa_indexer(
                 q,
                 *keys,
@@ -67,7 +72,7 @@ class _Fp8Indexer:
             ).unflatten(0, start.shape)
             return places[ranks + start[..., None]].masked_fill_(ranks < 0, -1)
 
-        return in_chunks(pick, hidden_states, q_resid, *angles, starts, ends)
+        return in_chunks(pick, weights, q_of_all(q_resid), *angles, starts, ends)
 
     def _with_rope(self: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         rope, rest = x.unflatten(2, (-1, self.head_dim)).tensor_split([self.qk_rope_head_dim], 3)
@@ -82,21 +87,28 @@ class GlmMoeDsaFp8Indexer(_Fp8Indexer, glm.GlmMoeDsaIndexer):
     _interleaved_rope = True
 
 
-def _windows(mask: Tensor, length: int, capacity: int) -> tuple[Tensor, Tensor]:
+def _windows(
+    mask: Tensor, position_ids: Tensor | None, length: int, capacity: int
+) -> tuple[Tensor, Tensor]:
     """The ranks that each query sees, counted through the batch. Padding sees none."""
     counts = torch.atleast_2d(mask)[:, -length - 1 :].int()
     before, after = counts[:, :-1], counts[:, 1:]
     if mask.dim() == 1:  # packed sequences, between which the counts skip a rank
         return ((after - 1) * (after > before + 1)).cummax(1).values, after
     first = torch.arange(0, len(counts) * capacity, capacity, dtype=torch.int32, device=mask.device)
-    starts = first[:, None].expand_as(after)
-    return starts, starts.addcmul(after, after - before)
+    starts, real = first[:, None].expand_as(after), after - before
+    ends = starts.addcmul(after, real)
+    if position_ids is not None and length > 1:
+        begins = _begins_document(position_ids.to(mask.device), before, after)
+        starts = starts + (before * real * begins).cummax(1).values
+    return starts, ends
 
 
-def _first_ranks(starts: Tensor, mask: Tensor, keywords: dict[str, Any]) -> Tensor:
-    if mask.dim() == 2:
-        return starts[:, 0]
-    return starts[0, keywords["cu_seq_lens_q"].to(starts.device).clamp(max=starts.shape[1] - 1)]
+def _begins_document(position_ids: Tensor, before: Tensor, after: Tensor) -> Tensor:
+    """Whether a token's position is no higher than that of the call's last real token before it."""
+    positions = position_ids.expand_as(after)
+    previous = torch.searchsorted(after.contiguous(), before.contiguous())
+    return (positions <= positions.gather(1, previous)) & (before > before[:, :1])
 
 
 def _places(mask: Tensor, capacity: int) -> Tensor:

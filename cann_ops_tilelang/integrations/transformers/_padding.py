@@ -1,9 +1,9 @@
-"""Takes a padded batch apart, so that XAttention sees each sequence as if it were alone."""
+"""Takes a padded or packed batch apart, so that XAttention sees each sequence alone."""
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple, NoReturn
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ Tokens = slice | Tensor
 
 
 class Run(NamedTuple):
-    """Neighbouring sequences that are padded alike."""
+    """Neighbouring sequences that are padded alike, or one document of a packed row."""
 
     rows: slice
     queries: Tokens
@@ -28,10 +28,10 @@ class _NotATensorError(ValueError, AttributeError):
 class Sequences:
     """Stands in for a causal mask, on its way from transformers' mask interface to a layer."""
 
-    q_length: int
-    kv_length: int
+    mask_arguments: dict[str, Any]  # from which a layer that stays exact makes the mask
     filled: int  # A static cache has more keys than that.
-    runs: list[Run] | None  # None without padding
+    runs: list[Run] | None = None  # None if each row is one whole sequence
+    is_padded: bool = False
 
     # `generate` makes a static cache's mask ahead, and the model then asks it for this.
     ndim = 0
@@ -43,34 +43,47 @@ class Sequences:
         )
 
     @classmethod
-    def of(cls, real: Tensor | None, q_length: int, kv_length: int, filled: int) -> "Sequences":
+    def of(cls, mask_arguments: dict[str, Any], real: Tensor | None, filled: int) -> "Sequences":
         """`real` is False at the padding of each row of keys. To read it waits for the device."""
         if real is None:
-            return cls(q_length, kv_length, filled, None)
-        on_host = real[:, :filled].cpu()
+            return cls(mask_arguments, filled)
+        on_host, q_length = real[:, :filled].cpu(), mask_arguments["q_length"]
         if on_host.all():
-            return cls(q_length, kv_length, filled, None)
+            return cls(mask_arguments, filled)
         changes = on_host.diff(dim=0).any(1).nonzero().flatten() + 1
         runs = [
             Run(slice(first, end), _tokens(on_host[first, -q_length:]), _tokens(on_host[first]))
             for first, end in itertools.pairwise([0, *changes.tolist(), len(real)])
             if on_host[first, -q_length:].any()
         ]
-        return cls(q_length, kv_length, filled, runs)
+        return cls(mask_arguments, filled, runs, is_padded=True)
+
+    def packed(self, documents: Tensor) -> "Sequences":
+        """Cut wherever the tokens' numbers change. To read them waits for the device."""
+        runs = []
+        for row, numbers in enumerate(documents.cpu()):
+            changes = numbers.diff().nonzero().flatten() + 1
+            for first, end in itertools.pairwise([0, *changes.tolist(), len(numbers)]):
+                runs.append(Run(slice(row, row + 1), slice(first, end), slice(first, end)))
+        return replace(self, runs=runs)
 
     def attend(
         self, attention: Callable[[Tensor, Tensor, Tensor], Tensor], q: Tensor, k: Tensor, v: Tensor
     ) -> Tensor:
         """`[batch, q_length, H, Dv]`, with zeros at the padding."""
-        if (q.shape[2], k.shape[2]) != (self.q_length, self.kv_length):
+        q_length, kv_length = self.mask_arguments["q_length"], self.mask_arguments["kv_length"]
+        # If the mask hides no earlier key, it need not know how many a pruned cache has kept.
+        sees_all = self.runs is None and self.filled == kv_length
+        if q.shape[2] != q_length or not (sees_all or k.shape[2] == kv_length):
             raise ValueError(
-                f"the model made its mask for {self.q_length} queries and {self.kv_length} keys, "
-                f"but a layer has {q.shape[2]} and {k.shape[2]}"
+                f"the model made its mask for {q_length} queries and {kv_length} keys, but a layer "
+                f"has {q.shape[2]} and {k.shape[2]}: layers may hold different numbers of keys "
+                "only in a dynamic cache without padding"
             )
         if self.runs is None:
-            out = attention(q, k[:, :, : self.filled], v[:, :, : self.filled])
-            return out.transpose(1, 2).contiguous()
-        out = v.new_zeros(len(q), self.q_length, q.shape[1], v.shape[3])
+            end = None if sees_all else self.filled
+            return attention(q, k[:, :, :end], v[:, :, :end]).transpose(1, 2)
+        out = v.new_zeros(len(q), q_length, q.shape[1], v.shape[3])
         for rows, queries, keys in self.runs:
             part = attention(q[rows, :, queries], k[rows, :, keys], v[rows, :, keys])
             out[rows, queries] = part.transpose(1, 2).to(out.dtype)

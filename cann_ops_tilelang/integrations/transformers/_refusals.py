@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 
 def check_outputs(call: str, config: Any, keywords: Mapping[str, Any]) -> None:
@@ -21,6 +22,26 @@ def check_dropout(call: str, dropout: float) -> None:
             f"the attention's dropout must be 0 after {call}, got {dropout}: call model.eval(), "
             "or load the model without it"
         )
+
+
+def check_whole_sequences(call: str, implementation: str | None) -> None:
+    """Both ways to shard a sequence wrap the dense attention, which the sparse one never calls."""
+    dense = torch.nn.functional.scaled_dot_product_attention
+    is_wrapped = dense is not torch._C._nn.scaled_dot_product_attention
+    if is_wrapped and _package_of(dense).startswith("torch.distributed"):
+        sharding = "PyTorch's context_parallel"
+    elif _package_of(ALL_ATTENTION_FUNCTIONS.get(implementation)).startswith("deepspeed"):
+        sharding = "DeepSpeed's sequence parallelism"
+    else:
+        return
+    raise ValueError(
+        f"{call} needs whole sequences on each rank, got a call under {sharding}, where each rank "
+        "would attend to its own shard only"
+    )
+
+
+def _package_of(function: Any) -> str:
+    return getattr(function, "__module__", None) or ""
 
 
 def check_dtype(call: str, states: Tensor, allowed: Collection[torch.dtype]) -> None:
