@@ -127,6 +127,7 @@ def selected_attention(
 
 def selected_attention_backward(
     grad_out: Tensor,
+    grad_lse: Tensor | None,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -138,6 +139,7 @@ def selected_attention_backward(
     softmax_scale: float | None,
     schedule: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """`grad_lse` is that of the natural log-sum-exp, FP32 `[T, Hq]`."""
     return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
 
 

@@ -88,14 +88,22 @@ class _Branch:
             statistics[chunk.tokens] = _packed(of_rows)
 
     def differentiate(
-        self, q: Tensor, grad_out: Tensor, sequences: Tensor, scale: float
+        self,
+        q: Tensor,
+        grad_out: Tensor,
+        sequences: Tensor,
+        scale: float,
+        grad_lse: Tensor | None = None,
     ) -> list[Tensor]:
         grads = [torch.zeros_like(x, dtype=torch.float32) for x in (q, self.k, self.v)]
         for chunk in self.chunks(q, sequences):
             probabilities, _ = self.probabilities(q, chunk, scale)
             queries, grad = self.grouped(q[chunk.tokens]), self.grouped(grad_out[chunk.tokens])
             weighted = probabilities * (grad @ self.grouped(self.v[chunk.keys]).mT)
-            grad_scores = (weighted - probabilities * weighted.sum(-1, keepdim=True)) * scale
+            delta = weighted.sum(-1, keepdim=True)
+            if grad_lse is not None:
+                delta -= self.grouped(grad_lse[chunk.tokens, :, None])
+            grad_scores = (weighted - probabilities * delta) * scale
             grads[0][chunk.tokens] = _packed(grad_scores @ self.grouped(self.k[chunk.keys]))
             grads[1][chunk.keys] += _packed((grad_scores.mT @ queries).sum(1, keepdim=True))
             grads[2][chunk.keys] += _packed((probabilities.mT @ grad).sum(1, keepdim=True))
@@ -195,6 +203,7 @@ def selected_attention_backward(
     grad_k: Tensor,
     grad_v: Tensor,
     grad_out: Tensor,
+    grad_lse: Tensor | None,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -207,7 +216,7 @@ def selected_attention_backward(
     schedule: str,
 ) -> None:
     branch = _selected(k, v, block_indices, block_size)
-    grads = branch.differentiate(q, grad_out, sequences, scale_of(q, softmax_scale))
+    grads = branch.differentiate(q, grad_out, sequences, scale_of(q, softmax_scale), grad_lse)
     for target, grad in zip((grad_q, grad_k, grad_v), grads, strict=True):
         target.copy_(grad)
 

@@ -187,6 +187,28 @@ def test_the_op_also_gives_the_log_sum_exp(device, schedule, offset):
     torch.testing.assert_close(lse, expected.float(), rtol=1e-5, atol=1e-4)
 
 
+@pytest.mark.parametrize("build", BUILDS[:2], ids=str)
+def test_the_log_sum_exp_has_a_gradient(device, schedule, build):
+    """Through it, two halves of each list merge into the whole."""
+    cu_seqlens = offsets([300], device)
+    listed = random_blocks(build, 300, cu_seqlens)
+
+    def merged(q, k, v):
+        parts = [
+            torch.ops.cann_ops_tilelang.selected_attention(
+                q, k, v, half, build.block_size, cu_seqlens, None, schedule, None
+            )
+            for half in (listed.where(listed % 2 == odd, -1) for odd in (0, 1))
+        ]
+        weights = (torch.stack([lse for _, lse in parts]) * math.log(2)).softmax(0)
+        return (torch.stack([out for out, _ in parts]) * weights[..., None]).sum(0).to(q.dtype)
+
+    def whole(q, k, v):
+        return oracle.selected(q, k, v, listed, build.block_size, cu_seqlens)
+
+    oracle.assert_matches(merged, whole, qkv(build, 300, device))
+
+
 @pytest.mark.cuda
 @pytest.mark.usefixtures("small_chunks")
 @pytest.mark.parametrize("build", BUILDS[:3], ids=str)

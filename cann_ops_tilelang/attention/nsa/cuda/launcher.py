@@ -86,6 +86,7 @@ def selected_attention_backward(
     grad_k: Tensor,
     grad_v: Tensor,
     grad_out: Tensor,
+    grad_lse: Tensor | None,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -108,10 +109,11 @@ def selected_attention_backward(
     inputs = Backward(dense(q), dense(k), dense(v), dense(grad_out))
     out, statistics = dense(out), dense(statistics)
     listed, scale = _narrow(block_indices), scale_of(q, softmax_scale)
+    of_lse = (None, 0) if grad_lse is None else (dense(grad_lse), 1)
 
     def make_terms(first_head: int, heads: int) -> Terms:
         terms = Terms(statistics.new_empty((shape.tokens, heads, TERMS)), first_head)
-        kernels.row_terms(out, inputs.grad_out, statistics, *terms)
+        kernels.row_terms(out, inputs.grad_out, statistics, *of_lse, *terms)
         return terms
 
     def merge(finished: Finished) -> None:

@@ -40,7 +40,10 @@ class _Branch:
 
 
 def plain_program(dim: int, dtype: str) -> Program:
-    """For one branch, with no gate, and the query heads from `first_head` on."""
+    """For one branch, with no gate, and the query heads from `first_head` on.
+
+    The log-sum-exp's gradient adds `P * grad_lse` to a score's, so it comes off the delta.
+    """
     (tokens, heads, term_heads), across = T.dynamic("tokens, heads, term_heads"), dim // VECTOR
 
     @T.prim_func
@@ -48,6 +51,8 @@ def plain_program(dim: int, dtype: str) -> Program:
         out: T.Tensor((tokens, heads, dim), dtype),
         grad_out: T.Tensor((tokens, heads, dim), dtype),
         statistics: T.Tensor((tokens, heads, STATISTICS), T.float32),
+        grad_lse: T.Tensor((tokens, heads), T.float32),
+        has_grad_lse: T.int32,
         terms: T.Tensor((tokens, term_heads, TERMS), T.float32),
         first_head: T.int32,
     ) -> None:
@@ -58,7 +63,8 @@ def plain_program(dim: int, dtype: str) -> Program:
             vectors = [load_vector(each, row, column) for each in (out, grad_out)]
             delta = dot(*vectors, across)
             if column == 0:
-                _store(terms, place, _Branch(origin, lse, T.float32(1), delta), dtype)
+                own = pinned(delta - T.if_then_else(has_grad_lse != 0, grad_lse[row], 0.0))
+                _store(terms, place, _Branch(origin, lse, T.float32(1), own), dtype)
 
     return nsa_row_terms
 

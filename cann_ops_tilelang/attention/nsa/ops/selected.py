@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from cann_ops_tilelang import _library
 from cann_ops_tilelang._arguments import require_integers, require_optional_tensors, require_tensors
+from cann_ops_tilelang._cuda import LOG2_E
 from cann_ops_tilelang.attention.nsa import contract
 
 
@@ -72,16 +74,23 @@ def _with_log_sum_exp(
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     q, k, v, block_indices, block_size, _, scale, schedule, cu_seqlens_k = inputs
     ctx.save_for_backward(q, k, v, block_indices, *output)
-    ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
     ctx.options, ctx.cached = (block_size, scale, schedule), cu_seqlens_k is not None
 
 
-def _backward(ctx: Any, grad_out: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+def _backward(
+    ctx: Any, grad_out: Tensor | None, grad_statistics: Tensor | None, _grad_table: None
+) -> tuple[Tensor | None, ...]:
     contract.refuse_cached_backward(ctx.cached)
-    if grad_out is None:
+    if grad_out is None and grad_statistics is None:
         return (None,) * 9
-    return *_BACKWARD(grad_out, *ctx.saved_tensors, *ctx.options), *(None,) * 6
+    *_, out, statistics, _ = saved = ctx.saved_tensors
+    grad_out, grad_lse = torch.zeros_like(out) if grad_out is None else grad_out, None
+    if grad_statistics is not None:
+        # The origin counts as a constant. A merge may give NaN to a row without keys.
+        has_keys = statistics[..., contract.LSE] > -torch.inf
+        grad_lse = (grad_statistics[..., contract.LSE] * LOG2_E).where(has_keys, 0)
+    return *_BACKWARD(grad_out, grad_lse, *saved, *ctx.options), *(None,) * 6
 
 
 _FORWARD = _library.define(contract.selected_attention, private=True, autocast=range(3))
