@@ -10,7 +10,7 @@ from torch import nn
 from transformers.integrations import finegrained_fp8
 
 from cann_ops_tilelang.integrations.transformers import enable_dsa
-from tests.integrations.models import Watch, assert_matches, batch, build
+from tests.integrations.models import Watch, assert_matches, batch, build, logits
 
 PROJECTIONS = ["q_b_proj", "kv_b_proj", "o_proj", "wq_b", "weights_proj"]
 INVOCATION = [1, 1]  # `batch` draws no such token
@@ -112,6 +112,7 @@ def hooked(module):
     return module
 
 
+@pytest.mark.filterwarnings("ignore:kv_b_proj")
 @pytest.mark.usefixtures("short_chunks")
 @pytest.mark.parametrize(
     ("change", "cause"),
@@ -126,6 +127,8 @@ def test_an_expansion_that_may_not_be_affine_gets_the_stock_call(device, change,
             layer.self_attn.kv_b_proj = change(layer.self_attn.kv_b_proj)
     with pytest.warns(UserWarning, match=f"kv_b_proj has .*{cause}, so enable_dsa"):
         assert_matches(logits_and_gradients(ids), ours, stock, exact)
+    padded = batch(device, (150, 91))
+    assert_matches(lambda model: logits(model, *padded, [149, 1]), ours, stock, exact)
 
 
 @pytest.mark.filterwarnings("ignore:kv_b_proj")

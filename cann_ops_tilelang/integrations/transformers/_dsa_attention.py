@@ -6,7 +6,7 @@ the queries and its second to the results, so that the cache is read as it lies.
 
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,9 +29,12 @@ from cann_ops_tilelang.integrations.transformers._dsa_rope import half_angles, r
 
 CALL = "enable_dsa"
 
-# From a chunk's queries `[batch, tokens, heads, ...]`, without RoPE and with it, and its picks, to
-# the input of `o_proj`.
-_Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+class _Attention(NamedTuple):
+    """Two steps for a chunk, so that its projected queries are freed before it attends."""
+
+    queries: Callable[[Tensor, Tensor], Tensor]  # from their parts without RoPE and with it
+    attend: Callable[[Tensor, Tensor], Tensor]  # from them and the picks to `o_proj`'s input
 
 
 class DeepseekV32SparseAttention(deepseek.DeepseekV32Attention):
@@ -105,10 +108,13 @@ def _forward(
     q_of_chunk, q_of_all = place(layer.q_b_proj, hidden)
     out_of_chunk, out_of_all = place(layer.o_proj, hidden)
 
-    def attend(queries: Tensor, cos: Tensor, sin: Tensor, picks: Tensor) -> Tensor:
-        q = q_of_chunk(queries).unflatten(2, (-1, layer.qk_head_dim))
-        nope, turning = q.tensor_split([layer.qk_nope_head_dim], 3)
-        return out_of_chunk(attention(nope, torch.cat(rotated(turning, cos, sin), 3), picks))
+    def queries(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        q = q_of_chunk(x).unflatten(2, (-1, layer.qk_head_dim))
+        q_nope, q_rope = q.tensor_split([layer.qk_nope_head_dim], 3)
+        return attention.queries(q_nope, torch.cat(rotated(q_rope, cos, sin), 3))
+
+    def attend(x: Tensor, cos: Tensor, sin: Tensor, picks: Tensor) -> Tensor:
+        return out_of_chunk(attention.attend(queries(x, cos, sin), picks))
 
     return out_of_all(in_chunks(attend, q_of_all(q_latent), *angles, picks)), picks
 
@@ -156,14 +162,17 @@ def _in_latent_space(layer: Any, latent: Tensor, rope: Tensor) -> _Attention:
     first_slots = torch.arange(0, batch * capacity, capacity, device=latent.device)[:, None]
     latent, rope = _for_the_kernels(latent), _for_the_kernels(rope)
 
-    def attention(q_nope: Tensor, q_rope: Tensor, picks: Tensor) -> Tensor:
+    def queries(q_nope: Tensor, q_rope: Tensor) -> Tensor:
         q_nope, q_rope = q_nope.flatten(0, 1), q_rope.flatten(0, 1)
         q = q_nope.new_empty(*q_rope.shape[:2], width + q_rope.shape[2])
         q[..., width:] = q_rope
         # Straight into place: to join the parts afterwards would take longer than this product.
         q[..., :width].transpose(0, 1).baddbmm_(q_nope.transpose(0, 1), to_keys, beta=0)
+        return _for_the_kernels(q)
+
+    def attend(q: Tensor, picks: Tensor) -> Tensor:
         out = sparse_mla(
-            _for_the_kernels(q),
+            q,
             latent,  # a page for each sequence
             picks.flatten(0, 1),
             layer.scaling,
@@ -171,12 +180,12 @@ def _in_latent_space(layer: Any, latent: Tensor, rope: Tensor) -> _Attention:
             offsets=first_slots.expand(picks.shape[:2]).flatten(),
             value_dim=width,
         )
-        values = (out.to(q.dtype).transpose(0, 1) @ to_values).transpose(0, 1)
+        values = (out.to(matrix.dtype).transpose(0, 1) @ to_values).transpose(0, 1)
         if bias is not None:  # That of the keys moves all of a query's scores alike.
             values = values + bias.unflatten(0, (-1, sum(widths)))[:, widths[0] :]
         return values.reshape(*picks.shape[:2], -1)
 
-    return attention
+    return _Attention(queries, attend)
 
 
 def _for_the_kernels(x: Tensor) -> Tensor:
@@ -187,10 +196,12 @@ def _with_expanded_keys(layer: Any, latent: Tensor, rope: Tensor) -> _Attention:
     """The stock code's call of `kv_b_proj`, and its dense attention under a mask of the picks."""
     keys, values = layer.expand_kv(latent[:, None], rope[:, None])
 
-    def attention(q_nope: Tensor, q_rope: Tensor, picks: Tensor) -> Tensor:
-        q = torch.cat((q_nope, q_rope.to(q_nope.dtype)), 3).transpose(1, 2)
+    def queries(q_nope: Tensor, q_rope: Tensor) -> Tensor:
+        return torch.cat((q_nope, q_rope.to(q_nope.dtype)), 3).transpose(1, 2)
+
+    def attend(q: Tensor, picks: Tensor) -> Tensor:
         mask = build_selection_mask(picks, keys.shape[2])[:, None]
         out = scaled_dot_product_attention(q, keys, values, mask, scale=layer.scaling)
         return out.transpose(1, 2).flatten(2)
 
-    return attention
+    return _Attention(queries, attend)

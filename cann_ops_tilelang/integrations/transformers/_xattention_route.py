@@ -90,7 +90,7 @@ class Route:
         if decodes or arguments.get("local_size") is not None:
             return MASKS[self.exact](**arguments)
         causal = _masks.as_causal(arguments["mask_function"])
-        if causal is None or (causal.documents is not None and padding is not None):
+        if causal is None:
             return MASKS[self.exact](**arguments)
         kv_length, first_key = arguments["kv_length"], arguments["kv_offset"]
         if padding is not None:
