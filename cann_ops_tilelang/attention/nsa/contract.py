@@ -127,7 +127,7 @@ def selected_attention(
 
 def selected_attention_backward(
     grad_out: Tensor,
-    grad_lse: Tensor | None,
+    grad_statistics: Tensor | None,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -139,7 +139,8 @@ def selected_attention_backward(
     softmax_scale: float | None,
     schedule: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`grad_lse` is that of the natural log-sum-exp, FP32 `[T, Hq]`."""
+    """Of the statistics, the origin counts as a constant. So does all of a row without keys, to
+    which a merge may give a NaN gradient."""
     return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from cann_ops_tilelang._cuda import LOG2_E
 from cann_ops_tilelang.attention.nsa import contract
 from cann_ops_tilelang.attention.nsa.contract import (
     FIRST_KEY,
@@ -203,7 +204,7 @@ def selected_attention_backward(
     grad_k: Tensor,
     grad_v: Tensor,
     grad_out: Tensor,
-    grad_lse: Tensor | None,
+    grad_statistics: Tensor | None,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -216,6 +217,9 @@ def selected_attention_backward(
     schedule: str,
 ) -> None:
     branch = _selected(k, v, block_indices, block_size)
+    grad_lse = None
+    if grad_statistics is not None:
+        grad_lse = (grad_statistics[..., LSE] * LOG2_E).where(statistics[..., LSE] > -math.inf, 0)
     grads = branch.differentiate(q, grad_out, sequences, scale_of(q, softmax_scale), grad_lse)
     for target, grad in zip((grad_q, grad_k, grad_v), grads, strict=True):
         target.copy_(grad)

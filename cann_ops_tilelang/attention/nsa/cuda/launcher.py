@@ -86,7 +86,7 @@ def selected_attention_backward(
     grad_k: Tensor,
     grad_v: Tensor,
     grad_out: Tensor,
-    grad_lse: Tensor | None,
+    grad_statistics: Tensor | None,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -109,7 +109,7 @@ def selected_attention_backward(
     inputs = Backward(dense(q), dense(k), dense(v), dense(grad_out))
     out, statistics = dense(out), dense(statistics)
     listed, scale = _narrow(block_indices), scale_of(q, softmax_scale)
-    of_lse = (None, 0) if grad_lse is None else (dense(grad_lse), 1)
+    of_lse = (statistics, 0) if grad_statistics is None else (dense(grad_statistics), 1)
 
     def make_terms(first_head: int, heads: int) -> Terms:
         terms = Terms(statistics.new_empty((shape.tokens, heads, TERMS)), first_head)

@@ -13,6 +13,7 @@ import tilelang.language as T
 
 from cann_ops_tilelang._cuda import LOG2_E, VECTOR
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned
+from cann_ops_tilelang._cuda.softmax import INFINITY
 from cann_ops_tilelang._cuda.tiles import Index
 from cann_ops_tilelang._programs import Program
 from cann_ops_tilelang.attention.nsa.contract import BRANCHES, SELECTED, SLIDING, STATISTICS
@@ -51,8 +52,8 @@ def plain_program(dim: int, dtype: str) -> Program:
         out: T.Tensor((tokens, heads, dim), dtype),
         grad_out: T.Tensor((tokens, heads, dim), dtype),
         statistics: T.Tensor((tokens, heads, STATISTICS), T.float32),
-        grad_lse: T.Tensor((tokens, heads), T.float32),
-        has_grad_lse: T.int32,
+        grad_statistics: T.Tensor((tokens, heads, STATISTICS), T.float32),
+        has_grad_statistics: T.int32,
         terms: T.Tensor((tokens, term_heads, TERMS), T.float32),
         first_head: T.int32,
     ) -> None:
@@ -63,7 +64,9 @@ def plain_program(dim: int, dtype: str) -> Program:
             vectors = [load_vector(each, row, column) for each in (out, grad_out)]
             delta = dot(*vectors, across)
             if column == 0:
-                own = pinned(delta - T.if_then_else(has_grad_lse != 0, grad_lse[row], 0.0))
+                counts = (has_grad_statistics != 0) & (lse > -INFINITY)
+                _, grad_lse = row_statistics.load(grad_statistics, row, counts, 0.0)
+                own = pinned(delta - grad_lse * LOG2_E)
                 _store(terms, place, _Branch(origin, lse, T.float32(1), own), dtype)
 
     return nsa_row_terms

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from cann_ops_tilelang import _library
 from cann_ops_tilelang._arguments import require_integers, require_optional_tensors, require_tensors
-from cann_ops_tilelang._cuda import LOG2_E
 from cann_ops_tilelang.attention.nsa import contract
 
 
@@ -84,13 +83,9 @@ def _backward(
     contract.refuse_cached_backward(ctx.cached)
     if grad_out is None and grad_statistics is None:
         return (None,) * 9
-    *_, out, statistics, _ = saved = ctx.saved_tensors
-    grad_out, grad_lse = torch.zeros_like(out) if grad_out is None else grad_out, None
-    if grad_statistics is not None:
-        # The origin counts as a constant. A merge may give NaN to a row without keys.
-        has_keys = statistics[..., contract.LSE] > -torch.inf
-        grad_lse = (grad_statistics[..., contract.LSE] * LOG2_E).where(has_keys, 0)
-    return *_BACKWARD(grad_out, grad_lse, *saved, *ctx.options), *(None,) * 6
+    q, *_ = saved = ctx.saved_tensors
+    grad_out = torch.zeros_like(q) if grad_out is None else grad_out
+    return *_BACKWARD(grad_out, grad_statistics, *saved, *ctx.options), *(None,) * 6
 
 
 _FORWARD = _library.define(contract.selected_attention, private=True, autocast=range(3))
