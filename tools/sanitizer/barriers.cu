@@ -1,9 +1,12 @@
 // Tells whether a release of racecheck can follow named barriers. It must report `real_race`, and
 // no other kernel.
 //
-//   nvcc -arch=sm_90 -lineinfo -o barriers barriers.cu && compute-sanitizer --tool racecheck ./barriers
+//   nvcc -arch=sm_90 -lineinfo -o barriers barriers.cu
+//   compute-sanitizer --tool racecheck ./barriers
 
 constexpr int TEAM = 128, STEPS = 8;
+// Which hazards are reported depends on how the warps happen to run.
+constexpr int CTAS = 256;
 
 __device__ void sync(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
@@ -22,13 +25,14 @@ __global__ void team_then_all(int* out) {
     if (thread < TEAM) {
       within[thread] = step;
       sync(1, TEAM);
-      shared[thread] = within[TEAM - 1 - thread];
+      sum += within[TEAM - 1 - thread];
+      shared[thread] = sum;
     }
     __syncthreads();
     sum += shared[thread * 7 % TEAM];
     __syncthreads();
   }
-  out[thread] = sum;
+  out[blockIdx.x * blockDim.x + thread] = sum;
 }
 
 // As in mla_attend: a producer and a consumer hand a stage back and forth by arrive and sync, and
@@ -48,7 +52,7 @@ __global__ void hand_over(int* out) {
       if (step < STEPS - 1) arrive(2, 2 * TEAM);
     }
   }
-  out[thread] = sum;
+  out[blockIdx.x * blockDim.x + thread] = sum;
 }
 
 // Each team meets by itself, and then reads what the other wrote.
@@ -57,14 +61,14 @@ __global__ void real_race(int* out) {
   int thread = threadIdx.x;
   shared[thread] = thread;
   sync(1 + thread / TEAM, TEAM);
-  out[thread] = shared[thread ^ TEAM];
+  out[blockIdx.x * blockDim.x + thread] = shared[thread ^ TEAM];
 }
 
 int main() {
   int* out;
-  cudaMalloc(&out, 2 * TEAM * sizeof(int));
-  team_then_all<<<1, 2 * TEAM>>>(out);
-  hand_over<<<1, 2 * TEAM>>>(out);
-  real_race<<<1, 2 * TEAM>>>(out);
+  cudaMalloc(&out, CTAS * 2 * TEAM * sizeof(int));
+  team_then_all<<<CTAS, 2 * TEAM>>>(out);
+  hand_over<<<CTAS, 2 * TEAM>>>(out);
+  real_race<<<CTAS, 2 * TEAM>>>(out);
   return cudaDeviceSynchronize();
 }

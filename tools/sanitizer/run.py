@@ -18,19 +18,6 @@ import cann_ops_tilelang as ops
 from cann_ops_tilelang.attention import xattention
 
 
-def multiply_on_the_cpu() -> torch.library.Library:
-    """Under racecheck, cuBLAS's own kernels end in a hardware exception on Hopper."""
-
-    def product(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
-        result = (a.cpu() @ b.cpu()).cuda()
-        return result if out is None else out.copy_(result)
-
-    library = torch.library.Library("aten", "IMPL")
-    for name in ("mm", "bmm", "bmm.out"):
-        library.impl(name, product, "CUDA")
-    return library
-
-
 def normal(*shape: int) -> Tensor:
     return torch.randn(shape, dtype=torch.bfloat16)
 
@@ -145,7 +132,6 @@ def main() -> int:
     args = parser.parse_args()
     if args.alone:
         torch.manual_seed(0)
-        _kept_alive = multiply_on_the_cpu()
         with torch.device("cuda"):
             CASES[args.alone]()
         torch.cuda.synchronize()
