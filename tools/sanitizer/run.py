@@ -119,7 +119,7 @@ def check(tool: str, logs: Path, name: str) -> bool:
     command = ["compute-sanitizer", f"--tool={tool}", ours, "--error-exitcode=1", *case]
     result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     (logs / f"{name}.txt").write_text(result.stdout)
-    print(f"{name}: {result.stdout.splitlines()[-1].strip('= ')}", flush=True)
+    sys.stdout.write(f"{name}: {result.stdout.splitlines()[-1].strip('= ')}\n")
     return result.returncode == 0
 
 
