@@ -11,7 +11,7 @@ import torch
 from transformers import DataCollatorWithFlattening, DynamicCache
 
 from cann_ops_tilelang import quantize_fp8
-from cann_ops_tilelang.integrations.transformers import enable_dsa
+from cann_ops_tilelang.integrations.transformers import _dsa_hadamard, enable_dsa
 from cann_ops_tilelang.integrations.transformers._dsa_hadamard import hadamard
 from tests.integrations.models import (
     Watch,
@@ -220,6 +220,19 @@ def test_the_rotation_is_sylvesters_hadamard_matrix(device, size):
     while len(expected) < size:
         expected = torch.kron(torch.tensor([[1.0, 1], [1, -1]]), expected)
     torch.testing.assert_close(hadamard(torch.eye(size, device=device)).cpu(), expected / size**0.5)
+
+
+@pytest.mark.cuda
+def test_a_rotation_that_was_only_captured_does_not_spoil_the_next(device, monkeypatch):
+    x = torch.eye(64, device=device)
+    expected = hadamard(x)
+    monkeypatch.setattr(_dsa_hadamard, "_KEPT", {})
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = hadamard(x)
+    assert torch.equal(hadamard(x), expected)
+    graph.replay()
+    assert torch.equal(captured, expected)
 
 
 def test_the_indexer_rounds_rotated_queries_and_keys():
