@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from cann_ops_tilelang import hisa_indexer, hisa_recall
-from cann_ops_tilelang.bench.hisa import Hisa
+from cann_ops_tilelang.bench.workloads.hisa import Hisa
 
 ROWS, TOPK, CANDIDATES = 64, 2048, 8192
 # Queries, keys and block size. The last two stand in for decoding steps.

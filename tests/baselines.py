@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from cann_ops_tilelang import _devices
+from cann_ops_tilelang._torch import devices
 from cann_ops_tilelang.bench import cases, driver
 
 FOLDER = Path(__file__).with_name("baseline_figures")
@@ -14,7 +14,7 @@ FOLDER = Path(__file__).with_name("baseline_figures")
 
 def benchmark_cases(op):
     """An accelerator runs the production and stress tiers, and a CPU the smoke tier."""
-    on_cpu = _devices.pick(None).type == "cpu"
+    on_cpu = devices.pick(None).type == "cpu"
     return [case for case in cases.load() if case.op == op and (case.tier == "smoke") == on_cpu]
 
 
@@ -25,8 +25,8 @@ def measure(case, device):
 
 
 def check_against_baseline(case, config):
-    device = _devices.pick(None)
-    path = FOLDER / (re.sub(r"\W+", "_", _devices.name(device)).lower() + ".jsonl")
+    device = devices.pick(None)
+    path = FOLDER / (re.sub(r"\W+", "_", devices.name(device)).lower() + ".jsonl")
     lines = map(json.loads, path.read_text().splitlines()) if path.exists() else ()
     baselines = {(line["op"], line["name"]): line for line in lines}
     now = {"op": case.op, "name": case.name, "shape": case.shape} | measure(case, device)

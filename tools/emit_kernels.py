@@ -6,9 +6,9 @@ from pathlib import Path
 from tilelang import env
 from tilelang.contrib.bisheng import get_bisheng_compile_options
 
-from cann_ops_tilelang import _programs
 from cann_ops_tilelang._ascend.lowering import lower
 from cann_ops_tilelang._cuda import compiler
+from cann_ops_tilelang._jit import programs as jit_programs
 from cann_ops_tilelang.attention.hisa.contract import BLOCK_SIZES
 from cann_ops_tilelang.attention.hisa.widening import KERNEL_DIMS, KERNEL_HEADS
 from cann_ops_tilelang.cli._files import save_text
@@ -16,10 +16,10 @@ from cann_ops_tilelang.testing._model import build as model
 from cann_ops_tilelang.testing._model.translate import translate
 
 
-def programs(backend: str, args: argparse.Namespace) -> _programs.Programs:
+def programs(backend: str, args: argparse.Namespace) -> jit_programs.Programs:
     target = args.cuda_arch if backend == "cuda" else args.cube_cores
     settings = {"heads": args.heads, "dim": args.dim, "block_size": args.block_size}
-    return _programs.every(backend, target, **settings)
+    return jit_programs.every(backend, target, **settings)
 
 
 def describe(args: argparse.Namespace) -> None:

@@ -22,7 +22,7 @@ from cann_ops_tilelang import (
     store_index_keys,
     store_mla_kv,
 )
-from cann_ops_tilelang.bench.pages import blank_means, random_cache, written_slots
+from cann_ops_tilelang.bench.workloads.pages import blank_means, random_cache, written_slots
 from cann_ops_tilelang.testing import ascend_model
 from cann_ops_tilelang.testing._model.l2 import CYCLES_PER_SECOND
 from cann_ops_tilelang.testing._model.results import Estimate

@@ -6,12 +6,13 @@ import os
 import re
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
-from types import SimpleNamespace
 
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang._programs import Kernel, Program, Programs
+from cann_ops_tilelang._jit.launch import EntryPoint, parameters_of
+from cann_ops_tilelang._jit.loader import Listing, Loader
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.traffic import ASCEND_950PR
 
 _TARGETS = {"auto": "ascend", "ascend": "ascend", "asc": "ascend", "pto": "pto"}
@@ -23,22 +24,28 @@ _UNDECLARED = re.compile(
 )
 
 
-class Chip(abc.ABC):
+class Chip(Loader):
     """An Ascend 950. Each of its cube cores has two vector cores."""
 
     l2_bytes = ASCEND_950PR.l2_bytes
 
     def __init__(self, cube_cores: int, device: torch.device) -> None:
+        super().__init__()
         self.cube_cores, self.vector_cores = cube_cores, 2 * cube_cores
         self._device = device
 
-    def load(self, listing: Callable[..., Programs], *settings: Hashable) -> SimpleNamespace:
-        """The kernels of one list in a `programs.py`, as attributes. They are compiled once."""
-        listed = listing(*settings, self.cube_cores)
-        return SimpleNamespace(**{name: self.build(trace()) for name, trace in listed.items()})
+    def entry_points(
+        self, listing: Listing, settings: tuple[Hashable, ...]
+    ) -> dict[str, EntryPoint]:
+        programs = {name: trace() for name, trace in listing(*settings, self.cube_cores).items()}
+        return {
+            name: EntryPoint(self.build(program), parameters_of(program))
+            for name, program in programs.items()
+        }
 
     @abc.abstractmethod
-    def build(self, program: Program) -> Kernel: ...
+    def build(self, program: Program) -> Callable[..., None]:
+        """What launches the program, given its parameters in order."""
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return self.poison(torch.empty(shape, dtype=dtype, device=self._device))
@@ -80,7 +87,7 @@ class _Npu(Chip):
             raise RuntimeError(f"the Ascend kernels need an Ascend 950, but {device} is {name}")
         super().__init__(npu.get_device_properties(device).cube_core_num, device)
 
-    def build(self, program: Program) -> Kernel:
+    def build(self, program: Program) -> Callable[..., None]:
         return _compiled(program, target())
 
 
@@ -100,8 +107,8 @@ def require_bisheng() -> None:
 
 
 @functools.cache
-def _compiled(program: Program, target: str) -> Kernel:
-    from cann_ops_tilelang._kernel_cache import compile_program
+def _compiled(program: Program, target: str) -> Callable[..., None]:
+    from cann_ops_tilelang._jit.cache import compile_program
 
     require_bisheng()
     try:

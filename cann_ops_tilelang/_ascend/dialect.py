@@ -55,7 +55,7 @@ def short(index: Scalar) -> Scalar:
 
 
 @T.macro
-def pinned(value: Scalar) -> Scalar:
+def materialize(value: Scalar) -> Scalar:
     """`value`, computed here and once. TileLang would inline it, even into vector loops."""
     register = T.alloc_var(value.dtype)
     register = value

@@ -9,7 +9,7 @@ from tilelang import tvm
 from tilelang.backend.target import determine_target
 from tilelang.transform.pass_config import normalize_pass_configs
 
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._jit.programs import Program
 
 _KIB = 1024
 CAPACITY = {

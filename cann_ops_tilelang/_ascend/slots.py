@@ -11,7 +11,7 @@ from tilelang.language.meta import inline
 
 from cann_ops_tilelang._sizes import chunks
 
-from .dialect import LANES, Buffer, Scalar, as_type, hardware_loop, on_pipe, pinned
+from .dialect import LANES, Buffer, Scalar, as_type, hardware_loop, materialize, on_pipe
 
 # Of a launch. A core holds them all in UB, and searches them once for each run or page.
 MAX_ENTRIES = 8192
@@ -52,8 +52,8 @@ class SlotList:
     def __init__(self, entries: Buffer, core: Scalar, cores: int) -> None:
         self.entries, self.is_wide = entries, entries.dtype == "int64"
         stretch = T.ceildiv(entries.shape[0], cores)
-        self.first = pinned(core * stretch)
-        self.end = pinned(T.min(self.first + stretch, entries.shape[0]))
+        self.first = materialize(core * stretch)
+        self.end = materialize(T.min(self.first + stretch, entries.shape[0]))
         self.held = T.alloc_shared((MAX_ENTRIES,), entries.dtype)
         self.words = T.view(self.held, (MAX_ENTRIES * (1 + self.is_wide),), "uint32")
         self.gap = T.alloc_shared((8,), "int32")
@@ -65,13 +65,13 @@ class SlotList:
         turn = T.alloc_var("int32", init=0)
         self._hold()
         while entry < self.end:
-            named = pinned(self._at(entry))
+            named = materialize(self._at(entry))
             count = 1
             if named >= 0 and named < T.cast(pages, "int64") * page_size:
                 slot = T.cast(named, "int32")
-                page = pinned(T.truncdiv(slot, page_size))
-                offset = pinned(slot - page * page_size)
-                room = pinned(T.min(T.min(most, self.end - entry), page_size - offset))
+                page = materialize(T.truncdiv(slot, page_size))
+                offset = materialize(slot - page * page_size)
+                room = materialize(T.min(T.min(most, self.end - entry), page_size - offset))
                 while count < room and self._at(entry + count) == named + count:
                     count = count + 1
                 writer.fetch(turn, entry, count)
@@ -90,10 +90,10 @@ class SlotList:
         turn = T.alloc_var("int32", init=0)
         self._hold()
         for entry in T.serial(self.first, self.end):
-            named = pinned(self._at(entry))
+            named = materialize(self._at(entry))
             is_new = named < start or named >= T.cast(start, "int64") + per_page
             if is_new and named >= 0 and named < T.cast(pages, "int64") * per_page:
-                page = pinned(T.truncdiv(T.cast(named, "int32"), per_page))
+                page = materialize(T.truncdiv(T.cast(named, "int32"), per_page))
                 start = page * per_page
                 writer.fetch(turn, page)
                 unnamed = self._unnamed(start, per_page, entry)
@@ -117,7 +117,10 @@ class SlotList:
     def _unnamed(self, start: Scalar, count: Scalar, earlier: Scalar) -> Scalar:
         """Of `count` numbers from `start`, how many lead up to one that an earlier entry names."""
         # Without a sign, the distance to a smaller or a negative entry is at least 2^31 - start.
-        origin, farthest = pinned(T.cast(start, "uint32")), pinned(T.cast(count, "uint32"))
+        origin, farthest = (
+            materialize(T.cast(start, "uint32")),
+            materialize(T.cast(count, "uint32")),
+        )
         with on_pipe("V", _LIST, _GAP), T.SimdVF():
             nearest = S.alloc_var("uint32")
             origins = S.vdup(origin, "uint32")
@@ -132,5 +135,5 @@ class SlotList:
                 nearest = S.vmin(nearest, S.vsub(numbers, origins), counted, "MODE_MERGING")
             S.vsts(self.gap[0], as_type(S.vcmin(nearest), "int32"), dist="ONEPT_B32")
         with on_pipe("S", _GAP):
-            gap = pinned(self.gap[0])
+            gap = materialize(self.gap[0])
         return gap

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda.primitives import Expr, pinned
+from cann_ops_tilelang._cuda.primitives import Expr, materialize
 
 # A CTA has 16 barriers. `T.sync_threads()` uses number 0, and a kernel names the others itself.
 FIRST_FREE_BARRIER = 1
@@ -44,5 +44,5 @@ class Team:
 @T.macro
 def join_team(threads: int, count: int) -> Team:
     # The shuffle tells the compiler that the index is uniform, and can live in a uniform register.
-    index = pinned(T.shfl_sync(T.get_thread_binding() // threads, 0)) if count > 1 else 0
+    index = materialize(T.shfl_sync(T.get_thread_binding() // threads, 0)) if count > 1 else 0
     return Team(threads, count, index)

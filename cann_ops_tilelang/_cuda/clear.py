@@ -2,8 +2,8 @@
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda.primitives import follow_previous_kernel
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._cuda.primitives import pdl_wait
+from cann_ops_tilelang._jit.programs import Program
 
 _THREADS = 256
 _SWEEPS = 4
@@ -16,7 +16,7 @@ def clear_program(arch: str) -> Program:
     @T.prim_func
     def clear_workspace(block: T.Tensor((words,), T.int32), vectors: T.int32) -> None:
         with T.Kernel(T.ceildiv(vectors, _SWEEPS * _THREADS), threads=_THREADS) as cta:
-            follow_previous_kernel(arch)
+            pdl_wait(arch)
             for sweep in T.unroll(_SWEEPS):
                 vector = (cta * _SWEEPS + sweep) * _THREADS + T.get_thread_binding()
                 if vector < vectors:

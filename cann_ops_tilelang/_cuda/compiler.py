@@ -3,14 +3,15 @@
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import tilelang
 from tilelang import PassConfigKey
 from tvm.script.ir_builder import IRBuilder
 
-from cann_ops_tilelang._kernel_cache import compile_program
-from cann_ops_tilelang._programs import Kernel, Program, Programs
+from cann_ops_tilelang._jit.cache import Compiled, compile_program
+from cann_ops_tilelang._jit.launch import EntryPoint, parameters_of
+from cann_ops_tilelang._jit.programs import Program, Programs
 
 # The kernels place their own barriers and bounds checks, and manage their own warps.
 _PASSES = {
@@ -20,12 +21,6 @@ _PASSES = {
     PassConfigKey.TL_DISABLE_WARP_SPECIALIZED: True,
     PassConfigKey.TL_DISABLE_LOOP_UNSWITCHING: True,
 }
-
-
-class Compiled(NamedTuple):
-    kernel: Kernel
-    symbol: str
-    library: Path | None  # in TileLang's disk cache, unless that is turned off
 
 
 # Different settings share most kernels, and TileLang warns when it is asked for one twice.
@@ -62,9 +57,9 @@ def _build(program: Program, target: Mapping[str, Any]) -> Compiled:
         entry = getattr(compiled, "_tilelang_cache_path", None)
         # The bare entry point, without several microseconds of Python around each launch. It
         # takes torch's current stream, and expects the tensors' device to be current.
-        kernel = compiled.adapter.get_exportable_executable()[symbol]
+        call = compiled.adapter.get_exportable_executable()[symbol]
         library = Path(entry, "executable.so").absolute() if entry else None
-        _COMPILED[key] = Compiled(kernel, symbol, library)
+        _COMPILED[key] = Compiled(EntryPoint(call, parameters_of(program)), symbol, library)
     return _COMPILED[key]
 
 

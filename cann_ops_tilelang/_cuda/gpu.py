@@ -1,14 +1,16 @@
-"""The GPU that a launcher talks to, and the one way in which it gets its kernels."""
+"""The GPU that a launcher talks to."""
 
 import functools
-from collections.abc import Callable, Hashable
-from types import SimpleNamespace
+from collections.abc import Hashable
 
 import torch
+from tilelang.contrib import nvcc
 from torch import Tensor
 
-from cann_ops_tilelang._cuda import compiler, index
-from cann_ops_tilelang._programs import Programs
+from cann_ops_tilelang._cuda import compiler
+from cann_ops_tilelang._jit import index
+from cann_ops_tilelang._jit.launch import EntryPoint
+from cann_ops_tilelang._jit.loader import Listing, Loader
 
 # For each kind of tensor core: the first compute capability to have it, and the families that do.
 _TENSOR_CORES = {
@@ -17,21 +19,21 @@ _TENSOR_CORES = {
 }
 
 
-class Gpu:
+class Gpu(Loader):
     def __init__(self, arch: str, sms: int) -> None:
+        super().__init__()
         self.arch, self.sms = arch, sms
-        self.load = functools.cache(self._load)
 
-    def _load(self, listing: Callable[..., Programs], *settings: Hashable) -> SimpleNamespace:
-        """The kernels of one list in a `programs.py`, as attributes. They are compiled once."""
-        target = compiler.target_of(self.arch)
-        description = repr((listing.__module__, listing.__name__, settings, target))
-        kernels = index.read(description)
-        if kernels is None:
-            built = compiler.build(listing(*settings, self.arch), self.arch)
-            index.write(description, built)
-            kernels = {name: compiled.kernel for name, compiled in built.items()}
-        return SimpleNamespace(**kernels)
+    def entry_points(
+        self, listing: Listing, settings: tuple[Hashable, ...]
+    ) -> dict[str, EntryPoint]:
+        tools = compiler.target_of(self.arch), nvcc.toolchain_stamp()
+        description = repr((listing.__module__, listing.__name__, settings, tools))
+        if (found := index.read(description)) is not None:
+            return found
+        built = compiler.build(listing(*settings, self.arch), self.arch)
+        index.write(description, built)
+        return {name: compiled.entry_point for name, compiled in built.items()}
 
 
 def gpu_of(tensor: Tensor, tensor_cores: str = "BF16") -> Gpu:

@@ -14,34 +14,35 @@ NAN = T.reinterpret(T.uint32(0x7FFFFFFF), T.float32)
 
 
 @T.macro
-def follow_previous_kernel(arch: str) -> None:
-    """Let this kernel's launch overlap the end of the one before.
+def pdl_wait(arch: str) -> None:
+    """Programmatic dependent launch (PDL): wait for the kernel before, then trigger the next.
 
-    Comes before any access to what that one may still read or write. Only this wait makes a running
-    kernel's writes visible: a fence before its trigger does not. So a kernel may read ahead only
-    what had been waited for when it was launched, by a CTA of a kernel in between.
+    Up to this wait, a kernel overlaps the end of the one before. So the wait must precede any
+    access to what that one may still read or write. Only the wait makes a running kernel's writes
+    visible: a fence before its trigger does not. So a kernel may read ahead only what had been
+    waited for when it was launched, by a CTA of a kernel in between.
 
     The indexer's `choose_blocks` and `select_tokens` do without: launched this way after a scorer,
     they measure slower.
     """
-    if _overlaps_launches(arch):
+    if _has_pdl(arch):
         T.pdl_sync()
         T.pdl_trigger()
 
 
 @T.macro
-def admit_next_kernel(arch: str) -> None:
-    """Let the next kernel start even before this one has followed the previous one."""
-    if _overlaps_launches(arch):
+def pdl_trigger(arch: str) -> None:
+    """Let the next kernel start even before this one has waited for the previous one."""
+    if _has_pdl(arch):
         T.pdl_trigger()
 
 
-def _overlaps_launches(arch: str) -> bool:
+def _has_pdl(arch: str) -> bool:
     return arch.startswith(("sm_9", "sm_1"))
 
 
 @T.macro
-def pinned(value: Expr) -> Expr:
+def materialize(value: Expr) -> Expr:
     """`value`, computed here and once. TileLang would inline it, in 64 bits, into each address."""
     register = T.alloc_var(value.dtype)
     register = value
@@ -72,15 +73,15 @@ def bits_below(count: Expr) -> Expr:
 
 @T.macro
 def sum_over_lanes(total: T.Ref, lanes: int) -> None:
-    """In place, over each aligned run of `lanes`, which is a power of two."""
+    """In place, over each aligned group of `lanes`, which is a power of two."""
     for distance in _distances(lanes):
         total += T.shfl_xor(total, distance)
 
 
 @T.macro
-def max_over_lanes(peak: T.Ref, lanes: int) -> None:
+def max_over_lanes(largest: T.Ref, lanes: int) -> None:
     for distance in _distances(lanes):
-        peak = T.max(peak, T.shfl_xor(peak, distance))
+        largest = T.max(largest, T.shfl_xor(largest, distance))
 
 
 def _distances(lanes: int) -> tuple[int, ...]:
@@ -125,7 +126,7 @@ def share_among_warps(
     if lane == 31:
         tables[turn, T.get_thread_binding() // 32] = value
     sync()
-    return pinned(T.if_then_else(lane < tables.shape[1], tables[turn, lane], 0))
+    return materialize(T.if_then_else(lane < tables.shape[1], tables[turn, lane], 0))
 
 
 def of_lower_warps(shared: Expr) -> Expr:
@@ -140,7 +141,7 @@ def search(count: Expr, start_of: Callable[[Expr], Expr], value: Expr) -> Expr:
     low = 0
     high = count - 1
     while low < high:
-        middle = pinned((low + high + 1) >> 1)
+        middle = materialize((low + high + 1) >> 1)
         if start_of(middle) <= value:
             low = middle
         else:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
 
 # Registers are handed over by warpgroup, so the loading warp comes with three idle ones.
 LOADER_THREADS = 128
@@ -61,7 +61,7 @@ def release(ring: Ring, age: int = 0) -> None:
 
 @T.macro
 def _wait(ring: Ring, barriers: Buffer, first_parity: int) -> Expr:
-    stage = pinned(ring.turns[0] % ring.stages) if ring.stages > 1 else 0
+    stage = materialize(ring.turns[0] % ring.stages) if ring.stages > 1 else 0
     T.barrier_wait(barriers[stage], ring.turns[0] // ring.stages % 2 ^ first_parity)
     ring.turns[0] += 1
     return stage

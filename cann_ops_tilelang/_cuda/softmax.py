@@ -2,7 +2,7 @@
 
 A probability is `exp2((score - origin) * scale - lse)`. For nearly all rows the *origin* is 0, so a
 kernel that is given the two needs one FMA. But FP32 can't hold a large logit closely enough to
-subtract it after scaling, so a row that has one counts its scores from an origin at its peak.
+subtract it after scaling, so a row that has one counts its scores from an origin at its maximum.
 """
 
 import math
@@ -11,7 +11,13 @@ from dataclasses import dataclass
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, max_over_lanes, pinned, sum_over_lanes
+from cann_ops_tilelang._cuda.primitives import (
+    Buffer,
+    Expr,
+    materialize,
+    max_over_lanes,
+    sum_over_lanes,
+)
 from cann_ops_tilelang._cuda.tiles import HALVES, own, own_column
 
 INFINITY = T.float32(math.inf)
@@ -19,7 +25,7 @@ INFINITY = T.float32(math.inf)
 # For each of a thread's two rows: the first column that it sees, and the one after the last.
 Visible = Sequence[tuple[Expr, Expr]]
 
-# A row's peak may trail its largest logit by this much, so that most tiles rescale nothing.
+# A row's maximum may trail its largest logit by this much, so that most tiles rescale nothing.
 # Probabilities then reach 2**8, which FP16 holds.
 _SLACK = 8.0
 # Up to here, rounding a logit moves a probability by under a tenth of FP16's own rounding.
@@ -31,24 +37,23 @@ class Softmax:
     """A thread's two rows. `scale` is positive, and includes `LOG2_E`."""
 
     scale: Expr
-    peak: Buffer  # a score, not yet scaled
+    row_max: Buffer  # a score, not yet scaled
     partial_sum: Buffer  # over this thread's columns
-    # Whether the last tile may have raised a peak in this warp, and if so how earlier sums shrink.
-    adjusted: Buffer
-    decay: Buffer
+    adjusted: Buffer  # whether the last tile may have raised a maximum in this warp
+    rescale: Buffer  # if so, the factor by which earlier sums shrink
 
     def is_large(self, half: int) -> Expr:
-        return T.abs(self.peak[half] * self.scale) > _LARGE_LOGIT
+        return T.abs(self.row_max[half] * self.scale) > _LARGE_LOGIT
 
     def origin(self, half: int) -> Expr:
-        return T.Select(self.is_large(half), self.peak[half], 0.0)
+        return T.Select(self.is_large(half), self.row_max[half], 0.0)
 
     def shift(self, half: int) -> Expr:
-        """The peak's logit, counted from the origin."""
-        return T.Select(self.is_large(half), 0.0, self.peak[half] * self.scale)
+        """The maximum's logit, counted from the origin."""
+        return T.Select(self.is_large(half), 0.0, self.row_max[half] * self.scale)
 
     def rise(self, half: int, score: Expr) -> Expr:
-        return (score - self.peak[half]) * self.scale
+        return (score - self.row_max[half]) * self.scale
 
 
 @dataclass(frozen=True)
@@ -68,12 +73,12 @@ def fast_exponentials() -> None:
 
 @T.macro
 def start(scale: Expr) -> Softmax:
-    peak, partial_sum = T.alloc_local((2,), T.float32), T.alloc_local((2,), T.float32)
-    adjusted, decay = T.alloc_local((1,), T.int32), T.alloc_local((2,), T.float32)
+    row_max, partial_sum = T.alloc_local((2,), T.float32), T.alloc_local((2,), T.float32)
+    adjusted, rescale = T.alloc_local((1,), T.int32), T.alloc_local((2,), T.float32)
     for half in HALVES:
-        peak[half] = -INFINITY
+        row_max[half] = -INFINITY
         partial_sum[half] = 0
-    return Softmax(scale, peak, partial_sum, adjusted, decay)
+    return Softmax(scale, row_max, partial_sum, adjusted, rescale)
 
 
 def capped(score: Expr, scale: Expr | None) -> Expr:
@@ -95,7 +100,7 @@ def mask_edges(scores: Buffer, visible: Visible, every_row: bool = False) -> Non
     partly = [((low < high) | every_row) & ((low > 0) | (high < columns)) for low, high in visible]
     if T.any_sync(partly[0] | partly[1]) != 0:
         for half in HALVES:
-            low, high = (pinned(bound - own_column(0)) for bound in visible[half])
+            low, high = (materialize(bound - own_column(0)) for bound in visible[half])
             for octet in T.unroll(columns // 8):
                 for i in T.unroll(2):
                     if (8 * octet + i < low) | (8 * octet + i >= high):
@@ -110,13 +115,13 @@ def update(softmax: Softmax, scores: Buffer, visible: Visible, every_row: bool =
     """
     mask_edges(scores, visible, every_row)
     for half, (low, high) in enumerate(visible):
-        raise_peak(softmax, half, _own_maximum(scores, half), low < high)
-        subtract_from_row(scores, half, T.Select(low < high, softmax.peak[half], INFINITY))
+        raise_row_max(softmax, half, _own_maximum(scores, half), low < high)
+        subtract_from_row(scores, half, T.Select(low < high, softmax.row_max[half], INFINITY))
         for octet in T.unroll(scores.shape[1] // 8):
             for i in T.unroll(2):
                 scores[own(half, octet, i)] = T.exp2(scores[own(half, octet, i)] * softmax.scale)
         _add_up(softmax, scores, half)
-    softmax.adjusted[0] = T.any_sync((softmax.decay[0] != 1) | (softmax.decay[1] != 1))
+    softmax.adjusted[0] = T.any_sync((softmax.rescale[0] != 1) | (softmax.rescale[1] != 1))
 
 
 @T.macro
@@ -138,7 +143,7 @@ def update_lazily(
     softmax.adjusted[0] = T.any_sync(needs[0] | needs[1])
     if softmax.adjusted[0] != 0:
         for half in HALVES:
-            raise_peak(softmax, half, highest[half], sees[half])
+            raise_row_max(softmax, half, highest[half], sees[half])
             subtract_from_row(scores, half, T.Select(sees[half], softmax.origin(half), 0.0))
     for half in HALVES:
         exponentiate(
@@ -162,15 +167,15 @@ def would_rise(softmax: Softmax, half: int, score: Expr) -> Expr:
 
 
 @T.macro
-def raise_peak(softmax: Softmax, half: int, own_maximum: Expr, sees: Expr) -> None:
+def raise_row_max(softmax: Softmax, half: int, own_maximum: Expr, sees: Expr) -> None:
     highest = T.alloc_var(T.float32)
     highest = own_maximum
     max_over_lanes(highest, 4)
-    rise = pinned(softmax.rise(half, highest))
+    rise = materialize(softmax.rise(half, highest))
     rises = sees & (rise > _SLACK)
-    softmax.peak[half] = T.Select(rises, highest, softmax.peak[half])
-    softmax.decay[half] = T.Select(rises, T.exp2(-rise), 1.0)
-    softmax.partial_sum[half] *= softmax.decay[half]
+    softmax.row_max[half] = T.Select(rises, highest, softmax.row_max[half])
+    softmax.rescale[half] = T.Select(rises, T.exp2(-rise), 1.0)
+    softmax.partial_sum[half] *= softmax.rescale[half]
 
 
 @T.macro
@@ -181,18 +186,18 @@ def _add_up(softmax: Softmax, probabilities: Buffer, half: int) -> None:
 
 
 @T.macro
-def rescale(softmax: Softmax, out: Buffer) -> None:
-    """Bring the sum of the earlier tiles' values to the peaks that the last tile left."""
+def rescale_output(softmax: Softmax, out: Buffer) -> None:
+    """Bring the sum of the earlier tiles' values to the maxima that the last tile left."""
     if softmax.adjusted[0] != 0:
         for half in HALVES:
             for octet in T.unroll(out.shape[1] // 8):
                 for i in T.unroll(2):
-                    out[own(half, octet, i)] *= softmax.decay[half]
+                    out[own(half, octet, i)] *= softmax.rescale[half]
 
 
 @T.macro
 def exponentiate(scores: Buffer, half: int, scale: Expr, shift: Expr) -> None:
-    offset = pinned(-shift)
+    offset = materialize(-shift)
     for octet in T.unroll(scores.shape[1] // 8):
         for i in T.unroll(2):
             score = scores[own(half, octet, i)]
@@ -201,7 +206,7 @@ def exponentiate(scores: Buffer, half: int, scale: Expr, shift: Expr) -> None:
 
 @T.macro
 def subtract_from_row(scores: Buffer, half: int, score: Expr) -> None:
-    amount = pinned(score)
+    amount = materialize(score)
     for octet in T.unroll(scores.shape[1] // 8):
         for i in T.unroll(2):
             scores[own(half, octet, i)] -= amount

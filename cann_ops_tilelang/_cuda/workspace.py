@@ -5,54 +5,67 @@ workspace that follows the lengths would leave a useless block behind at each ne
 """
 
 import math
-from typing import Any
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-# Inductor's `as_strided`, which skips the dispatcher and so takes half the time.
-from torch._C._dynamo.guards import _reinterpret_tensor  # type: ignore[attr-defined]
-
 from cann_ops_tilelang._sizes import ceil_div
 
-Part = tuple[tuple[int, ...], torch.dtype]
+Part = tuple[tuple[int, ...], torch.dtype]  # a shape and a dtype
+
+_Scratch = TypeVar("_Scratch", bound=NamedTuple)
 
 _ALIGNMENT = 256
+_WHOLE = "whole"
 
 
 def bytes_of(*parts: Part | None) -> int:
     return sum(math.prod(shape) * dtype.itemsize for shape, dtype in filter(None, parts))
 
 
-class Workspace:
+class Workspace(Generic[_Scratch]):
     """Where the parts lie. It is worked out with a plan, and cached with it.
 
-    Its size is rounded up by at most half, and not past `limit`.
+    Args:
+        scratch: A `NamedTuple` of tensors, in the order in which they lie. A field named `whole`
+            is no part: it gets the whole allocation, as int32.
+        limit: The size is rounded up by at most half, and not past this many bytes.
+        parts: One for each field, or None for a field that this call does not need.
     """
 
-    def __init__(self, *parts: Part | None, limit: int = 2**62) -> None:
-        self.ends: list[int] = []  # of each part, in vectors of 16 bytes, as `clear` takes them
+    def __init__(
+        self, scratch: type[_Scratch], *, limit: int = 2**62, **parts: Part | None
+    ) -> None:
+        fields = scratch._fields
+        if wrong := parts.keys() ^ set(fields) - {_WHOLE}:
+            raise TypeError(f"the parts and the fields of {scratch.__name__} differ in {wrong}")
+        self._scratch = scratch
+        self._whole = fields.index(_WHOLE) if _WHOLE in fields else None
+        self.ends: dict[str, int] = {}  # of each part, in vectors of 16 bytes, as `clear` counts
         self._places: dict[torch.dtype, list[Any]] = {}
         end = 0
-        for number, part in enumerate(parts):
-            if part is not None:
+        for position, name in enumerate(fields):
+            if (part := parts.get(name)) is not None:
                 shape, dtype = part
                 strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-                place = 1 + number, shape, strides, end // dtype.itemsize
+                place = position, shape, strides, end // dtype.itemsize
                 self._places.setdefault(dtype, []).append(place)
                 end += ceil_div(bytes_of(part), _ALIGNMENT) * _ALIGNMENT
-            self.ends.append(end // 16)
+            self.ends[name] = end // 16
         self.nbytes = max(min(_rounded(end), limit // _ALIGNMENT * _ALIGNMENT), end)
 
-    def allocate(self, like: Tensor) -> list[Any]:
-        """The whole block as int32, and then each part, or None. Nothing is initialised."""
-        block = like.new_empty(self.nbytes // 4, dtype=torch.int32)
-        tensors = [block] + [None] * len(self.ends)
+    def allocate(self, like: Tensor) -> _Scratch:
+        """On the device of `like`. Nothing is initialised."""
+        whole = like.new_empty(self.nbytes // 4, dtype=torch.int32)
+        tensors: list[Tensor | None] = [None] * len(self.ends)
+        if self._whole is not None:
+            tensors[self._whole] = whole
         for dtype, places in self._places.items():
-            typed = block if dtype is torch.int32 else block.view(dtype)
+            typed = whole if dtype is torch.int32 else whole.view(dtype)
             for position, shape, strides, offset in places:
-                tensors[position] = _reinterpret_tensor(typed, shape, strides, offset)
-        return tensors
+                tensors[position] = typed.as_strided(shape, strides, offset)
+        return tuple.__new__(self._scratch, tensors)
 
 
 def new_rounded(like: Tensor, *shape: int) -> Tensor:

@@ -9,18 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from cann_ops_tilelang._errors import UserError
-from cann_ops_tilelang.bench.dsa import DsaLayer
-from cann_ops_tilelang.bench.hisa import Hisa
-from cann_ops_tilelang.bench.hisa_paged import Paged
-from cann_ops_tilelang.bench.hisa_store import Store
-from cann_ops_tilelang.bench.mhc import Post
-from cann_ops_tilelang.bench.mla import Attention
-from cann_ops_tilelang.bench.mla_store import StoreRows
-from cann_ops_tilelang.bench.nsa import Layer, Selected
-from cann_ops_tilelang.bench.nsa_decoding import Decoding
-from cann_ops_tilelang.bench.quantize import Quantize
 from cann_ops_tilelang.bench.workload import Workload
-from cann_ops_tilelang.bench.xattention import BlockSparse, Estimate
+from cann_ops_tilelang.bench.workloads.dsa import DsaLayer
+from cann_ops_tilelang.bench.workloads.hisa import Hisa
+from cann_ops_tilelang.bench.workloads.hisa_paged import Paged
+from cann_ops_tilelang.bench.workloads.hisa_store import Store
+from cann_ops_tilelang.bench.workloads.mhc import Post
+from cann_ops_tilelang.bench.workloads.mla import Attention
+from cann_ops_tilelang.bench.workloads.mla_store import StoreRows
+from cann_ops_tilelang.bench.workloads.nsa import Layer, Selected
+from cann_ops_tilelang.bench.workloads.nsa_decoding import Decoding
+from cann_ops_tilelang.bench.workloads.quantize import Quantize
+from cann_ops_tilelang.bench.workloads.xattention import BlockSparse, Estimate
 
 BUILT_IN = Path(__file__).with_name("cases.json")
 TIERS = ("smoke", "production", "stress")

@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
-from cann_ops_tilelang import __version__, _devices
+from cann_ops_tilelang import __version__
 from cann_ops_tilelang._errors import is_out_of_memory
+from cann_ops_tilelang._torch import devices
 from cann_ops_tilelang.bench import timing
 from cann_ops_tilelang.bench.cases import Case
 from cann_ops_tilelang.bench.workload import Call, Replay
@@ -27,7 +28,7 @@ def new_report(device: torch.device, tier: str, tune: bool) -> Record:
         "format_version": FORMAT_VERSION,
         "environment": {
             "date": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-            "device": _devices.name(device),
+            "device": devices.name(device),
             "timer": timing.timer_name(device),
             "cann_ops_tilelang": __version__,
             "tilelang": importlib.metadata.version("tilelang"),

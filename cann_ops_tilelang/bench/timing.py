@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from cann_ops_tilelang import _devices
+from cann_ops_tilelang._torch import devices
 from cann_ops_tilelang.bench.workload import Call
 
 # A card at its power limit slows down over tens of milliseconds, so these are part of the method.
@@ -61,7 +61,7 @@ def elapsed(call: Call, device: torch.device) -> Latency:
         start.record()
         call()
         end.record()
-    _devices.synchronize(device)
+    devices.synchronize(device)
     return Latency.of([start.elapsed_time(end) * 1e3 for start, end in pairs])
 
 
@@ -76,7 +76,7 @@ def busy(call: Call, device: torch.device) -> tuple[Latency, dict[str, float]]:
             for _ in range(runs):
                 flush()
                 call()
-            _devices.synchronize(device)
+            devices.synchronize(device)
     calls = split_into_calls(
         [
             Activity(event.time_range.start, event.time_range.end, event.name)
@@ -136,5 +136,5 @@ def _warm_up(call: Call, device: torch.device) -> int:
 def _wall_seconds(call: Call, device: torch.device) -> float:
     started = time.perf_counter()
     call()
-    _devices.synchronize(device)
+    devices.synchronize(device)
     return time.perf_counter() - started

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from cann_ops_tilelang import _devices
 from cann_ops_tilelang._errors import UserError
+from cann_ops_tilelang._torch import devices
 from cann_ops_tilelang.bench import cases, driver
 from cann_ops_tilelang.bench.table import table
 from cann_ops_tilelang.cli._files import check_destinations, save_figure, save_text
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="off",
         help="also search each case's kernel configurations; default: off",
     )
-    parser.add_argument("--device", choices=_devices.KINDS, help="default: the best one present")
+    parser.add_argument("--device", choices=devices.KINDS, help="default: the best one present")
     parser.add_argument(
         "--cases", type=Path, default=cases.BUILT_IN, metavar="FILE", help="your own JSON manifest"
     )
@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    device = _devices.pick(options.device)
+    device = devices.pick(options.device)
     selected = [
         case
         for case in cases.load(options.cases)

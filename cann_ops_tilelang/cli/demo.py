@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang import _devices, hisa_indexer, hisa_recall
-from cann_ops_tilelang._arguments import require_tensors
+from cann_ops_tilelang import hisa_indexer, hisa_recall
 from cann_ops_tilelang._errors import UserError
+from cann_ops_tilelang._torch import devices
+from cann_ops_tilelang._torch.arguments import require_tensors
+from cann_ops_tilelang._torch.fp8 import E4M3_MAX
 from cann_ops_tilelang.attention.hisa import contract
 from cann_ops_tilelang.attention.hisa.contract import DEFAULTS
 from cann_ops_tilelang.cli._files import load_dictionary
-from cann_ops_tilelang.quantize.contract import E4M3_MAX
 from cann_ops_tilelang.testing import ascend_model
 
 _TENSORS = ("q", "k", "k_scale", "weights", "cu_seqlen_ks", "cu_seqlen_ke")
@@ -27,7 +28,7 @@ _SAMPLED_ROWS = 64
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--device",
-        choices=(*_devices.KINDS, _MODEL),
+        choices=(*devices.KINDS, _MODEL),
         help=f"default: the best one present; {_MODEL} runs the Ascend kernels on the CPU",
     )
     parser.add_argument(
@@ -48,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     on_model = options.device == _MODEL
-    device = _devices.pick("cpu" if on_model else options.device)
+    device = devices.pick("cpu" if on_model else options.device)
     settings = {name: getattr(options, name) for name in _SETTINGS}
     if options.input is None:
         rows = 64 if device.type == "cpu" else 2048
@@ -62,7 +63,7 @@ def run(options: argparse.Namespace) -> None:
         raise UserError(error) from error
 
     (rows, heads, dim), k = inputs["q"].shape, inputs["k"]
-    print(f"Device:  {'Ascend 950, modelled on the CPU' if on_model else _devices.name(device)}")
+    print(f"Device:  {'Ascend 950, modelled on the CPU' if on_model else devices.name(device)}")
     print(f"Input:   {rows:,} queries of {heads} x {dim}, on {len(k):,} keys, {source}")
     print(
         f"Keeps:   {options.block_topk:,} blocks of {options.k_block_size}, "
@@ -111,7 +112,7 @@ def _timed(
     with ascend_model() if on_model else contextlib.nullcontext():
         started = time.perf_counter()
         picks = hisa_indexer(*tensors, **settings)
-        _devices.synchronize(picks.device)
+        devices.synchronize(picks.device)
         return picks, time.perf_counter() - started
 
 

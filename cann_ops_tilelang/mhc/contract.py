@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang._arguments import (
+from cann_ops_tilelang._torch.arguments import (
     FLOAT_DTYPES,
     require_device,
     require_dtype,

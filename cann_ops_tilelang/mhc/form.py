@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from cann_ops_tilelang._arguments import dtype_name
+from cann_ops_tilelang._torch.arguments import dtype_name
 
 
 class Form(NamedTuple):

@@ -1,18 +1,20 @@
 """`mhc_post` and its registration."""
 
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang import _library
-from cann_ops_tilelang._arguments import (
+from cann_ops_tilelang._torch.arguments import (
     FLOAT_DTYPES,
     require_dtype,
     require_optional_tensors,
     require_tensors,
 )
-from cann_ops_tilelang.mhc import contract
+from cann_ops_tilelang._torch.autograd import define_backward
+from cann_ops_tilelang._torch.library import define
+from cann_ops_tilelang.mhc import contract, reference
 
 
 def mhc_post(x: Tensor, residual: Tensor, post: Tensor, comb: Tensor | None = None) -> Tensor:
@@ -56,6 +58,24 @@ def _backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
     return grad_x, grad_residual, grad_post, grad_comb
 
 
-_FORWARD = _library.define(contract.mhc_post, ascend=True)
-_BACKWARD = _library.define(contract.mhc_post_backward, private=True, ascend=True)
-_library.define_backward(_FORWARD, _save, _backward)
+def _cuda_launcher() -> ModuleType:
+    from cann_ops_tilelang.mhc.cuda import launcher
+
+    return launcher
+
+
+def _ascend_launcher() -> ModuleType:
+    from cann_ops_tilelang.mhc.ascend import launcher
+
+    return launcher
+
+
+_FORWARD = define(contract.mhc_post, cpu=reference, cuda=_cuda_launcher, ascend=_ascend_launcher)
+_BACKWARD = define(
+    contract.mhc_post_backward,
+    cpu=reference,
+    cuda=_cuda_launcher,
+    private=True,
+    ascend=_ascend_launcher,
+)
+define_backward(_FORWARD, _save, _backward)

@@ -3,13 +3,7 @@
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang._arguments import FLOAT_DTYPES, require_dtype
-
-E4M3_MAX = 448.0
-MIN_ABSMAX = 1e-4
-
-# Devices make different NaNs, so these are the only ones that a back end writes.
-NAN_VALUE_BITS, NAN_SCALE_BITS = 0x7F, 0x7FFFFFFF
+from cann_ops_tilelang._torch.arguments import FLOAT_DTYPES, require_dtype
 
 
 def quantize_fp8(x: Tensor, power_of_two: bool) -> tuple[Tensor, Tensor]:

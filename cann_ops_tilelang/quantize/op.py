@@ -1,10 +1,13 @@
 """The public function and its registration."""
 
+from types import ModuleType
+
 from torch import Tensor
 
-from cann_ops_tilelang import _library
-from cann_ops_tilelang._arguments import require_flags, require_tensors
-from cann_ops_tilelang.quantize import contract
+from cann_ops_tilelang._torch.arguments import require_flags, require_tensors
+from cann_ops_tilelang._torch.autograd import refuse_backward
+from cann_ops_tilelang._torch.library import define
+from cann_ops_tilelang.quantize import contract, reference
 
 
 def quantize_fp8(x: Tensor, *, power_of_two: bool = False) -> tuple[Tensor, Tensor]:
@@ -25,5 +28,17 @@ def quantize_fp8(x: Tensor, *, power_of_two: bool = False) -> tuple[Tensor, Tens
     return _OP(x, *require_flags(power_of_two=power_of_two))
 
 
-_OP = _library.define(contract.quantize_fp8, ascend=True)
-_library.refuse_backward(_OP)
+def _cuda_launcher() -> ModuleType:
+    from cann_ops_tilelang.quantize.cuda import launcher
+
+    return launcher
+
+
+def _ascend_launcher() -> ModuleType:
+    from cann_ops_tilelang.quantize.ascend import launcher
+
+    return launcher
+
+
+_OP = define(contract.quantize_fp8, cpu=reference, cuda=_cuda_launcher, ascend=_ascend_launcher)
+refuse_backward(_OP)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang.quantize.contract import (
+from cann_ops_tilelang._torch.fp8 import (
     E4M3_MAX,
     MIN_ABSMAX,
     NAN_SCALE_BITS,

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang._arguments import require_integers, require_range
 from cann_ops_tilelang._ascend.chip import MODEL, Chip
-from cann_ops_tilelang._programs import Kernel, Program, require_tilelang
+from cann_ops_tilelang._jit.programs import Program, require_tilelang
+from cann_ops_tilelang._torch.arguments import require_integers, require_range
 from cann_ops_tilelang.testing._model.l2 import L2
 from cann_ops_tilelang.testing._model.results import Estimate
 
@@ -31,7 +31,7 @@ class Model(Chip):
         tensor.view(-1).view(torch.uint8).fill_(self._poison)
         return tensor
 
-    def build(self, program: Program) -> Kernel:
+    def build(self, program: Program) -> Callable[..., None]:
         """Unlike an NPU, the model compiles a kernel only if it is launched."""
         return functools.partial(self.launch, program)
 

@@ -12,8 +12,8 @@ import torch
 from torch_npu import runtime
 
 import cann_ops_tilelang as ops
-from cann_ops_tilelang import _library
 from cann_ops_tilelang._ascend import chip
+from cann_ops_tilelang._torch import library
 from tests.attention.hisa.inputs import causal, normal
 from tests.attention.hisa.paged.engine import ODD, ODD_EXACT, SMALL, Batch, Cache, last_rows
 from tests.attention.mla.inputs import ROWS, draw
@@ -128,17 +128,17 @@ def test_after_an_empty_call_any_length_launches_and_compiles_nothing(run, launc
 if level() == 2:
 
     def test_the_calls_cover_every_op_that_has_ascend_kernels(monkeypatch):
-        kernels = {each for each in _library._KERNELS.values() if each._ascend}
-        fill = _library._Kernels._fill
+        kernels = {each for each in library.OPS.values() if each._import_ascend}
+        fill = library.Dispatch._fill
 
         def note(self, *args):
             kernels.discard(self)
             return fill(self, *args)
 
-        monkeypatch.setattr(_library._Kernels, "_fill", note)
+        monkeypatch.setattr(library.Dispatch, "_fill", note)
         for each in CALLS:
             each.values[0](1)
-        assert [each._name for each in kernels] == []
+        assert [each.name for each in kernels] == []
 
 
 def test_what_reaches_the_driver_from_another_device(launches):
@@ -161,7 +161,7 @@ def test_what_reaches_the_driver_from_another_device(launches):
 
 def test_the_host_code_refuses_what_a_kernel_does_not_declare(monkeypatch, launches):
     """So a launcher that passed this would fail here."""
-    monkeypatch.setattr("cann_ops_tilelang.mhc.ascend.launcher.dense", lambda tensor: tensor)
+    monkeypatch.setattr("cann_ops_tilelang.mhc.ascend.launcher.as_aligned", lambda tensor: tensor)
     (x, *others), _ = make([5], 4, 72, NPU)
     with pytest.raises(Exception, match="strides"):
         ops.mhc_post(x.repeat(1, 2)[:, :72], *others)

@@ -7,9 +7,9 @@ import re
 import pytest
 import tilelang.ascend.language as T
 
-from cann_ops_tilelang import _programs
 from cann_ops_tilelang._ascend.dialect import schedule_by_hand
 from cann_ops_tilelang._ascend.lowering import CAPACITY, lower
+from cann_ops_tilelang._jit import programs as jit_programs
 from cann_ops_tilelang.attention.hisa.ascend import programs as hisa
 from cann_ops_tilelang.attention.hisa.contract import BLOCK_SIZES, HEAD_DIMS
 from cann_ops_tilelang.attention.hisa.paged.ascend import programs as paged
@@ -47,7 +47,7 @@ def assert_lower_and_fit(programs):
 
 
 def test_every_listed_program_lowers_and_fits():
-    assert_lower_and_fit(_programs.every("ascend", 32))
+    assert_lower_and_fit(jit_programs.every("ascend", 32))
 
 
 @pytest.mark.parametrize(("heads", "dim", "block_size"), BUFFERS)

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from cann_ops_tilelang.bench import driver, timing
-from cann_ops_tilelang.bench.hisa import Hisa
 from cann_ops_tilelang.bench.workload import Replay
+from cann_ops_tilelang.bench.workloads.hisa import Hisa
 from cann_ops_tilelang.cli import main
 
 TINY = {"queries": 2, "keys": 300, "heads": 16, "dim": 64, "topk_tokens": 100}

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from cann_ops_tilelang.bench.hisa import Hisa
+from cann_ops_tilelang.bench.workloads.hisa import Hisa
 from tests.attention.hisa.oracle import Oracle
 
 CPU = torch.device("cpu")

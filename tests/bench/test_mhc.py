@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from cann_ops_tilelang.bench.mhc import Post
+from cann_ops_tilelang.bench.workloads.mhc import Post
 from cann_ops_tilelang.cli import main
 
 each_form_and_pass = pytest.mark.parametrize(

@@ -8,12 +8,13 @@ import torch
 
 from cann_ops_tilelang import hisa_indexer_paged, sparse_mla
 from cann_ops_tilelang.attention.hisa.paged.cache import views
-from cann_ops_tilelang.bench import dsa, mla_peer
-from cann_ops_tilelang.bench.dsa import DsaLayer
-from cann_ops_tilelang.bench.hisa_paged import Paged
-from cann_ops_tilelang.bench.mla import Attention
-from cann_ops_tilelang.bench.mla_store import StoreRows
-from cann_ops_tilelang.bench.pages import FP8
+from cann_ops_tilelang.bench.peers import flash_mla
+from cann_ops_tilelang.bench.workloads import dsa
+from cann_ops_tilelang.bench.workloads.dsa import DsaLayer
+from cann_ops_tilelang.bench.workloads.hisa_paged import Paged
+from cann_ops_tilelang.bench.workloads.mla import Attention
+from cann_ops_tilelang.bench.workloads.mla_store import StoreRows
+from cann_ops_tilelang.bench.workloads.pages import FP8
 from cann_ops_tilelang.cli import main
 from tests.baselines import benchmark_cases, check_against_baseline
 
@@ -62,7 +63,7 @@ def peers(monkeypatch):
         fp8_mqa_logits=lambda q, kv, weights, starts, ends, clean: scores(q, *kv, weights, ends),
     )
     monkeypatch.setattr(dsa, "deep_gemm_for", lambda q: deep_gemm)
-    monkeypatch.setattr(mla_peer, "flash_mla_for", lambda q, topk: FlashMla)
+    monkeypatch.setattr(flash_mla, "flash_mla_for", lambda q, topk: FlashMla)
 
 
 def assert_all_do_the_same_job(workload, count):

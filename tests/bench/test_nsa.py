@@ -3,8 +3,8 @@ import json
 import pytest
 import torch
 
-from cann_ops_tilelang.bench.nsa import Layer, Selected
-from cann_ops_tilelang.bench.nsa_decoding import Decoding
+from cann_ops_tilelang.bench.workloads.nsa import Layer, Selected
+from cann_ops_tilelang.bench.workloads.nsa_decoding import Decoding
 from cann_ops_tilelang.cli import main
 from tests.attention.nsa.oracle import block_mask
 

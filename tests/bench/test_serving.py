@@ -8,12 +8,12 @@ import torch
 
 from cann_ops_tilelang import hisa_recall
 from cann_ops_tilelang.attention.hisa.paged.cache import mean_views
-from cann_ops_tilelang.bench import hisa_paged
-from cann_ops_tilelang.bench.hisa import Hisa
-from cann_ops_tilelang.bench.hisa_paged import Paged
-from cann_ops_tilelang.bench.hisa_store import Store
-from cann_ops_tilelang.bench.pages import FP8
-from cann_ops_tilelang.bench.quantize import Quantize
+from cann_ops_tilelang.bench.workloads import hisa_paged
+from cann_ops_tilelang.bench.workloads.hisa import Hisa
+from cann_ops_tilelang.bench.workloads.hisa_paged import Paged
+from cann_ops_tilelang.bench.workloads.hisa_store import Store
+from cann_ops_tilelang.bench.workloads.pages import FP8
+from cann_ops_tilelang.bench.workloads.quantize import Quantize
 from cann_ops_tilelang.cli import main
 from tests.baselines import benchmark_cases, check_against_baseline
 

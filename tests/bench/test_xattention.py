@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from cann_ops_tilelang.bench.xattention import BlockSparse, Estimate
+from cann_ops_tilelang.bench.workloads.xattention import BlockSparse, Estimate
 from cann_ops_tilelang.cli import main
 
 CPU = torch.device("cpu")

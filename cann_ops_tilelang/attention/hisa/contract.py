@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang._arguments import (
+from cann_ops_tilelang._torch.arguments import (
     FLOAT_DTYPES,
     INDEX_DTYPES,
     remembered,

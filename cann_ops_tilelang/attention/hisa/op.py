@@ -1,15 +1,18 @@
 """The public function and its registration."""
 
+from types import ModuleType
+
 from torch import Tensor
 
-from cann_ops_tilelang import _library
-from cann_ops_tilelang._arguments import (
+from cann_ops_tilelang._torch.arguments import (
     require_integers,
     require_optional_integer,
     require_optional_tensors,
     require_tensors,
 )
-from cann_ops_tilelang.attention.hisa import contract, sharding
+from cann_ops_tilelang._torch.dtensor import define_sharding
+from cann_ops_tilelang._torch.library import define
+from cann_ops_tilelang.attention.hisa import contract, reference, sharding
 from cann_ops_tilelang.attention.hisa.contract import DEFAULTS
 
 
@@ -77,5 +80,17 @@ def hisa_indexer(
     )
 
 
-_OP = _library.define(contract.hisa_indexer, ascend=True)
-sharding.register(_OP)
+def _cuda_launcher() -> ModuleType:
+    from cann_ops_tilelang.attention.hisa.cuda import launcher
+
+    return launcher
+
+
+def _ascend_launcher() -> ModuleType:
+    from cann_ops_tilelang.attention.hisa.ascend import launcher
+
+    return launcher
+
+
+_OP = define(contract.hisa_indexer, cpu=reference, cuda=_cuda_launcher, ascend=_ascend_launcher)
+define_sharding(_OP, sharding.placements)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang._arguments import (
+from cann_ops_tilelang._torch.arguments import (
     INDEX_DTYPES,
     require_device,
     require_dtype,

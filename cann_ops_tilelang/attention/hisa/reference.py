@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from cann_ops_tilelang._sizes import chunks
+from cann_ops_tilelang._torch.fp8 import E4M3_MAX
 from cann_ops_tilelang.attention.hisa.contract import (
     MAX_KEYS,
     MIN_POOLED_SCALE,
     Settings,
 )
-from cann_ops_tilelang.quantize.contract import E4M3_MAX
 
 # Key elements that one step holds in floating point. Steps this small stay in the CPU's caches.
 _STEP_ELEMENTS = 2**21

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang._arguments import dense
+from cann_ops_tilelang._torch.layouts import as_aligned
 
 KERNEL_HEADS, KERNEL_DIMS = (16, 32, 64), (64, 128)
 
@@ -57,7 +57,7 @@ class Widths(NamedTuple):
 def widen(source: Tensor, copy: Tensor | None) -> Tensor:
     """`source` as kernels take it: in the first rows of `copy`, if it needs one."""
     if copy is None:
-        return dense(source)
+        return as_aligned(source)
     target = result = copy[: len(source)]
     if source.dtype == torch.float8_e4m3fn:  # bytes have more operators
         source, target = source.view(torch.uint8), target.view(torch.uint8)

@@ -11,10 +11,10 @@ import math
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang._arguments import require_one_of, require_range
 from cann_ops_tilelang._ascend.chip import MODEL
-from cann_ops_tilelang._in_place import describe_layout, require_aligned, stride_of
-from cann_ops_tilelang.quantize.contract import E4M3_MAX
+from cann_ops_tilelang._torch.arguments import require_one_of, require_range
+from cann_ops_tilelang._torch.fp8 import E4M3_MAX
+from cann_ops_tilelang._torch.layouts import describe_layout, require_aligned, stride_of
 
 LATENT_DIM, ROPE_DIM = 512, 64
 KEY_DIM = LATENT_DIM + ROPE_DIM

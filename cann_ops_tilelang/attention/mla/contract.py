@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang._arguments import (
+from cann_ops_tilelang._torch.arguments import (
     INDEX_DTYPES,
     remembered,
     require_device,
@@ -14,7 +14,7 @@ from cann_ops_tilelang._arguments import (
     require_rank,
     require_shape,
 )
-from cann_ops_tilelang._in_place import describe_layout, require_aligned
+from cann_ops_tilelang._torch.layouts import describe_layout, require_aligned
 from cann_ops_tilelang.attention.mla.cache import (
     KEY_DIM,
     LATENT_DIM,

@@ -1,12 +1,12 @@
 """The public functions and their registration."""
 
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang import _library, _tracing
-from cann_ops_tilelang._arguments import (
+from cann_ops_tilelang._torch.arguments import (
     require_flags,
     require_integers,
     require_no_gradient,
@@ -14,7 +14,11 @@ from cann_ops_tilelang._arguments import (
     require_optional_tensors,
     require_tensors,
 )
-from cann_ops_tilelang.attention.mla import contract
+from cann_ops_tilelang._torch.autocast import lower
+from cann_ops_tilelang._torch.autograd import define_backward, refusal
+from cann_ops_tilelang._torch.library import define, define_composite
+from cann_ops_tilelang._torch.written_views import check_written_views
+from cann_ops_tilelang.attention.mla import contract, reference
 from cann_ops_tilelang.attention.mla.cache import LATENT_DIM, is_quantized
 
 
@@ -127,9 +131,9 @@ def _autocast(
 ) -> tuple[Any, ...]:
     """To BF16 whatever the region's dtype, as there are no other kernels. Pages are not copied."""
     if kv.dim() == 2:
-        kv = _library.lower(kv, torch.bfloat16)
-        rope = None if rope is None else _library.lower(rope, torch.bfloat16)
-    q = _library.lower(q, torch.float32 if kv.dtype == torch.float32 else torch.bfloat16)
+        kv = lower(kv, torch.bfloat16)
+        rope = None if rope is None else lower(rope, torch.bfloat16)
+    q = lower(q, torch.float32 if kv.dtype == torch.float32 else torch.bfloat16)
     return q, kv, indices, scale, rope, *others
 
 
@@ -153,7 +157,7 @@ def _backward(
     grad_lse = None if grad_statistics is None else grad_statistics[contract.LSE]
     if kv is None:
         given = [grad for grad in (grad_out, grad_lse) if grad is not None]
-        never = _library.refusal("sparse_mla on a uint8 cache", *given)
+        never = refusal("sparse_mla on a uint8 cache", *given)
         grad_q, grad_kv, grad_rope = never.expand_as(q).to(q.dtype), None, None
         grad_sinks = never.expand(q.shape[1])
     else:
@@ -166,14 +170,42 @@ def _backward(
     return grad_q, grad_kv, None, None, grad_rope, None, None if sinks is None else grad_sinks, None
 
 
-_FORWARD = _library.define(
-    contract.sparse_mla_forward, private=True, ascend=True, autocast=_autocast
+def _cuda_launcher() -> ModuleType:
+    from cann_ops_tilelang.attention.mla.cuda import launcher
+
+    return launcher
+
+
+def _ascend_launcher() -> ModuleType:
+    from cann_ops_tilelang.attention.mla.ascend import launcher
+
+    return launcher
+
+
+_FORWARD = define(
+    contract.sparse_mla_forward,
+    cpu=reference,
+    cuda=_cuda_launcher,
+    private=True,
+    ascend=_ascend_launcher,
+    autocast=_autocast,
 )
-_INTO = _library.define(
-    contract.sparse_mla_into, private=True, ascend=True, mutates=("out", "statistics")
+_INTO = define(
+    contract.sparse_mla_into,
+    cpu=reference,
+    cuda=_cuda_launcher,
+    private=True,
+    ascend=_ascend_launcher,
+    mutates=("out", "statistics"),
 )
-_BACKWARD = _library.define(contract.sparse_mla_backward, private=True)
-_STORE = _library.define(contract.store_mla_kv, ascend=True, mutates=("cache",))
-_library.define_backward(_FORWARD, _save, _backward)
-_library.define_composite("sparse_mla", _with_log_sum_exp)
-_tracing.check_written_views(_INTO, _STORE)
+_BACKWARD = define(contract.sparse_mla_backward, cpu=reference, cuda=_cuda_launcher, private=True)
+_STORE = define(
+    contract.store_mla_kv,
+    cpu=reference,
+    cuda=_cuda_launcher,
+    ascend=_ascend_launcher,
+    mutates=("cache",),
+)
+define_backward(_FORWARD, _save, _backward)
+define_composite("sparse_mla", _with_log_sum_exp)
+check_written_views(_INTO, _STORE)

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang._arguments import (
+from cann_ops_tilelang._sizes import ceil_div
+from cann_ops_tilelang._torch.arguments import (
     require_device,
     require_dtype,
     require_integers,
@@ -14,7 +15,6 @@ from cann_ops_tilelang._arguments import (
     require_shape,
     require_types,
 )
-from cann_ops_tilelang._sizes import ceil_div
 from cann_ops_tilelang.attention.nsa.contract import MAX_SEQUENCES, MAX_TOKENS, Settings
 
 

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang._arguments import (
+from cann_ops_tilelang._cuda import LOG2_E
+from cann_ops_tilelang._cuda.workspace import new_rounded
+from cann_ops_tilelang._torch.arguments import (
     FLOAT_DTYPES,
     INDEX_DTYPES,
     attention_dtypes,
@@ -23,8 +25,6 @@ from cann_ops_tilelang._arguments import (
     require_shape,
     require_types,
 )
-from cann_ops_tilelang._cuda import LOG2_E
-from cann_ops_tilelang._cuda.workspace import new_rounded
 
 SCHEDULES = ("auto", "nsa", "fsa")
 HEAD_DIMS = (64, 128)

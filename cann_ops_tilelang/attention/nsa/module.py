@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cann_ops_tilelang._arguments import (
+from cann_ops_tilelang._torch.arguments import (
     require_device,
     require_dtype,
     require_factor,

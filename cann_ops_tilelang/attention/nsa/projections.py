@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module
 
-_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+from cann_ops_tilelang._torch.hooks import has_global_hooks, own_hooks
 
 
 def project(x: Tensor, maps: Sequence[nn.Module]) -> Sequence[Tensor]:
@@ -20,6 +19,7 @@ def project(x: Tensor, maps: Sequence[nn.Module]) -> Sequence[Tensor]:
         x.requires_grad
         and not torch.compiler.is_compiling()
         and not torch.is_autocast_enabled(x.device.type)
+        and not has_global_hooks()
         and all(map(_is_bare_linear, maps))
     ):
         return _Project.apply(x, *(each.weight for each in maps))
@@ -32,9 +32,7 @@ def _is_bare_linear(candidate: nn.Module) -> bool:
         and type(candidate.weight) is nn.Parameter
         and candidate.bias is None
         and "forward" not in vars(candidate)
-        and not any(
-            getattr(candidate, name) or getattr(module, f"_global{name}") for name in _HOOKS
-        )
+        and not own_hooks(candidate)
     )
 
 

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang._arguments import (
+from cann_ops_tilelang._sizes import ceil_div
+from cann_ops_tilelang._torch.arguments import (
     FLOAT_DTYPES,
     HALF_DTYPES,
     attention_dtypes,
@@ -19,7 +20,6 @@ from cann_ops_tilelang._arguments import (
     require_rank,
     require_shape,
 )
-from cann_ops_tilelang._sizes import ceil_div
 from cann_ops_tilelang.attention.xattention.definitions import mask_shape
 
 HEAD_DIMS = tuple(range(32, 257, 32))

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 from cann_ops_tilelang._errors import UserError
-from cann_ops_tilelang._programs import PACKAGE
+from cann_ops_tilelang._jit.programs import PACKAGE
 from cann_ops_tilelang.bench import cases
 from cann_ops_tilelang.cli._files import check_destinations
 from cann_ops_tilelang.cli.npu_check.report import Report

@@ -12,7 +12,7 @@ import torch
 
 from cann_ops_tilelang._ascend.chip import NEEDED_CANN, chip_of, require_bisheng
 from cann_ops_tilelang._errors import UserError
-from cann_ops_tilelang._programs import require_tilelang
+from cann_ops_tilelang._jit.programs import require_tilelang
 from cann_ops_tilelang.attention.hisa.recall import hisa_recall
 from cann_ops_tilelang.bench import cases, timing
 from cann_ops_tilelang.bench.workload import Call

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cann_ops_tilelang import __version__
-from cann_ops_tilelang._programs import PACKAGE
+from cann_ops_tilelang._jit.programs import PACKAGE
 from cann_ops_tilelang.cli._files import save_text
 from cann_ops_tilelang.cli._messages import PROGRAM
 from cann_ops_tilelang.cli.npu_check.steps import DEFAULT_VARIABLES, Step

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from cann_ops_tilelang._programs import PACKAGE
+from cann_ops_tilelang._jit.programs import PACKAGE
 
 # The core tests. Each further level compiles many more kernels.
 DEFAULT_VARIABLES = {"OPS_TILELANG_TEST_LEVEL": "0"}

@@ -7,8 +7,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang import _devices, xattn_estimate
+from cann_ops_tilelang import xattn_estimate
 from cann_ops_tilelang._errors import UserError, is_out_of_memory
+from cann_ops_tilelang._torch import devices
 from cann_ops_tilelang.attention.xattention import agreement
 from cann_ops_tilelang.attention.xattention.agreement import Comparison
 from cann_ops_tilelang.cli._files import check_destinations, load_dictionary, save_figure
@@ -47,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     check_destinations(dict.fromkeys(options.files, "FILE"), options.plot)
-    device = _devices.pick(options.device) if options.device else None
+    device = devices.pick(options.device) if options.device else None
     passed, pictures = 0, []
     for path in options.files:
         try:
@@ -104,7 +105,7 @@ def _check(
     else:
         verdict = "PASS: the two forms agree"
     lines = {
-        "Device": _devices.name(device),
+        "Device": devices.name(device),
         "Input": f"Q {list(layer.q.shape)} and K {list(layer.k.shape)}, {layer.q.dtype}",
         "Settings": _settings(layer),
         "Density": "{:.6f} in one call, {:.6f} in three stages".format(*forms.densities),

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang._arguments import (
+from cann_ops_tilelang._torch.arguments import (
     require_integers,
     require_number,
     require_one_of,

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from cann_ops_tilelang._arguments import (
+from cann_ops_tilelang._torch.arguments import (
     FLOAT_DTYPES,
     require_integers,
     require_one_of,

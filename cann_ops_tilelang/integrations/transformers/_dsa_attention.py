@@ -17,7 +17,7 @@ from transformers.models.glm_moe_dsa import modeling_glm_moe_dsa as glm
 from transformers.utils.deprecation import deprecate_kwarg
 
 from cann_ops_tilelang import sparse_mla
-from cann_ops_tilelang._arguments import attention_dtypes
+from cann_ops_tilelang._torch.arguments import attention_dtypes
 from cann_ops_tilelang.integrations.transformers import _refusals
 from cann_ops_tilelang.integrations.transformers._dsa_chunks import in_chunks, place
 from cann_ops_tilelang.integrations.transformers._dsa_projections import (

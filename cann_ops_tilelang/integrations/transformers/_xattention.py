@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from cann_ops_tilelang._arguments import require_integers, require_one_of, require_types
+from cann_ops_tilelang._torch.arguments import require_integers, require_one_of, require_types
 from cann_ops_tilelang.attention.xattention import contract
 from cann_ops_tilelang.attention.xattention.contract import Threshold
 from cann_ops_tilelang.integrations.transformers._xattention_route import (

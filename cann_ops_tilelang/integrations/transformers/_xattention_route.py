@@ -18,7 +18,7 @@ from transformers.cache_utils import get_layer_types_and_kwargs
 from transformers.masking_utils import find_packed_sequence_indices, prepare_padding_mask
 
 from cann_ops_tilelang import xattention_prefill
-from cann_ops_tilelang._arguments import attention_dtypes
+from cann_ops_tilelang._torch.arguments import attention_dtypes
 from cann_ops_tilelang.attention.xattention.contract import HEAD_DIMS
 from cann_ops_tilelang.integrations.transformers import _continuous_batching, _masks, _refusals
 from cann_ops_tilelang.integrations.transformers._padding import Sequences

@@ -11,7 +11,7 @@ from cann_ops_tilelang._ascend.dialect import (
     schedule_by_hand,
     share,
 )
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.mhc.form import Form
 
 from . import tiles

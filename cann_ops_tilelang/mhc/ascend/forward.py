@@ -7,12 +7,12 @@ import tilelang.ascend.language as T
 from cann_ops_tilelang._ascend.dialect import (
     KEEP_IN_L2,
     Buffer,
+    materialize,
     on_pipe,
-    pinned,
     schedule_by_hand,
     share,
 )
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.mhc.form import Form
 
 from . import tiles
@@ -69,7 +69,7 @@ def _forward(
 
         for turn in T.serial(share(tokens * tiling.count, core, cores)):
             item, stage = turn * cores + core, turn % STAGES
-            token = pinned(T.truncdiv(item, tiling.count))
+            token = materialize(T.truncdiv(item, tiling.count))
             first, width = tiling.span(item - token * tiling.count)
             part = slice(first, first + width)
 

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from cann_ops_tilelang._arguments import dense
 from cann_ops_tilelang._ascend.chip import chip_of
+from cann_ops_tilelang._torch.layouts import as_aligned
 from cann_ops_tilelang.mhc.ascend import programs
 from cann_ops_tilelang.mhc.form import Form
 
@@ -48,4 +48,4 @@ def mhc_post_backward(
 
 
 def _by_token(shape: tuple[int, ...], *tensors: Tensor) -> list[Tensor]:
-    return [dense(tensor).view(-1, *shape) for tensor in tensors]
+    return [as_aligned(tensor).view(-1, *shape) for tensor in tensors]

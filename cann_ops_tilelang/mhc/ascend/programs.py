@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from cann_ops_tilelang._programs import Programs
+from cann_ops_tilelang._jit.programs import Programs
 from cann_ops_tilelang.mhc.ascend.backward import backward_program
 from cann_ops_tilelang.mhc.ascend.forward import forward_program
 from cann_ops_tilelang.mhc.form import TYPICAL, Form

@@ -12,7 +12,7 @@ from cann_ops_tilelang._ascend.dialect import (
     Vector,
     below,
     hardware_loop,
-    pinned,
+    materialize,
 )
 from cann_ops_tilelang._ascend.narrowing import narrowed
 from cann_ops_tilelang.mhc.form import Form
@@ -34,12 +34,12 @@ class Tiling:
     def __init__(self, form: Form, channels: Scalar) -> None:
         self.channels = channels
         self.count = T.ceildiv(channels, _max_width(form))
-        self.pitch = pinned(T.ceildiv(channels, self.count * LANES) * LANES)
+        self.pitch = materialize(T.ceildiv(channels, self.count * LANES) * LANES)
 
     def span(self, tile: Scalar) -> tuple[Scalar, Scalar]:
         """A tile's first channel, and how many it has."""
-        first = pinned(tile * self.pitch)
-        return first, pinned(T.min(self.pitch, self.channels - first))
+        first = materialize(tile * self.pitch)
+        return first, materialize(T.min(self.pitch, self.channels - first))
 
 
 def _max_width(form: Form) -> int:

@@ -5,8 +5,8 @@ import math
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import VECTOR
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, fold, follow_previous_kernel
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, fold, pdl_wait
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.mhc.form import Form
 
 from .plan import FEW_STREAMS, RESIDENT_THREADS
@@ -40,7 +40,7 @@ def backward_program(form: Form, aligned: bool, threads: int, arch: str) -> Prog
             grad_sources = T.alloc_local((rows, vectors.width), T.float32)
             grad_weights = T.alloc_local((slots,), T.float32)
             T.clear(grad_weights)
-            follow_previous_kernel(arch)
+            pdl_wait(arch)
             weights = load_weights(token, post, comb if mixes else None)
 
             vector = T.alloc_var(T.int32)

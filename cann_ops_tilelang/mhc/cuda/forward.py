@@ -3,8 +3,8 @@
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import VECTOR
-from cann_ops_tilelang._cuda.primitives import follow_previous_kernel, pinned
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._cuda.primitives import materialize, pdl_wait
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.mhc.form import Form
 
 from .vectors import Vectors, load_rows, load_weights, store_rows
@@ -29,10 +29,12 @@ def forward_program(form: Form, aligned: bool, arch: str) -> Program:
     ) -> None:
         tiles = T.ceildiv(vectors.count, _THREADS)
         with T.Kernel(tokens * tiles, threads=_THREADS) as cta:
-            token = pinned(T.truncdiv(cta, tiles))
-            vector = pinned(pinned(cta - token * tiles) * _THREADS + T.get_thread_binding())
+            token = materialize(T.truncdiv(cta, tiles))
+            vector = materialize(
+                materialize(cta - token * tiles) * _THREADS + T.get_thread_binding()
+            )
             sums = T.alloc_local((streams, vectors.width), T.float32)
-            follow_previous_kernel(arch)
+            pdl_wait(arch)
             if vector < vectors.count:
                 sources = load_rows(vectors, token, vector, x, residual)
                 weights = load_weights(token, post, comb if mixes else None)

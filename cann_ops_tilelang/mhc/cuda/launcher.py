@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from cann_ops_tilelang._arguments import dense
 from cann_ops_tilelang._cuda import VECTOR
 from cann_ops_tilelang._cuda.gpu import gpu_of
+from cann_ops_tilelang._torch.layouts import as_aligned
 from cann_ops_tilelang.mhc.cuda import programs
 from cann_ops_tilelang.mhc.cuda.plan import threads_for
 from cann_ops_tilelang.mhc.form import Form
@@ -40,7 +40,7 @@ def mhc_post_backward(
 
 def _by_token(x: Tensor, *others: Tensor | None) -> list[Tensor | None]:
     """Dense, and with one dimension in place of the leading ones of `x`."""
-    tensors = [None if each is None else dense(each) for each in (x, *others)]
+    tensors = [None if each is None else as_aligned(each) for each in (x, *others)]
     leading = x.dim() - 1
     if leading == 1:
         return tensors

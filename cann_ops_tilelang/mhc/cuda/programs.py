@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from cann_ops_tilelang._programs import Programs
+from cann_ops_tilelang._jit.programs import Programs
 from cann_ops_tilelang.mhc.cuda.plan import threads_for
 from cann_ops_tilelang.mhc.form import TYPICAL, Form
 

@@ -8,15 +8,14 @@ from cann_ops_tilelang._ascend.dialect import (
     KEEP_IN_L2,
     Buffer,
     Scalar,
+    materialize,
     on_pipe,
-    pinned,
     schedule_by_hand,
     share,
 )
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._ascend.fp8_rows import INPUTS, OUTPUTS, STAGES, TILE_VALUES, Tile
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang._sizes import ceil_div
-
-from .rows import INPUTS, OUTPUTS, STAGES, TILE_VALUES, Tile
 
 
 @functools.cache
@@ -49,10 +48,10 @@ def _short_rows(
     power_of_two: Scalar,
 ) -> None:
     rows, dim = x.shape[0], tile.dim
-    height = pinned(T.min(T.ceildiv(rows, cores), tile.rows))
+    height = materialize(T.min(T.ceildiv(rows, cores), tile.rows))
     for turn in T.serial(share(T.truncdiv(rows + height - 1, height), core, cores)):
-        first, stage = pinned((turn * cores + core) * height), turn % STAGES
-        count = pinned(T.min(height, rows - first))
+        first, stage = materialize((turn * cores + core) * height), turn % STAGES
+        count = materialize(T.min(height, rows - first))
         own = slice(first, first + count)
         with on_pipe("MTE2", INPUTS + stage):
             T.copy(x[own, :], tile.x[stage, :count, :dim])
@@ -75,10 +74,10 @@ def _long_rows(
     """Each is read twice, a part at a time: for its peak, and then for its values."""
     rows, dim = x.shape[0], int(x.shape[1])
     for turn in T.serial(share(rows, core, cores)):
-        row = pinned(turn * cores + core)
+        row = materialize(turn * cores + core)
         for part in T.serial(ceil_div(dim, tile.dim)):
             stage, _, width = _fetch_part(tile, x, row, part)
-            carried = pinned(T.min(part, 1))
+            carried = materialize(T.min(part, 1))
             with on_pipe("V", INPUTS + stage), T.SimdVF():
                 tile.find_peaks(stage, 1, width, carried)
 
@@ -101,7 +100,7 @@ def _long_rows(
 def _fetch_part(tile: Tile, x: Buffer, row: Scalar, part: Scalar) -> tuple[Scalar, slice, Scalar]:
     """Returns its stage, its columns and their number."""
     first, stage = part * tile.dim, part % STAGES
-    width = pinned(T.min(tile.dim, x.shape[1] - first))
+    width = materialize(T.min(tile.dim, x.shape[1] - first))
     columns = slice(first, first + width)
     with on_pipe("MTE2", INPUTS + stage):
         T.copy(x[row, columns], tile.x[stage, 0, :width])

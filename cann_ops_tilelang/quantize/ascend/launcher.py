@@ -2,9 +2,10 @@
 
 from torch import Tensor
 
-from cann_ops_tilelang._arguments import dense, dtype_name
 from cann_ops_tilelang._ascend.chip import chip_of
 from cann_ops_tilelang._sizes import chunks
+from cann_ops_tilelang._torch.arguments import dtype_name
+from cann_ops_tilelang._torch.layouts import as_aligned
 
 from . import programs
 
@@ -14,6 +15,6 @@ _MAX_ROWS = 2**30  # of a launch: TileLang bounds a copy in 32 bits
 def quantize_fp8(values: Tensor, scale: Tensor, x: Tensor, power_of_two: bool) -> None:
     dim = x.shape[-1]
     kernels = chip_of(x.device).load(programs.quantizer, dim, dtype_name(x))
-    tensors = values.view(-1, dim), scale.view(-1), dense(x).view(-1, dim)
+    tensors = values.view(-1, dim), scale.view(-1), as_aligned(x).view(-1, dim)
     for first, count in chunks(scale.numel(), _MAX_ROWS):
         kernels.rows(*(tensor[first : first + count] for tensor in tensors), int(power_of_two))

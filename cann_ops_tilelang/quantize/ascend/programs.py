@@ -2,10 +2,10 @@
 
 from functools import partial
 
-from cann_ops_tilelang._programs import Programs
+from cann_ops_tilelang._ascend.fp8_rows import TILE_VALUES
+from cann_ops_tilelang._jit.programs import Programs
 
 from .kernel import quantize_program
-from .rows import TILE_VALUES
 
 
 def quantizer(dim: int, dtype: str, cube_cores: int) -> Programs:

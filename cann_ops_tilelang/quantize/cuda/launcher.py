@@ -2,8 +2,9 @@
 
 from torch import Tensor
 
-from cann_ops_tilelang._arguments import dense, dtype_name
 from cann_ops_tilelang._cuda.gpu import gpu_of
+from cann_ops_tilelang._torch.arguments import dtype_name
+from cann_ops_tilelang._torch.layouts import as_aligned
 from cann_ops_tilelang.quantize.cuda import programs
 
 
@@ -12,5 +13,5 @@ def quantize_fp8(values: Tensor, scale: Tensor, x: Tensor, power_of_two: bool) -
     kernels = gpu_of(x, "FP8").load(programs.quantizer, dim, dtype_name(x))
     if x.numel():
         kernels.rows(
-            values.view(-1, dim), scale.view(-1), dense(x).view(-1, dim), int(power_of_two)
+            values.view(-1, dim), scale.view(-1), as_aligned(x).view(-1, dim), int(power_of_two)
         )

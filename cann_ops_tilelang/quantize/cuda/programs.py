@@ -3,11 +3,11 @@
 from functools import partial
 
 from cann_ops_tilelang._cuda import has_fp8
-from cann_ops_tilelang._programs import Programs
+from cann_ops_tilelang._jit.programs import Programs
 
 
 def quantizer(dim: int, dtype: str, arch: str) -> Programs:
-    from .rows import quantize_program
+    from .kernel import quantize_program
 
     return {"rows": partial(quantize_program, dim, dtype, arch)}
 

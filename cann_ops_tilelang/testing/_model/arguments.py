@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tilelang import tvm
 from torch import Tensor
 
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._jit.programs import Program
 
 Values = dict[str, Tensor | int | float]
 

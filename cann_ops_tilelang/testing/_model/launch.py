@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from cann_ops_tilelang._ascend.lowering import CAPACITY, Lowered, lower
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._jit.programs import Program
 
 from . import build
 from .arguments import bind, evaluate

@@ -21,7 +21,7 @@ from cann_ops_tilelang.attention.nsa.cuda.plan import (
 )
 from cann_ops_tilelang.attention.nsa.cuda.schedule import first_key_major_position
 from cann_ops_tilelang.bench import timing
-from cann_ops_tilelang.bench.nsa import Layer
+from cann_ops_tilelang.bench.workloads.nsa import Layer
 from tests.attention.nsa import test_native
 from tests.attention.nsa.inputs import DEFAULT, offsets, qkv
 from tests.attention.nsa.test_decoding import Cache

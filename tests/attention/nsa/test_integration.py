@@ -66,7 +66,6 @@ def test_opcheck(device):
         (OPS.selected_attention, (*inputs[:3], listed, 32, cu_seqlens, None, "auto", None)),
         (OPS._selected_attention, (*inputs[:3], listed, 32, cu_seqlens, 0.1, "fsa", None)),
         (OPS._nsa_attention, (*inputs, cu_seqlens, None, None, settings, None, "nsa")),
-        (OPS._native_sparse_attention, (*inputs, cu_seqlens, None, None, settings, 0.1, "fsa")),
         (OPS._nsa_locate, (cu_seqlens, 90, 12, 4)),
         (OPS._nsa_rotate, (inputs[3], starts, 1e4, False)),
         (OPS._nsa_unfold, (inputs[1], starts, 12, 4)),
@@ -74,16 +73,6 @@ def test_opcheck(device):
         assert set(torch.library.opcheck(op, arguments, rtol=2e-3, atol=1e-3).values()) == {
             "SUCCESS"
         }
-
-
-def test_the_op_in_programs_exported_with_the_first_release(device):
-    cu_seqlens, inputs = offsets([90], device), make_inputs(SMALL, 90, device)
-    settings = [12, 4, 32, 5, 1, 1, 37]
-    out, *rest = OPS._native_sparse_attention(
-        *inputs, cu_seqlens, None, None, settings, None, "auto"
-    )
-    assert torch.equal(out, native_sparse_attention(*inputs, cu_seqlens, **OPTIONS))
-    assert [x.shape for x in rest] == [(3, 90, 14, 64), (3, 90, 14), (2, 90, 5)]
 
 
 def test_nsa_compile_serves_every_length_with_one_graph(device):

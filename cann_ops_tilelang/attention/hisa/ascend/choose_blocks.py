@@ -9,12 +9,12 @@ from cann_ops_tilelang._ascend.dialect import (
     KEEP_IN_L2,
     Scalar,
     Vector,
+    materialize,
     on_pipe,
-    pinned,
     schedule_by_hand,
     share,
 )
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._jit.programs import Program
 
 from . import radix
 from .contest import BEST, Contest, whole_groups
@@ -48,7 +48,7 @@ def choose_blocks(cores: int) -> Program:
 
             for turn in T.serial(share(rows, core, cores)):
                 row = turn * cores + core
-                last = pinned(plan[BLOCKS_TO_SCORE, row])
+                last = materialize(plan[BLOCKS_TO_SCORE, row])
                 if last > 0:
                     ranking = functools.partial(_rank_blocks, last)
                     contest.choose(contest.enter(scores, row, 0, whole_groups(last + 1), ranking))

@@ -20,8 +20,8 @@ from cann_ops_tilelang._ascend.dialect import (
     as_type,
     hardware_loop,
     lane_sum,
+    materialize,
     on_pipe,
-    pinned,
     short,
 )
 from cann_ops_tilelang.attention.hisa.contract import MAX_TOPK_TOKENS
@@ -64,8 +64,8 @@ class Contest:
         size = 0
         self._fetch(scores, row, first, end, 0)
         for segment in T.serial(T.ceildiv(end - first, SEGMENT)):
-            start, stage = pinned(first + segment * SEGMENT), segment % _STAGES
-            registers = pinned(T.min(SEGMENT, end - start) // LANES)
+            start, stage = materialize(first + segment * SEGMENT), segment % _STAGES
+            registers = materialize(T.min(SEGMENT, end - start) // LANES)
             if start + SEGMENT < end:
                 self._fetch(scores, row, start + SEGMENT, end, (segment + 1) % _STAGES)
             if segment < CAPACITY // SEGMENT:
@@ -87,7 +87,7 @@ class Contest:
     @inline
     def choose(self, size: Scalar) -> None:
         """Put the best of the list's first `size` in `best`, in order."""
-        groups = pinned(T.ceildiv(size, radix.GROUP))
+        groups = materialize(T.ceildiv(size, radix.GROUP))
         with on_pipe("V", LIST, BEST), T.SimdVF():
             absent = radix.absent()
             for i in hardware_loop(radix.REGISTERS):

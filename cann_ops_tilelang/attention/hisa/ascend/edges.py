@@ -12,8 +12,8 @@ from cann_ops_tilelang._ascend.dialect import (
     Scalar,
     Vector,
     hardware_loop,
+    materialize,
     on_pipe,
-    pinned,
 )
 
 SEGMENT = 8192  # edges in UB at a time
@@ -53,7 +53,7 @@ class Edges:
     def search(self) -> None:
         for turn in T.serial(T.ceildiv(self.count, SEGMENT)):
             first = turn * SEGMENT
-            size = pinned(T.min(SEGMENT, self.count - first))
+            size = materialize(T.min(SEGMENT, self.count - first))
             with on_pipe("MTE2", _EDGES):
                 T.copy(self.edges[first : first + size], self.segment[:size])
             with on_pipe("V", _EDGES), T.SimdVF():

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang._arguments import dense
 from cann_ops_tilelang._ascend.chip import Chip, chip_of
+from cann_ops_tilelang._torch.layouts import as_aligned
 from cann_ops_tilelang.attention.hisa.contract import DEFAULTS, Settings
 
 from . import programs
@@ -36,12 +36,12 @@ def hisa_indexer(
         return
 
     stages = Stages(chip, kernels, settings, widths, Sizes(len(q), keys, keys, MAX_BATCH))
-    k, k_scale = dense(k), _in_fp32(chip, k_scale.flatten())
-    window_start, window_end = dense(window_start), dense(window_end)
+    k, k_scale = as_aligned(k), _in_fp32(chip, k_scale.flatten())
+    window_start, window_end = as_aligned(window_start), as_aligned(window_end)
     if sequence_offsets is None:
         offsets = out[0], 0  # any tensor of the right type stands for one that is not read
     else:
-        offsets = dense(sequence_offsets), len(sequence_offsets)
+        offsets = as_aligned(sequence_offsets), len(sequence_offsets)
 
     means: tuple[Tensor, ...] = ()
     if stages.may_drop_blocks:
@@ -57,7 +57,7 @@ def hisa_indexer(
 def _in_fp32(chip: Chip, k_scale: Tensor) -> Tensor:
     """An NPU has no conversion from E8M0, whose byte is FP32's exponent."""
     if k_scale.dtype == torch.float32:
-        return dense(k_scale)
+        return as_aligned(k_scale)
     bits = chip.empty(k_scale.shape, torch.int32).copy_(k_scale.view(torch.uint8)).mul_(1 << 23)
     # The ends of the range are 2^-127 and NaN. Both need the fraction's first bit.
     for end in (0, 255 << 23):

@@ -20,12 +20,12 @@ from cann_ops_tilelang._ascend.dialect import (
     Vector,
     as_type,
     below,
+    materialize,
     on_pipe,
-    pinned,
     schedule_by_hand,
     share,
 )
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._jit.programs import Program
 
 from .edges import Edges
 
@@ -151,7 +151,7 @@ def plan_rows(start_words: int, end_words: int, cores: int) -> Program:
             planner = Planner(plan, block, block_topk, topk_tokens)
 
             for turn in T.serial(share(T.ceildiv(rows, LANES), core, cores)):
-                row = pinned((turn * cores + core) * LANES)
+                row = materialize((turn * cores + core) * LANES)
                 with on_pipe("MTE2", WINDOWS):
                     T.copy(window_start[row * start_words], start_ub)
                     T.copy(window_end[row * end_words], end_ub)

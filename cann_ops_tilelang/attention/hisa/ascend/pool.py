@@ -13,16 +13,16 @@ from cann_ops_tilelang._ascend.dialect import (
     Scalar,
     as_type,
     hardware_loop,
+    materialize,
     on_pipe,
-    pinned,
     schedule_by_hand,
     share,
 )
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._ascend.fp8_rows import INFINITY_BITS, all_but_sign, bits_of
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang._sizes import ceil_div
+from cann_ops_tilelang._torch.fp8 import E4M3_MAX
 from cann_ops_tilelang.attention.hisa.contract import MIN_POOLED_SCALE
-from cann_ops_tilelang.quantize.ascend.rows import INFINITY_BITS, all_but_sign, bits_of
-from cann_ops_tilelang.quantize.contract import E4M3_MAX
 
 STAGES = 2
 _KEYS, _POOLED = 0, STAGES  # mutexes, one a stage
@@ -120,7 +120,9 @@ def pool_keys(dim: int, block_size: int, cores: int) -> Program:
                 while passed < entries and offsets[passed] < (cell + 1) * block_size:
                     begin = T.max(begin, offsets[passed])
                     passed = passed + 1
-                first = pinned(T.min(cell * block_size + begin % block_size, keys - block_size))
+                first = materialize(
+                    T.min(cell * block_size + begin % block_size, keys - block_size)
+                )
                 block = slice(first, first + block_size)
                 pooler.fetch(stage, k[block, :], k_scale[block])
                 pooler.write(stage, pooled[cell, :], pooled_scale[cell : cell + 1])

@@ -3,7 +3,7 @@
 import itertools
 from functools import partial
 
-from cann_ops_tilelang._programs import Programs
+from cann_ops_tilelang._jit.programs import Programs
 from cann_ops_tilelang.attention.hisa.contract import MAX_CANDIDATES, Settings
 
 from .choose_blocks import choose_blocks

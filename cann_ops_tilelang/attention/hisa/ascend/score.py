@@ -27,7 +27,7 @@ from cann_ops_tilelang._ascend.dialect import (
     short,
 )
 from cann_ops_tilelang._ascend.semaphores import Semaphore
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._jit.programs import Program
 
 from .plan import GROUP, plan_type
 from .tiles import TILE, Contiguous, Run, Tiles

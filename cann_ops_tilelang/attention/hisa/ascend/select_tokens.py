@@ -14,12 +14,12 @@ from cann_ops_tilelang._ascend.dialect import (
     as_type,
     below,
     hardware_loop,
+    materialize,
     on_pipe,
-    pinned,
     schedule_by_hand,
     share,
 )
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.hisa.contract import BLOCK_SIZES, MAX_CANDIDATES, Settings
 
 from . import radix
@@ -62,8 +62,11 @@ class Selector:
     def pick(self, row: Scalar) -> None:
         """Leave the row's result in `picks`, under the mutex `BEST`."""
         plan, picks = self.rows.plan, self.picks
-        first_slot, candidates = pinned(plan[FIRST_SLOT, row]), pinned(plan[CANDIDATES, row])
-        count = pinned(T.min(candidates, self.topk_tokens))
+        first_slot, candidates = (
+            materialize(plan[FIRST_SLOT, row]),
+            materialize(plan[CANDIDATES, row]),
+        )
+        count = materialize(T.min(candidates, self.topk_tokens))
         if candidates > self.topk_tokens:
             self._choose_slots(row, first_slot, candidates)
         else:
@@ -83,7 +86,7 @@ class Selector:
     @inline
     def _choose_slots(self, row: Scalar, first_slot: Scalar, candidates: Scalar) -> None:
         rows, contest, size = self.rows, self.contest, T.alloc_var("int32")
-        parts = pinned(parts_of(first_slot + candidates, rows.most_parts))
+        parts = materialize(parts_of(first_slot + candidates, rows.most_parts))
         if parts > 1:
             size = parts * self.topk_tokens
             with on_pipe("MTE2", LIST):

@@ -14,11 +14,11 @@ from cann_ops_tilelang._ascend.dialect import (
     Scalar,
     Vector,
     as_type,
+    materialize,
     on_pipe,
-    pinned,
     schedule_by_hand,
 )
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._jit.programs import Program
 
 from . import radix
 from .contest import BEST, CAPACITY, Contest, signed
@@ -64,14 +64,17 @@ def shortlist_tokens(cores: int) -> Program:
             part = T.alloc_var("int32", init=core)
 
             for row in T.serial(rows):
-                slots = pinned(plan[SLOTS_TO_SCORE, row])
-                parts = pinned(parts_of(slots, most_parts))
+                slots = materialize(plan[SLOTS_TO_SCORE, row])
+                parts = materialize(parts_of(slots, most_parts))
                 if parts > 1:
                     while part < parts:
                         groups = T.ceildiv(slots, radix.GROUP)
-                        first = pinned(T.truncdiv(groups * part, parts) * radix.GROUP)
-                        end = pinned(T.truncdiv(groups * (part + 1), parts) * radix.GROUP)
-                        window = pinned(plan[FIRST_SLOT, row]), pinned(plan[CANDIDATES, row])
+                        first = materialize(T.truncdiv(groups * part, parts) * radix.GROUP)
+                        end = materialize(T.truncdiv(groups * (part + 1), parts) * radix.GROUP)
+                        window = (
+                            materialize(plan[FIRST_SLOT, row]),
+                            materialize(plan[CANDIDATES, row]),
+                        )
                         ranking = functools.partial(rank_tokens, *window)
                         contest.choose(contest.enter(scores, row, first, end, ranking))
 

@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol
 import tilelang.ascend.language as T
 from tilelang.language.meta import inline
 
-from cann_ops_tilelang._ascend.dialect import Buffer, Scalar, pinned
+from cann_ops_tilelang._ascend.dialect import Buffer, Scalar, materialize
 from cann_ops_tilelang._sizes import ceil_div
 
 from .plan import (
@@ -95,7 +95,7 @@ class Contiguous:
         count: Scalar,
     ) -> None:
         # Unless it can see that a copy ends inside the buffer, TileLang would pad the tile.
-        start = pinned(origin + first)
+        start = materialize(origin + first)
         T.assume(count > 0 and start + count <= self.keys.shape[0])
         own = slice(start, start + count)
         reader.copy_run(load, Run(offset, count, self.keys[own, :], self.scales[own]))
@@ -166,10 +166,10 @@ class Tiles:
 
         for group in T.serial(T.ceildiv(self.rows, GROUP)):
             first_row = group * GROUP
-            tiles = pinned(T.ceildiv(self.plan[self.longest, first_row], TILE))
-            pieces = pinned(T.ceildiv(tiles * spread, _SPREAD_TILES))
+            tiles = materialize(T.ceildiv(self.plan[self.longest, first_row], TILE))
+            pieces = materialize(T.ceildiv(tiles * spread, _SPREAD_TILES))
             if piece < pieces:
-                members = pinned(T.min(GROUP, self.rows - first_row))
+                members = materialize(T.min(GROUP, self.rows - first_row))
                 turn = turn + 1
                 visitor.load_group(turn, first_row)
                 tile = piece
@@ -177,11 +177,11 @@ class Tiles:
                     held_origin = _UNSHARED
                     for later in T.serial(members):
                         # Backwards, as the last of causal rows needs the most keys.
-                        member = pinned(members - 1 - later)
+                        member = materialize(members - 1 - later)
                         row = first_row + member
-                        count = pinned(T.min(TILE, self.plan[self.count, row] - tile * TILE))
+                        count = materialize(T.min(TILE, self.plan[self.count, row] - tile * TILE))
                         if count > 0:
-                            origin = pinned(self.plan[self.origin, row])
+                            origin = materialize(self.plan[self.origin, row])
                             is_gathered = self._drops_blocks(row)
                             if is_gathered or origin != held_origin or count > held_count:
                                 load = load + 1

@@ -9,10 +9,10 @@ import tilelang.language as T
 from cann_ops_tilelang._cuda.primitives import (
     Buffer,
     Expr,
-    pinned,
+    materialize,
     warp_running_sum,
 )
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda import radix
 from cann_ops_tilelang.attention.hisa.cuda.geometry import load_window
@@ -51,13 +51,13 @@ def choose_program(settings: Settings) -> Program:
             cut = T.alloc_local((_DIGITS, 2), T.uint32)
             wanted = T.alloc_var(T.int32, init=block_topk - 2)
             thread = T.get_thread_binding()
-            row = pinned(cta * _WARPS + thread // 32)
+            row = materialize(cta * _WARPS + thread // 32)
             if row < rows:
                 window = load_window(table, row, settings)
                 if window.drops_blocks:
-                    origin = pinned(window.first_scored_block)
-                    end_slot = pinned(window.inner_blocks[1])
-                    bounds = pinned(window.inner_blocks[0]), end_slot
+                    origin = materialize(window.first_scored_block)
+                    end_slot = materialize(window.inner_blocks[1])
+                    bounds = materialize(window.inner_blocks[0]), end_slot
                     _store_later_steps(bits, row, bounds)
                     sets = _search(bits, row, bounds, cut, wanted)
                     _list_inner_blocks(chosen, bits, row, end_slot, cut, wanted, origin, sets)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda.barriers import FIRST_FREE_BARRIER, NamedBarrier
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned, warp_running_sum
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize, warp_running_sum
 from cann_ops_tilelang.attention.hisa.cuda import radix
 
 # Eight threads load this many scores together, for each run that a thread holds.
@@ -37,7 +37,7 @@ def load(planes: Buffer, score_at: Callable[[Expr], Expr], end: Expr, digits: in
     loaded = T.alloc_local((4,), T.float32)
     thread, runs = T.get_thread_binding(), len(_runs(planes))
     # Threads past the end load the last span again. Nothing of it gets into their `level`.
-    span = pinned(T.min(thread // 8, (end - 1) // (runs * SPAN)))
+    span = materialize(T.min(thread // 8, (end - 1) // (runs * SPAN)))
     for run in _runs(planes):
         for nibble in T.unroll(8):
             # In load order. See `radix.regroup`.
@@ -73,7 +73,7 @@ def keep_best(
     wanted = search.count
     for run in _runs(planes):
         number = T.get_thread_binding() * runs + run
-        positions[run] = value_of(pinned(T.min(number, (end - 1) // 32)) * 32)
+        positions[run] = value_of(materialize(T.min(number, (end - 1) // 32)) * 32)
         level[run] = radix.regroup(radix.slot_range(number * 32, begin, end))
         above[run] = 0
         radix.gather_bytes(planes, run)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import HOPPER, tiles
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, fold, pinned
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, fold, materialize
 
 # In TileLang's own words, the store would bring a proxy fence before the next GEMM.
 PRELUDE = """
@@ -40,7 +40,7 @@ def allocate_exchange(threads: int, slabs: int, arch: str) -> Exchange | None:
     vectors = T.alloc_shared((threads, 4), T.float32)
     lane = T.get_thread_binding() % 32
     put, get = _address(vectors, lane // 4, lane % 4), _address(vectors, lane % 8, lane // 8)
-    return Exchange(pinned(put), pinned(get))
+    return Exchange(materialize(put), materialize(get))
 
 
 def _address(vectors: Buffer, quad: Expr, member: Expr) -> Expr:

@@ -14,7 +14,7 @@ import tilelang.language as T
 
 from cann_ops_tilelang._cuda import HOPPER, tiles
 from cann_ops_tilelang._cuda.barriers import Team, join_team
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
 from cann_ops_tilelang.attention.hisa.cuda import dots, query_ring
 from cann_ops_tilelang.attention.hisa.cuda.keys import Keys
 from cann_ops_tilelang.attention.hisa.cuda.query_ring import Ring, RingShape
@@ -86,7 +86,7 @@ def allocate(scores: Buffer, q: Buffer, weights: Buffer, keys: Keys, shape: Shap
     products = [tiles.accumulator(rows, STEP_HEADS) for _ in range(shape.slabs)]
     own_slab, own_row = dots.row_of_lane(team.thread % 32)
     # After a shuffle, ptxas keeps it in a register.
-    own_key = pinned(T.shfl_xor(own_slab * shape.slab + team.thread // 32 * 16 + own_row, 0))
+    own_key = materialize(T.shfl_xor(own_slab * shape.slab + team.thread // 32 * 16 + own_row, 0))
     exchange = dots.allocate_exchange(shape.threads, shape.slabs, shape.arch)
     return Scorer(shape, ring, keys, flat_scores, offsets, slab_keys, products, own_key, exchange)
 
@@ -103,7 +103,7 @@ def fetch_keys(scorer: Scorer, base: Expr) -> Expr:
         place = first_row + team.thread // across, team.thread % across * 16
         scorer.keys.fetch(index, ring.queries, (_key_slot(ring, slot), *place))
     T.ptx_commit_group()
-    return pinned(scorer.keys.scale(base, scorer.own_key % shape.tile))
+    return materialize(scorer.keys.scale(base, scorer.own_key % shape.tile))
 
 
 def _key_slot(ring: Ring, number: Expr) -> Expr:
@@ -133,7 +133,7 @@ def score(scorer: Scorer, count: Expr, scale: Expr) -> None:
     stages, stage_steps, _ = shape.ring
     first = T.alloc_var(T.int32)
     sums = T.alloc_local((shape.slabs, 2), T.float32)
-    steps = pinned(T.ceildiv(count, len(ring.members)))
+    steps = materialize(T.ceildiv(count, len(ring.members)))
     team.sync()
     for stage in tuple(range(stages - 1)):
         query_ring.fetch(ring, stage, stage * stage_steps, steps)
@@ -162,10 +162,10 @@ def score(scorer: Scorer, count: Expr, scale: Expr) -> None:
 
 @T.macro
 def _store(scorer: Scorer, sums: Buffer, entry: Expr, scale: Expr) -> None:
-    offset = pinned(scorer.offsets[scorer.team.index, entry])
+    offset = materialize(scorer.offsets[scorer.team.index, entry])
     total = dots.join_lanes(sums, scorer.exchange)
     if scorer.shape.tile >= 128 or scorer.own_key < scorer.shape.tile:
-        scorer.scores[pinned(offset + scorer.own_key)] = total * scale
+        scorer.scores[materialize(offset + scorer.own_key)] = total * scale
 
 
 @T.macro

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import l2, tiles
-from cann_ops_tilelang._cuda.primitives import NAN, Buffer, Expr, pinned
+from cann_ops_tilelang._cuda.primitives import NAN, Buffer, Expr, materialize
 from cann_ops_tilelang._cuda.tiles import Index
 
 
@@ -53,8 +53,8 @@ class Keys:
     def index(self, base: Expr, distance: Expr) -> Index:
         last = self.scales.shape[0] - 1
         if self.paged:
-            return pinned(T.clamp(base, 0, last)), distance
-        return (pinned(T.min(base + distance, last)),)
+            return materialize(T.clamp(base, 0, last)), distance
+        return (materialize(T.min(base + distance, last)),)
 
     def fetch(self, index: Index, staged: Buffer, place: Index, policy: Expr = None) -> Expr:
         """Start to copy 16 bytes of a key to the same columns of `staged`, which may be wider."""

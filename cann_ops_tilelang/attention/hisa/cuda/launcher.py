@@ -5,8 +5,8 @@ import functools
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang._arguments import dense
 from cann_ops_tilelang._cuda.gpu import Gpu, gpu_of
+from cann_ops_tilelang._torch.layouts import as_aligned
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda import programs
 from cann_ops_tilelang.attention.hisa.cuda.plan import Schedule, Sizes, make_plan
@@ -44,7 +44,7 @@ def hisa_indexer(
     k_scale = widen(k_scale if k_scale.dim() == 1 else k_scale[:, 0], scratch.scale_copy)
     start, end = _narrow(window_start, keys), _narrow(window_end, keys)
     # Any tensor of the right type stands for one that the kernels don't read.
-    windows = start, end, start if sequence_offsets is None else dense(sequence_offsets)
+    windows = start, end, start if sequence_offsets is None else as_aligned(sequence_offsets)
     means = scratch.pooled, scratch.pooled_scale
     stages.run(out, q, weights, windows, (k, k_scale), means, scratch.table, scratch)
 
@@ -73,4 +73,4 @@ def _prepare(
 
 
 def _narrow(bounds: Tensor, keys: int) -> Tensor:
-    return dense(bounds if bounds.dtype == torch.int32 else bounds.clamp(0, keys).int())
+    return as_aligned(bounds if bounds.dtype == torch.int32 else bounds.clamp(0, keys).int())

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import tiles
-from cann_ops_tilelang._cuda.primitives import NAN, Buffer, Expr, pinned, warp_running_sum
+from cann_ops_tilelang._cuda.primitives import NAN, Buffer, Expr, materialize, warp_running_sum
 from cann_ops_tilelang._sizes import ceil_div
 from cann_ops_tilelang.attention.hisa.cuda import cut, sieve
 from cann_ops_tilelang.attention.hisa.cuda.shapes import PART_HEADER, UNSHARED_SLOTS, WARP_STEP
@@ -48,7 +48,7 @@ def find_best(
     finishes, pending, sharing = (T.alloc_var(T.bool) for _ in range(3))
     # They take the place of the list's scores, once those are in registers.
     picks = T.view(best.scores, (1, best.room), T.int32)
-    long = pinned(row.end > best.room)
+    long = materialize(row.end > best.room)
     cursor = row.begin
     stop = row.end
     listed = 0
@@ -57,7 +57,9 @@ def find_best(
         sharing = parts.count > 1 and row.end > UNSHARED_SLOTS
         finishes = sharing or parts.number == 0
         if sharing:
-            size = pinned(T.ceildiv(T.truncdiv(row.end, parts.count) + 1, WARP_STEP) * WARP_STEP)
+            size = materialize(
+                T.ceildiv(T.truncdiv(row.end, parts.count) + 1, WARP_STEP) * WARP_STEP
+            )
             cursor = T.clamp(parts.number * size, row.begin, row.end)
             stop = T.min((parts.number + 1) * size, row.end)
     pending = finishes
@@ -70,7 +72,7 @@ def find_best(
         if long:
             sieve.sift(best, row, cursor, stop, bar, listed)
         if parts is not None:  # noqa: SIM102
-            if pinned(sharing):
+            if materialize(sharing):
                 finishes = _publish(best, parts, listed, cursor == stop)
                 pending = finishes
                 sharing = False
@@ -78,11 +80,11 @@ def find_best(
                 if finishes:
                     _join(best, row, parts, cursor, listed)
 
-        if pinned(pending and long and listed < best.count):
+        if materialize(pending and long and listed < best.count):
             bar = T.Select(cursor == row.end, NAN, bar)
             cursor = row.begin
             listed = 0
-        elif pinned(pending):
+        elif materialize(pending):
             _cut(best, row, long, listed, picks, value_of)
             pending = long and cursor < row.end
             if pending:
@@ -101,8 +103,11 @@ def _cut(
 ) -> None:
     runs = ceil_div(best.room, best.threads * 32)
     planes = T.alloc_local((runs, 32), T.uint32)
-    begin, end = pinned(T.Select(long, 0, row.begin)), pinned(T.Select(long, listed, row.end))
-    live_warps = pinned(T.ceildiv(end, runs * WARP_STEP))
+    begin, end = (
+        materialize(T.Select(long, 0, row.begin)),
+        materialize(T.Select(long, listed, row.end)),
+    )
+    live_warps = materialize(T.ceildiv(end, runs * WARP_STEP))
     if T.get_thread_binding() // 32 < live_warps:
         if long:
             cut.load(planes, lambda place: best.scores[place], end, row.digits)
@@ -133,8 +138,8 @@ def own_places(best: Sieve) -> tuple[tuple[Expr, Expr], ...]:
 
 @T.macro
 def _name_picks(best: Sieve, picks: Buffer, value_of: Callable[[Expr], Expr]) -> None:
-    values = [value_of(pinned(best.slots[picks[0, place]])) for place, _ in own_places(best)]
-    values = [pinned(value) for value in values]
+    values = [value_of(materialize(best.slots[picks[0, place]])) for place, _ in own_places(best)]
+    values = [materialize(value) for value in values]
     if best.count % best.threads:
         T.sync_threads()
     for (place, own), value in zip(own_places(best), values, strict=True):
@@ -153,11 +158,11 @@ def _relist(best: Sieve, row: Row, picks: Buffer) -> Expr:
     place = T.get_thread_binding()
     while place < best.count:
         best.slots[place] = picks[0, place]
-        best.scores[place] = row[pinned(best.slots[place])]
+        best.scores[place] = row[materialize(best.slots[place])]
         worst = T.max(worst, sieve.key_of(cut.rounded(best.scores[place], row.digits)))
         place += best.threads
-    worsts = sieve.share_keys(best, pinned(T.warp_reduce_max(worst)))
-    return sieve.bar_of(pinned(T.warp_reduce_max(worsts)))
+    worsts = sieve.share_keys(best, materialize(T.warp_reduce_max(worst)))
+    return sieve.bar_of(materialize(T.warp_reduce_max(worsts)))
 
 
 @T.macro
@@ -168,7 +173,7 @@ def _publish(best: Sieve, parts: Parts, listed: Expr, complete: Expr) -> Expr:
     """
     own, arrived = T.alloc_var(T.int32), T.alloc_var(T.int32)
     thread = T.get_thread_binding()
-    line = pinned(parts.first_line + parts.number)
+    line = materialize(parts.first_line + parts.number)
     if thread < 7 and listed + thread < best.room:
         best.scores[listed + thread] = NAN
     T.sync_threads()
@@ -187,7 +192,7 @@ def _publish(best: Sieve, parts: Parts, listed: Expr, complete: Expr) -> Expr:
     arrived = 0
     if thread == 0:
         arrived = T.atomic_add(parts.counters[parts.counter], 1, "acq_rel", return_prev=True)
-    return pinned(T.syncthreads_or(arrived == parts.count - 1) != 0)
+    return materialize(T.syncthreads_or(arrived == parts.count - 1) != 0)
 
 
 @T.macro
@@ -195,19 +200,21 @@ def _join(best: Sieve, row: Row, parts: Parts, cursor: T.Ref, listed: T.Ref) -> 
     """If the lists together are too long or too short, this CTA starts on the row alone."""
     part, number = T.alloc_var(T.int32), T.alloc_var(T.int32)
     lane, warp = T.get_thread_binding() % 32, T.get_thread_binding() // 32
-    count = pinned(T.if_then_else(lane < parts.count, parts.lists[parts.first_line + lane, 0], 0))
-    vectors = pinned(T.ceildiv(count, 4))
+    count = materialize(
+        T.if_then_else(lane < parts.count, parts.lists[parts.first_line + lane, 0], 0)
+    )
+    vectors = materialize(T.ceildiv(count, 4))
     running = warp_running_sum(vectors)
-    total = pinned(4 * T.shfl_sync(running, 31))
-    passed = pinned(T.warp_reduce_sum(count))
+    total = materialize(4 * T.shfl_sync(running, 31))
+    passed = materialize(T.warp_reduce_sum(count))
     cursor = row.begin
     listed = 0
     if passed >= best.count and total <= best.room:
         part = warp
         while part < parts.count:
-            line = pinned(parts.first_line + part)
-            size = pinned(T.shfl_sync(vectors, part))
-            first = pinned(T.shfl_sync(running, part) - size)
+            line = materialize(parts.first_line + part)
+            size = materialize(T.shfl_sync(vectors, part))
+            first = materialize(T.shfl_sync(running, part) - size)
             number = lane
             while number < size:
                 place = ((first + number) * 4,)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
 from cann_ops_tilelang.attention.hisa.cuda import row_table
 from cann_ops_tilelang.attention.hisa.cuda.geometry import Window
 from cann_ops_tilelang.attention.hisa.cuda.keys import is_page
@@ -41,7 +41,7 @@ def value_of(output: Output, slot: Expr) -> Expr:
     value = output.window.position(output.chosen, output.row, slot)
     if output.block_table is not None:
         request = output.table[row_table.SOURCE, output.row]
-        page = pinned(output.block_table[request, value // size])
+        page = materialize(output.block_table[request, value // size])
         value = T.Select(is_page(page, output.pages), page, -1) * size + value % size
     return value
 
@@ -52,7 +52,7 @@ def keep_all(output: Output, threads: int) -> None:
     window, vector = output.window, output.vector
     topk = window.settings.topk_tokens
     values = T.alloc_local((vector,), T.int32)
-    count = pinned(window.candidates)
+    count = materialize(window.candidates)
     # Not `T.serial(thread, ...)`: TileLang runs a loop of zero or one trips once, unguarded.
     for sweep in T.serial(T.ceildiv(topk, threads * vector)):
         first = (sweep * threads + T.get_thread_binding()) * vector

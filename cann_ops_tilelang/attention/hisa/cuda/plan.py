@@ -1,9 +1,10 @@
 """Cuts a call into chunks of rows whose workspace is bounded, and sizes that workspace."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from cann_ops_tilelang._cuda import HOPPER, is_data_centre
 from cann_ops_tilelang._cuda.workspace import Part, Workspace, bytes_of
@@ -64,6 +65,24 @@ class Queue(NamedTuple):
     columns: int
 
 
+class Scratch(NamedTuple):
+    """A plan's workspace. Parts that the call does not need are None."""
+
+    table: Tensor
+    boundaries: Tensor
+    part_lists: Tensor
+    counters: Tensor
+    slots: Any
+    chosen: Tensor
+    scores: Tensor
+    pooled: Any
+    pooled_scale: Any
+    k_copy: Any
+    scale_copy: Any
+    q_copy: Any
+    weights_copy: Any
+
+
 @dataclass(frozen=True)
 class Plan:
     # Each chunk's first row, its rows and its rounds. See `row_table.Rounds`.
@@ -79,7 +98,7 @@ class Plan:
     stripe_rows: int  # 0 if the pooled keys are scored query-major
     row_parts: int
     queue: Queue | None  # None if no row can be listed
-    workspace: Workspace  # whose parts are those of `stages.Scratch`
+    workspace: Workspace[Scratch]
 
 
 def make_plan(
@@ -246,11 +265,12 @@ class _Lists(NamedTuple):
 
 
 def _workspace(sizes: Sizes, widths: Widths, chunk_rows: int, *parts: Part | None) -> Workspace:
-    return Workspace(
+    every: Any = (
         ((TABLE_LINES, BAND_ROWS * ceil_div(chunk_rows, BAND_ROWS)), torch.int32),
         ((1 if sizes.paged else max(sizes.offsets, 1),), torch.int32),
         *parts,
         *widths.key_copies(sizes.keys),
         *widths.query_copies(chunk_rows),
-        limit=_WORKSPACE_BYTES,
     )
+    named = dict(zip(Scratch._fields, every, strict=True))
+    return Workspace(Scratch, limit=_WORKSPACE_BYTES, **named)

@@ -10,16 +10,16 @@ from cann_ops_tilelang._cuda.primitives import (
     Buffer,
     Expr,
     bits_below,
-    follow_previous_kernel,
     lowest_bit,
+    materialize,
     of_lower_warps,
-    pinned,
+    pdl_wait,
     search,
     share_among_warps,
     warp_running_max,
     warp_running_sum,
 )
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda import row_table
 from cann_ops_tilelang.attention.hisa.cuda.geometry import Window
@@ -83,10 +83,10 @@ def plan_program(settings: Settings, step_rows: int, paged: bool, arch: str) -> 
         ctas = T.max(bands, T.ceildiv(counters_size, cleared))
         with T.Kernel(ctas, threads=BAND_ROWS) as band:
             tiles.set_passes()
-            row = pinned(band * BAND_ROWS + T.get_thread_binding())
+            row = materialize(band * BAND_ROWS + T.get_thread_binding())
             lengths = offsets, offset_count, keys, first_row, rows, run_rows, listed_rows
             chunk = Rows(None if paged else window_start, window_end, *lengths, boundaries)
-            follow_previous_kernel(arch)
+            pdl_wait(arch)
             if band < bands:
                 plan_band(table, band, chunk, settings, step_rows)
             for sweep in T.unroll(_CLEARED_PER_THREAD):
@@ -111,7 +111,7 @@ def plan_band(
 ) -> None:
     """The CTA's first `BAND_ROWS` threads call this. Unless `whole`, it plans one stage."""
     start, end = T.alloc_var(T.int32, init=0), T.alloc_var(T.int32, init=0)
-    row = pinned(band * BAND_ROWS + T.get_thread_binding())
+    row = materialize(band * BAND_ROWS + T.get_thread_binding())
     own = chunk.first_row + row
     if row < chunk.rows:
         end = chunk.window_end[own]
@@ -168,14 +168,14 @@ def _place(value: Expr, chunk: Rows, limit: Expr, mended: Buffer) -> tuple[Expr,
     thread = T.get_thread_binding()
     above = limit
     while first < chunk.offset_count:
-        offset = chunk.offsets[pinned(T.min(first + thread, chunk.offset_count - 1))]
+        offset = chunk.offsets[materialize(T.min(first + thread, chunk.offset_count - 1))]
         running = warp_running_max(T.clamp(offset, peak, limit))
         peaks = share_among_warps(warp_peaks, running, 0, _sync)
         staged[thread] = T.max(running, T.warp_reduce_max(of_lower_warps(peaks)))
         peak = T.warp_reduce_max(peaks)
         _sync()
 
-        present = pinned(T.min(chunk.offset_count - first, BAND_ROWS))
+        present = materialize(T.min(chunk.offset_count - first, BAND_ROWS))
         passed = search(present + 1, lambda number: staged[number - 1], value)
         count += passed
         if passed > 0:
@@ -205,18 +205,18 @@ def _form_runs(
     warp_tiles = T.alloc_shared((1, _WARPS), T.int32)
     thread = T.get_thread_binding()
     lane, row = thread % 32, band * BAND_ROWS + thread
-    count = pinned(T.ceildiv(keys, TILE))
+    count = materialize(T.ceildiv(keys, TILE))
     # A scattered row agrees with nobody.
-    mark = pinned(T.Select(scattered, -2 - lane, origin))
-    changes = pinned((T.shfl_up(count, 1) ^ count) | (T.shfl_up(mark, 1) ^ mark))
-    leads = pinned(lane & run_rows - 1 == 0 or changes != 0)
-    later_leaders = pinned(T.cast(T.ballot(leads), T.uint32) & ~bits_below(lane + 1))
-    members = pinned(T.Select(later_leaders == 0, 32, lowest_bit(later_leaders)) - lane)
-    cost = pinned(T.Select(leads, row_table.run_cost(count, members, step_rows), 0))
+    mark = materialize(T.Select(scattered, -2 - lane, origin))
+    changes = materialize((T.shfl_up(count, 1) ^ count) | (T.shfl_up(mark, 1) ^ mark))
+    leads = materialize(lane & run_rows - 1 == 0 or changes != 0)
+    later_leaders = materialize(T.cast(T.ballot(leads), T.uint32) & ~bits_below(lane + 1))
+    members = materialize(T.Select(later_leaders == 0, 32, lowest_bit(later_leaders)) - lane)
+    cost = materialize(T.Select(leads, row_table.run_cost(count, members, step_rows), 0))
     running = warp_running_sum(cost)
-    warp_widest = pinned(T.warp_reduce_max(count))
+    warp_widest = materialize(T.warp_reduce_max(count))
     lower_costs = of_lower_warps(share_among_warps(warp_costs, running, 0, _sync))
-    before = pinned(running - cost + T.warp_reduce_sum(lower_costs))
+    before = materialize(running - cost + T.warp_reduce_sum(lower_costs))
     widest = T.warp_reduce_max(share_among_warps(warp_tiles, warp_widest, 0, _sync))
 
     table[line(stage, row_table.COST_BEFORE), row] = before

@@ -4,17 +4,17 @@ import tilelang.language as T
 
 from cann_ops_tilelang._cuda.primitives import (
     Buffer,
-    admit_next_kernel,
-    follow_previous_kernel,
-    pinned,
+    materialize,
+    pdl_trigger,
+    pdl_wait,
     search,
 )
 from cann_ops_tilelang._cuda.tiles import Index
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._jit.programs import Program
+from cann_ops_tilelang._torch.fp8 import E4M3_MAX
 from cann_ops_tilelang.attention.hisa.contract import MIN_POOLED_SCALE
 from cann_ops_tilelang.attention.hisa.cuda.keys import Storage
 from cann_ops_tilelang.attention.hisa.widening import KERNEL_DIMS
-from cann_ops_tilelang.quantize.contract import E4M3_MAX
 
 THREADS = 128
 _VECTOR = 16
@@ -42,13 +42,13 @@ def pool_program(dim: int, block_size: int, arch: str) -> Program:
             # Only the boundaries come from `plan_rows`, which has waited for the keys. One CTA
             # always follows it, so that kernels end in their order.
             if boundary_count > 0 or block == 0:
-                follow_previous_kernel(arch)
+                pdl_wait(arch)
             else:
-                admit_next_kernel(arch)
+                pdl_trigger(arch)
             last_key = (block + 1) * block_size - 1
             passed = search(boundary_count + 1, lambda number: boundaries[number - 1], last_key)
             shift = T.if_then_else(passed > 0, boundaries[passed - 1] % block_size, 0)
-            first = pinned(T.min(block * block_size + shift, k.shape[0] - block_size))
+            first = materialize(T.min(block * block_size + shift, k.shape[0] - block_size))
             pool(k, k_scale, (first,), block_size, pooled, pooled_scale, (block,))
 
     return hisa_pool_keys

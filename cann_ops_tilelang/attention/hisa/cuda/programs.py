@@ -3,7 +3,7 @@
 from functools import partial
 
 from cann_ops_tilelang._cuda import HOPPER, has_fp8, is_data_centre
-from cann_ops_tilelang._programs import Programs
+from cann_ops_tilelang._jit.programs import Programs
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda.shapes import STEP_HEADS
 

@@ -13,7 +13,7 @@ from tilelang.layout import make_swizzled_layout
 
 from cann_ops_tilelang._cuda import HOPPER
 from cann_ops_tilelang._cuda.barriers import Team
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
 from cann_ops_tilelang.attention.hisa.cuda.shapes import MAX_PIECE_ROWS, STEP_HEADS
 
 
@@ -76,7 +76,7 @@ def allocate(q: Buffer, weights: Buffer, team: Team, shape: RingShape, arch: str
     head_weights = T.alloc_shared((slots, STEP_HEADS // heads, max(heads, 32)), T.float32)
     landed = T.alloc_barrier([1] * (team.count * shape.stages)) if arch == HOPPER else None
     # Each team's warp is on another of the SM's four schedulers.
-    issues = pinned(T.shfl_sync(team.thread // 32, 0) == team.index % 4)
+    issues = materialize(T.shfl_sync(team.thread // 32, 0) == team.index % 4)
     parities = T.alloc_local((1,), T.int32)
     parities[0] = 0
     return Ring(q, weights, team, shape, rows, queries, head_weights, landed, issues, parities)
@@ -98,7 +98,7 @@ def fetch(ring: Ring, stage: int, step: Expr, steps: Expr) -> None:
 
 def _rows(ring: Ring, step: Expr) -> list[Expr]:
     first, count = step * len(ring.members), ring.shape.stage_steps * len(ring.members)
-    return [pinned(ring.rows[ring.team.index, first + i]) for i in range(count)]
+    return [materialize(ring.rows[ring.team.index, first + i]) for i in range(count)]
 
 
 @T.macro

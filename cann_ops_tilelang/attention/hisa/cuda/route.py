@@ -2,8 +2,8 @@
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda.primitives import follow_previous_kernel, pinned
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._cuda.primitives import materialize, pdl_wait
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda import row_table, work_queue
 from cann_ops_tilelang.attention.hisa.cuda.shapes import TABLE_LINES
@@ -41,18 +41,18 @@ def route_program(settings: Settings, paged: bool, arch: str) -> Program:
             first_slot, base = T.alloc_var(T.int32, init=0), T.alloc_var(T.int32, init=0)
             thread = T.get_thread_binding()
             row, index = y * 32 + thread % 32, x * _WARPS + thread // 32
-            group = pinned(T.truncdiv(row, group_rows))
-            follow_previous_kernel(arch)
+            group = materialize(T.truncdiv(row, group_rows))
+            pdl_wait(arch)
 
             if row < rows and index < settings.block_topk:
-                listed_from = pinned(table[row_table.LISTED_FROM, row])
+                listed_from = materialize(table[row_table.LISTED_FROM, row])
                 source, shift = (
-                    pinned(table[field, row]) for field in (row_table.SOURCE, row_table.SHIFT)
+                    materialize(table[field, row]) for field in (row_table.SOURCE, row_table.SHIFT)
                 )
-                block = pinned(chosen[row, index])
+                block = materialize(chosen[row, index])
                 if listed_from >= 0:
                     if paged:
-                        rows_before = pinned(T.max(listed_from - group * group_rows, 0))
+                        rows_before = materialize(T.max(listed_from - group * group_rows, 0))
                         # Listed requests begin at least `listed_rows` apart.
                         rank = T.truncdiv(rows_before + listed_rows - 1, listed_rows)
                         number = T.min(rank, source) * columns + block

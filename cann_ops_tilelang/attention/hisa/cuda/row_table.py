@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
 from cann_ops_tilelang.attention.hisa.cuda.shapes import (
     BAND_ROWS,
     MAX_BANDS,
@@ -79,14 +79,14 @@ def load_bands(table: Buffer, rounds: Rounds, field: int) -> Expr:
     assert MAX_BANDS == 32
     lane = T.get_thread_binding() % 32
     exists = lane * BAND_ROWS < rounds.rows
-    return pinned(T.if_then_else(exists, table[line(rounds.stage, field), lane], 0))
+    return materialize(T.if_then_else(exists, table[line(rounds.stage, field), lane], 0))
 
 
 @T.macro
 def load_round(table: Buffer, rounds: Rounds) -> Round:
     widest = T.warp_reduce_max(load_bands(table, rounds, BAND_TILES))
-    pitch = pinned(T.max(widest, rounds.least_pitch))
+    pitch = materialize(T.max(widest, rounds.least_pitch))
     runs = T.truncdiv(rounds.room, pitch * rounds.run_rows)
-    count = pinned(T.min(runs * rounds.run_rows, rounds.rows))
-    first = pinned(T.min(rounds.number * count, rounds.rows))
-    return Round(first, pinned(T.min(first + count, rounds.rows)), pinned(pitch * TILE))
+    count = materialize(T.min(runs * rounds.run_rows, rounds.rows))
+    first = materialize(T.min(rounds.number * count, rounds.rows))
+    return Round(first, materialize(T.min(first + count, rounds.rows)), materialize(pitch * TILE))

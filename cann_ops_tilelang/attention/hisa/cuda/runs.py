@@ -16,7 +16,7 @@ import tilelang.language as T
 
 from cann_ops_tilelang._cuda import is_data_centre, l2, tiles
 from cann_ops_tilelang._cuda.barriers import Team, join_team
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, follow_previous_kernel, pinned
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize, pdl_wait
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda import dots, shares
 from cann_ops_tilelang.attention.hisa.cuda.keys import Keys, Storage
@@ -96,11 +96,11 @@ def score(
         piece = shares.next_piece(share, step_rows)
         _fetch_queries(q, weights, first_row, piece, queries, head_weights, shape.threads)
         T.ptx_commit_group()
-        policy = pinned(l2.policy(2 * piece.rows <= rounds.run_rows))
-        steps = pinned(T.ceildiv(piece.rows, step_rows))
+        policy = materialize(l2.policy(2 * piece.rows <= rounds.run_rows))
+        steps = materialize(T.ceildiv(piece.rows, step_rows))
         _deal(piece, steps, team, tile, step, steps_left)
         if piece.scattered or not independent:
-            follow_previous_kernel(arch)
+            pdl_wait(arch)
         base = _look_up(source, piece, tile)
         if steps_left > 0:
             next_scale = _fetch_keys(source, base, staged, policy)
@@ -113,12 +113,12 @@ def score(
                 q, first_row + piece.first_row + piece.rows, piece.rows, shape.threads
             )
 
-        first_place = pinned(share.round.offset(piece.first_row) + team.thread)
+        first_place = materialize(share.round.offset(piece.first_row) + team.thread)
         while steps_left > 0:
             _take_keys(staged, slabs)
-            scale = pinned(next_scale)
+            scale = materialize(next_scale)
             place = first_place + step * step_rows * share.round.pitch + tile * TILE
-            end_step = pinned(T.min(steps, step + steps_left))
+            end_step = materialize(T.min(steps, step + steps_left))
             steps_left -= end_step - step
             tile += 1
             if steps_left > 0:
@@ -138,15 +138,17 @@ def score(
                     place += share.round.pitch
                 step += 1
             step = 0
-    follow_previous_kernel(arch)
+    pdl_wait(arch)
 
 
 @T.macro
 def _deal(piece: Piece, steps: Expr, team: Team, tile: T.Ref, step: T.Ref, count: T.Ref) -> None:
     """Where this team begins, and how many steps it takes. Tiles of many steps may be divided."""
-    grain = pinned(T.Select(steps > team.count, 1, steps))
-    grains = pinned((piece.end_tile - piece.first_tile) * T.Select(steps > team.count, steps, 1))
-    begin = pinned(T.ceildiv(grains * team.index, team.count) * grain)
+    grain = materialize(T.Select(steps > team.count, 1, steps))
+    grains = materialize(
+        (piece.end_tile - piece.first_tile) * T.Select(steps > team.count, steps, 1)
+    )
+    begin = materialize(T.ceildiv(grains * team.index, team.count) * grain)
     count = T.ceildiv(grains * (team.index + 1), team.count) * grain - begin  # noqa: F841
     tile = T.truncdiv(begin, steps)
     step = begin - tile * steps  # noqa: F841, these are references
@@ -180,12 +182,12 @@ def _look_up(source: Source, piece: Piece, tile: Expr) -> Expr:
         position += T.get_thread_binding() % 32
     elif block_topk is not None:  # noqa: SIM102, known when tracing
         if piece.scattered:
-            index = pinned(T.min(position // size, block_topk - 1))
+            index = materialize(T.min(position // size, block_topk - 1))
             position = source.chosen[piece.first_row, index] * size + position % size
     if page_size is None:
         position += piece.origin
     else:
-        entry = pinned(T.min(position // page_size, source.block_table.shape[1] - 1))
+        entry = materialize(T.min(position // page_size, source.block_table.shape[1] - 1))
         position = source.block_table[piece.origin, entry]
     return position
 
@@ -204,7 +206,7 @@ def _fetch_keys(source: Source, base: Expr, staged: Buffer, policy: Expr) -> Exp
     for sweep in tuple(range(across)):
         key = sweep * (32 // across) + lane // across
         if page_size == 1:
-            index = keys.index(pinned(T.shfl_sync(base, key)), 0)
+            index = keys.index(materialize(T.shfl_sync(base, key)), 0)
         else:
             index = keys.index(base, first + key)
         slab, row = dots.row_of_lane(key)
@@ -234,7 +236,7 @@ def _fetch_queries(
 ) -> None:
     heads, across = int(q.shape[1]), int(q.shape[2]) // 16
     thread = T.get_thread_binding()
-    row = pinned(first_row + piece.first_row)
+    row = materialize(first_row + piece.first_row)
     head = T.alloc_var(T.int32)
     head = thread // across
     while head < piece.rows * heads:

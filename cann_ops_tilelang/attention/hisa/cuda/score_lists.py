@@ -2,8 +2,8 @@
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda.primitives import follow_previous_kernel, pinned
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._cuda.primitives import materialize, pdl_wait
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.hisa.cuda import dots, key_major, work_queue
 from cann_ops_tilelang.attention.hisa.cuda.keys import Keys, Storage
 from cann_ops_tilelang.attention.hisa.cuda.shapes import MAX_PIECE_ROWS
@@ -38,13 +38,13 @@ def lists_program(heads: int, dim: int, storage: Storage, tile: int, arch: str) 
             ticket = T.alloc_var(T.int32)
             team, teams = scorer.team, ctas * shape.teams
 
-            follow_previous_kernel(arch)
+            pdl_wait(arch)
             pieces = work_queue.count_pieces(queue)
             ticket = team.index * ctas + cta
             while ticket < work_queue.count_tickets(pieces, teams):
                 task = work_queue.redeem(queue, ticket, pieces, teams)
                 # The shuffle tells the compiler that the count is uniform.
-                count = pinned(T.shfl_sync(task.count, 0))
+                count = materialize(T.shfl_sync(task.count, 0))
                 if count > 0:
                     scale = key_major.fetch_keys(scorer, task.base)
                     if team.thread < MAX_PIECE_ROWS:

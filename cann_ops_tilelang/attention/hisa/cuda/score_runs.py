@@ -6,11 +6,11 @@ from cann_ops_tilelang._cuda import l2
 from cann_ops_tilelang._cuda.primitives import (
     Buffer,
     Expr,
-    admit_next_kernel,
-    follow_previous_kernel,
-    pinned,
+    materialize,
+    pdl_trigger,
+    pdl_wait,
 )
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda import dots, plan_rows
 from cann_ops_tilelang.attention.hisa.cuda.keys import Keys, Storage, is_page
@@ -59,9 +59,9 @@ def runs_program(
             if storage.page_size is not None:
                 _prefetch(block_table, shape)
             if after == AFTER_PLAN:
-                follow_previous_kernel(arch)
+                pdl_wait(arch)
             elif after == AFTER_BLOCKS:
-                admit_next_kernel(arch)
+                pdl_trigger(arch)
             source = Source(Keys(k, k_scale), storage, settings, block_table, chosen)
             rounds = Rounds(rows, stage, number, room, least_pitch, run_rows)
             score(
@@ -130,7 +130,7 @@ def decoding_program(
             lengths = context_lens, cu_seqlens_q, offset_count, keys, 0, rows, run_rows, 0
             chunk = plan_rows.Rows(None, *lengths, None)
             _prefetch(block_table, shape)
-            follow_previous_kernel(arch)
+            pdl_wait(arch)
             if thread < BAND_ROWS:
                 plan_rows.plan_band(own_table, 0, chunk, settings, shape.step_rows, cta == ctas - 1)
             elif thread < BAND_ROWS + ahead:
@@ -154,8 +154,8 @@ def decoding_program(
 @T.macro
 def _prefetch(block_table: Buffer, shape: Shape) -> None:
     """A sector a thread: all of a decoding step's table, whose entries are soon waited for."""
-    entry = pinned((T.get_block_binding() * shape.threads + T.get_thread_binding()) * 8)
-    request = pinned(T.truncdiv(entry, block_table.shape[1]))
+    entry = materialize((T.get_block_binding() * shape.threads + T.get_thread_binding()) * 8)
+    request = materialize(T.truncdiv(entry, block_table.shape[1]))
     if request < block_table.shape[0]:
         l2.prefetch(block_table, (request, entry - request * block_table.shape[1]))
 
@@ -174,11 +174,11 @@ def _read_ahead(
     The rows are taken to be shared evenly among the requests. A wrong guess only wastes a read.
     """
     cta, size = T.get_block_binding(), settings.block_size
-    lap = pinned(T.truncdiv(cta, block_table.shape[0]))
-    request = pinned(cta - lap * block_table.shape[0])
-    entry = pinned(T.min(lap * count + number, block_table.shape[1] - 1))
-    length = pinned(lengths[T.truncdiv(request * lengths.shape[0], block_table.shape[0])])
-    page = pinned(block_table[request, entry])
+    lap = materialize(T.truncdiv(cta, block_table.shape[0]))
+    request = materialize(cta - lap * block_table.shape[0])
+    entry = materialize(T.min(lap * count + number, block_table.shape[1] - 1))
+    length = materialize(lengths[T.truncdiv(request * lengths.shape[0], block_table.shape[0])])
+    page = materialize(block_table[request, entry])
     needed = length > T.max(entry * size, settings.topk_tokens) and length <= settings.candidates
     if needed and is_page(page, cache.shape[0]):
         l2.prefetch_bulk(cache, (page, 0, 0), size * int(cache.shape[2]))

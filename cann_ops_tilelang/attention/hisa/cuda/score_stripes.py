@@ -10,11 +10,11 @@ from cann_ops_tilelang._cuda.primitives import (
     Buffer,
     Expr,
     bits_below,
-    follow_previous_kernel,
-    pinned,
+    materialize,
+    pdl_wait,
     popcount,
 )
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda import dots, key_major
 from cann_ops_tilelang.attention.hisa.cuda.geometry import load_window
@@ -44,17 +44,17 @@ def stripes_program(heads: int, dim: int, settings: Settings, arch: str) -> Prog
         with T.Kernel(ctas, threads=shape.threads, prelude=dots.PRELUDE) as cta:
             scorer = key_major.allocate(scores, q, weights, Keys(pooled, pooled_scale), shape)
             task = T.alloc_var(T.int32)
-            stripes = pinned(T.truncdiv(rows + stripe_rows - 1, stripe_rows))
+            stripes = materialize(T.truncdiv(rows + stripe_rows - 1, stripe_rows))
 
-            follow_previous_kernel(arch)
+            pdl_wait(arch)
             task = scorer.team.index * ctas + cta
             while task < stripes * T.ceildiv(pooled.shape[0], TILE):
-                tile = pinned(T.truncdiv(task, stripes))
-                first = pinned((task - tile * stripes) * stripe_rows)
-                stripe = first, pinned(T.min(first + stripe_rows, rows))
+                tile = materialize(T.truncdiv(task, stripes))
+                first = materialize((task - tile * stripes) * stripe_rows)
+                stripe = first, materialize(T.min(first + stripe_rows, rows))
                 count = _enter_rows(scorer, table, settings, stripe, tile, first_row, width)
                 if count > 0:
-                    scale = key_major.fetch_keys(scorer, pinned(tile * TILE))
+                    scale = key_major.fetch_keys(scorer, materialize(tile * TILE))
                     key_major.score(scorer, count, scale)
                     scorer.team.sync()
                 task += ctas * shape.teams
@@ -77,12 +77,12 @@ def _enter_rows(
     lane, enters = scorer.team.thread % 32, scorer.team.thread < 32
     count = 0
     for first in tuple(range(0, MAX_STRIPE_ROWS, 32)):
-        row = pinned(stripe[0] + first + lane)
-        window = load_window(table, pinned(T.min(row, stripe[1] - 1)), settings)
-        slot = pinned(tile * TILE - window.first_scored_block)
+        row = materialize(stripe[0] + first + lane)
+        window = load_window(table, materialize(T.min(row, stripe[1] - 1)), settings)
+        slot = materialize(tile * TILE - window.first_scored_block)
         within = slot >= 0 and slot < window.inner_blocks[1]
-        sees = pinned(row < stripe[1] and window.drops_blocks and within)
-        seeing = pinned(T.cast(T.ballot(sees), T.uint32))
+        sees = materialize(row < stripe[1] and window.drops_blocks and within)
+        seeing = materialize(T.cast(T.ballot(sees), T.uint32))
         if enters and sees:
             place = count + popcount(seeing & bits_below(lane))
             key_major.enter(scorer, place, first_row + row, row * width + slot)

@@ -8,8 +8,8 @@ from functools import partial
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang._sizes import ceil_div
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda import cut, radix
@@ -50,7 +50,7 @@ def select_program(settings: Settings, slots: bool) -> Program:
         with T.Kernel(rows, threads=threads, prelude=_PRELUDE, name="hisa_select_tokens") as cta:
             T.annotate_min_blocks_per_sm(min(_THREADS_PER_SM // threads, 16))
             # Last rows first: their scores are the ones still in L2.
-            row = pinned(rows - 1 - cta)
+            row = materialize(rows - 1 - cta)
             window = load_window(table, row, settings)
             paging = block_table if slots else None, pages
             output = Output(out, first_row + row, window, table, row, chosen, *paging)
@@ -74,8 +74,8 @@ def _keep_best(output: Output, scores: Buffer) -> None:
     picks = T.alloc_shared((1, topk), T.int32)
     cursor = T.alloc_var(T.int32)
     thread = T.get_thread_binding()
-    end = pinned(window.end_slot)
-    live_warps = pinned(T.ceildiv(end, _WARP_SLOTS))
+    end = materialize(window.end_slot)
+    live_warps = materialize(T.ceildiv(end, _WARP_SLOTS))
 
     if thread // 32 < live_warps:
         cut.load(planes, lambda slot: scores[output.row, slot], end, cut.FP32_DIGITS)
@@ -98,6 +98,6 @@ def _discard(scores: Buffer, row: Expr, end: Expr) -> None:
     """The scores are dead once loaded. L2 need not write back those that it still holds."""
     warp, lane = T.get_thread_binding() // 32, T.get_thread_binding() % 32
     for first in tuple(range(0, _WARP_SLOTS, 32 * _LINE_SLOTS)):
-        slot = pinned(warp * _WARP_SLOTS + first + lane * _LINE_SLOTS)
+        slot = materialize(warp * _WARP_SLOTS + first + lane * _LINE_SLOTS)
         if slot < end:
             T.call_extern("handle", "l2_discard", T.access_ptr(scores[row, slot], "r", _LINE_SLOTS))

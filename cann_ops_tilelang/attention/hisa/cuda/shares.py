@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned, popcount, warp_running_sum
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize, popcount, warp_running_sum
 from cann_ops_tilelang.attention.hisa.cuda import row_table
 from cann_ops_tilelang.attention.hisa.cuda.row_table import Round, Rounds, line
 from cann_ops_tilelang.attention.hisa.cuda.shapes import BAND_ROWS
@@ -62,7 +62,7 @@ def take(table: Buffer, rounds: Rounds, cta: Expr, ctas: Expr) -> Share:
             cursor[i] = _band_start(band_ends, row // BAND_ROWS)
             if row > 0:
                 cursor[i] += table[line(rounds.stage, row_table.COST_BEFORE), row]
-    size = pinned(T.truncdiv(cursor[1] - cursor[0] + ctas - 1, ctas))
+    size = materialize(T.truncdiv(cursor[1] - cursor[0] + ctas - 1, ctas))
     cursor[0] += cta * size
     cursor[1] = T.min(cursor[0] + size, cursor[1])
     return Share(table, rounds, current, band_ends, found, cursor)
@@ -70,18 +70,21 @@ def take(table: Buffer, rounds: Rounds, cta: Expr, ctas: Expr) -> Share:
 
 @T.macro
 def _band_start(band_ends: Buffer, band: Expr) -> Expr:
-    previous = pinned(T.shfl_sync(band_ends[0], T.max(band - 1, 0)))
-    return pinned(T.Select(band > 0, previous, 0))
+    previous = materialize(T.shfl_sync(band_ends[0], T.max(band - 1, 0)))
+    return materialize(T.Select(band > 0, previous, 0))
 
 
 @T.macro
 def next_piece(share: Share, step_rows: int) -> Piece:
     """The whole CTA calls this, and meets at a barrier. Another must come before the next call."""
     fields = T.alloc_local((len(_FIELDS),), T.int32)
-    band = pinned(popcount(T.cast(T.ballot(share.band_ends[0] <= share.cursor[0]), T.uint32)))
+    band = materialize(popcount(T.cast(T.ballot(share.band_ends[0] <= share.cursor[0]), T.uint32)))
     band_start = _band_start(share.band_ends, band)
-    begin, end = pinned(share.cursor[0] - band_start), pinned(share.cursor[1] - band_start)
-    row = pinned(band * BAND_ROWS + T.get_thread_binding())
+    begin, end = (
+        materialize(share.cursor[0] - band_start),
+        materialize(share.cursor[1] - band_start),
+    )
+    row = materialize(band * BAND_ROWS + T.get_thread_binding())
     if T.get_thread_binding() < BAND_ROWS and row < share.rounds.rows:
         for i, field in enumerate(_FIELDS):
             fields[i] = share.table[line(share.rounds.stage, field), row]
@@ -94,11 +97,11 @@ def next_piece(share: Share, step_rows: int) -> Piece:
     T.sync_threads()
 
     before, count, rows, origin, scattered, row = (
-        pinned(share.found[i]) for i in range(len(_FIELDS) + 1)
+        materialize(share.found[i]) for i in range(len(_FIELDS) + 1)
     )
-    cost = pinned(row_table.tile_cost(rows, step_rows))
-    start = pinned(before + row_table.RUN_START_COST)
-    first_tile = pinned(T.truncdiv(T.max(begin - start, 0) + cost - 1, cost))
-    end_tile = pinned(T.min(T.truncdiv(T.max(end - start, 0) + cost - 1, cost), count))
+    cost = materialize(row_table.tile_cost(rows, step_rows))
+    start = materialize(before + row_table.RUN_START_COST)
+    first_tile = materialize(T.truncdiv(T.max(begin - start, 0) + cost - 1, cost))
+    end_tile = materialize(T.min(T.truncdiv(T.max(end - start, 0) + cost - 1, cost), count))
     share.cursor[0] = band_start + start + count * cost
     return Piece(row, rows, origin, scattered != 0, first_tile, end_tile)

@@ -13,8 +13,8 @@ from cann_ops_tilelang._cuda.primitives import (
     ALL_BITS,
     Buffer,
     Expr,
+    materialize,
     of_lower_warps,
-    pinned,
     popcount,
     share_among_warps,
     warp_running_sum,
@@ -44,7 +44,7 @@ class Row:
         return self.scores[self.offset * 4 + slot]
 
     def fetch(self, vector: Expr, target: Buffer, place: Expr) -> Expr:
-        index = (pinned(self.offset + vector) * 4,)
+        index = (materialize(self.offset + vector) * 4,)
         return tiles.fetch_elements(self.scores, index, target, (place * 4,), 4, None)
 
 
@@ -75,15 +75,15 @@ def allocate(count: int, shape: SieveShape) -> Sieve:
 @T.macro
 def key_of(score: Expr) -> Expr:
     """Lower for a better score, and highest for NaN."""
-    bits = pinned(radix.order_key(score))
-    return pinned(bits ^ T.Select(bits >> 31 == 0, T.uint32(2**31), ALL_BITS))
+    bits = materialize(radix.order_key(score))
+    return materialize(bits ^ T.Select(bits >> 31 == 0, T.uint32(2**31), ALL_BITS))
 
 
 @T.macro
 def bar_of(key: Expr) -> Expr:
     """The score of a key. Zero is positive, as `_passing` needs."""
-    bits = pinned(key ^ T.Select(key >> 31 == 0, ALL_BITS, T.uint32(2**31)))
-    return pinned(T.ieee_sub(T.float32(0), T.reinterpret(bits, T.float32)))
+    bits = materialize(key ^ T.Select(key >> 31 == 0, ALL_BITS, T.uint32(2**31)))
+    return materialize(T.ieee_sub(T.float32(0), T.reinterpret(bits, T.float32)))
 
 
 @T.macro
@@ -91,7 +91,7 @@ def share_keys(sieve: Sieve, key: Expr) -> Expr:
     """`share_among_warps`, between two barriers."""
     shared = share_among_warps(sieve.warp_tables, T.cast(key, T.int32), 0)
     T.sync_threads()
-    return pinned(T.cast(shared, T.uint32))
+    return materialize(T.cast(shared, T.uint32))
 
 
 @T.macro
@@ -108,7 +108,9 @@ def guess_bar(sieve: Sieve, row: Row) -> Expr:
     while thread < threads and row.begin + sample * stride < row.end:
         # The place in a stride varies, so that no period of the scores falls in step with it.
         numbers = [sample + i * threads for i in range(_SAMPLES_IN_FLIGHT)]
-        slots = [pinned(row.begin + number * stride + number * 37 % stride) for number in numbers]
+        slots = [
+            materialize(row.begin + number * stride + number * 37 % stride) for number in numbers
+        ]
         for i, slot in enumerate(slots):
             if slot < row.end:
                 row.fetch(slot // 4, sieve.scores, i * threads + thread)
@@ -128,7 +130,7 @@ def guess_bar(sieve: Sieve, row: Row) -> Expr:
     for other in T.unroll(bidders):
         rank += T.cast(T.shfl_sync(bids, other) < bids, T.int32)
     counted = T.And(thread % 32 < bidders, rank <= bidders // 2)
-    middle = pinned(T.warp_reduce_max(T.Select(counted, bids, T.uint32(0))))
+    middle = materialize(T.warp_reduce_max(T.Select(counted, bids, T.uint32(0))))
     # Just below it, so that the scores that equal it pass.
     return bar_of(T.min(middle, ALL_BITS - 1) + 1)
 
@@ -137,7 +139,7 @@ def guess_bar(sieve: Sieve, row: Row) -> Expr:
 def start(sieve: Sieve, row: Row, begin: Expr, end: Expr) -> None:
     """Start to fetch the step from the run that holds `begin`. Each warp fetches its own scores."""
     lane, warp = T.get_thread_binding() % 32, T.get_thread_binding() // 32
-    first = pinned(begin // 32 * 8 + warp * (WARP_STEP // 4) + lane)
+    first = materialize(begin // 32 * 8 + warp * (WARP_STEP // 4) + lane)
     for sweep in T.unroll(8):
         if (first + sweep * 32) * 4 < end:
             run = warp * 32 + sweep * 4 + lane // 8
@@ -162,23 +164,23 @@ def sift(sieve: Sieve, row: Row, cursor: T.Ref, end: Expr, bar: Expr, listed: T.
     first = cursor // 32 * 32
     turn = 0
     while first < end and listed <= sieve.room:
-        own_first = pinned(first + thread * 32)
+        own_first = materialize(first + thread * 32)
         first += sieve.threads * 32
         _await_own_fetches()
         T.sync_warp()
         for vector in T.unroll(8):
-            source = pinned(_staged_vector(thread, vector))
+            source = materialize(_staged_vector(thread, vector))
             for i in T.vectorized(4):
                 held[4 * vector + i] = sieve.staged[source * 4 + i]
         T.sync_warp()
         start(sieve, row, first, end)
 
         passing = _passing(held, bar, row.digits) & radix.slot_range(own_first, cursor, end)
-        count = pinned(popcount(passing))
+        count = materialize(popcount(passing))
         running = warp_running_sum(count)
         totals = share_among_warps(sieve.warp_tables, running, turn)
         turn ^= 1
-        before = pinned(listed + running - count + T.warp_reduce_sum(of_lower_warps(totals)))
+        before = materialize(listed + running - count + T.warp_reduce_sum(of_lower_warps(totals)))
         listed += T.warp_reduce_sum(totals)
         if count > 0 and before + count <= sieve.room:
             place = before
@@ -191,7 +193,7 @@ def sift(sieve: Sieve, row: Row, cursor: T.Ref, end: Expr, bar: Expr, listed: T.
             sieve.stopped[0] = own_first
             sieve.stopped[1] = before
     await_fetches()
-    full = pinned(listed > sieve.room)
+    full = materialize(listed > sieve.room)
     cursor = T.Select(full, T.max(sieve.stopped[0], cursor), end)
     listed = T.Select(full, sieve.stopped[1], listed)
 

@@ -8,8 +8,8 @@ from functools import partial
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import tiles
-from cann_ops_tilelang._cuda.primitives import admit_next_kernel, follow_previous_kernel, pinned
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._cuda.primitives import materialize, pdl_trigger, pdl_wait
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda import cut, long_rows, picks, radix, row_table, sieve
 from cann_ops_tilelang.attention.hisa.cuda.geometry import Window, load_window
@@ -39,18 +39,18 @@ def sift_blocks_program(settings: Settings, arch: str) -> Program:
             tiles.set_passes()
             flat_scores = T.reshape(scores, (chunk_rows * width,))
             if after == AFTER_PLAN:
-                follow_previous_kernel(arch)
+                pdl_wait(arch)
             else:
-                admit_next_kernel(arch)
+                pdl_trigger(arch)
             window = load_window(table, row, settings)
             # One CTA always waits, so that kernels end in their order.
             if row == 0 or window.drops_blocks:
-                follow_previous_kernel(arch)
+                pdl_wait(arch)
             if window.drops_blocks:
                 if inner > 0:
                     best = sieve.allocate(inner, shape)
-                    origin = pinned(window.first_scored_block)
-                    bounds = map(pinned, (row * (width // 4), *window.inner_blocks))
+                    origin = materialize(window.first_scored_block)
+                    bounds = map(materialize, (row * (width // 4), *window.inner_blocks))
                     scored = sieve.Row(flat_scores, *bounds, digits=cut.BF16_DIGITS)
                     found, _ = long_rows.find_best(best, scored, lambda slot: origin + slot)
                     for place, own in long_rows.own_places(best):
@@ -100,7 +100,7 @@ def sift_tokens_program(settings: Settings, slots: bool, few_rows: bool, arch: s
             flat_scores = T.reshape(scores, (score_rows * width,))
             next_row, start, end = (T.alloc_var(T.int32) for _ in range(3))
             if after == AFTER_PLAN:
-                follow_previous_kernel(arch)
+                pdl_wait(arch)
             rounds = row_table.Rounds(rows, stage, number, room, least_pitch, run_rows)
             # The first round's first row. Its window is read along with the round, not after it.
             start = table[row_table.START, cta]
@@ -108,17 +108,19 @@ def sift_tokens_program(settings: Settings, slots: bool, few_rows: bool, arch: s
             current = row_table.load_round(table, rounds)
             next_row = current.first + cta
             while next_row < current.end:
-                row = pinned(next_row)
+                row = materialize(next_row)
                 if row != cta:
                     start = table[row_table.START, row]
                     end = table[row_table.END, row]
                 window = Window(start, end, settings)
                 paging = block_table if slots else None, pages
                 output = picks.Output(out, first_row + row, window, table, row, chosen, *paging)
-                follow_previous_kernel(arch)
+                pdl_wait(arch)
                 if window.drops_tokens:
                     bounds = current.offset(row) // 4, window.first_slot, window.end_slot
-                    scored = sieve.Row(flat_scores, *map(pinned, bounds), digits=cut.FP32_DIGITS)
+                    scored = sieve.Row(
+                        flat_scores, *map(materialize, bounds), digits=cut.FP32_DIGITS
+                    )
                     counter = 0, row * COUNTER_STRIDE
                     parts = long_rows.Parts(
                         part, row_parts, lists, row * row_parts, counters, counter
@@ -133,6 +135,6 @@ def sift_tokens_program(settings: Settings, slots: bool, few_rows: bool, arch: s
                 elif part == 0:
                     picks.keep_all(output, threads)
                 next_row += ctas
-            follow_previous_kernel(arch)
+            pdl_wait(arch)
 
     return hisa_sift_tokens

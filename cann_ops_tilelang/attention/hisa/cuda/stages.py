@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from cann_ops_tilelang._arguments import dense
-from cann_ops_tilelang.attention.hisa.cuda.plan import Plan, Schedule, Sizes
+from cann_ops_tilelang._torch.layouts import as_aligned
+from cann_ops_tilelang.attention.hisa.cuda.plan import Plan, Schedule, Scratch, Sizes
 from cann_ops_tilelang.attention.hisa.cuda.shapes import (
     AFTER_BLOCKS,
     AFTER_OTHER,
@@ -18,25 +17,6 @@ from cann_ops_tilelang.attention.hisa.cuda.shapes import (
 from cann_ops_tilelang.attention.hisa.widening import Widths, widen
 
 _SIEVES_PER_SM = 2
-
-
-class Scratch(NamedTuple):
-    """A plan's workspace. Parts that the call does not need are None."""
-
-    block: Tensor
-    table: Tensor
-    boundaries: Tensor
-    part_lists: Tensor
-    counters: Tensor
-    slots: Any
-    chosen: Tensor
-    scores: Tensor
-    pooled: Any
-    pooled_scale: Any
-    k_copy: Any
-    scale_copy: Any
-    q_copy: Any
-    weights_copy: Any
 
 
 @dataclass(frozen=True)
@@ -51,7 +31,7 @@ class Stages:
     plan: Plan
 
     def allocate(self, like: Tensor) -> Scratch:
-        return Scratch._make(self.plan.workspace.allocate(like))
+        return self.plan.workspace.allocate(like)
 
     def run(
         self,
@@ -66,8 +46,10 @@ class Stages:
     ) -> None:
         """`windows` is the starts, ends and offsets. `keys` and `means` have their factors."""
         kernels, plan, sizes, sms = self.kernels, self.plan, self.sizes, self.sms
-        _, table, boundaries, part_lists, counters, slots, chosen, scores = scratch[:8]
-        as_given = None if self.widths.q or self.widths.weights else (dense(q), dense(weights))
+        table, boundaries, part_lists, counters, slots, chosen, scores = scratch[:7]
+        as_given = (
+            None if self.widths.q or self.widths.weights else (as_aligned(q), as_aligned(weights))
+        )
         listed_rows = self.schedule.listed_rows if plan.queue else 0
         lengths = *windows, sizes.offsets, sizes.keys
         planning = plan.run_rows, listed_rows, table, boundaries, counters

@@ -14,7 +14,7 @@ from cann_ops_tilelang._cuda.primitives import (
     Expr,
     bits_below,
     highest_bit,
-    pinned,
+    materialize,
     popcount,
 )
 from cann_ops_tilelang.attention.hisa.cuda.shapes import (
@@ -104,7 +104,7 @@ def append(queue: Queue, group: Expr, target: List, row: Expr, index: Expr) -> N
     place = T.shfl_sync(before, leader) + popcount(peers & bits_below(lane))
     if target.number >= 0:
         queue.slots[group, target.first_slot + place] = _pack(row, index)
-        number = pinned(T.truncdiv(place, queue.piece_rows))
+        number = materialize(T.truncdiv(place, queue.piece_rows))
         if place == number * queue.piece_rows:
             piece = T.atomic_add(queue.piece_count(group), 1, return_prev=True)
             queue.slots[group, queue.piece_slot(piece)] = _pack(target.number, number)
@@ -138,10 +138,10 @@ def draw_ticket(queue: Queue, teams: Expr) -> Expr:
 def redeem(queue: Queue, ticket: Expr, pieces: Expr, teams: Expr) -> Task:
     piece = T.alloc_var(T.int32)
     group = T.alloc_var(T.int32)
-    split = pinned(_split_pieces(pieces, teams))
-    late = pinned(ticket - (pieces - split))
+    split = materialize(_split_pieces(pieces, teams))
+    late = materialize(ticket - (pieces - split))
     # Every first part goes before any second one, so that the empty parts come last.
-    part = pinned(T.truncdiv(T.max(late, 0), split))
+    part = materialize(T.truncdiv(T.max(late, 0), split))
     piece = ticket - part * split
     group = 0
     while piece >= queue.piece_count(group):
@@ -150,20 +150,20 @@ def redeem(queue: Queue, ticket: Expr, pieces: Expr, teams: Expr) -> Task:
     packed = queue.slots[group, queue.piece_slot(piece)]
     target, number = _unpack(packed)
     length, first_slot, base = (
-        pinned(queue.counters[group, queue.counter(target, field)])
+        materialize(queue.counters[group, queue.counter(target, field)])
         for field in (_LENGTH, _FIRST_SLOT, _BASE)
     )
-    before = pinned(number * queue.piece_rows)
-    count = pinned(T.min(length - before, queue.piece_rows))
+    before = materialize(number * queue.piece_rows)
+    count = materialize(T.min(length - before, queue.piece_rows))
     # An even number of rows fills the scorer's stages.
     part_rows = T.max(2 * T.ceildiv(count, 2 * _PARTS), _FEWEST_PART_ROWS)
-    size = pinned(T.Select(late < 0, count, part_rows))
-    first = pinned(first_slot + before + part * size)
-    return Task(pinned(group), base, first, pinned(T.min(count - part * size, size)))
+    size = materialize(T.Select(late < 0, count, part_rows))
+    first = materialize(first_slot + before + part * size)
+    return Task(materialize(group), base, first, materialize(T.min(count - part * size, size)))
 
 
 @T.macro
 def read_entry(queue: Queue, task: Task, number: Expr) -> tuple[Expr, Expr]:
     """A row, and the index of the task's block among that row's. Past the end, the last repeats."""
-    entry = queue.slots[task.group, pinned(task.first_slot + T.min(number, task.count - 1))]
+    entry = queue.slots[task.group, materialize(task.first_slot + T.min(number, task.count - 1))]
     return _unpack(entry)

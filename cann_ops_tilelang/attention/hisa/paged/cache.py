@@ -7,16 +7,15 @@ Means: uint8 ``[pages, D + 16]``. A row holds an E4M3 key, its FP32 factor and 1
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
 
-from cann_ops_tilelang._arguments import (
+from cann_ops_tilelang._torch.arguments import (
     require_device,
     require_dtype,
     require_one_of,
     require_range,
     require_shape,
 )
-from cann_ops_tilelang._in_place import describe_layout, require_aligned, stride_of
+from cann_ops_tilelang._torch.layouts import describe_layout, is_fake, require_aligned, stride_of
 from cann_ops_tilelang.attention.hisa.contract import HEAD_DIMS
 
 PAGE_SIZES = (64, 128)
@@ -110,7 +109,7 @@ def check_layouts(
     if page_means is not None:
         _require_in_place("page_means", page_means, writes_means)
         require_aligned("page_means", page_means, 0)
-    if isinstance(k_scale, FakeTensor):
+    if k_scale is not None and is_fake(k_scale):
         if writes_keys:
             _require_apart(k_scale, "cache", cache)
         if writes_means and page_means is not None:

@@ -1,9 +1,10 @@
 """The public functions and their registration."""
 
+from types import ModuleType
+
 from torch import Tensor
 
-from cann_ops_tilelang import _library, _tracing
-from cann_ops_tilelang._arguments import (
+from cann_ops_tilelang._torch.arguments import (
     require_flags,
     require_integers,
     require_optional_integer,
@@ -11,8 +12,10 @@ from cann_ops_tilelang._arguments import (
     require_tensors,
     require_types,
 )
+from cann_ops_tilelang._torch.library import define
+from cann_ops_tilelang._torch.written_views import check_written_views
 from cann_ops_tilelang.attention.hisa.contract import DEFAULTS
-from cann_ops_tilelang.attention.hisa.paged import contract, tracing
+from cann_ops_tilelang.attention.hisa.paged import contract, reference, tracing
 
 _FORMAT_TYPES = str, type(None)
 
@@ -147,13 +150,42 @@ def hisa_indexer_paged(
     return out
 
 
-_STORE = _library.define(
-    contract.store_index_keys, ascend=True, mutates=("cache", "page_means", "k_scale")
+def _cuda_launcher() -> ModuleType:
+    from cann_ops_tilelang.attention.hisa.paged.cuda import launcher
+
+    return launcher
+
+
+def _ascend_launcher() -> ModuleType:
+    from cann_ops_tilelang.attention.hisa.paged.ascend import launcher
+
+    return launcher
+
+
+_STORE = define(
+    contract.store_index_keys,
+    cpu=reference,
+    cuda=_cuda_launcher,
+    ascend=_ascend_launcher,
+    mutates=("cache", "page_means", "k_scale"),
 )
-_POOL = _library.define(contract.pool_index_pages, ascend=True, mutates=("page_means",))
-_INDEX = _library.define(contract.hisa_indexer_paged, ascend=True)
-_INDEX_INTO = _library.define(
-    contract.hisa_indexer_paged_into, private=True, ascend=True, mutates=("out",)
+_POOL = define(
+    contract.pool_index_pages,
+    cpu=reference,
+    cuda=_cuda_launcher,
+    ascend=_ascend_launcher,
+    mutates=("page_means",),
 )
-_tracing.check_written_views(_STORE, _POOL, also=tracing.require_one_layer)
-_tracing.check_written_views(_INDEX_INTO)
+_INDEX = define(
+    contract.hisa_indexer_paged, cpu=reference, cuda=_cuda_launcher, ascend=_ascend_launcher
+)
+_INDEX_INTO = define(
+    contract.hisa_indexer_paged_into,
+    cpu=reference,
+    cuda=_cuda_launcher,
+    private=True,
+    ascend=_ascend_launcher,
+    mutates=("out",),
+)
+check_written_views(_STORE, _POOL, also=tracing.require_one_layer)
+check_written_views(_INDEX_INTO)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from cann_ops_tilelang._tracing import base_of
+from cann_ops_tilelang._torch.written_views import base_of
 
 
 def require_one_layer(tensors: Mapping[str, Tensor]) -> None:

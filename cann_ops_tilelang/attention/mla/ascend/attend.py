@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import tilelang.ascend.language as T
 
 from cann_ops_tilelang._ascend.dialect import schedule_by_hand
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.mla.cache import LATENT_DIM
 from cann_ops_tilelang.attention.mla.contract import PLANES
 

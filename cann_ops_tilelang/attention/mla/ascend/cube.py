@@ -8,7 +8,7 @@ from tilelang.layout import (
     make_ascend_major_mn_layout,
 )
 
-from cann_ops_tilelang._ascend.dialect import Buffer, Scalar, on_pipe, pinned
+from cann_ops_tilelang._ascend.dialect import Buffer, Scalar, materialize, on_pipe
 from cann_ops_tilelang.attention.mla.cache import LATENT_DIM, ROPE_DIM
 
 from .plan import PANEL, TILE
@@ -95,8 +95,11 @@ class CubeCore:
 
     @inline
     def _load_queries(self, step: Step) -> None:
-        query, first = pinned(step.items.query(step.item)), step.items.group(step.item) * self.group
-        count = pinned(T.min(self.group, self.q.shape[1] - first))
+        query, first = (
+            materialize(step.items.query(step.item)),
+            step.items.group(step.item) * self.group,
+        )
+        count = materialize(T.min(self.group, self.q.shape[1] - first))
         heads = slice(first, first + count)
         for panel in T.serial(PANELS):
             with on_pipe("MTE2", _QUERIES + panel):

@@ -11,8 +11,8 @@ from tilelang.language.meta import inline
 from cann_ops_tilelang._ascend.dialect import (
     Buffer,
     Scalar,
+    materialize,
     on_pipe,
-    pinned,
     short,
 )
 from cann_ops_tilelang.attention.mla.cache import (
@@ -75,8 +75,8 @@ class KeyLoader:
     @inline
     def fetch_places(self, step: Step) -> None:
         if step.has_keys:
-            query, stage = pinned(step.items.query(step.item)), step.number % 2
-            first = pinned(step.items.lengths[query] - step.keys_left + self.half * _HALF)
+            query, stage = materialize(step.items.query(step.item)), step.number % 2
+            first = materialize(step.items.lengths[query] - step.keys_left + self.half * _HALF)
             with on_pipe("MTE2", _PLACES + stage):
                 for part in T.serial(self.cache.places.shape[1]):
                     T.copy(
@@ -111,10 +111,11 @@ class KeyLoader:
         for pair in T.serial(BATCH // 2):
             row = batch * BATCH + 2 * pair
             first, second = (
-                pinned(T.cast(self.places[stage, part.number, row + i], "int32")) for i in (0, 1)
+                materialize(T.cast(self.places[stage, part.number, row + i], "int32"))
+                for i in (0, 1)
             )
             if first <= second:
-                distance = pinned((second - first) * part.rows.strides[0])
+                distance = materialize((second - first) * part.rows.strides[0])
                 T.copy(
                     part.pairs(distance)[first, :, :],
                     self.fetched.rows[row : row + 2, part.columns],

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang._arguments import dense
 from cann_ops_tilelang._ascend.chip import chip_of
 from cann_ops_tilelang._sizes import ceil_div, chunks, even_share
+from cann_ops_tilelang._torch.layouts import as_aligned
 from cann_ops_tilelang.attention.mla.cache import (
     LATENT_DIM,
     as_pages,
@@ -55,14 +55,14 @@ def sparse_mla_forward(
     all_lengths = chip.empty((chunk,), torch.int32)
     # Lists are split only if they make one chunk. Otherwise the kernel is still handed the buffer.
     partials = chip.empty((tokens * splits if splits > 1 else 1, heads, LATENT_DIM), torch.float32)
-    sinks_or_any = partials[0, 0] if sinks is None else dense(sinks)
+    sinks_or_any = partials[0, 0] if sinks is None else as_aligned(sinks)
     ends = sinks_or_any, int(sinks is not None), softmax_scale
 
     for first, count in chunks(tokens, chunk):
         part, lists = slice(first, first + count), (all_places[:count], all_lengths[:count])
-        listed = dense(indices[part].flatten(1))
+        listed = as_aligned(indices[part].flatten(1))
         kernels.lists(*lists, listed, *_words(offsets, part, listed), *addressing)
-        inputs = dense(q[part]), latent.by_place, rotary.by_place, *lists
+        inputs = as_aligned(q[part]), latent.by_place, rotary.by_place, *lists
         if splits == 1:
             kernels.attend(out[part], partials, statistics[:, part], *inputs, *ends, 1)
         else:
@@ -79,5 +79,5 @@ def _words(offsets: Tensor | None, part: slice, otherwise: Tensor) -> tuple[Tens
     """Some offsets as int32, and how many of those make one."""
     if offsets is None:
         return otherwise[0], 0
-    own = dense(offsets[part])
+    own = as_aligned(offsets[part])
     return own.as_strided(own.shape, (1,)).view(torch.int32), offsets.itemsize // 4

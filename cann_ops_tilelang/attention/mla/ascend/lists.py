@@ -18,12 +18,12 @@ from cann_ops_tilelang._ascend.dialect import (
     as_type,
     hardware_loop,
     lane_sum,
+    materialize,
     on_pipe,
-    pinned,
     schedule_by_hand,
     share,
 )
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.mla.contract import MAX_INDICES
 
 _INT32_MAX = 2**31 - 1
@@ -36,7 +36,10 @@ def _offset_of(offsets: Buffer, words: Scalar, query: Scalar) -> Scalar:
     """One that int32 can't hold becomes its largest value, which skips every index just as well."""
     offset = T.alloc_var("int32", init=0)
     if words > 0:
-        low, high = pinned(offsets[query * words]), pinned(offsets[(query + 1) * words - 1])
+        low, high = (
+            materialize(offsets[query * words]),
+            materialize(offsets[(query + 1) * words - 1]),
+        )
         offset = T.Select(T.Or(words == 1, high == low >> 31), low, _INT32_MAX)
     return offset
 
@@ -107,7 +110,7 @@ def lists_program(cores: int) -> Program:
             length_ub = T.alloc_shared((_STAGES, 8), "int32")
 
             for turn in T.serial(share(queries, core, cores)):
-                query, stage = pinned(turn * cores + core), turn % _STAGES
+                query, stage = materialize(turn * cores + core), turn % _STAGES
                 with on_pipe("MTE2", _INDICES + stage):
                     T.copy(indices[query, :], indices_ub[stage, :picks])
                 offset = _offset_of(offsets, offset_words, query)
@@ -120,8 +123,8 @@ def lists_program(cores: int) -> Program:
 
                 for part in T.serial(parts):
                     out_stage = (turn + part) % _STAGES
-                    own_step = pinned(T.Select(part == 0, step, rope_step))
-                    own_gap = pinned(T.Select(part == 0, gap, rope_gap))
+                    own_step = materialize(T.Select(part == 0, step, rope_step))
+                    own_gap = materialize(T.Select(part == 0, gap, rope_gap))
                     with on_pipe("V", _PLACES + out_stage), T.SimdVF():
                         last = S.vmaxs(S.vadds(S.vld(length_ub[stage, 0], "BRC_B32"), -1), 0)
                         divider = S.vdup(page_factor, "uint32"), S.vdup(page_shift - 31, "int32")

@@ -12,13 +12,13 @@ from cann_ops_tilelang._ascend.dialect import (
     Scalar,
     Vector,
     hardware_loop,
+    materialize,
     on_pipe,
-    pinned,
     schedule_by_hand,
     share,
 )
 from cann_ops_tilelang._ascend.narrowing import narrowed_pair
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.mla.cache import LATENT_DIM
 from cann_ops_tilelang.attention.mla.contract import LSE, PLANES
 from cann_ops_tilelang.attention.mla.splitting import MAX_SPLITS
@@ -77,7 +77,10 @@ def merge_program(cores: int) -> Program:
 
             for turn in T.serial(share(queries * heads, core, cores)):
                 row, stage = turn * cores + core, turn % _STAGES
-                query, head = pinned(T.truncdiv(row, heads)), pinned(T.truncmod(row, heads))
+                query, head = (
+                    materialize(T.truncdiv(row, heads)),
+                    materialize(T.truncmod(row, heads)),
+                )
                 with on_pipe("MTE2", _INPUTS + stage):
                     T.copy(partials[query, :, head, :], partials_ub[stage, :splits, :])
                     for plane in (PEAK, TOTAL):
@@ -85,7 +88,7 @@ def merge_program(cores: int) -> Program:
                             states[plane, query, :, head : head + 1],
                             states_ub[stage, plane, :splits, :1],
                         )
-                sink = pinned(T.if_then_else(has_sinks != 0, sinks[head], -math.inf))
+                sink = materialize(T.if_then_else(has_sinks != 0, sinks[head], -math.inf))
 
                 with on_pipe("V", _INPUTS + stage, _OUTPUTS + stage), T.SimdVF():
                     values = S.alloc_local((_REGISTERS,), "float32")

@@ -15,8 +15,8 @@ from cann_ops_tilelang._ascend.dialect import (
     Scalar,
     Vector,
     hardware_loop,
+    materialize,
     on_pipe,
-    pinned,
     short,
 )
 from cann_ops_tilelang._ascend.narrowing import narrowed_pair
@@ -43,7 +43,7 @@ class Output:
 
     @inline
     def visit(self, step: Step) -> None:
-        stage = pinned(step.number % 2)
+        stage = materialize(step.number % 2)
         if step.is_last:
             if step.items.splits == 1:
                 self._finish(step, stage % 2, self.out)
@@ -73,8 +73,11 @@ class Output:
 
     @inline
     def _finish(self, step: Step, stage: Scalar, target: Buffer) -> None:
-        row, group = pinned(step.items.row(step.item)), pinned(step.items.group(step.item))
-        first, count = self.heads.first(group), pinned(self.heads.count(group))
+        row, group = (
+            materialize(step.items.row(step.item)),
+            materialize(step.items.group(step.item)),
+        )
+        first, count = self.heads.first(group), materialize(self.heads.count(group))
         staged = self.outbox.as_rows(self.heads.rows, PANEL, target.dtype)
         for panel in T.serial(PANELS):
             with on_pipe("V", OUTBOX + panel % OUTBOX_STAGES):

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang._arguments import require_range
-from cann_ops_tilelang._in_place import ALIGNMENT
+from cann_ops_tilelang._torch.arguments import require_range
+from cann_ops_tilelang._torch.layouts import ALIGNMENT
 from cann_ops_tilelang.attention.mla.cache import as_pages
 
 # Keys. Their sums leave the cube after every tile, which with fewer would bind the vector cores.

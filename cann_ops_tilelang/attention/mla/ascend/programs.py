@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from cann_ops_tilelang._programs import Programs
+from cann_ops_tilelang._jit.programs import Programs
 from cann_ops_tilelang.attention.mla.cache import KEY_DIM
 
 from .attend import attend_program

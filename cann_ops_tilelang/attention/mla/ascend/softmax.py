@@ -17,8 +17,8 @@ from cann_ops_tilelang._ascend.dialect import (
     Scalar,
     below,
     hardware_loop,
+    materialize,
     on_pipe,
-    pinned,
 )
 from cann_ops_tilelang._ascend.narrowing import rounded_pair
 from cann_ops_tilelang.attention.mla.contract import LSE, MAX_HEADS, PLANES
@@ -72,7 +72,7 @@ class Softmax:
                 S.vsts(self.sinks[group, 0], S.vdup(-math.inf, "float32"))
         with on_pipe("MTE2", _SINKS):
             for group in T.serial(2 if self.heads.group * 2 >= MAX_HEADS else 1):
-                first, count = self.heads.first(group), pinned(self.heads.count(group))
+                first, count = self.heads.first(group), materialize(self.heads.count(group))
                 if has_sinks != 0 and count > 0:
                     T.copy(sinks[first : first + count], self.sinks[group, :count])
         SCORES_FREE.post()
@@ -84,9 +84,9 @@ class Softmax:
 
     @inline
     def visit(self, step: Step) -> None:
-        stage = pinned(step.number % 2)
+        stage = materialize(step.number % 2)
         if step.has_keys:
-            keys_left = pinned(step.keys_left)
+            keys_left = materialize(step.keys_left)
             with on_pipe("V", _WEIGHTS):
                 SCORES_READY.wait()
                 with T.SimdVF():
@@ -127,7 +127,7 @@ class Softmax:
 
     @inline
     def _finish(self, step: Step, stage: Scalar) -> None:
-        group = pinned(step.items.group(step.item))
+        group = materialize(step.items.group(step.item))
         with on_pipe("V", _SINKS, _STATISTICS), T.SimdVF():
             peak, total = S.vld(self.peak[0]), S.vld(self.total[0])
             lse, norm = rows.finish(peak, total, S.vld(self.sinks[group % 2, 0]), self.scale)
@@ -136,7 +136,7 @@ class Softmax:
                 S.vsts(self.finished[plane, 0], values)
             S.mem_bar("VLD_VST")
             self._reset()
-        first, count = self.heads.first(group), pinned(self.heads.count(group))
+        first, count = self.heads.first(group), materialize(self.heads.count(group))
         if count > 0:
             with on_pipe("MTE3", _STATISTICS):
                 own = slice(None), step.items.row(step.item), slice(first, first + count)

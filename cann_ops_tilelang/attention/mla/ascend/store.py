@@ -15,8 +15,16 @@ from cann_ops_tilelang._ascend.dialect import (
     on_pipe,
     schedule_by_hand,
 )
+from cann_ops_tilelang._ascend.fp8_rows import (
+    FREE_MUTEX,
+    INPUTS,
+    OUTPUTS,
+    STAGES,
+    TILE_VALUES,
+    Tile,
+)
 from cann_ops_tilelang._ascend.slots import SlotList
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.mla.cache import (
     GROUP,
     LATENT_DIM,
@@ -24,14 +32,6 @@ from cann_ops_tilelang.attention.mla.cache import (
     ROPE_AT,
     ROPE_DIM,
     SCALES_AT,
-)
-from cann_ops_tilelang.quantize.ascend.rows import (
-    FREE_MUTEX,
-    INPUTS,
-    OUTPUTS,
-    STAGES,
-    TILE_VALUES,
-    Tile,
 )
 
 _GROUPS = LATENT_DIM // GROUP

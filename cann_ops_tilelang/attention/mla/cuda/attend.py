@@ -11,9 +11,9 @@ import tilelang.language as T
 
 from cann_ops_tilelang._cuda import HOPPER, l2, softmax, tiles
 from cann_ops_tilelang._cuda.barriers import join_team
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, follow_previous_kernel, pinned
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize, pdl_wait
 from cann_ops_tilelang._cuda.tiles import HALVES, register
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.mla.cache import LATENT_DIM
 from cann_ops_tilelang.attention.mla.cuda import (
     keys,
@@ -69,7 +69,7 @@ def attend_program(group: int, dim: int, quantized: bool, arch: str) -> Program:
             softmax.fast_exponentials()
             ring = stages.allocate(shape, quantized)
             items = Items(T.cast(tokens, T.int32), (heads + group - 1) // group, splits)
-            follow_previous_kernel(arch)
+            pdl_wait(arch)
             if T.get_thread_binding() < threads:
                 if arch == HOPPER:
                     T.set_max_nreg(loader_registers, 0)
@@ -138,7 +138,7 @@ def _load_and_add(warp: _Warp) -> None:
             products.clear(values)
             # Or the compiler would clear them at every step, by selecting.
             ring.cores.finish(values)
-        is_awaited = pinned(T.cast(loader.is_awaited, T.int32))
+        is_awaited = materialize(T.cast(loader.is_awaited, T.int32))
         if is_awaited != 0:
             loaders.refill(loader, stage, is_first=fetched == 0)
         stage = ring.after(stage)
@@ -148,7 +148,7 @@ def _load_and_add(warp: _Warp) -> None:
 @T.macro
 def _rescale(warp: _Warp, values: Buffer, stage: Expr) -> None:
     table = warp.loader.ring.factors
-    factors = [pinned(table[stage, warp.head + products.own_row(half)]) for half in HALVES]
+    factors = [materialize(table[stage, warp.head + products.own_row(half)]) for half in HALVES]
     if T.any_sync((factors[0] != 1) | (factors[1] != 1)) != 0:
         for octet in T.unroll(values.shape[0] // 4):
             for half in HALVES:
@@ -159,7 +159,7 @@ def _rescale(warp: _Warp, values: Buffer, stage: Expr) -> None:
 @T.macro
 def _write(warp: _Warp, values: Buffer, stage: Expr, item: Expr) -> None:
     ring, items, heads = warp.loader.ring, warp.loader.sources.items, warp.out.shape[1]
-    query, split, group = map(pinned, items.decode(item))
+    query, split, group = map(materialize, items.decode(item))
     first_head, first_column = group * ring.shape.heads + warp.head, warp.first_panel * PANEL
     if items.splits == 1:
         staged = warp.columns(stage).from_row(warp.head)
@@ -168,7 +168,7 @@ def _write(warp: _Warp, values: Buffer, stage: Expr, item: Expr) -> None:
         for half in HALVES:
             head = first_head + products.own_row(half)
             if head < heads:
-                row = pinned(query * heads + head)
+                row = materialize(query * heads + head)
                 for octet in T.unroll(values.shape[0] // 4):
                     for i in T.vectorized(2):
                         column = first_column + tiles.own_column(octet, i)

@@ -11,9 +11,9 @@ import tilelang.language as T
 
 from cann_ops_tilelang._cuda import l2, softmax
 from cann_ops_tilelang._cuda.barriers import join_team
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
 from cann_ops_tilelang._cuda.tiles import HALVES
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.mla.cache import LATENT_DIM, ROPE_DIM
 from cann_ops_tilelang.attention.mla.cuda import (
     key_gradient,
@@ -62,13 +62,13 @@ def gradients_program(group: int, dim: int, arch: str) -> Program:
         groups, prelude = T.ceildiv(heads, group), l2.PRELUDE + panels.PRELUDE
         with T.Kernel(groups, count, threads=THREADS, prelude=prelude) as (block, own):
             softmax.fast_exponentials()
-            team, query = join_team(TEAM, 2), pinned(first + own)
+            team, query = join_team(TEAM, 2), materialize(first + own)
             cache = Cache(latent, rope, dim, (page_factor, page_shift))
             work = Work(shape, team, cache, query, block * group, scale)
             shared = slopes.allocate(work)
             for source, tile in ((q, shared.q), (grad_out, shared.grad_out)):
                 keys.fetch_heads(source, query, work.first_head, tile, group, THREADS, Share())
-            reader = _start_reader(work, ordered, own, pinned(lengths[own]))
+            reader = _start_reader(work, ordered, own, materialize(lengths[own]))
             ends = rows.Rows(statistics, sinks, has_sinks, scale)
             slopes.read_heads(work, shared, ends, grad_lse, has_grad_lse)
             slopes.find_deltas(work, shared, out, deltas, own)
@@ -104,7 +104,7 @@ def _start_reader(work: Work, ordered: Buffer, own: Expr, length: Expr) -> _Read
 def _fetch_keys(work: Work, shared: Shared, reader: _Reader, step: Expr) -> None:
     stage = step % work.shape.stages
     if step * work.shape.keys < reader.length:
-        slots = [pinned(reader.slots[i]) for i in range(len(reader.rows))]
+        slots = [materialize(reader.slots[i]) for i in range(len(reader.rows))]
         for i, row in enumerate(reader.rows):
             reader.slots[i] = reader.slot((step + 1) * work.shape.keys + row)
             panels.note(shared.slots, (stage, row), slots[i])
@@ -158,7 +158,7 @@ def _walk(
         cores.multiply(own_slopes, work.latent_part(tile).transpose(), latent, shape.keys, add=True)
         if dim > LATENT_DIM:
             cores.multiply(own_slopes, work.rope_part(tile).transpose(), rope, shape.keys, add=True)
-        slots = [pinned(shared.slots[stage, row]) for row in reader.rows]
+        slots = [materialize(shared.slots[stage, row]) for row in reader.rows]
         cores.finish(latent, rope)
         if wants_keys != 0:
             key_gradient.add(factors, work.team, tile, slots, grad_keys)

@@ -7,7 +7,7 @@ from functools import partial
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import VECTOR, l2
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
 from cann_ops_tilelang._cuda.tiles import Index
 from cann_ops_tilelang.attention.mla.cache import GROUP, LATENT_DIM, ROPE_DIM, SCALES_AT
 from cann_ops_tilelang.attention.mla.cuda.lists import Slot
@@ -74,10 +74,10 @@ def fetch_heads(
     share: Share,
 ) -> None:
     """Start to copy some heads of a query, which L2 need not keep. Zeros stand past the last."""
-    policy = pinned(l2.policy(T.bool(True)))
+    policy = materialize(l2.policy(T.bool(True)))
     for row in rows_of_thread(heads, threads):
         if row < heads:
-            head = pinned(first_head + row)
+            head = materialize(first_head + row)
             copy = partial(_copy_head, source, (query, head), tile, row, policy)
             for panel in T.unroll(share.panels):
                 copy(share.first + panel)
@@ -121,7 +121,7 @@ def fetch(
     own, part_bytes = tile.panel(share.first), ROW_LANES * 16
     share_bytes = share.panels * PANEL * cache.latent.dtype.bytes
     # A policy costs instructions, which only the shorter rows can afford.
-    policy = pinned(l2.policy(cache.read_once)) if cache.quantized else None
+    policy = materialize(l2.policy(cache.read_once)) if cache.quantized else None
     copy = partial(_copy_vector, tile.vectors, policy)
     pages = [_page_of(cache, slot) for slot in slots]
     own_bytes = share.index * share_bytes + row_lane() * 16
@@ -148,16 +148,16 @@ def _wide(number: Expr) -> Expr:
 
 def _page_of(cache: Cache, slot: Slot) -> Expr:
     factor, shift = cache.divider
-    return pinned(T.cast(_wide(slot.number) * _wide(factor) >> _wide(shift), T.uint32))
+    return materialize(T.cast(_wide(slot.number) * _wide(factor) >> _wide(shift), T.uint32))
 
 
 def _address(source: Buffer, slot: Slot, page: Expr, byte: Expr) -> Expr:
     """Of a byte of a key. The warps that fetch have little time, so it takes three instructions."""
     page_bytes, row_bytes = (T.cast(x * source.dtype.bytes, T.uint64) for x in source.strides[:2])
-    gap = pinned(page_bytes - _wide(source.shape[1]) * _wide(row_bytes))
+    gap = materialize(page_bytes - _wide(source.shape[1]) * _wide(row_bytes))
     start = T.call_extern(T.uint64, "(uint64_t)", T.access_ptr(source[0, 0, 0], "r", 1))
-    base = pinned(start + _wide(byte))
-    return pinned(_wide(slot.number) * _wide(row_bytes) + base + _wide(page) * gap)
+    base = materialize(start + _wide(byte))
+    return materialize(_wide(slot.number) * _wide(row_bytes) + base + _wide(page) * gap)
 
 
 def _copy_vector(

@@ -4,12 +4,12 @@ import math
 
 import torch
 from torch import Tensor
-from torch._prims_common import alert_not_deterministic
 
-from cann_ops_tilelang._arguments import dense, dtype_name
 from cann_ops_tilelang._cuda.gpu import gpu_of
-from cann_ops_tilelang._in_place import aligned_rows
 from cann_ops_tilelang._sizes import chunks
+from cann_ops_tilelang._torch.arguments import dtype_name
+from cann_ops_tilelang._torch.autograd import refuse_if_deterministic
+from cann_ops_tilelang._torch.layouts import as_aligned
 from cann_ops_tilelang.attention.mla.cache import (
     LATENT_DIM,
     as_pages,
@@ -41,10 +41,10 @@ def sparse_mla_forward(
         statistics.zero_()[LSE].fill_(-math.inf)
         return
     work = plan.forward(tokens, heads, indices.shape[-1], gpu.arch, gpu.sms)
-    _, partials, states = work.workspace.allocate(q)
+    partials, states = work.workspace.allocate(q)
     results = *_optional(sinks, states.view(-1)), softmax_scale, out, statistics, partials, states
     inputs = *_cache(kv, rope), *_lists(indices, offsets)
-    kernels.attend(aligned_rows(q), *inputs, *results, work.ctas, int(work.read_once))
+    kernels.attend(as_aligned(q, strided=True), *inputs, *results, work.ctas, int(work.read_once))
     if work.splits > 1:
         kernels.merge(*results)
 
@@ -71,7 +71,7 @@ def sparse_mla_backward(
     key_gradients: bool,
 ) -> None:
     if key_gradients:
-        alert_not_deterministic("the gradient of sparse_mla's keys")
+        refuse_if_deterministic("the gradient of sparse_mla's keys")
     gpu, (tokens, heads, dim) = gpu_of(q), q.shape
     kernels = gpu.load(programs.backward, plan.head_group(heads, gpu.arch), dim)
     if not indices.numel() or not kv.numel():
@@ -79,10 +79,10 @@ def sparse_mla_backward(
             gradient.zero_()
         return
     work = plan.backward(tokens, heads, indices.shape[-1])
-    _, ordered, lengths, deltas = work.workspace.allocate(q)
+    ordered, lengths, deltas = work.workspace.allocate(q)
     grad_keys = q.new_zeros((slot_count(kv) if key_gradients else 1, dim), dtype=torch.float32)
     lists = *_lists(indices, offsets), slot_count(kv)
-    inputs = aligned_rows(q), *_cache(kv, rope), out, aligned_rows(grad_out)
+    inputs = as_aligned(q, strided=True), *_cache(kv, rope), out, as_aligned(grad_out, strided=True)
     of_heads = *_optional(grad_lse, statistics[LSE]), *_optional(sinks, deltas.view(-1))
     gradients = grad_q, grad_keys, int(key_gradients)
     grad_sinks.zero_()
@@ -124,7 +124,7 @@ def _lists(indices: Tensor, offsets: Tensor | None) -> tuple[Tensor, Tensor, int
         indices = indices.squeeze(1)
     if offsets is None:
         return indices, indices.view(-1), 0
-    words = dense(offsets).as_strided(offsets.shape, (1,)).view(torch.int32)
+    words = as_aligned(offsets).as_strided(offsets.shape, (1,)).view(torch.int32)
     return indices, words, offsets.itemsize // 4
 
 
@@ -134,6 +134,6 @@ def store_mla_kv(latent: Tensor, rope: Tensor | None, cache: Tensor, slot_mappin
     kernels = gpu.load(programs.writer, quantized, dtype_name(slot_mapping))
     if not cache.numel() or not slot_mapping.shape[0]:
         return
-    latent = aligned_rows(latent)
-    inputs = latent, latent if rope is None else aligned_rows(rope)
+    latent = as_aligned(latent, strided=True)
+    inputs = latent, latent if rope is None else as_aligned(rope, strided=True)
     kernels.store(*inputs, as_pages(cache), slot_mapping.contiguous(), int(rope is not None))

@@ -6,7 +6,7 @@ import tilelang.language as T
 
 from cann_ops_tilelang._cuda import l2
 from cann_ops_tilelang._cuda.barriers import Team
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
 from cann_ops_tilelang.attention.mla.cuda import panels
 
 _INT32_MAX = 2**31 - 1
@@ -44,8 +44,8 @@ class Lists:
 
     def slot(self, index: Expr, offset: Expr) -> Slot:
         """A negative sum wraps to beyond any cache."""
-        total = pinned(T.cast(index, T.uint32) + T.cast(offset, T.uint32))
-        return Slot(total, (pinned(index) >= 0) & (total < T.cast(self.slots, T.uint32)))
+        total = materialize(T.cast(index, T.uint32) + T.cast(offset, T.uint32))
+        return Slot(total, (materialize(index) >= 0) & (total < T.cast(self.slots, T.uint32)))
 
 
 @T.macro
@@ -56,8 +56,8 @@ def offset_of(lists: Lists, query: Expr) -> Expr:
     if lists.offset_words > 0:
         first = T.cast(query, T.int64) * lists.offset_words
         low, high = (
-            pinned(lists.offsets[first]),
-            pinned(lists.offsets[first + lists.offset_words - 1]),
+            materialize(lists.offsets[first]),
+            materialize(lists.offsets[first + lists.offset_words - 1]),
         )
         offset = T.Select((lists.offset_words == 1) | (high == low >> 31), low, _INT32_MAX)
     return offset
@@ -83,9 +83,11 @@ def count_tiles(
     tile = team.thread // keys
     while (first + tile * stride) * keys < lists.picks:
         for _ in T.unroll(_READS_IN_FLIGHT):
-            index = pinned(lists.index(query, (first + tile * stride) * keys + team.thread % keys))
+            index = materialize(
+                lists.index(query, (first + tile * stride) * keys + team.thread % keys)
+            )
             count = T.Select(index >= 0, tile + 1, count)
             tile += team.threads // keys
     panels.note(table, (team.index, team.thread // 32), T.warp_reduce_max(count))
     team.sync()
-    return pinned(T.warp_reduce_max(table[team.index, team.thread % table.shape[1]]))
+    return materialize(T.warp_reduce_max(table[team.index, team.thread % table.shape[1]]))

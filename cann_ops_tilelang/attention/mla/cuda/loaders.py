@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda.barriers import Team
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
 from cann_ops_tilelang.attention.mla.cuda import keys, lists, panels
 from cann_ops_tilelang.attention.mla.cuda.keys import Cache, Share
 from cann_ops_tilelang.attention.mla.cuda.lists import Lists
@@ -88,7 +88,7 @@ def refill(loader: Loader, stage: Expr, is_first: Expr) -> None:
 @T.macro
 def _fetch_step(loader: Loader, stage: Expr) -> None:
     cursor = loader.cursor
-    has_keys = pinned(cursor[_TILES_LEFT]) > 0
+    has_keys = materialize(cursor[_TILES_LEFT]) > 0
     if has_keys:
         _fetch_keys(loader, stage)
     else:
@@ -109,7 +109,7 @@ def _begin_item(loader: Loader, stage: Expr) -> None:
     cursor[_TILE] = split
     cursor[_OFFSET] = lists.offset_of(sources.lists, cursor[_QUERY])
     _read_indices(loader)
-    source = sources.q, cursor[_QUERY], pinned(group * shape.heads)
+    source = sources.q, cursor[_QUERY], materialize(group * shape.heads)
     keys.fetch_heads(*source, loader.ring.tile(stage), shape.heads, team.threads, loader.share)
     walk = cursor[_QUERY], shape.keys, cursor[_TILE], sources.items.splits
     cursor[_TILES_LEFT] = lists.count_tiles(sources.lists, *walk, team, loader.counts)
@@ -146,7 +146,7 @@ def _publish_step(loader: Loader, stage: Expr) -> None:
     T.ptx_wait_group(1)
     if loader.sources.cache.quantized:
         T.sync_warp()
-        step = pinned(ring.steps[loader.team.index, stage])
+        step = materialize(ring.steps[loader.team.index, stage])
         if step == KEYS:
             # Beside WGMMA's output there are registers for one row.
             at_once = 1 if ring.shape.uses_wgmma else len(loader.rows)

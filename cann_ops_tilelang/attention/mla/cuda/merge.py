@@ -4,13 +4,13 @@ import tilelang.language as T
 
 from cann_ops_tilelang._cuda import LOG2_E, softmax
 from cann_ops_tilelang._cuda.primitives import (
-    follow_previous_kernel,
+    materialize,
     max_over_lanes,
-    pinned,
+    pdl_wait,
     sum_over_lanes,
 )
 from cann_ops_tilelang._cuda.softmax import INFINITY
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.mla.cache import LATENT_DIM
 from cann_ops_tilelang.attention.mla.cuda import rows
 
@@ -39,19 +39,19 @@ def merge_program(arch: str) -> Program:
         ):
             softmax.fast_exponentials()
             thread = T.get_thread_binding()
-            row, lane, column = pinned(query * heads + head), thread % 32, thread * _COLUMNS
+            row, lane, column = materialize(query * heads + head), thread % 32, thread * _COLUMNS
             read = T.alloc_local((_READS_IN_FLIGHT, _COLUMNS), T.float32)
             merged = T.alloc_local((_COLUMNS,), T.float32)
             peak, total = T.alloc_var(T.float32), T.alloc_var(T.float32)
-            follow_previous_kernel(arch)
+            pdl_wait(arch)
 
-            own_peak = pinned(
+            own_peak = materialize(
                 T.if_then_else(lane < splits, states[row, lane, rows.PEAK], -INFINITY)
             )
             total = T.if_then_else(lane < splits, states[row, lane, rows.TOTAL], 0.0)
             peak = own_peak
             max_over_lanes(peak, 32)
-            weight = pinned(T.exp2((own_peak - rows.origin_of(peak)) * (scale * LOG2_E)))
+            weight = materialize(T.exp2((own_peak - rows.origin_of(peak)) * (scale * LOG2_E)))
             total *= weight
             sum_over_lanes(total, 32)
 
@@ -63,7 +63,7 @@ def merge_program(arch: str) -> Program:
                         for i in T.vectorized(_COLUMNS):
                             read[n, i] = partials[row, first + n, column + i]
                 for n in T.unroll(_READS_IN_FLIGHT):
-                    share = pinned(T.shfl_sync(weight, first + n))
+                    share = materialize(T.shfl_sync(weight, first + n))
                     if first + n < splits:
                         for i in T.unroll(_COLUMNS):
                             merged[i] += read[n, i] * share

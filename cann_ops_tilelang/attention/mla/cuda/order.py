@@ -6,8 +6,8 @@ gradient's rows in L2. On lists in random order those take half as long again.
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda.primitives import ALL_BITS, Buffer, Expr, pinned
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._cuda.primitives import ALL_BITS, Buffer, Expr, materialize
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.mla.contract import MAX_INDICES
 from cann_ops_tilelang.attention.mla.cuda import lists
 
@@ -35,17 +35,17 @@ def order_program() -> Program:
             table = T.alloc_shared((MAX_INDICES,), T.uint32)
             offset, descends = lists.offset_of(source, first + own), T.alloc_var(T.int32)
             for position in T.serial(T.get_thread_binding(), picks, _THREADS):
-                listed = source.slot(pinned(indices[first + own, position]), offset)
+                listed = source.slot(materialize(indices[first + own, position]), offset)
                 table[position] = T.Select(listed.exists, listed.number, ALL_BITS)
             T.sync_threads()
             descends = 0
             for position in T.serial(T.get_thread_binding(), picks - 1, _THREADS):
                 descends |= T.cast(table[position] > table[position + 1], T.int32)
-            any_descends = pinned(T.syncthreads_or(descends))
+            any_descends = materialize(T.syncthreads_or(descends))
             if any_descends != 0:
                 _sort(table, picks)
             for position in T.serial(T.get_thread_binding(), picks, _THREADS):
-                slot = pinned(T.cast(table[position], T.int32))
+                slot = materialize(T.cast(table[position], T.int32))
                 ordered[own, position] = slot
                 after = T.cast(table[T.min(position + 1, picks - 1)], T.int32)
                 if (slot >= 0) & ((position == picks - 1) | (after < 0)):
@@ -66,10 +66,10 @@ def _sort(table: Buffer, size: Expr) -> None:
         while distance > 0:
             pair = T.get_thread_binding()
             while 2 * pair - (pair & (distance - 1)) < size:
-                low = pinned(2 * pair - (pair & (distance - 1)))
-                high = pinned(low ^ T.Select(distance == run, 2 * run - 1, distance))
+                low = materialize(2 * pair - (pair & (distance - 1)))
+                high = materialize(low ^ T.Select(distance == run, 2 * run - 1, distance))
                 if high < size:
-                    values = pinned(table[low]), pinned(table[high])
+                    values = materialize(table[low]), materialize(table[high])
                     table[low] = T.min(*values)
                     table[high] = T.max(*values)
                 pair += _THREADS

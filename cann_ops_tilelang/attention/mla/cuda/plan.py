@@ -4,6 +4,7 @@ import functools
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from cann_ops_tilelang._cuda import HOPPER, is_data_centre
 from cann_ops_tilelang._cuda.workspace import Workspace, bytes_of
@@ -54,6 +55,11 @@ def backward_shape(group: int, arch: str) -> Shape:
     return Shape(group, 32, 2 if is_data_centre(arch) else 1)
 
 
+class ForwardScratch(NamedTuple):
+    partials: Tensor
+    states: Tensor
+
+
 class Forward(NamedTuple):
     """An *item* is a query, a group of heads, and every `splits`-th tile of the query's list."""
 
@@ -70,9 +76,18 @@ def forward(tokens: int, heads: int, picks: int, arch: str, sms: int) -> Forward
     splits = best_splits(lists, tiles, sms)
     # Unsplit, the kernel is still handed the parts.
     rows = tokens * heads if splits > 1 else 1
-    parts = ((rows, splits, size) for size in (LATENT_DIM, 2))
-    workspace = Workspace(*((part, torch.float32) for part in parts))
+    workspace = Workspace(
+        ForwardScratch,
+        partials=((rows, splits, LATENT_DIM), torch.float32),
+        states=((rows, splits, 2), torch.float32),
+    )
     return Forward(splits, min(lists * splits, sms), tokens <= _DECODING_QUERIES, workspace)
+
+
+class BackwardScratch(NamedTuple):
+    ordered: Tensor
+    lengths: Tensor
+    deltas: Tensor
 
 
 class Backward(NamedTuple):
@@ -85,5 +100,8 @@ def backward(tokens: int, heads: int, picks: int) -> Backward:
     # For each query: its ordered slots, their number, and each head's delta.
     parts = ((picks,), torch.int32), ((), torch.int32), ((heads,), torch.float32)
     chunk = even_share(tokens, min(WORKSPACE_BYTES // bytes_of(*parts), _MAX_GRID))
-    shaped = (((chunk, *shape), dtype) for shape, dtype in parts)
-    return Backward(chunk, Workspace(*shaped, limit=WORKSPACE_BYTES))
+    ordered, lengths, deltas = (((chunk, *shape), dtype) for shape, dtype in parts)
+    workspace = Workspace(
+        BackwardScratch, ordered=ordered, lengths=lengths, deltas=deltas, limit=WORKSPACE_BYTES
+    )
+    return Backward(chunk, workspace)

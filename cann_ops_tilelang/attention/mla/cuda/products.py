@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import VECTOR, tiles
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned, store_streaming
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize, store_streaming
 from cann_ops_tilelang._cuda.tiles import register
 from cann_ops_tilelang.attention.mla.cuda.panels import PANEL, ROW_LANES, Tile, lane
 
@@ -106,7 +106,7 @@ def _of_warpgroup(a: Tile) -> Tile:
 def _address(tile: Tile) -> Expr:
     """Of its corner, in vectors."""
     base = T.call_extern(T.int32, "(int)smem_ptr_to_uint", tile.vectors.access_ptr("r"))
-    return pinned((base >> 4) + tile.vector(0, 0))
+    return materialize((base >> 4) + tile.vector(0, 0))
 
 
 def _descriptor(tile: Tile, address: Expr, step: Expr) -> Expr:

@@ -3,7 +3,7 @@
 from functools import partial
 
 from cann_ops_tilelang._cuda import has_fp8
-from cann_ops_tilelang._programs import Programs
+from cann_ops_tilelang._jit.programs import Programs
 from cann_ops_tilelang.attention.mla.cache import KEY_DIM
 from cann_ops_tilelang.attention.mla.cuda import plan
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import LOG2_E
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
 from cann_ops_tilelang._cuda.softmax import INFINITY
 from cann_ops_tilelang.attention.mla.contract import LSE, PLANES
 
@@ -59,7 +59,7 @@ class Rows:
 @T.macro
 def finish(rows: Rows, query: Expr, head: Expr, peak: Expr, total: Expr, records: Expr) -> Expr:
     """The factor that normalises a head's output. One thread `records` its statistics."""
-    origin, whole = pinned(origin_of(peak)), T.alloc_var(T.float32)
+    origin, whole = materialize(origin_of(peak)), T.alloc_var(T.float32)
     whole = total
     if rows.has_sinks != 0:
         whole += T.exp2(sink_exponent(rows.sinks[head], origin, rows.scale))
@@ -67,4 +67,4 @@ def finish(rows: Rows, query: Expr, head: Expr, peak: Expr, total: Expr, records
         rows.statistics[LSE, query, head] = T.fma(origin, rows.scale, T.log2(total) * math.log(2))
         rows.statistics[ORIGIN, query, head] = origin
         rows.statistics[LOG_TOTAL, query, head] = T.log2(total)
-    return pinned(T.Select(total == 0, 0.0, 1 / whole))
+    return materialize(T.Select(total == 0, 0.0, 1 / whole))

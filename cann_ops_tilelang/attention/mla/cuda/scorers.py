@@ -10,7 +10,13 @@ from dataclasses import dataclass
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import LOG2_E, VECTOR, softmax, tiles
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, max_over_lanes, pinned, sum_over_lanes
+from cann_ops_tilelang._cuda.primitives import (
+    Buffer,
+    Expr,
+    materialize,
+    max_over_lanes,
+    sum_over_lanes,
+)
 from cann_ops_tilelang._cuda.softmax import INFINITY, Softmax
 from cann_ops_tilelang._cuda.tiles import HALVES, register
 from cann_ops_tilelang.attention.mla.cache import LATENT_DIM
@@ -116,7 +122,7 @@ def _score(warp: _Warp, queries: _Queries, state: Softmax, reader: Reader) -> No
             if end > start:
                 factors = rest.from_row(start - held), keys.from_column(start)
                 ring.cores.multiply(*factors, scores, end - start, add=True)
-    none_skipped = pinned(reader.none_skipped())
+    none_skipped = materialize(reader.none_skipped())
     ring.cores.finish(scores)
     if none_skipped == 0:
         _hide_skipped(warp, scores, reader.stage)
@@ -167,16 +173,16 @@ def _exchange(warp: _Warp, values: Buffer, stage: Expr) -> None:
 def _weigh(warp: _Warp, state: Softmax, scores: Buffer, highest: Buffer, stage: Expr) -> None:
     ring = warp.ring
     rises = [softmax.would_rise(state, half, highest[half]) for half in HALVES]
-    any_rises = pinned(T.any_sync(rises[0] | rises[1]))
+    any_rises = materialize(T.any_sync(rises[0] | rises[1]))
     for half in HALVES:
-        state.decay[half] = 1
+        state.rescale[half] = 1
     if any_rises != 0:
         for half in HALVES:
-            softmax.raise_peak(state, half, highest[half], T.bool(True))
+            softmax.raise_row_max(state, half, highest[half], T.bool(True))
     for half in HALVES:
         if warp.part == 0:
-            ring.factors[stage, warp.head(half)] = state.decay[half]
-        origin = pinned(rows.origin_of(state.peak[half]))
+            ring.factors[stage, warp.head(half)] = state.rescale[half]
+        origin = materialize(rows.origin_of(state.row_max[half]))
         for octet in T.unroll(warp.keys // 8):
             for i in T.unroll(2):
                 own = register(half, octet, i)
@@ -201,7 +207,7 @@ def _finish(
     for half in HALVES:
         sum_over_lanes(totals[half], 4)
     _exchange(warp, totals, stage)
-    query, split, group = map(pinned, items.decode(item))
+    query, split, group = map(materialize, items.decode(item))
     records = (warp.part == 0) & tiles.is_first_in_quad()
     for half in HALVES:
         sum_over_lanes(totals[half], warp.parts)
@@ -209,9 +215,9 @@ def _finish(
         factor = 1
         if head < heads:
             if items.splits == 1:
-                factor = rows.finish(ends, query, head, state.peak[half], totals[half], records)
+                factor = rows.finish(ends, query, head, state.row_max[half], totals[half], records)
             elif records:
-                states[query * heads + head, split, rows.PEAK] = state.peak[half]
+                states[query * heads + head, split, rows.PEAK] = state.row_max[half]
                 states[query * heads + head, split, rows.TOTAL] = totals[half]
         if warp.part == 0:
             warp.ring.factors[stage, warp.head(half)] = factor

@@ -2,8 +2,8 @@
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda.primitives import pinned, sum_over_lanes
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._cuda.primitives import materialize, sum_over_lanes
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.mla.cuda import rows
 
 
@@ -27,7 +27,9 @@ def sink_gradient_program() -> Program:
             total = 0
             own = T.get_thread_binding()
             while own < count:
-                lead = pinned(rows.sink_lead(sinks[head], statistics, first + own, head, scale))
+                lead = materialize(
+                    rows.sink_lead(sinks[head], statistics, first + own, head, scale)
+                )
                 total -= rows.share(-lead) * deltas[own, head]
                 own += 32
             sum_over_lanes(total, 32)

@@ -12,7 +12,7 @@ import tilelang.language as T
 
 from cann_ops_tilelang._cuda import LOG2_E, VECTOR, softmax, tiles
 from cann_ops_tilelang._cuda.barriers import FIRST_FREE_BARRIER, NamedBarrier, Team
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned, sum_over_lanes
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize, sum_over_lanes
 from cann_ops_tilelang._cuda.tiles import HALVES, register
 from cann_ops_tilelang.attention.mla.cache import LATENT_DIM, ROPE_DIM
 from cann_ops_tilelang.attention.mla.cuda import keys, panels, products, rows
@@ -106,7 +106,7 @@ def read_heads(
     work: Work, shared: Shared, ends: rows.Rows, grad_lse: Buffer, has_grad_lse: Expr
 ) -> None:
     row, heads = T.get_thread_binding(), ends.statistics.shape[2]
-    head = pinned(work.first_head + row)
+    head = materialize(work.first_head + row)
     if row < work.shape.heads:
         shared.shares[row] = 1
         shared.grad_lse[row] = 0
@@ -148,12 +148,14 @@ def find_deltas(work: Work, shared: Shared, out: Buffer, deltas: Buffer, own: Ex
 
 
 def _of_own_heads(work: Work, table: Buffer) -> list[Expr]:
-    return [pinned(table[work.head + products.own_row(half)]) for half in HALVES]
+    return [materialize(table[work.head + products.own_row(half)]) for half in HALVES]
 
 
 def read_softmax(work: Work, statistics: Buffer, half: int) -> tuple[Expr, ...]:
     head = T.min(work.first_head + work.head + products.own_row(half), statistics.shape[2] - 1)
-    return tuple(pinned(statistics[i, work.query, head]) for i in (rows.ORIGIN, rows.LOG_TOTAL))
+    return tuple(
+        materialize(statistics[i, work.query, head]) for i in (rows.ORIGIN, rows.LOG_TOTAL)
+    )
 
 
 @T.macro
@@ -191,7 +193,7 @@ def find_probabilities(
 def find_slopes(work: Work, shared: Shared, stage: Expr) -> None:
     values = _dots(work, shared, shared.grad_out, stage, LATENT_DIM)
     deltas, grad_lse = _of_own_heads(work, shared.deltas), _of_own_heads(work, shared.grad_lse)
-    factors = [pinned(share * work.scale) for share in _of_own_heads(work, shared.shares)]
+    factors = [materialize(share * work.scale) for share in _of_own_heads(work, shared.shares)]
     probabilities = T.alloc_local((4,), T.float32)
     _HANDED_OVER.sync()
     for octet in T.unroll(work.keys // 8):

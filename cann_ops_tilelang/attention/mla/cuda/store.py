@@ -2,10 +2,10 @@
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import VECTOR
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, follow_previous_kernel, pinned
-from cann_ops_tilelang._in_place import ALIGNMENT
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._cuda import VECTOR, fp8_rows
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize, pdl_wait
+from cann_ops_tilelang._jit.programs import Program
+from cann_ops_tilelang._torch.layouts import ALIGNMENT
 from cann_ops_tilelang.attention.mla.cache import (
     GROUP,
     LATENT_DIM,
@@ -14,7 +14,6 @@ from cann_ops_tilelang.attention.mla.cache import (
     ROPE_DIM,
     SCALES_AT,
 )
-from cann_ops_tilelang.quantize.cuda import rows
 
 _WARPS = 4
 _LANE_VALUES = LATENT_DIM // 32
@@ -46,16 +45,16 @@ def store_program(quantized: bool, index_dtype: str, arch: str) -> Program:
             rotary = T.alloc_local((VECTOR,), T.bfloat16)
             rotary_as_stored = T.view(rotary, (vector,), dtype)
             thread = T.get_thread_binding()
-            token, lane = pinned(cta * _WARPS + thread // 32), thread % 32
+            token, lane = materialize(cta * _WARPS + thread // 32), thread % 32
             T.assume(latent_stride % VECTOR == 0)
             T.assume(rope_stride % VECTOR == 0)
             T.assume(page_stride % vector == 0)
             T.assume(row_stride % vector == 0)
-            follow_previous_kernel(arch)
+            pdl_wait(arch)
 
             if token < tokens:
                 # None of the loads waits for the slot.
-                slot = pinned(T.cast(slot_mapping[token], T.int64))
+                slot = materialize(T.cast(slot_mapping[token], T.int64))
                 for i in T.vectorized(_LANE_VALUES):
                     held[i] = latent[token, lane * _LANE_VALUES + i]
                 for i in T.vectorized(VECTOR):
@@ -65,8 +64,8 @@ def store_program(quantized: bool, index_dtype: str, arch: str) -> Program:
                         rotary[i] = rope[token, lane * VECTOR + i]
 
                 if slot >= 0 and slot < pages * page_size:
-                    page = pinned(T.truncdiv(T.cast(slot, T.int32), page_size))
-                    offset = pinned(T.cast(slot, T.int32) - page * page_size)
+                    page = materialize(T.truncdiv(T.cast(slot, T.int32), page_size))
+                    offset = materialize(T.cast(slot, T.int32) - page * page_size)
                     write_latent(cache, page, offset, held, lane)
                     if rope_at + lane * vector < width:
                         for i in T.vectorized(vector):
@@ -89,13 +88,13 @@ def _quantize_latent(cache: Buffer, page: Expr, offset: Expr, held: Buffer, lane
     packed = T.alloc_local((_LANE_VALUES,), T.float8_e4m3fn)
     scale = T.alloc_local((1,), T.float32)
     packed_bytes, scale_bytes = T.view(packed, dtype=T.uint8), T.view(scale, (4,), T.uint8)
-    peak = T.alloc_var(T.int32, init=0)
+    absmax = T.alloc_var(T.int32, init=0)
 
     for i in T.unroll(_LANE_VALUES):
         values[i] = held[i]
-    rows.raise_peak(peak, values)
-    scale[0] = rows.scale_of(peak, lanes, True, MIN_ABSMAX)
-    rows.divide(packed, values, scale[0], True)
+    fp8_rows.raise_absmax(absmax, values)
+    scale[0] = fp8_rows.scale_of(absmax, lanes, True, MIN_ABSMAX)
+    fp8_rows.divide(packed, values, scale[0], True)
     for i in T.vectorized(_LANE_VALUES):
         cache[page, offset, lane * _LANE_VALUES + i] = packed_bytes[i]
     if lane % lanes == 0:

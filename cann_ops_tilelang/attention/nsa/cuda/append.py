@@ -16,12 +16,12 @@ from cann_ops_tilelang._cuda.primitives import (
     NAN,
     Buffer,
     Expr,
-    follow_previous_kernel,
-    pinned,
+    materialize,
+    pdl_wait,
     search,
 )
 from cann_ops_tilelang._cuda.tiles import Index, set_passes
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.nsa.contract import FIELDS, LATER, NOTES, PLACE, SEQUENCE, Settings
 from cann_ops_tilelang.attention.nsa.cuda import positions
 from cann_ops_tilelang.attention.nsa.cuda.geometry import Band, Packing
@@ -77,12 +77,12 @@ def stage_program(heads: Heads, settings: Settings, arch: str) -> Program:
         packing = Packing(table, tokens, Band())
         with T.Kernel(tokens + slots * heads.kv, threads=_THREADS) as cta:
             set_passes()
-            follow_previous_kernel(arch)
+            pdl_wait(arch)
             thread = T.get_thread_binding()
             if cta < tokens:
                 column = search(packing.sequences, packing.first_token, cta)
                 chunk = _read_chunk(packing, column, lengths, max_length)
-                position = pinned(chunk.known + cta - chunk.first_token)
+                position = materialize(chunk.known + cta - chunk.first_token)
                 if thread == 0:
                     notes[cta, SEQUENCE] = chunk.sequence
                     notes[cta, PLACE] = T.Select(chunk.fits, position, -1)
@@ -102,12 +102,14 @@ def stage_program(heads: Heads, settings: Settings, arch: str) -> Program:
                         )
                         _copy_pair(v, (cta, head), values, place)
             else:
-                slot = pinned((cta - tokens) // heads.kv)
-                kv_head = pinned(cta - tokens - slot * heads.kv)
+                slot = materialize((cta - tokens) // heads.kv)
+                kv_head = materialize(cta - tokens - slot * heads.kv)
                 owner = search(sequences + 1, lambda s: _first_slot(packing, s, band), slot)
                 new = _read_chunk(packing, owner, lengths, max_length)
-                entry = pinned(band.end(new.known - 1) + slot - _first_slot(packing, owner, band))
-                completes = pinned(new.fits & (band.last_token(entry) < new.length))
+                entry = materialize(
+                    band.end(new.known - 1) + slot - _first_slot(packing, owner, band)
+                )
+                completes = materialize(new.fits & (band.last_token(entry) < new.length))
                 if (thread == 0) & (kv_head == 0):
                     slot_notes[slot, SEQUENCE] = new.sequence
                     slot_notes[slot, PLACE] = T.Select(completes, entry, -1)
@@ -117,7 +119,7 @@ def stage_program(heads: Heads, settings: Settings, arch: str) -> Program:
                     element = first + thread * VECTOR
                     tap, within = element // dim, element % dim
                     if element < size * dim:
-                        at = pinned((entry << band.stride_bits) + tap)
+                        at = materialize((entry << band.stride_bits) + tap)
                         T.clear(key)
                         T.clear(value)
                         if slot == 0:
@@ -153,8 +155,11 @@ def write_entries_program(heads: Heads, settings: Settings, arch: str) -> Progra
     ) -> None:
         with T.Kernel(slots, threads=_FEW_THREADS) as slot:
             set_passes()
-            follow_previous_kernel(arch)
-            sequence, place = pinned(slot_notes[slot, SEQUENCE]), pinned(slot_notes[slot, PLACE])
+            pdl_wait(arch)
+            sequence, place = (
+                materialize(slot_notes[slot, SEQUENCE]),
+                materialize(slot_notes[slot, PLACE]),
+            )
             if place >= 0:
                 position = place * settings.kernel_stride * has_rope
                 turn = positions.turn_of(position, dim, log2_theta, 1.0)
@@ -188,9 +193,9 @@ def commit_program(kv_heads: int, dim: int, dtype: str, out_dtype: str, arch: st
         with T.Kernel(T.cast(tokens, T.int32), threads=_FEW_THREADS) as token:
             set_passes()
             column = T.alloc_var(T.int64)
-            follow_previous_kernel(arch)
-            sequence, place = pinned(notes[token, SEQUENCE]), pinned(notes[token, PLACE])
-            later = pinned(notes[token, LATER])
+            pdl_wait(arch)
+            sequence, place = materialize(notes[token, SEQUENCE]), materialize(notes[token, PLACE])
+            later = materialize(notes[token, LATER])
             if (sequence >= 0) & (sequence < sequences):
                 if (later == 0) & (T.get_thread_binding() == 0):
                     lengths[sequence] = T.Select(place < 0, max_length, place) + 1
@@ -207,10 +212,13 @@ def commit_program(kv_heads: int, dim: int, dtype: str, out_dtype: str, arch: st
 
 @T.macro
 def _read_chunk(packing: Packing, column: Expr, lengths: Buffer, max_length: Expr) -> _Chunk:
-    sequence = pinned(T.Select(column <= lengths.shape[0], column - 1, -1))
-    first, end = pinned(packing.first_token(column)), pinned(packing.first_token(column + 1))
-    known = pinned(T.clamp(lengths[T.max(sequence, 0)], 0, max_length + 1))
-    fits = pinned((sequence >= 0) & (known + end - first <= max_length))
+    sequence = materialize(T.Select(column <= lengths.shape[0], column - 1, -1))
+    first, end = (
+        materialize(packing.first_token(column)),
+        materialize(packing.first_token(column + 1)),
+    )
+    known = materialize(T.clamp(lengths[T.max(sequence, 0)], 0, max_length + 1))
+    fits = materialize((sequence >= 0) & (known + end - first <= max_length))
     return _Chunk(sequence, first, end, known, fits)
 
 

@@ -16,11 +16,11 @@ from cann_ops_tilelang._cuda.primitives import (
     Buffer,
     Expr,
     fill_shared,
-    pinned,
+    materialize,
 )
 from cann_ops_tilelang._cuda.softmax import INFINITY
 from cann_ops_tilelang._cuda.tiles import HALVES, Locate, own, own_column, own_row
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.nsa.contract import FIELDS, STATISTICS, Settings
 from cann_ops_tilelang.attention.nsa.cuda import ranking, row_statistics
 from cann_ops_tilelang.attention.nsa.cuda.geometry import (
@@ -90,7 +90,9 @@ def choose_program(heads: Heads, settings: Settings, arch: str) -> Program:
                 best = ranking.start(_THREADS // tile, settings.topk)
                 tiles.await_fetches(arch)
 
-                last_block = pinned(queries.position(queries.tokens - 1) // settings.block_size)
+                last_block = materialize(
+                    queries.position(queries.tokens - 1) // settings.block_size
+                )
                 step = 0
                 while step * step_blocks <= last_block:
                     tiles.start_dots(k_tile[0, :, :], q_tile[0, :, :], scores, arch)
@@ -147,7 +149,7 @@ def _sum_heads(
             last_token = band.last_token(first_entry + own_row(half))
             if last_token > queries.position(own_column(octet, i)):
                 totals[octet, i, half] = 0
-    first = pinned(first_entry % _RING + own_row(0))
+    first = materialize(first_entry % _RING + own_row(0))
     for octet, i, half in places:
         sums[own_column(octet, i), first + 8 * half] = totals[octet, i, half]
 
@@ -169,11 +171,13 @@ def _offer_blocks(
     for first_offer in T.unroll(0, step_blocks, best.lanes * lane_blocks):
         first_block = step * step_blocks + first_offer
         # Counted in a lane's runs of entries, so that the compiler sees their alignment.
-        run = pinned((first_block * block_entries // count + best.lane) % (_RING // count))
+        run = materialize((first_block * block_entries // count + best.lane) % (_RING // count))
         for i in T.vectorized(count):
             inside[i] = sums[best.token, run * count + i]
-        before = [pinned((run * count + i) & (_RING - 1)) for i in range(-overlap, 0)]
-        entries = [pinned(sums[best.token, i]) for i in before] + [inside[i] for i in range(count)]
+        before = [materialize((run * count + i) & (_RING - 1)) for i in range(-overlap, 0)]
+        entries = [materialize(sums[best.token, i]) for i in before] + [
+            inside[i] for i in range(count)
+        ]
         pooled = [
             functools.reduce(
                 operator.add, [w * entries[first + i] for i, w in settings.pooling.items()]
@@ -197,7 +201,7 @@ def _write_sorted(
     entry = T.get_thread_binding()
     while entry < queries.tokens * topk:
         token, slot = entry // topk, entry % topk
-        block = pinned(picks[token, slot])
+        block = materialize(picks[token, slot])
         place = 0
         for other in T.serial(topk):
             place += T.cast((picks[token, other] >= 0) & (picks[token, other] < block), T.int32)

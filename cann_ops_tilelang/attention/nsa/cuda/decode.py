@@ -15,14 +15,14 @@ from cann_ops_tilelang._cuda import AMPERE, LOG2_E, softmax, tiles
 from cann_ops_tilelang._cuda.primitives import (
     Buffer,
     Expr,
-    follow_previous_kernel,
+    materialize,
     max_over_lanes,
-    pinned,
+    pdl_wait,
     sum_over_lanes,
 )
 from cann_ops_tilelang._cuda.softmax import INFINITY
 from cann_ops_tilelang._cuda.tiles import HALVES, Index, own, own_column, own_row
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang._sizes import ceil_div
 from cann_ops_tilelang.attention.nsa.contract import BRANCHES, NOTES, PLACE, SEQUENCE, Settings
 from cann_ops_tilelang.attention.nsa.cuda.geometry import Band, locate_keys
@@ -67,10 +67,10 @@ def entries_program(heads: Heads, settings: Settings, arch: str) -> Program:
         partials: T.Tensor((tokens, heads.query, all_splits, heads.dim), T.float32),
     ) -> None:
         with T.Kernel(heads.kv, splits, tokens, threads=_threads(heads)) as (kv_head, split, token):
-            follow_previous_kernel(arch)
-            sequence = pinned(notes[token, SEQUENCE])
-            seen = pinned(Band.of_entries(settings).end(notes[token, PLACE]))
-            steps = pinned(T.ceildiv(seen, SPAN))
+            pdl_wait(arch)
+            sequence = materialize(notes[token, SEQUENCE])
+            seen = materialize(Band.of_entries(settings).end(notes[token, PLACE]))
+            steps = materialize(T.ceildiv(seen, SPAN))
             share = _Share(token, kv_head, sequence, split, splits, steps, seen, _entries_start)
             _attend(share, heads, (q, k, v), scale, all_scores, (states, partials), split)
 
@@ -99,10 +99,13 @@ def tokens_program(heads: Heads, settings: Settings, arch: str) -> Program:
     ) -> None:
         grid = heads.kv, selected_splits + sliding_splits, tokens
         with T.Kernel(*grid, threads=_threads(heads)) as (kv_head, split, token):
-            follow_previous_kernel(arch)
-            sequence, end = pinned(notes[token, SEQUENCE]), pinned(notes[token, PLACE] + 1)
+            pdl_wait(arch)
+            sequence, end = (
+                materialize(notes[token, SEQUENCE]),
+                materialize(notes[token, PLACE] + 1),
+            )
             slides = split >= selected_splits
-            begin = pinned(T.max(end - 1 - settings.window_size, 0))
+            begin = materialize(T.max(end - 1 - settings.window_size, 0))
             blocks = T.min(T.ceildiv(end, settings.block_size), settings.topk)
             start_of = functools.partial(
                 _tokens_start, picks, (token, kv_head), parts, slides, begin
@@ -111,9 +114,9 @@ def tokens_program(heads: Heads, settings: Settings, arch: str) -> Program:
                 token,
                 kv_head,
                 sequence,
-                pinned(T.Select(slides, split - selected_splits, split)),
-                pinned(T.Select(slides, sliding_splits, selected_splits)),
-                pinned(T.Select(slides, T.ceildiv(end - begin, SPAN), blocks * parts)),
+                materialize(T.Select(slides, split - selected_splits, split)),
+                materialize(T.Select(slides, sliding_splits, selected_splits)),
+                materialize(T.Select(slides, T.ceildiv(end - begin, SPAN), blocks * parts)),
                 end,
                 start_of,
             )
@@ -153,8 +156,8 @@ class _Keys:
     @inline
     def fetch_upcoming(self, stage: Expr) -> None:
         if self.upcoming[0] < self.share.end:
-            first = pinned(self.share.start_of(self.upcoming[0]))
-            count = pinned(self.share.seen - first)
+            first = materialize(self.share.start_of(self.upcoming[0]))
+            count = materialize(self.share.seen - first)
             locate = locate_keys(first, count, self.share.kv_head, self.share.sequence)
             for source, staged in zip(self.sources, self.staged, strict=True):
                 tiles.fetch(source, locate, staged, stage, self.threads)
@@ -185,17 +188,17 @@ def _attend(
     tiles.fetch(inputs[0], locate, q_tile, 0, threads)
     keys = _Keys(share, upcoming, inputs[1:], (k_tiles, v_tiles), threads)
     pipeline = tiles.start_pipeline(_TILES, k_tiles, keys.fetch_upcoming)
-    state = softmax.start(pinned(scale * LOG2_E))
+    state = softmax.start(materialize(scale * LOG2_E))
     T.clear(values)
     while upcoming[0] < share.end:
-        first_key = pinned(share.start_of(upcoming[0]))
+        first_key = materialize(share.start_of(upcoming[0]))
         upcoming[0] += share.splits
         pipeline.begin_step()
         tiles.start_dots(q_tile[0, :, :], k_tiles[pipeline.stage, :, :], scores, _TILES)
         if all_scores is not None:
             _store_rows(scores, all_scores, locate, (), first_key)
         softmax.update(state, scores, [(T.int32(0), share.seen - first_key)] * 2)
-        softmax.rescale(state, values)
+        softmax.rescale_output(state, values)
         T.copy(scores, probabilities)
         tiles.start_gemm(probabilities, v_tiles[pipeline.stage, :, :], values, _TILES)
         pipeline.end_step()
@@ -208,7 +211,7 @@ def _attend(
         sum_over_lanes(total, 4)
         index, exists = locate(own_row(half))
         if exists & tiles.is_first_in_quad():
-            results[0][(*index, place, PEAK)] = state.peak[half]
+            results[0][(*index, place, PEAK)] = state.row_max[half]
             results[0][(*index, place, TOTAL)] = total
 
 
@@ -246,7 +249,7 @@ def join_splits(
     for i in T.unroll(MAX_SPLITS // 32):
         total += totals[i] * T.exp2((peaks[i] - origin) * scale)
     sum_over_lanes(total, 32)
-    return origin, pinned(T.Select(total == 0, 0.0, 1 / total))
+    return origin, materialize(T.Select(total == 0, 0.0, 1 / total))
 
 
 def merge_program(dim: int, dtype: str, arch: str) -> Program:
@@ -275,28 +278,28 @@ def merge_program(dim: int, dtype: str, arch: str) -> Program:
             done = T.alloc_var(T.int32)
             branch, column = T.get_thread_binding() // 32, T.get_thread_binding() % 32 * width
             ends = compressed_splits, compressed_splits + selected_splits
-            first = pinned(T.Select(branch == 0, 0, T.Select(branch == 1, *ends)))
+            first = materialize(T.Select(branch == 0, 0, T.Select(branch == 1, *ends)))
             later = T.Select(branch == 1, selected_splits, sliding_splits)
-            count = pinned(T.Select(branch == 0, compressed_splits, later))
+            count = materialize(T.Select(branch == 0, compressed_splits, later))
 
-            follow_previous_kernel(arch)
+            pdl_wait(arch)
             origin, factor = join_splits(states, (token, head), first, count, scale * LOG2_E)
             T.clear(total)
             done = 0
             while done < count:
                 for i in T.unroll(_BATCH):
-                    split = pinned(first + T.min(done + i, count - 1))
+                    split = materialize(first + T.min(done + i, count - 1))
                     peaks[i] = T.Select(
                         done + i < count, states[token, head, split, PEAK], -INFINITY
                     )
                     for j in T.vectorized(width):
                         vectors[i, j] = partials[token, head, split, column + j]
                 for i in T.unroll(_BATCH):
-                    weight = pinned(T.exp2((peaks[i] - origin) * (scale * LOG2_E)))
+                    weight = materialize(T.exp2((peaks[i] - origin) * (scale * LOG2_E)))
                     for j in T.unroll(width):
                         total[j] += weight * vectors[i, j]
                 done += _BATCH
-            gate = pinned(T.cast(gates[token, head, branch], T.float32) * factor)
+            gate = materialize(T.cast(gates[token, head, branch], T.float32) * factor)
             for j in T.vectorized(width):
                 gated[branch, column + j] = gate * total[j]
             T.sync_threads()

@@ -7,8 +7,8 @@ in those rankings counts the ones that beat it.
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import LOG2_E, softmax, tiles
-from cann_ops_tilelang._cuda.primitives import follow_previous_kernel, pinned
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._cuda.primitives import materialize, pdl_wait
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.nsa.contract import NOTES, PLACE, Settings
 from cann_ops_tilelang.attention.nsa.cuda import ranking
 from cann_ops_tilelang.attention.nsa.cuda.decode import join_splits
@@ -43,10 +43,10 @@ def choose_program(heads: Heads, settings: Settings, arch: str) -> Program:
             warp, lane = T.get_thread_binding() // 32, T.get_thread_binding() % 32
             first_head = kv_head * heads.group
 
-            follow_previous_kernel(arch)
-            position = pinned(notes[token, PLACE])
-            seen = pinned(Band.of_entries(settings).end(position))
-            own_block = pinned(position // settings.block_size)
+            pdl_wait(arch)
+            position = materialize(notes[token, PLACE])
+            seen = materialize(Band.of_entries(settings).end(position))
+            own_block = materialize(position // settings.block_size)
             for member in tuple(first + warp for first in range(0, heads.group, _WARPS)):
                 if member < heads.group:
                     origins[member], factors[member] = join_splits(
@@ -57,14 +57,14 @@ def choose_program(heads: Heads, settings: Settings, arch: str) -> Program:
             best = ranking.start(32, topk)
             first_block = 32 * warp
             while first_block <= own_block:
-                block = pinned(first_block + lane)
+                block = materialize(first_block + lane)
                 score = 0
                 for member in T.unroll(heads.group, unroll_factor=4):
                     share = 0
                     for offset, weight in settings.pooling.items():
-                        entry = pinned(block * block_entries + offset)
-                        inside = pinned(T.clamp(entry, 0, columns - 1))
-                        dot = pinned(scores[token, first_head + member, inside])
+                        entry = materialize(block * block_entries + offset)
+                        inside = materialize(T.clamp(entry, 0, columns - 1))
+                        dot = materialize(scores[token, first_head + member, inside])
                         relative = T.exp2((dot - origins[member]) * (scale * LOG2_E))
                         share += weight * T.Select((entry >= 0) & (entry < seen), relative, 0.0)
                     score += share * factors[member]
@@ -78,10 +78,10 @@ def choose_program(heads: Heads, settings: Settings, arch: str) -> Program:
                     bits = T.cast(T.reinterpret(best.scores[place], T.int32), T.int64)
                     listed[warp * topk + rank] = (bits << 32) - T.cast(best.blocks[place], T.int64)
             T.sync_threads()
-            count = pinned(T.min(own_block // 32 + 1, _WARPS) * topk)
+            count = materialize(T.min(own_block // 32 + 1, _WARPS) * topk)
             index = T.get_thread_binding()
             while index < count:
-                own, beaten = pinned(listed[index]), T.alloc_var(T.int32)
+                own, beaten = materialize(listed[index]), T.alloc_var(T.int32)
                 other = T.alloc_var(T.int32)
                 beaten = 0
                 other = 0
@@ -89,7 +89,7 @@ def choose_program(heads: Heads, settings: Settings, arch: str) -> Program:
                     for i in T.unroll(topk):
                         beaten += T.cast(listed[other + i] > own, T.int32)
                     other += topk
-                chosen = pinned(T.cast(-own, T.int32))
+                chosen = materialize(T.cast(-own, T.int32))
                 if (chosen >= 0) & (beaten < topk):
                     picks[token, kv_head, beaten] = chosen
                 index += _THREADS

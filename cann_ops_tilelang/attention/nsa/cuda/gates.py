@@ -3,9 +3,9 @@
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import VECTOR, tiles
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned, sum_over_lanes
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize, sum_over_lanes
 from cann_ops_tilelang._cuda.tiles import Index
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.nsa.contract import BRANCHES, COMPRESSED, SELECTED
 from cann_ops_tilelang.attention.nsa.cuda.query_tiles import Rows
 
@@ -17,13 +17,13 @@ def mix(sliding: Buffer, rows: Rows, branches: Buffer, gates: Buffer, out: Buffe
     """Ends the sliding branch's kernel, whose own rows are still in shared memory."""
     vectors = tiles.stored_vectors(rows.heads.dim)
     # All loads come first, so that they overlap. Rows past the end repeat the last one's.
-    last = pinned(rows.queries.tokens * rows.heads.group - 1)
+    last = materialize(rows.queries.tokens * rows.heads.group - 1)
     places = [(rows.locate(T.min(row, last))[0], column) for row, column in vectors]
     earlier = [
         [load_vector(branches, (branch, *index), column) for branch in (COMPRESSED, SELECTED)]
         for index, column in places
     ]
-    factors = [[pinned(gates[(*index, b)]) for b in range(BRANCHES)] for index, _ in places]
+    factors = [[materialize(gates[(*index, b)]) for b in range(BRANCHES)] for index, _ in places]
     total = T.alloc_local((VECTOR,), T.float32)
     for (row, column), two, three in zip(vectors, earlier, factors, strict=True):
         index, exists = rows.locate(row)
@@ -70,9 +70,9 @@ def own_place(cta: Expr, across: int, rows: Buffer) -> tuple[Index, Expr]:
     """Every lane takes part in the shuffles, so those past the end redo the last row."""
     thread, (tokens, heads, _) = T.get_thread_binding(), rows.shape
     own, column = cta * (THREADS // across) + thread // across, thread % across * VECTOR
-    row = pinned(T.min(own, tokens * heads - 1))
-    token = pinned(T.truncdiv(row, heads))
-    return (token, pinned(row - token * heads)), column
+    row = materialize(T.min(own, tokens * heads - 1))
+    token = materialize(T.truncdiv(row, heads))
+    return (token, materialize(row - token * heads)), column
 
 
 @T.macro

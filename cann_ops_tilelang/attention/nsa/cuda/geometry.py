@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned, search
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize, search
 from cann_ops_tilelang._cuda.tiles import Locate
 from cann_ops_tilelang.attention.nsa.contract import FIRST_KEY, FIRST_TOKEN, KEY_COUNT
 from cann_ops_tilelang.attention.nsa.cuda.plan import (
@@ -96,11 +96,14 @@ def locate_keys(first_key: Expr, count: Expr, kv_head: Expr, *outer: Expr) -> Lo
 
 @T.macro
 def read_sequence(packing: Packing, s: Expr) -> Sequence:
-    first_token, end_token = pinned(packing.first_token(s)), pinned(packing.first_token(s + 1))
-    length = pinned(packing.table[KEY_COUNT, s])
-    first_key = pinned(packing.table[FIRST_KEY, s] >> packing.band.stride_bits)
-    keys = pinned(packing.band.end(length - 1))
-    return Sequence(s, first_token, end_token, pinned(end_token - length), first_key, keys)
+    first_token, end_token = (
+        materialize(packing.first_token(s)),
+        materialize(packing.first_token(s + 1)),
+    )
+    length = materialize(packing.table[KEY_COUNT, s])
+    first_key = materialize(packing.table[FIRST_KEY, s] >> packing.band.stride_bits)
+    keys = materialize(packing.band.end(length - 1))
+    return Sequence(s, first_token, end_token, materialize(end_token - length), first_key, keys)
 
 
 @T.macro
@@ -111,7 +114,7 @@ def find_query_tile(packing: Packing, cta: Expr, tile: int) -> QueryTile:
         packing.sequences, lambda s: packing.tokens_before(packing.first_token(s)) // tile + s, slot
     )
     sequence = read_sequence(packing, s)
-    first = pinned(packing.tokens_before(sequence.first_token) % tile + (slot - s) * tile)
-    tokens = pinned(T.min(packing.tokens_before(sequence.end_token) - first, tile))
+    first = materialize(packing.tokens_before(sequence.first_token) % tile + (slot - s) * tile)
+    tokens = materialize(T.min(packing.tokens_before(sequence.end_token) - first, tile))
     start = packing.chunk_start
-    return QueryTile(sequence, first if start is None else pinned(start + first), tokens)
+    return QueryTile(sequence, first if start is None else materialize(start + first), tokens)

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import LOG2_E, VECTOR, softmax, tiles
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned, search
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize, search
 from cann_ops_tilelang._cuda.tiles import HALVES, Index, Locate, own, own_column, own_row
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.nsa.contract import FIELDS, SLIDING
 from cann_ops_tilelang.attention.nsa.cuda import partials, routing, row_terms
 from cann_ops_tilelang.attention.nsa.cuda.geometry import (
@@ -157,9 +157,9 @@ def band_gradient_program(heads: Heads, arch: str) -> Program:
         slots = key_rows // TILE + packing.sequences
         # Head by head, and in each the last queries first, as they see the most tiles.
         with T.Kernel(slots * heads.kv * splits, threads=THREADS) as cta:
-            kv_head = pinned(cta // slots // splits)
-            split = pinned(splits - 1 - cta // slots % splits)
-            slot = pinned(cta % slots)
+            kv_head = materialize(cta // slots // splits)
+            split = materialize(splits - 1 - cta // slots % splits)
+            slot = materialize(cta % slots)
             s = search(
                 packing.sequences,
                 lambda s: (packing.first_token(s) >> stride_bits) // TILE + s,
@@ -168,24 +168,24 @@ def band_gradient_program(heads: Heads, arch: str) -> Program:
             sequence = read_sequence(packing, s)
             # The sequence's rows include the unused ones after its keys, whose gradient is zero.
             first_row = sequence.first_token >> stride_bits
-            first_key = pinned((slot - s - first_row // TILE) * TILE)
-            rows = pinned(
+            first_key = materialize((slot - s - first_row // TILE) * TILE)
+            rows = materialize(
                 T.min(sequence.end_token >> stride_bits, key_rows) - first_row - first_key
             )
             if rows > 0:
-                count = pinned(T.min(sequence.keys - first_key, rows))
-                locate = locate_keys(pinned(first_row + first_key), count, kv_head)
-                diagonal = pinned(sequence.first_token + (first_key << stride_bits))
+                count = materialize(T.min(sequence.keys - first_key, rows))
+                locate = locate_keys(materialize(first_row + first_key), count, kv_head)
+                diagonal = materialize(sequence.first_token + (first_key << stride_bits))
                 keys = _hold_keys(k, v, locate, count, diagonal, band, heads)
 
                 begin = diagonal + band.last_token(0)
                 reach = T.min(band.last_token(TILE - 1) + window + 1, sequence.end_token - diagonal)
                 end = T.Select(count > 0, diagonal + reach, begin)
                 length = sequence.end_token - sequence.first_token
-                share = pinned(T.ceildiv(T.ceildiv(length, splits), 16) * 16)
+                share = materialize(T.ceildiv(T.ceildiv(length, splits), 16) * 16)
                 start = sequence.first_token + split * share
-                first = pinned(T.max(start, begin))
-                entries = pinned(T.min(start + share, end) - first)
+                first = materialize(T.max(start, begin))
+                entries = materialize(T.min(start + share, end) - first)
                 stream = Run(lambda entry: first + entry, entries, heads.group, kv_head)
                 terms_at = functools.partial(_band_terms_at, near, branch, kv_head, diagonal)
                 _accumulate(keys, stream, _Queries(q, grad_out, terms, terms_at), scale, arch, None)
@@ -202,7 +202,7 @@ def band_gradient_program(heads: Heads, arch: str) -> Program:
 def _band_terms_at(
     near: Buffer, branch: Expr, kv_head: Expr, diagonal: Expr, token: Expr, head: Expr, exists: Expr
 ) -> Index:
-    word = pinned(T.if_then_else((branch == SLIDING) & exists, near[kv_head, token], 0))
+    word = materialize(T.if_then_else((branch == SLIDING) & exists, near[kv_head, token], 0))
     return T.Select(is_near(word, token - diagonal), BOTH, branch), token, head
 
 
@@ -282,7 +282,7 @@ def _accumulate(
         arch, staged.q, functools.partial(_fetch_queries, queries, staged, stream, upcoming)
     )
     while upcoming[0] < stream.rows:
-        first_row = pinned(upcoming[0])
+        first_row = materialize(upcoming[0])
         upcoming[0] += TILE
         pipeline.begin_step()
         stage = pipeline.stage
@@ -349,7 +349,7 @@ def _is_unusual(staged: _Stages, stage: Expr) -> Expr:
         for i in T.vectorized(2):
             held[i] = staged.terms[stage, term, T.get_thread_binding() % 32 * 2 + i]
     has_origin = (origins[0] != 0) | (origins[1] != 0)
-    return pinned(T.any_sync(has_origin | (T.min(signs[0], signs[1]) < 0)))
+    return materialize(T.any_sync(has_origin | (T.min(signs[0], signs[1]) < 0)))
 
 
 @T.macro
@@ -359,7 +359,7 @@ def _mask(keys: _Keys, stream: Stream, first_row: Expr, probabilities: Buffer) -
     if not (keys.sees(first, TILE - 1) & keys.sees(last, 0)):
         for octet in T.unroll(TILE // 8):
             for i in T.unroll(2):
-                token = pinned(stream.token(first_row + own_column(octet, i)))
+                token = materialize(stream.token(first_row + own_column(octet, i)))
                 for half in HALVES:
                     if not keys.sees(token, own_row(half)):
                         probabilities[own(half, octet, i)] = 0
@@ -389,7 +389,7 @@ def _store_query_gradient(
         for half in HALVES:
             row = first_row + own_row(half)
             if row < stream.rows:
-                route = pinned(piece.route(row // stream.group))
+                route = materialize(piece.route(row // stream.group))
                 partials.store(grad_q, half, scale, partial_grad_q, route, row % stream.group)
 
 
@@ -400,7 +400,7 @@ def _add_to_sums(
     pair = T.alloc_local((2,), T.float32)
     for half in HALVES:
         if own_row(half) < piece.keys:
-            key = pinned(piece.first_key + own_row(half))
+            key = materialize(piece.first_key + own_row(half))
             for octet in T.unroll(values.shape[1] // 8):
                 for i in T.unroll(2):
                     pair[i] = values[own(half, octet, i)] * factor

@@ -10,9 +10,9 @@ import functools
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import LOG2_E, softmax, tiles
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
 from cann_ops_tilelang._cuda.tiles import HALVES, own_row
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.nsa.contract import STATISTICS
 from cann_ops_tilelang.attention.nsa.cuda import partials, routing, row_statistics
 from cann_ops_tilelang.attention.nsa.cuda.geometry import locate_keys
@@ -73,7 +73,7 @@ def partial_forward_program(heads: Heads, blocks: Blocks, arch: str) -> Program:
                     arch, q_tiles, functools.partial(_fetch_queries, q, q_tiles, stream, upcoming)
                 )
                 while upcoming[0] < stream.rows:
-                    rows = [pinned(upcoming[0] + own_row(half)) for half in HALVES]
+                    rows = [materialize(upcoming[0] + own_row(half)) for half in HALVES]
                     upcoming[0] += TILE
                     pipeline.begin_step()
                     tiles.start_dots(q_tiles[pipeline.stage, :, :], k_tile[0, :, :], scores, arch)
@@ -87,8 +87,8 @@ def partial_forward_program(heads: Heads, blocks: Blocks, arch: str) -> Program:
                     tiles.finish_gemms(arch, values)
                     for half, row in enumerate(rows):
                         if row < stream.rows:
-                            place = pinned(piece.route(row // heads.group)), row % heads.group
-                            factor = pinned(results[half].factor)
+                            place = materialize(piece.route(row // heads.group)), row % heads.group
+                            factor = materialize(results[half].factor)
                             partials.store(values, half, factor, partial_out, *place)
                             if tiles.is_first_in_quad():
                                 origin, lse = results[half].origin, results[half].lse

@@ -4,14 +4,15 @@ import functools
 import math
 from collections.abc import Hashable, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang._arguments import dense, dtype_name
 from cann_ops_tilelang._cuda.gpu import Gpu, gpu_of
 from cann_ops_tilelang._cuda.workspace import Workspace
+from cann_ops_tilelang._torch.arguments import dtype_name
+from cann_ops_tilelang._torch.layouts import as_aligned
 from cann_ops_tilelang.attention.nsa import contract
 from cann_ops_tilelang.attention.nsa.contract import (
     BRANCHES,
@@ -52,6 +53,11 @@ _LIMITS = Limits()
 _NO_BLOCKS = None, *UnroutedArguments()
 
 
+class _Shares(NamedTuple):
+    k: Tensor
+    v: Tensor
+
+
 def selected_attention(
     out: Tensor,
     statistics: Tensor,
@@ -77,7 +83,7 @@ def selected_attention(
         _see_nothing(out, statistics)
         return
     listed, scale = _narrow(block_indices), scale_of(q, softmax_scale)
-    inputs = Forward(dense(q), dense(k), dense(v))
+    inputs = Forward(as_aligned(q), as_aligned(k), as_aligned(v))
     selected.attend(kernels, inputs, listed, sequences, scale, out, statistics)
 
 
@@ -106,10 +112,10 @@ def selected_attention_backward(
     kernels = gpu.load(programs.selected_backward, shape.heads, shape.blocks)
     if selected.is_empty:
         return
-    inputs = Backward(dense(q), dense(k), dense(v), dense(grad_out))
-    out, statistics = dense(out), dense(statistics)
+    inputs = Backward(as_aligned(q), as_aligned(k), as_aligned(v), as_aligned(grad_out))
+    out, statistics = as_aligned(out), as_aligned(statistics)
     listed, scale = _narrow(block_indices), scale_of(q, softmax_scale)
-    of_lse = (statistics, 0) if grad_statistics is None else (dense(grad_statistics), 1)
+    of_lse = (statistics, 0) if grad_statistics is None else (as_aligned(grad_statistics), 1)
 
     def make_terms(first_head: int, heads: int) -> Terms:
         terms = Terms(statistics.new_empty((shape.tokens, heads, TERMS)), first_head)
@@ -158,7 +164,7 @@ def nsa_attention(
         block_indices.fill_(-1)
         return
 
-    tokens, gates = Forward(dense(q), dense(k), dense(v)), dense(gates.float())
+    tokens, gates = Forward(as_aligned(q), as_aligned(k), as_aligned(v)), as_aligned(gates.float())
     entries = Forward(tokens.q, _at_least_one(k_compressed), _at_least_one(v_compressed))
     results = list(zip(branches.unbind(), statistics.unbind(), strict=True))
 
@@ -179,7 +185,7 @@ def nsa_attention(
 def nsa_gate_gradient(grad_gates: Tensor, grad_out: Tensor, branches: Tensor) -> None:
     kernels = gpu_of(grad_out).load(programs.gating, grad_out.shape[2], dtype_name(grad_out))
     if grad_gates.numel():
-        kernels.gate_gradient(dense(branches), dense(grad_out), grad_gates)
+        kernels.gate_gradient(as_aligned(branches), as_aligned(grad_out), grad_gates)
 
 
 def nsa_branch_gradients(
@@ -213,8 +219,8 @@ def nsa_branch_gradients(
     kernels = gpu.load(programs.native_backward, shape.heads, shape.blocks)
     if selected.is_empty:
         return
-    grad_out, q, k, v, gates = map(dense, (grad_out, q, k, v, gates.float()))
-    grad_gates, statistics, block_indices = map(dense, (grad_gates, statistics, block_indices))
+    grad_out, q, k, v, gates = map(as_aligned, (grad_out, q, k, v, gates.float()))
+    grad_gates, statistics, block_indices = map(as_aligned, (grad_gates, statistics, block_indices))
     terms = gates.new_empty(BOTH + 1, *q.shape[:2], TERMS)
     near = block_indices.new_empty(block_indices.shape[:2])
     scaled = torch.empty_like(grad_out) if q.dtype == torch.float16 else grad_out
@@ -240,8 +246,8 @@ def nsa_branch_gradients(
     )
 
     splits = band_splits(shape, len(entries.k), gpu.sms, limits)
-    parts = [((splits, *entries.k.shape), q.dtype)] * 2
-    _, *shares = Workspace(*parts, limit=limits.workspace_bytes).allocate(q)
+    part = (splits, *entries.k.shape), q.dtype
+    shares = Workspace(_Shares, k=part, v=part, limit=limits.workspace_bytes).allocate(q)
     kernels.band_key_gradients(
         *entries, terms, sequences, near, COMPRESSED, *compressed, scale, *shares
     )
@@ -276,7 +282,7 @@ def nsa_extend(
     kernels, plan = _plan_extension(gpu_of(q), q.shape, keys.shape, dtype_name(q), *settings)
     if plan is None:
         return
-    _, *scratch = plan.workspace.allocate(q)
+    scratch = list(plan.workspace.allocate(q))
     table, new_lengths, rotated_q = scratch[:3]
     if plan.splits is None:
         new_lengths.copy_(lengths)
@@ -303,7 +309,7 @@ def nsa_commit(
     tokens, kv_heads, dim = k.shape
     kernels = gpu_of(k).load(programs.committing, kv_heads, dim, dtype_name(k), dtype_name(out))
     if tokens:
-        kernels.commit(out, notes, dense(k), recent_keys, lengths, max_length)
+        kernels.commit(out, notes, as_aligned(k), recent_keys, lengths, max_length)
 
 
 @functools.lru_cache(maxsize=256)
@@ -323,7 +329,7 @@ def _plan_extension(
 def nsa_unfold(windows: Tensor, x: Tensor, starts: Tensor, size: int, stride: int) -> None:
     kernels = _row_kernels(x)
     if x.numel() and windows.numel():
-        kernels.unfold(dense(x), starts.contiguous(), windows)
+        kernels.unfold(as_aligned(x), starts.contiguous(), windows)
     else:
         windows.zero_()
 
@@ -332,7 +338,7 @@ def nsa_fold(x: Tensor, windows: Tensor, starts: Tensor, tokens: int, stride: in
     kernels = _row_kernels(x)
     if x.numel() and windows.numel():
         # Head by head, as the matmul leaves its gradient.
-        kernels.fold(dense(windows.transpose(0, 1)), starts.contiguous(), stride, x)
+        kernels.fold(as_aligned(windows.transpose(0, 1)), starts.contiguous(), stride, x)
     else:
         x.zero_()
 
@@ -349,7 +355,7 @@ def nsa_rotate(out: Tensor, x: Tensor, positions: Tensor, theta: float, backward
     kernels = _row_kernels(x)
     if x.numel():
         direction = -1.0 if backwards else 1.0
-        kernels.rotate(dense(x), positions.contiguous(), math.log2(theta), direction, out)
+        kernels.rotate(as_aligned(x), positions.contiguous(), math.log2(theta), direction, out)
 
 
 def _sizes(
@@ -391,4 +397,4 @@ def _narrow(block_indices: Tensor) -> Tensor:
 
 def _at_least_one(entries: Tensor) -> Tensor:
     """A kernel can't be given an empty tensor. No query sees the row that stands in for one."""
-    return dense(entries) if len(entries) else entries.new_zeros(1, *entries.shape[1:])
+    return as_aligned(entries) if len(entries) else entries.new_zeros(1, *entries.shape[1:])

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import LOG2_E, VECTOR, softmax
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned, store_streaming
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize, store_streaming
 from cann_ops_tilelang._cuda.softmax import INFINITY
 from cann_ops_tilelang._cuda.tiles import HALVES, own, own_row
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.nsa.contract import LSE, ORIGIN, STATISTICS
 from cann_ops_tilelang.attention.nsa.cuda import row_statistics
 from cann_ops_tilelang.attention.nsa.cuda.plan import Blocks, Heads
@@ -33,7 +33,7 @@ def store(
     vector = T.alloc_local((VECTOR,), partials.dtype)
     wide = T.alloc_local((VECTOR,), T.float32)
     parts = int(values.shape[1]) // 32
-    first = pinned(member * 4 + T.get_thread_binding() % 4)
+    first = materialize(member * 4 + T.get_thread_binding() % 4)
     for part in T.unroll(parts):
         for i in T.unroll(VECTOR):
             wide[i] = values[own(half, part * 4 + i // 2, i % 2)] * factor
@@ -51,7 +51,7 @@ def add_to(
     slots, dim = int(routes.shape[1]), int(values.shape[1])
     parts, group, batch = dim // 32, int(partials.shape[1]) // dim, min(_ADDED_SLOTS, slots)
     vectors = T.alloc_local((batch, 2, parts, VECTOR), partials.dtype)
-    weight = pinned(factor)
+    weight = materialize(factor)
     for first_slot in T.unroll(0, slots, batch, unroll_factor=1):
         for i in T.unroll(batch):
             for half in HALVES:
@@ -61,7 +61,7 @@ def add_to(
                     for j in T.vectorized(VECTOR):
                         vectors[i, half, part, j] = 0
                 if (slot < slots) & (routes[places[half], T.min(slot, slots - 1)] >= 0):
-                    route = pinned(places[half] * slots + slot)
+                    route = materialize(places[half] * slots + slot)
                     for part in T.unroll(parts):
                         for j in T.vectorized(VECTOR):
                             column = part * 32 * group + first + j
@@ -113,13 +113,13 @@ def merge_program(heads: Heads, blocks: Blocks, *, weighted: bool) -> Program:
             total = T.alloc_local((VECTOR,), T.float32)
             merged = _Merged(*[T.alloc_local((1,), T.float32) for _ in range(3)])
             # The last tokens' rows were written last, so some of them are still in L2.
-            token = pinned((grid[0] - 1 - cta) * cta_tokens + T.get_thread_binding() // across)
+            token = materialize((grid[0] - 1 - cta) * cta_tokens + T.get_thread_binding() // across)
             vector = T.get_thread_binding() % across
             part, member, lane = _place_in_slot(vector, heads.group)
             index = first_token + token, (first_head + head) * heads.group + member
             column = part * 32 + lane * 2
             if token < chunk_tokens:
-                route = pinned(head * chunk_tokens + token)
+                route = materialize(head * chunk_tokens + token)
                 if weighted:
                     for octet in T.unroll(4):
                         for j in T.vectorized(2):
@@ -151,7 +151,7 @@ def merge_program(heads: Heads, blocks: Blocks, *, weighted: bool) -> Program:
                             )
 
                 if weighted:
-                    factor = pinned(T.Select(merged.total[0] == 0, 0.0, 1 / merged.total[0]))
+                    factor = materialize(T.Select(merged.total[0] == 0, 0.0, 1 / merged.total[0]))
                     for j in T.unroll(VECTOR):
                         total[j] *= factor
                 for octet in T.unroll(4):
@@ -188,17 +188,17 @@ def _weigh(
 ) -> None:
     """Weigh some more slots. The sum of the earlier ones is brought to the same peak."""
     batch = int(of_slots.shape[0])
-    earlier_origin = pinned(merged.origin[0])
+    earlier_origin = materialize(merged.origin[0])
     for i in T.unroll(batch):
         merged.origin[0] = T.max(merged.origin[0], of_slots[i, ORIGIN])
-    origin = pinned(_or_zero(merged.origin[0]))
-    earlier_peak = pinned(merged.peak[0] + (earlier_origin - origin) * scale)
+    origin = materialize(_or_zero(merged.origin[0]))
+    earlier_peak = materialize(merged.peak[0] + (earlier_origin - origin) * scale)
     merged.peak[0] = earlier_peak
     for i in T.unroll(batch):
         weights[i] = of_slots[i, LSE] + (of_slots[i, ORIGIN] - origin) * scale
         merged.peak[0] = T.max(merged.peak[0], weights[i])
-    shift = pinned(_or_zero(merged.peak[0]))
-    decay = pinned(T.exp2(earlier_peak - shift))
+    shift = materialize(_or_zero(merged.peak[0]))
+    decay = materialize(T.exp2(earlier_peak - shift))
     merged.total[0] *= decay
     for j in T.unroll(VECTOR):
         earlier_sum[j] *= decay

@@ -4,6 +4,7 @@ import math
 from typing import Any, NamedTuple, Self
 
 import torch
+from torch import Tensor
 
 from cann_ops_tilelang._cuda.workspace import Workspace
 from cann_ops_tilelang._sizes import ceil_div, even_share
@@ -119,6 +120,15 @@ class Shape(NamedTuple):
     cached: bool = False  # otherwise no token's position is higher than its index
 
 
+class Scratch(NamedTuple):
+    whole: Tensor
+    lists: Tensor
+    sums: Tensor
+    queue: Tensor
+    routes: Tensor
+    partials: Tensor
+
+
 class Chunking(NamedTuple):
     """The key-major kernels take this many KV heads and tokens at a time."""
 
@@ -151,12 +161,16 @@ def make_chunking(
     most_pieces = min(chunk_heads * head_tiles, entries) + entries // piece_tokens
     sums = 2, shape.key_rows, chunk_heads, heads.dim
     workspace = Workspace(
-        ((chunk_heads * head_tiles + 1, LIST_HEADER + ceil_div(tokens, 32)), torch.int32),
-        (sums if backward else (entries, heads.group, STATISTICS), torch.float32),
-        ((most_pieces, 4), torch.int32),
-        ((chunk_heads * tokens, slots), torch.int32),
+        Scratch,
+        lists=((chunk_heads * head_tiles + 1, LIST_HEADER + ceil_div(tokens, 32)), torch.int32),
+        sums=(sums if backward else (entries, heads.group, STATISTICS), torch.float32),
+        queue=((most_pieces, 4), torch.int32),
+        routes=((chunk_heads * tokens, slots), torch.int32),
         # A kernel takes no empty tensor.
-        ((entries if partials else 1, heads.group * heads.dim), getattr(torch, heads.dtype)),
+        partials=(
+            (entries if partials else 1, heads.group * heads.dim),
+            getattr(torch, heads.dtype),
+        ),
         limit=room - chunk_heads * term_bytes,
     )
     return Chunking(chunk_heads, tokens, head_tiles, piece_tokens, workspace)

@@ -5,9 +5,9 @@ import math
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import VECTOR
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned, search
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize, search
 from cann_ops_tilelang._cuda.tiles import Index, set_passes
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.nsa.contract import FIELDS
 from cann_ops_tilelang.attention.nsa.cuda.geometry import Band, Packing
 
@@ -38,7 +38,10 @@ def locate_program() -> Program:
                 s = search(
                     packing.sequences, lambda s: packing.first_token(s) >> stride_bits, index
                 )
-                first, end = pinned(packing.first_token(s)), pinned(packing.first_token(s + 1))
+                first, end = (
+                    materialize(packing.first_token(s)),
+                    materialize(packing.first_token(s + 1)),
+                )
                 position = (index - (first >> stride_bits)) << stride_bits
                 used = (s > 0) & (s < packing.sequences - 1) & (first + position + size <= end)
                 places[tokens + index] = T.Select(used, first + position, -1)
@@ -61,7 +64,7 @@ def rotate_program(dim: int, dtype: str) -> Program:
     ) -> None:
         grid = T.ceildiv(rows, _THREADS // across), T.ceildiv(heads, _THREAD_HEADS)
         with T.Kernel(*grid, threads=_THREADS) as (cta, part):
-            row = pinned(cta * (_THREADS // across) + T.get_thread_binding() // across)
+            row = materialize(cta * (_THREADS // across) + T.get_thread_binding() // across)
             if row < rows:
                 turn = turn_of(positions[row], dim, log2_theta, direction)
                 for member in T.unroll(_THREAD_HEADS):
@@ -88,10 +91,10 @@ def turn_of(position: Expr, dim: int, log2_theta: Expr, direction: Expr) -> tupl
     cos, sin = T.alloc_local((VECTOR,), T.float32), T.alloc_local((VECTOR,), T.float32)
     half = dim // 2
     # In FP32, an angle would be off by 0.01 at 131,072 tokens.
-    turns, ratio = T.alloc_var(T.float64), pinned(T.exp2(-log2_theta / half))
+    turns, ratio = T.alloc_var(T.float64), materialize(T.exp2(-log2_theta / half))
     turns = T.exp2(-log2_theta * own_columns(dim)[0] / half) * position / T.float64(math.tau)
     for i in T.unroll(VECTOR):
-        angle = pinned(T.cast(turns - T.round(turns), T.float32) * math.tau)
+        angle = materialize(T.cast(turns - T.round(turns), T.float32) * math.tau)
         cos[i] = T.__cos(angle)
         sin[i] = T.__sin(angle) * direction
         turns *= ratio

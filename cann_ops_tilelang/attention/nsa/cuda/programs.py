@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from cann_ops_tilelang._programs import Programs
+from cann_ops_tilelang._jit.programs import Programs
 from cann_ops_tilelang.attention.nsa.contract import DEFAULTS, Settings
 from cann_ops_tilelang.attention.nsa.cuda.plan import Blocks, Heads
 

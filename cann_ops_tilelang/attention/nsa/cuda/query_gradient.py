@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import LOG2_E, softmax, tiles
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
 from cann_ops_tilelang._cuda.softmax import INFINITY
 from cann_ops_tilelang._cuda.tiles import HALVES, own, own_row
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.nsa.contract import COMPRESSED, FIELDS, SLIDING
 from cann_ops_tilelang.attention.nsa.cuda import partials, row_terms
 from cann_ops_tilelang.attention.nsa.cuda.geometry import (
@@ -55,7 +55,7 @@ def blocks_program(heads: Heads, blocks: Blocks, arch: str) -> Program:
         packing, unrouted = Packing(sequences, tokens, Band()), Unrouted(reach=reach)
         grid = packing.slots(TILE // heads.group), chunk_heads
         with T.Kernel(*grid, threads=_THREADS) as (cta, head):
-            kv_head = pinned(first_head + head)
+            kv_head = materialize(first_head + head)
             queries = find_query_tile(packing, cta, TILE // heads.group)
             if queries.tokens > 0:
                 rows = Rows(queries, heads, kv_head, TILE)
@@ -111,7 +111,7 @@ def bands_program(heads: Heads, blocks: Blocks, arch: str) -> Program:
         with T.Kernel(sliding.slots(tile), chunk_heads, threads=_THREADS) as (cta, head):
             queries = find_query_tile(sliding, cta, tile)
             if queries.tokens > 0:
-                rows = Rows(queries, heads, pinned(first_head + head), TILE)
+                rows = Rows(queries, heads, materialize(first_head + head), TILE)
                 held = _hold_queries(q, grad_out, rows)
                 stages = key_stages(heads, TILE, arch)
                 keys = Keys(rows, walk_band(sliding.band, queries, heads), k, v, *stages)
@@ -119,11 +119,11 @@ def bands_program(heads: Heads, blocks: Blocks, arch: str) -> Program:
                 alone = _load_terms(terms, (SLIDING,), rows)
                 both = _load_terms(terms, (BOTH,), rows)
                 members = [T.min(own_row(h) // heads.group, queries.tokens - 1) for h in HALVES]
-                chosen = [pinned(near[rows.kv_head, queries.first_token + m]) for m in members]
+                chosen = [materialize(near[rows.kv_head, queries.first_token + m]) for m in members]
                 T.clear(held.total)
                 if key_major != 0:
                     first_route = head * chunk_tokens + queries.first_token - first_token
-                    places = [pinned(first_route + member) for member in members]
+                    places = [materialize(first_route + member) for member in members]
                     partials.add_to(held.total, routes, partial_grad_q, places, 1 / scale)
                 of_window = functools.partial(_window_terms, keys, alone, both, chosen)
                 _accumulate(held, keys, pipeline, of_window, alone + both, scale)
@@ -174,7 +174,7 @@ def _window_terms(
     keys: Keys, alone: list[list[Expr]], both: list[list[Expr]], chosen: list[Expr], half: int
 ) -> list[Expr]:
     position = keys.rows.queries.position(own_row(half) // keys.rows.heads.group)
-    selected = pinned(is_near(chosen[half], position - keys.walk.current[0] * TILE))
+    selected = materialize(is_near(chosen[half], position - keys.walk.current[0] * TILE))
     return [T.Select(selected, *pair) for pair in zip(both[half], alone[half], strict=True)]
 
 
@@ -191,7 +191,9 @@ def _accumulate(
     arch, span, dtype = pipeline.arch, int(keys.k.shape[1]), keys.rows.heads.dtype
     scores, grad_scores = tiles.accumulator(TILE, span), tiles.accumulator(TILE, span)
     narrow_grad_scores = T.alloc_fragment((TILE, span), dtype)
-    has_origins = pinned(T.any_sync(functools.reduce(T.Or, [x[ORIGIN] != 0 for x in all_terms])))
+    has_origins = materialize(
+        T.any_sync(functools.reduce(T.Or, [x[ORIGIN] != 0 for x in all_terms]))
+    )
     while keys.walk.upcoming[0] != DONE:
         keys.walk.advance()
         pipeline.begin_step()
@@ -210,8 +212,8 @@ def _accumulate(
         for half, (low, high) in enumerate(visible):
             shift = T.Select(low < high, terms[half][LSE], INFINITY)
             softmax.exponentiate(scores, half, scale * LOG2_E, shift)
-            slope = pinned(terms[half][SIGN] / row_terms.boost(dtype))
-            offset = pinned(-terms[half][SIGN] * terms[half][DELTA])
+            slope = materialize(terms[half][SIGN] / row_terms.boost(dtype))
+            offset = materialize(-terms[half][SIGN] * terms[half][DELTA])
             for octet in T.unroll(span // 8):
                 for i in T.unroll(2):
                     at = own(half, octet, i)

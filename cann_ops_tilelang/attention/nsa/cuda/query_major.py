@@ -8,9 +8,9 @@ token a CTA would be, and at short lengths it is the work of dense attention.
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import LOG2_E, softmax, tiles
-from cann_ops_tilelang._cuda.primitives import follow_previous_kernel, pinned
+from cann_ops_tilelang._cuda.primitives import materialize, pdl_wait
 from cann_ops_tilelang._cuda.tiles import HALVES, own_row
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.nsa.contract import BRANCHES, FIELDS, STATISTICS
 from cann_ops_tilelang.attention.nsa.cuda import row_statistics
 from cann_ops_tilelang.attention.nsa.cuda.gates import mix
@@ -70,7 +70,7 @@ def forward_program(heads: Heads, blocks: Blocks | None, arch: str) -> Program:
             scores, values = tiles.accumulator(rows, span), tiles.accumulator(rows, heads.dim)
             probabilities = T.alloc_fragment((rows, span), heads.dtype)
 
-            follow_previous_kernel(arch)
+            pdl_wait(arch)
             queries = find_query_tile(packing, cta, rows // heads.group)
             if queries.tokens > 0:
                 tile = Rows(queries, heads, kv_head, rows)
@@ -84,7 +84,7 @@ def forward_program(heads: Heads, blocks: Blocks | None, arch: str) -> Program:
                 )
                 keys = Keys(tile, walk, k, v, *key_stages(heads, span, arch))
                 pipeline = tiles.start_pipeline(arch, keys.k, keys.fetch_upcoming)
-                state = softmax.start(pinned(scale * LOG2_E))
+                state = softmax.start(materialize(scale * LOG2_E))
                 T.clear(values)
                 while keys.walk.upcoming[0] != DONE:
                     keys.walk.advance()
@@ -95,7 +95,7 @@ def forward_program(heads: Heads, blocks: Blocks | None, arch: str) -> Program:
                     visible = [keys.walk.visible(half) for half in HALVES]
                     tiles.finish_gemms(arch, scores)
                     update(state, scores, visible)
-                    softmax.rescale(state, values)
+                    softmax.rescale_output(state, values)
                     T.copy(scores, probabilities)
                     tiles.start_gemm(probabilities, keys.v[stage, :, :], values, arch)
                     tiles.finish_gemms(arch, values)

@@ -6,7 +6,7 @@ import tilelang.language as T
 from tilelang.language.meta import inline
 
 from cann_ops_tilelang._cuda import tiles
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
 from cann_ops_tilelang.attention.nsa.cuda.geometry import QueryTile, locate_keys
 from cann_ops_tilelang.attention.nsa.cuda.plan import Heads
 from cann_ops_tilelang.attention.nsa.cuda.walks import DONE, BandWalk, UnionWalk
@@ -45,7 +45,9 @@ class Keys:
         if self.walk.upcoming[0] != DONE:
             sequence, first = self.rows.queries.sequence, self.walk.upcoming[0] * self.k.shape[1]
             locate = locate_keys(
-                pinned(sequence.first_key + first), pinned(sequence.keys - first), self.rows.kv_head
+                materialize(sequence.first_key + first),
+                materialize(sequence.keys - first),
+                self.rows.kv_head,
             )
             tiles.fetch(self.all_k, locate, self.k, stage, self.rows.threads)
             tiles.fetch(self.all_v, locate, self.v, stage, self.rows.threads)

@@ -10,7 +10,7 @@ from cann_ops_tilelang._cuda.primitives import (
     Expr,
     bits_below,
     lowest_bit,
-    pinned,
+    materialize,
     sum_over_lanes,
 )
 from cann_ops_tilelang._cuda.softmax import INFINITY
@@ -64,19 +64,19 @@ def offer(
     """
     blocks = [first_block + best.lane * len(pooled) + i for i in range(len(pooled))]
     scores = [
-        pinned(_score(*each, own_block, settings)) for each in zip(pooled, blocks, strict=True)
+        materialize(_score(*each, own_block, settings)) for each in zip(pooled, blocks, strict=True)
     ]
     last_lane, last_place = divmod(settings.topk - 1, best.places)
-    worst = pinned(T.shfl_sync(best.scores[last_place], last_lane, best.lanes))
+    worst = materialize(T.shfl_sync(best.scores[last_place], last_lane, best.lanes))
     offered = [
         (b <= own_block) & (s > worst) & has_blocks for s, b in zip(scores, blocks, strict=True)
     ]
     waiting = T.alloc_var(T.uint32)
     waiting = _gather_bits(offered, best)
     while T.any_sync(waiting) != 0:
-        index = pinned(lowest_bit(waiting))
-        next_score = pinned(T.shfl_sync(_nth(scores, index), index // len(scores), best.lanes))
-        _insert(best, pinned(T.Select(waiting != 0, next_score, -1.0)), first_block + index)
+        index = materialize(lowest_bit(waiting))
+        next_score = materialize(T.shfl_sync(_nth(scores, index), index // len(scores), best.lanes))
+        _insert(best, materialize(T.Select(waiting != 0, next_score, -1.0)), first_block + index)
         waiting &= waiting - 1
 
 
@@ -111,11 +111,11 @@ def _nth(values: Sequence[Expr], index: Expr) -> Expr:
 @T.macro
 def _insert(best: Ranking, score: Expr, block: Expr) -> None:
     last = best.places - 1
-    shifted = [pinned(T.shfl_up(x[last], 1, best.lanes)) for x in (best.scores, best.blocks)]
+    shifted = [materialize(T.shfl_up(x[last], 1, best.lanes)) for x in (best.scores, best.blocks)]
     lower_lane = T.Select(best.lane == 0, INFINITY, shifted[0]), shifted[1]
     for place in tuple(range(last, -1, -1)):
         above = (best.scores[place - 1], best.blocks[place - 1]) if place > 0 else lower_lane
-        changes = pinned(score > best.scores[place])
+        changes = materialize(score > best.scores[place])
         best.blocks[place] = T.Select(
             changes, T.Select(score > above[0], above[1], block), best.blocks[place]
         )

@@ -23,12 +23,12 @@ from cann_ops_tilelang._cuda.primitives import (
     Expr,
     bit,
     bits_below,
-    pinned,
+    materialize,
     popcount,
     search,
     warp_running_sum,
 )
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.nsa.contract import FIELDS
 from cann_ops_tilelang.attention.nsa.cuda.geometry import Band, Packing, Unrouted, read_sequence
 from cann_ops_tilelang.attention.nsa.cuda.plan import (
@@ -78,7 +78,7 @@ def route_program(blocks: Blocks, *, writes_near: bool = False) -> Program:
         with T.Kernel(T.ceildiv(chunk_tokens, 32), chunk_heads, threads=32 * warps) as (word, head):
             lane, warp = T.get_thread_binding() % 32, T.get_thread_binding() // 32
             in_chunk = word * 32 + lane < chunk_tokens
-            token = pinned(first_token + T.min(word * 32 + lane, chunk_tokens - 1))
+            token = materialize(first_token + T.min(word * 32 + lane, chunk_tokens - 1))
             s = search(packing.sequences, packing.first_token, token)
             sequence = read_sequence(packing, s)
             position = token - sequence.origin
@@ -99,7 +99,7 @@ def route_program(blocks: Blocks, *, writes_near: bool = False) -> Program:
             for first_slot in T.unroll(0, blocks.slots, warps, unroll_factor=1):
                 slot = first_slot + warp
                 if slot < blocks.slots:
-                    tile = pinned(listed[lane, slot])
+                    tile = materialize(listed[lane, slot])
                     joined = -1
                     skipped = unrouted.includes(blocks, tile, position)
                     if in_chunk & ~skipped & (tile >= 0) & (tile * blocks.span <= last_key):
@@ -109,7 +109,7 @@ def route_program(blocks: Blocks, *, writes_near: bool = False) -> Program:
                             joined = T.Select(repeats, -1, joined)
                     if in_chunk:
                         routes[head * chunk_tokens + word * 32 + lane, slot] = joined
-                    peers = pinned(T.match_any_sync(joined))
+                    peers = materialize(T.match_any_sync(joined))
                     if (joined >= 0) & (peers & bits_below(lane) == 0):
                         T.atomic_or(lists[joined, LIST_HEADER + word], T.cast(peers, T.int32))
                         before = T.atomic_add(
@@ -131,7 +131,7 @@ def _near(listed: Buffer, position: Expr, unrouted: Unrouted, blocks: Blocks) ->
     word = T.alloc_var(T.uint32)
     word = 0
     for slot in T.serial(blocks.slots):
-        tile = pinned(listed[T.get_thread_binding() % 32, slot])
+        tile = materialize(listed[T.get_thread_binding() % 32, slot])
         behind = position // blocks.span - tile
         if (tile >= 0) & (behind >= 0) & unrouted.includes(blocks, tile, position):
             word |= bit(behind)
@@ -174,11 +174,11 @@ def take_piece(chunk: Chunk, cta: Expr) -> Piece:
     """Pieces are numbered as they are taken, so a piece's predecessors are already running."""
     state = T.alloc_shared((1 + THREADS // 32,), T.int32)
     entries = T.alloc_shared((MAX_PIECE_TOKENS,), T.int32)
-    list_row = pinned(chunk.queue[cta, 0])
+    list_row = materialize(chunk.queue[cta, 0])
     if T.get_thread_binding() == 0:
         state[0] = T.atomic_add(chunk.lists[list_row, _TAKEN], 1, return_prev=True)
-    head = pinned(list_row // chunk.head_tiles)
-    first_key, keys, diagonal = [pinned(chunk.queue[cta, i]) for i in (1, 2, 3)]
+    head = materialize(list_row // chunk.head_tiles)
+    first_key, keys, diagonal = [materialize(chunk.queue[cta, i]) for i in (1, 2, 3)]
     return Piece(chunk, list_row, head, first_key, keys, diagonal, state, entries)
 
 
@@ -190,7 +190,7 @@ def read_entries(piece: Piece) -> Expr:
     # How many tokens come before each word.
     ranks = T.alloc_shared((THREADS * _THREAD_WORDS,), T.uint16)
     counts = T.alloc_local((_THREAD_WORDS,), T.int32)
-    words = pinned(T.ceildiv(chunk.tokens, 32))
+    words = materialize(T.ceildiv(chunk.tokens, 32))
     rank = T.alloc_var(T.int32)
     rank = 0
     for i in T.unroll(_THREAD_WORDS):
@@ -213,15 +213,15 @@ def read_entries(piece: Piece) -> Expr:
         rank += counts[i]
     T.sync_threads()
 
-    first_rank = pinned(piece.state[0] * chunk.piece_tokens)
-    entries = pinned(T.min(total - first_rank, chunk.piece_tokens))
+    first_rank = materialize(piece.state[0] * chunk.piece_tokens)
+    entries = materialize(T.min(total - first_rank, chunk.piece_tokens))
     entry = T.alloc_var(T.int32)
     entry = thread
     while entry < entries:
         found = search(words, lambda word: T.cast(ranks[word], T.int32), first_rank + entry)
         bits = T.cast(chunk.lists[piece.list_row, LIST_HEADER + found], T.uint32)
         nth = first_rank + entry - T.cast(ranks[found], T.int32)
-        token = pinned(found * 32 + _nth_bit(bits, nth))
+        token = materialize(found * 32 + _nth_bit(bits, nth))
         piece.entries[entry] = token * slots + _own_slot(piece, token)
         entry += THREADS
     T.sync_threads()
@@ -244,7 +244,7 @@ def _own_slot(piece: Piece, token: Expr) -> Expr:
 
 @T.macro
 def _nth_bit(bits: Expr, nth: Expr) -> Expr:
-    mask, wanted, index = pinned(bits), pinned(nth), T.alloc_var(T.int32)
+    mask, wanted, index = materialize(bits), materialize(nth), T.alloc_var(T.int32)
     index = 0
     for step in (16, 8, 4, 2, 1):
         index += T.Select(popcount(mask & bits_below(index + step)) <= wanted, step, 0)

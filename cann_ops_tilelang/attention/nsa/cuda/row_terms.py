@@ -12,10 +12,10 @@ from dataclasses import dataclass
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import LOG2_E, VECTOR
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
 from cann_ops_tilelang._cuda.softmax import INFINITY
 from cann_ops_tilelang._cuda.tiles import Index
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.nsa.contract import BRANCHES, SELECTED, SLIDING, STATISTICS
 from cann_ops_tilelang.attention.nsa.cuda import row_statistics
 from cann_ops_tilelang.attention.nsa.cuda.gates import THREADS, dot, load_vector, own_place
@@ -66,7 +66,7 @@ def plain_program(dim: int, dtype: str) -> Program:
             if column == 0:
                 counts = (has_grad_statistics != 0) & (lse > -INFINITY)
                 _, grad_lse = row_statistics.load(grad_statistics, row, counts, 0.0)
-                own = pinned(delta - grad_lse * LOG2_E)
+                own = materialize(delta - grad_lse * LOG2_E)
                 _store(terms, place, _Branch(origin, lse, T.float32(1), own), dtype)
 
     return nsa_row_terms
@@ -94,9 +94,9 @@ def gated_program(dim: int, dtype: str) -> Program:
         with T.Kernel(T.ceildiv(tokens * heads, THREADS // across), threads=THREADS) as cta:
             row, column = own_place(cta, across, grad_out)
             pairs = [row_statistics.load(statistics, (b, *row), True, 0.0) for b in range(BRANCHES)]
-            factors = [pinned(gates[(*row, b)]) for b in range(BRANCHES)]
-            deltas = [pinned(grad_gates[(*row, b)]) for b in range(BRANCHES)]
-            size = pinned(_size_of(*factors)) if scales else 1.0
+            factors = [materialize(gates[(*row, b)]) for b in range(BRANCHES)]
+            deltas = [materialize(grad_gates[(*row, b)]) for b in range(BRANCHES)]
+            size = materialize(_size_of(*factors)) if scales else 1.0
             if scales:
                 gradients = load_vector(grad_out, row, column)
                 for i in T.vectorized(VECTOR):
@@ -139,12 +139,12 @@ def _store(terms: Buffer, index: Index, branch: _Branch, dtype: str) -> None:
 @T.macro
 def _join(a: _Branch, b: _Branch, scale: Expr) -> _Branch:
     """Probabilities are counted as in the branch where they are larger, so nothing overflows."""
-    excess = pinned((a.origin - b.origin) * scale + (a.lse - b.lse))
-    of_a = pinned(a.gate * T.exp2(T.min(-excess, 0.0)))
-    of_b = pinned(b.gate * T.exp2(T.min(excess, 0.0)))
+    excess = materialize((a.origin - b.origin) * scale + (a.lse - b.lse))
+    of_a = materialize(a.gate * T.exp2(T.min(-excess, 0.0)))
+    of_b = materialize(b.gate * T.exp2(T.min(excess, 0.0)))
     # Gates that cancel leave the scores a gradient, which `delta` needs some gate to carry.
-    least = pinned(T.max(T.abs(of_a) * 2.0**-24, _LEAST_NORMAL))
-    gate = pinned(T.Select(T.abs(of_a + of_b) < least, least, of_a + of_b))
+    least = materialize(T.max(T.abs(of_a) * 2.0**-24, _LEAST_NORMAL))
+    gate = materialize(T.Select(T.abs(of_a + of_b) < least, least, of_a + of_b))
     return _Branch(
         T.Select(excess < 0, a.origin, b.origin),
         T.Select(excess < 0, a.lse, b.lse),

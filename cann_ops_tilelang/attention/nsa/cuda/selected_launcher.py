@@ -112,7 +112,7 @@ class SelectedBranch:
             return
 
         block, lists, partial_statistics, queue, routes, partial_out = self._workspace.allocate(out)
-        partials, after_lists = (partial_out, partial_statistics), self._workspace.ends[0]
+        partials, after_lists = (partial_out, partial_statistics), self._workspace.ends["lists"]
         for first_head, heads in self._head_chunks:
             for tokens in self._token_chunks:
                 chunk = ChunkArguments(first_head, *tokens, *self._sizes, lists, queue, routes)
@@ -142,7 +142,7 @@ class SelectedBranch:
         """
         grad_q, grad_k, grad_v = grads
         block, lists, sums, queue, routes, partials = self._workspace.allocate(grad_q)
-        after_lists, after_sums, *_ = self._workspace.ends
+        after_lists, after_sums = self._workspace.ends["lists"], self._workspace.ends["sums"]
         routing = block_indices, sequences, *UnroutedArguments(reach=reach), near
         flags = int(torch.are_deterministic_algorithms_enabled()), int(self.key_major)
         group = self.shape.heads.group

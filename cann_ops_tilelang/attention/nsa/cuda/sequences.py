@@ -2,8 +2,8 @@
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda.primitives import follow_previous_kernel
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._cuda.primitives import pdl_wait
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.nsa.contract import FIELDS, FIRST_KEY, FIRST_TOKEN, KEY_COUNT
 
 _THREADS = 128
@@ -32,7 +32,7 @@ def list_program(arch: str) -> Program:
             thread, run = T.get_thread_binding(), T.ceildiv(bounds, _THREADS)
             end = T.min((thread + 1) * run, bounds)
 
-            follow_previous_kernel(arch)
+            pdl_wait(arch)
             index = thread * run
             while index < end:
                 token = T.max(token, cu_seqlens[index])

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang._arguments import dense
+from cann_ops_tilelang._torch.layouts import as_aligned
 from cann_ops_tilelang.attention.nsa.contract import Compression, Contents
 from cann_ops_tilelang.attention.nsa.cuda.step_plan import Splits
 
@@ -22,12 +22,12 @@ def append(
     scratch: list[Tensor],
 ) -> None:
     table, new_lengths, rotated_q, slot_notes, k_windows, v_windows, k_mapped, v_mapped = scratch
-    q, k, v = map(dense, tokens)
+    q, k, v = map(as_aligned, tokens)
     rope = (0, 0.0) if rope_theta is None else (1, math.log2(rope_theta))
     history = cache.recent_keys, cache.lengths, max_length, *rope
     staged = notes, new_lengths, rotated_q, slot_notes, k_windows, v_windows
     kernels.stage(
-        q, k, v, dense(compression.k_position), table, cache.k, cache.v, *history, *staged
+        q, k, v, as_aligned(compression.k_position), table, cache.k, cache.v, *history, *staged
     )
     torch.bmm(k_windows, compression.k_weight, out=k_mapped)
     torch.bmm(v_windows, compression.v_weight, out=v_mapped)
@@ -52,4 +52,4 @@ def decode(
     kernels.decode_entries(q, *entries, notes, scale, splits.compressed, scores, *results)
     kernels.decode_blocks(scores, results[0], notes, scale, splits.compressed, picks)
     kernels.decode_tokens(q, cache.k, cache.v, notes, scale, *splits, picks, *results)
-    kernels.decode_merge(*results, dense(gates), scale, *splits, out)
+    kernels.decode_merge(*results, as_aligned(gates), scale, *splits, out)

@@ -1,8 +1,9 @@
 """How a call with a cache is cut up. Shapes decide all of it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from cann_ops_tilelang._cuda.workspace import Workspace, bytes_of
 from cann_ops_tilelang._sizes import ceil_div
@@ -28,6 +29,21 @@ class Splits(NamedTuple):
     compressed: int
     selected: int
     sliding: int
+
+
+class Scratch(NamedTuple):
+    table: Tensor
+    new_lengths: Tensor
+    rotated_q: Tensor
+    slot_notes: Tensor
+    k_windows: Tensor
+    v_windows: Tensor
+    k_mapped: Tensor
+    v_mapped: Tensor
+    scores: Tensor
+    picks: Tensor
+    states: Tensor
+    partials: Tensor
 
 
 class StepPlan(NamedTuple):
@@ -68,5 +84,9 @@ def make_step_plan(
     # Each token reads its own keys. With more to a sequence, it pays to share them.
     few = tokens <= min(64 + 2 * sequences, _MAX_GRID)
     if few and bytes_of(*decoding) <= _DECODING_BYTES:
-        return StepPlan(splits, Workspace(*appending, *decoding))
-    return StepPlan(None, Workspace(*appending))
+        return StepPlan(splits, _workspace(*appending, *decoding))
+    return StepPlan(None, _workspace(*appending, *[None] * len(decoding)))
+
+
+def _workspace(*parts: Any) -> Workspace[Scratch]:
+    return Workspace(Scratch, **dict(zip(Scratch._fields, parts, strict=True)))

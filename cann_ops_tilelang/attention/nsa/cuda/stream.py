@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import VECTOR, tiles
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
 from cann_ops_tilelang._cuda.tiles import Locate
 from cann_ops_tilelang.attention.nsa.cuda.plan import TILE
 from cann_ops_tilelang.attention.nsa.cuda.routing import THREADS
@@ -27,7 +27,7 @@ class Stream:
 
     def entry(self, row: Expr) -> Expr:
         """Rows past the end count as the last token's."""
-        return pinned(T.min(row // self.group, self.entries - 1))
+        return materialize(T.min(row // self.group, self.entries - 1))
 
     def token(self, row: Expr) -> Expr:
         return self.token_of(self.entry(row))
@@ -36,7 +36,10 @@ class Stream:
         def locate(offset: Expr) -> tuple[tuple[Expr, Expr], Expr]:
             row = first_row + offset
             member = (offset if TILE % self.group == 0 else row) % self.group
-            return (pinned(self.token(row)), self.kv_head * self.group + member), row < self.rows
+            return (
+                materialize(self.token(row)),
+                self.kv_head * self.group + member,
+            ), row < self.rows
 
         return locate
 
@@ -47,7 +50,10 @@ class Run(Stream):
     def step_from(self, first_row: Expr) -> Locate:
         if TILE % self.group:
             return super().step_from(first_row)
-        first, rows = pinned(self.token_of(first_row // self.group)), pinned(self.rows - first_row)
+        first, rows = (
+            materialize(self.token_of(first_row // self.group)),
+            materialize(self.rows - first_row),
+        )
         first_head = self.kv_head * self.group
         return lambda row: ((first + row // self.group, first_head + row % self.group), row < rows)
 

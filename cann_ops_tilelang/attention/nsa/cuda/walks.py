@@ -13,7 +13,7 @@ from cann_ops_tilelang._cuda.primitives import (
     Buffer,
     Expr,
     fill_shared,
-    pinned,
+    materialize,
 )
 from cann_ops_tilelang._cuda.tiles import HALVES, own_row
 from cann_ops_tilelang._sizes import ceil_div
@@ -51,17 +51,17 @@ class BandWalk:
 
     def visible(self, half: int) -> tuple[Expr, Expr]:
         begin, end = (key - self.current[0] * TILE for key in self.seen[half])
-        return pinned(T.max(begin, 0)), pinned(T.min(end, TILE))
+        return materialize(T.max(begin, 0)), materialize(T.min(end, TILE))
 
 
 @T.macro
 def walk_band(band: Band, queries: QueryTile, heads: Heads) -> BandWalk:
     upcoming, current = T.alloc_local((1,), T.int32), T.alloc_local((1,), T.int32)
-    begin = pinned(band.begin(queries.position(0)))
-    end = pinned(T.min(band.end(queries.position(queries.tokens - 1)), queries.sequence.keys))
+    begin = materialize(band.begin(queries.position(0)))
+    end = materialize(T.min(band.end(queries.position(queries.tokens - 1)), queries.sequence.keys))
     upcoming[0] = T.Select(begin < end, begin // TILE, DONE)
     positions = [queries.position(own_row(half) // heads.group) for half in HALVES]
-    seen = [(pinned(band.begin(p)), pinned(band.end(p))) for p in positions]
+    seen = [(materialize(band.begin(p)), materialize(band.end(p))) for p in positions]
     return BandWalk(upcoming, current, end, seen)
 
 
@@ -108,7 +108,7 @@ class UnionWalk:
             choosers = T.Select(token // 32 == word, self.choosers[word], choosers)
         chose = choosers >> T.cast(token % 32, T.uint32) & 1
         end = self.queries.position(token) + 1 - self.current[0] * self.span
-        return 0, pinned(T.Select(chose != 0, T.min(end, self.span), 0))
+        return 0, materialize(T.Select(chose != 0, T.min(end, self.span), 0))
 
 
 def _lane_token(word: int) -> Expr:
@@ -160,15 +160,15 @@ def _sort_lists(
     entry = T.get_thread_binding()
     while entry < queries.tokens * blocks.slots:
         token, slot = entry // blocks.slots, entry % blocks.slots
-        row = kv_head, pinned(queries.first_token + token)
-        tile = pinned(listed_tile(block_indices, row, slot, blocks))
-        position = pinned(queries.position(token))
+        row = kv_head, materialize(queries.first_token + token)
+        tile = materialize(listed_tile(block_indices, row, slot, blocks))
+        position = materialize(queries.position(token))
         last_key = T.min(position, queries.sequence.keys - 1)
         if (tile >= 0) & wanted(blocks, tile, position) & (tile * blocks.span <= last_key):
             place = T.alloc_var(T.int32)
             place = 0
             for other_slot in T.serial(blocks.slots):
-                other = pinned(listed_tile(block_indices, row, other_slot, blocks))
+                other = materialize(listed_tile(block_indices, row, other_slot, blocks))
                 earlier = (other < tile) | ((other == tile) & (other_slot < slot))
                 place += T.cast((other >= 0) & wanted(blocks, other, position) & earlier, T.int32)
             lists[token, place] = tile

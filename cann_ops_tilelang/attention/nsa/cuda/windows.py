@@ -3,8 +3,8 @@
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import VECTOR
-from cann_ops_tilelang._cuda.primitives import pinned
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._cuda.primitives import materialize
+from cann_ops_tilelang._jit.programs import Program
 
 _THREADS = 128
 
@@ -55,7 +55,7 @@ def fold_program(dim: int, dtype: str) -> Program:
         ):
             total = T.alloc_local((VECTOR,), T.float32)
             entry = T.alloc_var(T.int32)
-            token = pinned(cta * (_THREADS // across) + T.get_thread_binding() // across)
+            token = materialize(cta * (_THREADS // across) + T.get_thread_binding() // across)
             column = T.get_thread_binding() % across * VECTOR
             if token < tokens:
                 T.clear(total)

@@ -3,15 +3,22 @@
 In plain PyTorch, to add a token to the cache would be some eighty small launches.
 """
 
-from cann_ops_tilelang import _library
-from cann_ops_tilelang.attention.nsa import contract
+from cann_ops_tilelang._torch.library import define
+from cann_ops_tilelang.attention.nsa import contract, reference
+from cann_ops_tilelang.attention.nsa.ops import cuda_launcher
 
-EXTEND = _library.define(
+EXTEND = define(
     contract.nsa_extend,
+    cpu=reference,
+    cuda=cuda_launcher,
     private=True,
     mutates=("out", "notes", "keys", "values", "k_compressed", "v_compressed"),
     autocast=(7, 8, 9),  # the compression's parameters
 )
-COMMIT = _library.define(
-    contract.nsa_commit, private=True, mutates=("out", "recent_keys", "lengths")
+COMMIT = define(
+    contract.nsa_commit,
+    cpu=reference,
+    cuda=cuda_launcher,
+    private=True,
+    mutates=("out", "recent_keys", "lengths"),
 )

@@ -5,11 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang import _library
-from cann_ops_tilelang._arguments import require_integers, require_optional_tensors, require_tensors
-from cann_ops_tilelang.attention.nsa import contract
+from cann_ops_tilelang._torch.arguments import (
+    require_integers,
+    require_optional_tensors,
+    require_tensors,
+)
+from cann_ops_tilelang._torch.autograd import define_backward
+from cann_ops_tilelang._torch.library import define
+from cann_ops_tilelang.attention.nsa import contract, reference
 from cann_ops_tilelang.attention.nsa.contract import DEFAULTS
-from cann_ops_tilelang.attention.nsa.ops import positions
+from cann_ops_tilelang.attention.nsa.ops import cuda_launcher, positions
 
 
 def compress(
@@ -79,6 +84,6 @@ def _backward(ctx: Any, grad_windows: Tensor) -> tuple[Tensor | None, ...]:
     return _FOLD(grad_windows, *ctx.saved_tensors, ctx.tokens, ctx.stride), None, None, None
 
 
-_UNFOLD = _library.define(contract.nsa_unfold, private=True, autocast=[0])
-_FOLD = _library.define(contract.nsa_fold, private=True)
-_library.define_backward(_UNFOLD, _save, _backward)
+_UNFOLD = define(contract.nsa_unfold, cpu=reference, cuda=cuda_launcher, private=True, autocast=[0])
+_FOLD = define(contract.nsa_fold, cpu=reference, cuda=cuda_launcher, private=True)
+define_backward(_UNFOLD, _save, _backward)

@@ -1,15 +1,20 @@
 """`native_sparse_attention` and its registration."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang import _library
-from cann_ops_tilelang._arguments import require_integers, require_optional_tensors, require_tensors
-from cann_ops_tilelang.attention.nsa import contract
+from cann_ops_tilelang._torch.arguments import (
+    require_integers,
+    require_optional_tensors,
+    require_tensors,
+)
+from cann_ops_tilelang._torch.autograd import define_backward
+from cann_ops_tilelang._torch.library import define
+from cann_ops_tilelang.attention.nsa import contract, reference
 from cann_ops_tilelang.attention.nsa.contract import DEFAULTS, Settings
+from cann_ops_tilelang.attention.nsa.ops import cuda_launcher
 
 
 def native_sparse_attention(
@@ -70,26 +75,6 @@ def native_sparse_attention(
     return FORWARD(*tensors.values(), cu_seqlens_k, None, values, scale, schedule)[0]
 
 
-def _with_log_sum_exps(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    k_compressed: Tensor,
-    v_compressed: Tensor,
-    gates: Tensor,
-    cu_seqlens: Tensor,
-    cu_seqlens_k: Tensor | None,
-    key_ends: Tensor | None,
-    settings: Sequence[int],
-    softmax_scale: float | None,
-    schedule: str,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The op that programs exported with 0.1.0 call."""
-    tensors = q, k, v, k_compressed, v_compressed, gates, cu_seqlens, cu_seqlens_k, key_ends
-    out, branches, statistics, blocks, _ = FORWARD(*tensors, settings, softmax_scale, schedule)
-    return out, branches, contract.log_sum_exp(statistics, q, softmax_scale), blocks
-
-
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     *tensors, _, cu_seqlens_k, _, settings, scale, schedule = inputs
     ctx.save_for_backward(*tensors, *output[1:])
@@ -114,8 +99,11 @@ def _backward(ctx: Any, grad_out: Tensor | None, *_: None) -> tuple[Tensor | Non
 
 
 # Its schema is not public: it returns what the backward needs, and takes a cache's layout.
-FORWARD = _library.define(contract.nsa_attention, private=True, autocast=range(5))
-_GATE_GRADIENT = _library.define(contract.nsa_gate_gradient, private=True)
-_BRANCH_GRADIENTS = _library.define(contract.nsa_branch_gradients, private=True)
-_library.define_backward(FORWARD, _save, _backward)
-_library.define_composite("_native_sparse_attention", _with_log_sum_exps)
+FORWARD = define(
+    contract.nsa_attention, cpu=reference, cuda=cuda_launcher, private=True, autocast=range(5)
+)
+_GATE_GRADIENT = define(contract.nsa_gate_gradient, cpu=reference, cuda=cuda_launcher, private=True)
+_BRANCH_GRADIENTS = define(
+    contract.nsa_branch_gradients, cpu=reference, cuda=cuda_launcher, private=True
+)
+define_backward(FORWARD, _save, _backward)

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from cann_ops_tilelang import _library
-from cann_ops_tilelang.attention.nsa import contract
+from cann_ops_tilelang._torch.autograd import define_backward
+from cann_ops_tilelang._torch.library import define
+from cann_ops_tilelang.attention.nsa import contract, reference
+from cann_ops_tilelang.attention.nsa.ops import cuda_launcher
 
 
 class Places(NamedTuple):
@@ -36,6 +38,6 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return _ROTATE(grad, *ctx.saved_tensors, ctx.theta, not ctx.backwards), None, None, None
 
 
-_LOCATE = _library.define(contract.nsa_locate, private=True)
-_ROTATE = _library.define(contract.nsa_rotate, private=True)
-_library.define_backward(_ROTATE, _save, _backward)
+_LOCATE = define(contract.nsa_locate, cpu=reference, cuda=cuda_launcher, private=True)
+_ROTATE = define(contract.nsa_rotate, cpu=reference, cuda=cuda_launcher, private=True)
+define_backward(_ROTATE, _save, _backward)

@@ -5,9 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang import _library
-from cann_ops_tilelang._arguments import require_integers, require_optional_tensors, require_tensors
-from cann_ops_tilelang.attention.nsa import contract
+from cann_ops_tilelang._torch.arguments import (
+    require_integers,
+    require_optional_tensors,
+    require_tensors,
+)
+from cann_ops_tilelang._torch.autograd import define_backward
+from cann_ops_tilelang._torch.library import define, define_composite
+from cann_ops_tilelang.attention.nsa import contract, reference
+from cann_ops_tilelang.attention.nsa.ops import cuda_launcher
 
 
 def selected_attention(
@@ -88,7 +94,11 @@ def _backward(
     return *_BACKWARD(grad_out, grad_statistics, *saved, *ctx.options), *(None,) * 6
 
 
-_FORWARD = _library.define(contract.selected_attention, private=True, autocast=range(3))
-_BACKWARD = _library.define(contract.selected_attention_backward, private=True)
-_library.define_backward(_FORWARD, _save, _backward)
-_library.define_composite("selected_attention", _with_log_sum_exp)
+_FORWARD = define(
+    contract.selected_attention, cpu=reference, cuda=cuda_launcher, private=True, autocast=range(3)
+)
+_BACKWARD = define(
+    contract.selected_attention_backward, cpu=reference, cuda=cuda_launcher, private=True
+)
+define_backward(_FORWARD, _save, _backward)
+define_composite("selected_attention", _with_log_sum_exp)

@@ -12,9 +12,9 @@ import tilelang.language as T
 
 from cann_ops_tilelang._cuda import HOPPER, LOG2_E, ring, softmax, tiles
 from cann_ops_tilelang._cuda.barriers import FIRST_FREE_BARRIER, NamedBarrier
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
 from cann_ops_tilelang._cuda.softmax import Softmax
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.xattention.cuda import kept_blocks, states
 from cann_ops_tilelang.attention.xattention.cuda.kept_blocks import Cursor
 from cann_ops_tilelang.attention.xattention.cuda.plan import AttentionForm
@@ -112,12 +112,12 @@ def attention_program(form: AttentionForm, arch: str) -> Program:
             T.annotate_min_blocks_per_sm(form.ctas_per_sm)
             # Head by head, so that keys stay in L2, and in each the longest rows first.
             q_blocks = T.ceildiv(q_length, block_size)
-            any_head = pinned(T.truncdiv(cta, q_blocks))
-            q_block = pinned((any_head + 1) * q_blocks - 1 - cta)
+            any_head = materialize(T.truncdiv(cta, q_blocks))
+            q_block = materialize((any_head + 1) * q_blocks - 1 - cta)
             item, head, key_head = states.split_head(any_head, q, k)
             last_query = T.min((q_block + 1) * block_size, q_length) - 1
-            seen_tiles = pinned(T.min(offset + last_query, k_length - 1) // tile_keys + 1)
-            mask_row = pinned(any_head * q_blocks + q_block)
+            seen_tiles = materialize(T.min(offset + last_query, k_length - 1) // tile_keys + 1)
+            mask_row = materialize(any_head * q_blocks + q_block)
 
             queries = tiles.operand(1, block_size, dim, dtype)
             keys = tiles.operand(stages, tile_keys, dim, dtype)
@@ -253,7 +253,7 @@ def _attend_from_rings(work: _Work, queries: ring.Ring, keys: ring.Ring, values:
             _weigh_and_advance(work, own)
             tiles.finish_gemms(HOPPER, own.out)
             ring.release(values)
-            softmax.rescale(own.rows, own.out)
+            softmax.rescale_output(own.rows, own.out)
             T.copy(own.scores, own.weights)
         _take_turn(work, only_group=0)
 
@@ -291,7 +291,7 @@ def _fetch_and_attend(work: _Work, arch: str) -> None:
         _start_scores(work, own, 0, arch)
         _cap(work, own.scores)
         softmax.update(own.rows, own.scores, work.visible, every_row=True)
-        softmax.rescale(own.rows, own.out)
+        softmax.rescale_output(own.rows, own.out)
         T.copy(own.scores, own.weights)
         kept_blocks.advance(work.cursor)
         tiles.await_fetches(arch)

@@ -13,11 +13,11 @@ from cann_ops_tilelang._cuda.primitives import (
     Buffer,
     Expr,
     fold,
+    materialize,
     max_over_lanes,
-    pinned,
     sum_over_lanes,
 )
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.xattention.cuda import states, strided_gemm, weights
 from cann_ops_tilelang.attention.xattention.cuda.plan import TILE_COLUMNS, Grid
 from cann_ops_tilelang.attention.xattention.cuda.strided_gemm import OCTETS, Product, Tile
@@ -69,7 +69,7 @@ def _reduce(
     tile_blocks = int(masses.shape[3])
     quad = T.get_thread_binding() % 4
     for half in tiles.HALVES:
-        place = tile.head, pinned(tile.row + tiles.own_row(half)), tile.column // TILE_COLUMNS
+        place = tile.head, materialize(tile.row + tiles.own_row(half)), tile.column // TILE_COLUMNS
         peak = _maximum(scores, half)
         sums = _own_sums(scores, half, peak, min(tile_blocks, OCTETS))
         total = T.alloc_var(T.float32)
@@ -77,14 +77,14 @@ def _reduce(
         # Each group of four blocks ends with one block in each lane of the quad.
         for group in T.unroll(tile_blocks // 4):
             if tile_blocks > OCTETS:  # blocks of four columns, which two lanes share
-                mass = pinned(fold(sums[2 * group], sums[2 * group + 1], quad, 1))
+                mass = materialize(fold(sums[2 * group], sums[2 * group + 1], quad, 1))
                 octet, side = quad % 2, quad // 2  # where the fold leaves this lane's block
                 masses[(*place, 4 * group + 2 * octet + side)] = mass
                 total += mass
             else:
-                low = pinned(fold(sums[4 * group], sums[4 * group + 1], quad, 1))
-                high = pinned(fold(sums[4 * group + 2], sums[4 * group + 3], quad, 1))
-                mass = pinned(fold(low, high, quad, 2))
+                low = materialize(fold(sums[4 * group], sums[4 * group + 1], quad, 1))
+                high = materialize(fold(sums[4 * group + 2], sums[4 * group + 3], quad, 1))
+                mass = materialize(fold(low, high, quad, 2))
                 masses[(*place, 4 * group + quad)] = mass
                 total += mass
         sum_over_lanes(total, 4)
@@ -104,7 +104,9 @@ def _to_logits(product: Product, scales: _Scales, scores: Buffer, tile: Tile) ->
     last_column = (product.k.shape[2] - 1) // product.stride - tile.column
     if T.min(diagonal, last_column) < TILE_COLUMNS - 1:
         for half in tiles.HALVES:
-            last = pinned(T.min(diagonal + tiles.own_row(half), last_column) - tiles.own_column(0))
+            last = materialize(
+                T.min(diagonal + tiles.own_row(half), last_column) - tiles.own_column(0)
+            )
             for octet in T.unroll(OCTETS):
                 for i in T.unroll(2):
                     if 8 * octet + i > last:
@@ -126,7 +128,7 @@ def _own_sums(logits: Buffer, half: int, peak: Expr, count: int) -> Buffer:
     """The thread's weights of a row, summed over `count` equal runs of octets."""
     run = OCTETS // count
     sums = T.alloc_local((count,), T.float32)
-    origin = pinned(weights.origin_of(peak))
+    origin = materialize(weights.origin_of(peak))
     for octet in T.unroll(OCTETS):
         pair = T.exp2(logits[half, octet, 0] - origin) + T.exp2(logits[half, octet, 1] - origin)
         if octet % run == 0:

@@ -3,8 +3,8 @@
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import softmax
-from cann_ops_tilelang._cuda.primitives import max_over_lanes, pinned, sum_over_lanes
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._cuda.primitives import materialize, max_over_lanes, sum_over_lanes
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.xattention.cuda import weights
 from cann_ops_tilelang.attention.xattention.cuda.plan import TILE_COLUMNS
 
@@ -38,7 +38,7 @@ def block_sums_program(block_rows: int) -> Program:
             thread = T.get_thread_binding()
             top = q_block * block_rows
             last_seen = diagonal + top + block_rows - 1
-            seen_blocks = pinned(T.min(last_seen // block_rows + 1, k_blocks))
+            seen_blocks = materialize(T.min(last_seen // block_rows + 1, k_blocks))
             seen_tiles = T.ceildiv(seen_blocks, tile_blocks)
 
             # A few lanes merge the statistics of each row's tiles.

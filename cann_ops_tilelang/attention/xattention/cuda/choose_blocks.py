@@ -14,11 +14,11 @@ from cann_ops_tilelang._cuda.primitives import (
     Buffer,
     Expr,
     bits_below,
-    pinned,
+    materialize,
     popcount,
     sum_over_lanes,
 )
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._jit.programs import Program
 
 _THREADS = 128
 _WARPS = _THREADS // 32
@@ -62,22 +62,22 @@ def choose_program() -> Program:
         keep_recent: T.int32,
     ) -> None:
         with T.Kernel(T.ceildiv(all_rows, _WARPS), threads=_THREADS) as cta:
-            index = pinned(cta * _WARPS + T.get_thread_binding() // 32)
+            index = materialize(cta * _WARPS + T.get_thread_binding() // 32)
             if index < all_rows:
-                diagonal = pinned(first_diagonal + T.truncmod(index, rows))
-                end = pinned(T.Select(causal != 0, T.min(diagonal, blocks), blocks))
+                diagonal = materialize(first_diagonal + T.truncmod(index, rows))
+                end = materialize(T.Select(causal != 0, T.min(diagonal, blocks), blocks))
                 beyond = diagonal + diagonal_blocks
-                visible = pinned(T.Select(causal != 0, T.min(beyond, blocks), blocks))
+                visible = materialize(T.Select(causal != 0, T.min(beyond, blocks), blocks))
                 row = _Row(sums, index, causal, end, count >= 0)
 
-                threshold = thresholds[pinned(T.truncmod(T.truncdiv(index, rows), heads))]
+                threshold = thresholds[materialize(T.truncmod(T.truncdiv(index, rows), heads))]
                 total = _sum(sums, index, 0, blocks)
                 # What lies in the future counts in the total, but can never be taken.
                 future = _sum(sums, index, visible, blocks)
                 spare = total - T.ieee_mul(threshold, total) - future
                 # Blocks whose sums underflowed would fit into a slack of zero.
                 spare_mass = T.Select(threshold >= 1, T.float64(-1), spare)
-                slack = pinned(
+                slack = materialize(
                     T.Select(row.by_count, T.cast(visible - count, T.float64), spare_mass)
                 )
 
@@ -110,7 +110,7 @@ def _weight_below(row: _Row, cut: Expr) -> Expr:
     total = 0
     block = row.first + T.get_thread_binding() % 32
     while block < row.end:
-        rank = pinned(row.rank(block))
+        rank = materialize(row.rank(block))
         if rank < cut:
             total += row.weight(rank)
         block += 32
@@ -136,7 +136,7 @@ def _write(row: _Row, slack: Expr, visible: Expr, also: list[_Range], mask: Buff
     cut = 0
     dropped = 0
     for step in T.serial(31):
-        trial = pinned(cut | 1 << 30 - step)
+        trial = materialize(cut | 1 << 30 - step)
         lighter = _weight_below(row, trial)
         if lighter <= slack:
             cut = trial
@@ -150,12 +150,12 @@ def _write(row: _Row, slack: Expr, visible: Expr, also: list[_Range], mask: Buff
     later_ties = 0
     last = mask.shape[1] - 1
     while last >= 0:
-        block = pinned(last - lane)
+        block = materialize(last - lane)
         competes = block >= row.first and block < row.end
         rank = -1
         if competes:
             rank = row.rank(block)
-        ties = pinned(T.cast(T.ballot_sync(rank == cut), T.uint32))
+        ties = materialize(T.cast(T.ballot_sync(rank == cut), T.uint32))
         with_later = later_ties + popcount(ties & bits_below(lane + 1))
         fits = dropped + T.cast(with_later, T.float64) * row.weight(cut) <= slack
         loses = competes and (rank < cut or (rank == cut and fits))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,9 @@ def start(mask: Buffer, row: Expr, block_tiles: int, end: Expr) -> Cursor:
 def advance(cursor: Cursor) -> None:
     unread, pending = cursor.unread, cursor.pending
     while pending[0] == 0 and unread[0] < cursor.end:
-        tile = pinned(unread[0] + T.get_thread_binding() % 32)
-        block = pinned(T.min(tile, cursor.end - 1) // cursor.block_tiles)
-        kept = pinned(cursor.mask[cursor.row, block])
+        tile = materialize(unread[0] + T.get_thread_binding() % 32)
+        block = materialize(T.min(tile, cursor.end - 1) // cursor.block_tiles)
+        kept = materialize(cursor.mask[cursor.row, block])
         pending[0] = T.cast(T.ballot_sync(kept != 0 and tile < cursor.end), T.uint32)
         unread[0] += 32
     lowest = T.__ffs(pending[0]) - 1

@@ -7,10 +7,11 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang._arguments import dense, dtype_name
-from cann_ops_tilelang._cuda import LOG2_E, VECTOR
+from cann_ops_tilelang._cuda import LOG2_E
 from cann_ops_tilelang._cuda.gpu import gpu_of
 from cann_ops_tilelang._sizes import ceil_div, chunks
+from cann_ops_tilelang._torch.arguments import dtype_name
+from cann_ops_tilelang._torch.layouts import as_aligned
 from cann_ops_tilelang.attention.xattention import definitions, prefill
 from cann_ops_tilelang.attention.xattention.cuda import programs
 from cann_ops_tilelang.attention.xattention.cuda.plan import (
@@ -46,9 +47,9 @@ def xattn_estimate(
         return
 
     scales = _scales(definitions.logit_scale(dim, stride, norm), softcap)
-    q, k, head_sums = _addressable(q), _addressable(k), sums.flatten(0, 1)
+    q, k, head_sums = as_aligned(q, strided=True), as_aligned(k, strided=True), sums.flatten(0, 1)
     plan = make_plan(batch * heads, rows, columns, size, chunk_size // stride)
-    _, *by_tile = plan.workspace.allocate(sums)
+    by_tile = plan.workspace.allocate(sums)
     for some_rows in chunks(rows, plan.rows):
         diagonal = offset // stride + some_rows[0] if causal else columns
         for some_heads in chunks(batch * heads, plan.heads):
@@ -72,7 +73,7 @@ def flat_group_gemm_fuse_reshape(
     if grid.head_tiles < grid.row_tiles * ceil_div(columns, TILE_COLUMNS):
         scores.zero_()  # for the tiles that the kernel skips
     if grid.tiles > 0:
-        states = _addressable(q), _addressable(k)
+        states = as_aligned(q, strided=True), as_aligned(k, strided=True)
         kernels.scores(*states, scores.flatten(0, 1), min(gpu.sms, grid.tiles), *grid)
 
 
@@ -167,8 +168,8 @@ def block_sparse_attention(
     if not mask.numel():
         out.zero_()
         return
-    states = map(_addressable, (q, k, v))
-    mask_rows = dense(mask).view(torch.uint8).flatten(0, 2)
+    states = (as_aligned(each, strided=True) for each in (q, k, v))
+    mask_rows = as_aligned(mask).view(torch.uint8).flatten(0, 2)
     sinks_or_any = q.new_empty(1, dtype=torch.float32) if sinks is None else _fp32(sinks)
     softmax = sinks_or_any, int(sinks is not None)
     scales = _scales((softmax_scale or dim**-0.5) * LOG2_E, softcap)
@@ -203,16 +204,4 @@ def _scales(scale: float, softcap: float | None) -> tuple[float, float]:
 
 
 def _fp32(tensor: Tensor) -> Tensor:
-    return dense(tensor.float())
-
-
-def _addressable(states: Tensor) -> Tensor:
-    """The tensor itself if its tokens start at multiples of 16 bytes, as those of slices do."""
-    *outer, last = states.stride()
-    aligned = all(
-        size == 1 or (stride > 0 and stride % VECTOR == 0)
-        for size, stride in zip(states.shape[:3], outer, strict=True)
-    )
-    if aligned and last == 1 and states.data_ptr() % 16 == 0:
-        return states
-    return states.clone(memory_format=torch.contiguous_format)
+    return as_aligned(tensor.float())

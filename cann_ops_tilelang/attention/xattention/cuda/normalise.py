@@ -3,8 +3,8 @@
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import softmax
-from cann_ops_tilelang._cuda.primitives import pinned, sum_over_lanes
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._cuda.primitives import materialize, sum_over_lanes
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.xattention.cuda import weights
 
 _THREADS = 128
@@ -33,23 +33,23 @@ def normalise_program(block_rows: int) -> Program:
             total = T.alloc_var(T.float32)
             first = T.alloc_var(T.int32)
             thread = T.get_thread_binding()
-            head = pinned(T.truncdiv(cta, q_blocks))
-            q_block = pinned(cta - head * q_blocks)
+            head = materialize(T.truncdiv(cta, q_blocks))
+            q_block = materialize(cta - head * q_blocks)
             top = q_block * block_rows
 
             if thread < block_rows:
-                row = pinned(T.min(top + thread, rows - 1))
+                row = materialize(T.min(top + thread, rows - 1))
                 origins[thread] = weights.origin_of(maxima[head, row])
                 factors[thread] = weights.reciprocal(totals[head, row])
             T.sync_threads()
 
             first = 0
             while first < columns:
-                column = pinned(first + thread)
+                column = materialize(first + thread)
                 total = 0
                 if column < T.min(columns, diagonal + top + block_rows):
                     for i in T.unroll(block_rows):
-                        loaded[i] = scores[head, pinned(T.min(top + i, rows - 1)), column]
+                        loaded[i] = scores[head, materialize(T.min(top + i, rows - 1)), column]
                     for i in T.unroll(block_rows):
                         share = T.exp2(weights.logit(loaded[i], scale) - origins[i]) * factors[i]
                         counts = top + i < real_rows and column <= diagonal + top + i

@@ -4,6 +4,7 @@ import functools
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from cann_ops_tilelang._cuda import AMPERE, HOPPER, is_data_centre
 from cann_ops_tilelang._cuda.workspace import Workspace
@@ -67,6 +68,11 @@ class Grid(NamedTuple):
         return cls(heads[0], rows[0], row_tiles, diagonal, head_tiles, head_tiles * heads[1])
 
 
+class Scratch(NamedTuple):
+    masses: Tensor
+    stats: Tensor
+
+
 class Plan(NamedTuple):
     """The estimate takes this many heads and rows at a time."""
 
@@ -85,4 +91,4 @@ def make_plan(heads: int, rows: int, columns: int, block_rows: int, chunk_rows: 
     row_tiles = min(wanted, room)
     tiles = even_share(heads, room // row_tiles), row_tiles * TILE_ROWS, column_tiles
     masses, stats = (((*tiles, width), torch.float32) for width in (TILE_COLUMNS // block_rows, 2))
-    return Plan(*tiles[:2], Workspace(masses, stats, limit=_WORKSPACE_BYTES))
+    return Plan(*tiles[:2], Workspace(Scratch, masses=masses, stats=stats, limit=_WORKSPACE_BYTES))

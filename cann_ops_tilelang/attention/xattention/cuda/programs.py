@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from cann_ops_tilelang._programs import Programs
+from cann_ops_tilelang._jit.programs import Programs
 from cann_ops_tilelang.attention.xattention.cuda.plan import AttentionForm
 
 

@@ -3,8 +3,8 @@
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import softmax
-from cann_ops_tilelang._cuda.primitives import pinned
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._cuda.primitives import materialize
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.xattention.cuda import weights
 
 _THREADS = 128
@@ -34,28 +34,28 @@ def partial_stats_program() -> Program:
             batch_total = T.alloc_var(T.float32)
             column = T.alloc_var(T.int32)
             lane = T.get_thread_binding() % 32
-            row = pinned(cta * _WARPS + T.get_thread_binding() // 32)
+            row = materialize(cta * _WARPS + T.get_thread_binding() // 32)
             if row < all_rows:
-                seen = pinned(T.min(diagonal + T.truncmod(row, rows) + 1, columns))
+                seen = materialize(T.min(diagonal + T.truncmod(row, rows) + 1, columns))
                 peak = weights.HIDDEN
                 total = 0
                 column = lane
                 while column < seen:
-                    earlier_peak = pinned(peak)
+                    earlier_peak = materialize(peak)
                     for i in T.unroll(_BATCH):
                         logits[i] = scores[row, T.min(column + 32 * i, seen - 1)]
                     for i in T.unroll(_BATCH):
                         logit = weights.logit(logits[i], scale)
                         logits[i] = T.Select(column + 32 * i < seen, logit, weights.HIDDEN)
                         peak = T.max(peak, logits[i])
-                    origin = pinned(weights.origin_of(peak))
+                    origin = materialize(weights.origin_of(peak))
                     batch_total = 0
                     for i in T.unroll(_BATCH):
                         batch_total += T.exp2(logits[i] - origin)
                     total = total * T.exp2(earlier_peak - origin) + batch_total
                     column += 32 * _BATCH
 
-                row_peak = pinned(T.warp_reduce_max(peak))
+                row_peak = materialize(T.warp_reduce_max(peak))
                 total = T.warp_reduce_sum(total * T.exp2(peak - weights.origin_of(row_peak)))
                 if lane == 0:
                     maxima[row] = row_peak
@@ -79,7 +79,7 @@ def merge_stats_program() -> Program:
             softmax.fast_exponentials()
             peak = T.alloc_var(T.float32)
             total = T.alloc_var(T.float32)
-            row = pinned(cta * _THREADS + T.get_thread_binding())
+            row = materialize(cta * _THREADS + T.get_thread_binding())
             if row < rows:
                 peak = weights.HIDDEN
                 for chunk in T.serial(chunks):

@@ -5,8 +5,8 @@ import functools
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import tiles
-from cann_ops_tilelang._cuda.primitives import Buffer, pinned
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._cuda.primitives import Buffer, materialize
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.xattention.cuda import states, strided_gemm
 from cann_ops_tilelang.attention.xattention.cuda.plan import Grid
 from cann_ops_tilelang.attention.xattention.cuda.strided_gemm import OCTETS, Product, Tile
@@ -44,16 +44,16 @@ def _store(grid: Grid, out: Buffer, scores: Buffer, tile: Tile) -> None:
     all_heads, rows, columns = out.shape
     # The same tensor, if its rows have an even length. Stated so, a pair of scores is one store.
     paired = T.Tensor((all_heads, rows, columns // 2, 2), T.float32, out.data)
-    head = pinned(grid.first_head + tile.head)
-    first = pinned(tile.column + tiles.own_column(0))
+    head = materialize(grid.first_head + tile.head)
+    first = materialize(tile.column + tiles.own_column(0))
     for half in tiles.HALVES:
-        row = pinned(grid.first_row + tile.row + tiles.own_row(half))
-        last_seen = pinned(grid.diagonal + row - grid.first_row - first)
+        row = materialize(grid.first_row + tile.row + tiles.own_row(half))
+        last_seen = materialize(grid.diagonal + row - grid.first_row - first)
         for octet in T.unroll(OCTETS):
             for i in T.unroll(2):
                 if 8 * octet + i > last_seen:
                     scores[half, octet, i] = 0
-        width = pinned(T.Select(row < rows, columns - first, 0))
+        width = materialize(T.Select(row < rows, columns - first, 0))
         if columns % 2 == 0:
             for octet in T.unroll(OCTETS):
                 if 8 * octet < width:

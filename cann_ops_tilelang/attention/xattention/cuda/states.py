@@ -6,7 +6,7 @@ import tilelang.language as T
 from tilelang.language.proxy import BaseTensorProxy
 
 from cann_ops_tilelang._cuda import VECTOR
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
 
 
 def parameter(name: str, shape: Sequence[Expr], dtype: str) -> Buffer:
@@ -31,7 +31,7 @@ def aligned(states: Buffer) -> Buffer:
 @T.macro
 def split_head(index: Expr, q: Buffer, k: Buffer) -> tuple[Expr, Expr, Expr]:
     """The batch, query head and key head of a head that is counted through the batch."""
-    batch = pinned(T.truncdiv(index, q.shape[1]))
-    head = pinned(index - batch * q.shape[1])
-    key_head = pinned(T.truncdiv(head, T.truncdiv(q.shape[1], k.shape[1])))
+    batch = materialize(T.truncdiv(index, q.shape[1]))
+    head = materialize(index - batch * q.shape[1])
+    key_head = materialize(T.truncdiv(head, T.truncdiv(q.shape[1], k.shape[1])))
     return batch, head, key_head

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import HOPPER, ring, tiles
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, pinned
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
 from cann_ops_tilelang.attention.xattention.cuda import states
 from cann_ops_tilelang.attention.xattention.cuda.plan import TILE_COLUMNS, TILE_ROWS, Grid
 
@@ -118,7 +118,7 @@ def for_each_tile(product: Product, cta: Expr, ctas: Expr, arch: str, epilogue: 
 @T.macro
 def _locate(grid: Grid, ticket: Expr) -> Tile:
     """A head's tiles are numbered up each column in turn. The diagonal cuts some columns short."""
-    head = pinned(T.truncdiv(ticket, grid.head_tiles))
+    head = materialize(T.truncdiv(ticket, grid.head_tiles))
     rest = T.alloc_var(T.int32)
     column = T.alloc_var(T.int32)
     rest = ticket - head * grid.head_tiles
@@ -128,8 +128,8 @@ def _locate(grid: Grid, ticket: Expr) -> Tile:
     while rest >= _height(grid, column):
         rest -= _height(grid, column)
         column += 1
-    row = pinned((grid.row_tiles - 1 - rest) * TILE_ROWS)
-    return Tile(head, row, pinned(column * TILE_COLUMNS))
+    row = materialize((grid.row_tiles - 1 - rest) * TILE_ROWS)
+    return Tile(head, row, materialize(column * TILE_COLUMNS))
 
 
 def _height(grid: Grid, column: Expr) -> Expr:
@@ -141,7 +141,7 @@ def _operands(product: Product, tile: Tile, queries: Buffer, keys: Buffer) -> li
     batch, head, key_head = states.split_head(
         product.grid.first_head + tile.head, product.q, product.k
     )
-    row = pinned(product.grid.first_row + tile.row)
+    row = materialize(product.grid.first_row + tile.row)
     return [
         _Operand(product.q, queries, product.stride, batch, head, row, backwards=True),
         _Operand(product.k, keys, product.stride, batch, key_head, tile.column, backwards=False),

@@ -2,8 +2,7 @@
 
 from torch import Tensor
 
-from cann_ops_tilelang import _library
-from cann_ops_tilelang._arguments import (
+from cann_ops_tilelang._torch.arguments import (
     require_flags,
     require_integers,
     require_number,
@@ -11,8 +10,11 @@ from cann_ops_tilelang._arguments import (
     require_optional_tensors,
     require_tensors,
 )
-from cann_ops_tilelang.attention.xattention import contract
+from cann_ops_tilelang._torch.autograd import refuse_backward
+from cann_ops_tilelang._torch.library import define
+from cann_ops_tilelang.attention.xattention import contract, reference
 from cann_ops_tilelang.attention.xattention.contract import Threshold
+from cann_ops_tilelang.attention.xattention.ops import cuda_launcher
 
 
 def xattn_estimate(
@@ -147,7 +149,11 @@ def _softmax(
     return scale, require_optional_number("softcap", softcap), sinks
 
 
-_ESTIMATE = _library.define(contract.xattn_estimate, autocast=(0, 1))
-_ATTEND = _library.define(contract.block_sparse_attention, autocast=(0, 1, 2))
-_PREFILL = _library.define(contract.xattention_prefill, autocast=(0, 1, 2))
-_library.refuse_backward(_ESTIMATE, _ATTEND, _PREFILL)
+_ESTIMATE = define(contract.xattn_estimate, cpu=reference, cuda=cuda_launcher, autocast=(0, 1))
+_ATTEND = define(
+    contract.block_sparse_attention, cpu=reference, cuda=cuda_launcher, autocast=(0, 1, 2)
+)
+_PREFILL = define(
+    contract.xattention_prefill, cpu=reference, cuda=cuda_launcher, autocast=(0, 1, 2)
+)
+refuse_backward(_ESTIMATE, _ATTEND, _PREFILL)

@@ -9,8 +9,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from cann_ops_tilelang import _library
-from cann_ops_tilelang._arguments import (
+from cann_ops_tilelang._torch.arguments import (
     require_flags,
     require_integers,
     require_number,
@@ -18,8 +17,11 @@ from cann_ops_tilelang._arguments import (
     require_tensors,
     require_types,
 )
-from cann_ops_tilelang.attention.xattention import contract
+from cann_ops_tilelang._torch.autograd import refuse_backward
+from cann_ops_tilelang._torch.library import define
+from cann_ops_tilelang.attention.xattention import contract, reference
 from cann_ops_tilelang.attention.xattention.contract import Threshold
+from cann_ops_tilelang.attention.xattention.ops import cuda_launcher
 
 
 def flat_group_gemm_fuse_reshape(
@@ -197,9 +199,11 @@ def _tensor_list(name: str, chunks: Sequence[Tensor] | Tensor) -> list[Tensor]:
     return [chunk.detach() for chunk in chunks]
 
 
-_SCORES = _library.define(contract.flat_group_gemm_fuse_reshape, autocast=(0, 1))
-_STATS = _library.define(contract.softmax_compute_partial_stats)
-_MERGE = _library.define(contract.merge_softmax_stats)
-_NORMALISE = _library.define(contract.softmax_normalize_and_block_sum)
-_CHOOSE = _library.define(contract.find_blocks_chunked)
-_library.refuse_backward(_SCORES, _STATS, _MERGE, _NORMALISE, _CHOOSE)
+_SCORES = define(
+    contract.flat_group_gemm_fuse_reshape, cpu=reference, cuda=cuda_launcher, autocast=(0, 1)
+)
+_STATS = define(contract.softmax_compute_partial_stats, cpu=reference, cuda=cuda_launcher)
+_MERGE = define(contract.merge_softmax_stats, cpu=reference, cuda=cuda_launcher)
+_NORMALISE = define(contract.softmax_normalize_and_block_sum, cpu=reference, cuda=cuda_launcher)
+_CHOOSE = define(contract.find_blocks_chunked, cpu=reference, cuda=cuda_launcher)
+refuse_backward(_SCORES, _STATS, _MERGE, _NORMALISE, _CHOOSE)

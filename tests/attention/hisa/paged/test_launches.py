@@ -5,37 +5,18 @@ import re
 import pytest
 import torch
 
-from cann_ops_tilelang import _library, hisa_indexer_paged, pool_index_pages, store_index_keys
-from cann_ops_tilelang._cuda import ADA, HOPPER, compiler, gpu
-from cann_ops_tilelang.attention.hisa.contract import Settings
-from cann_ops_tilelang.attention.hisa.cuda import programs
+from cann_ops_tilelang import hisa_indexer_paged, pool_index_pages, store_index_keys
+from cann_ops_tilelang._cuda import ADA, HOPPER, compiler
 from cann_ops_tilelang.attention.hisa.cuda.shapes import AFTER_PLAN
 from tests.attention.hisa.paged.engine import SMALL, Batch
+from tests.cuda.recorder import Recorder
 
 OPS = torch.ops.cann_ops_tilelang
 
 
-class Recorder:
-    def __init__(self, arch):
-        self.arch, self.sms, self.launches = arch, 132, []
-
-    def load(self, *_):
-        return self
-
-    def __getattr__(self, kernel):
-        return lambda *arguments: self.launches.append((kernel, arguments))
-
-
 @pytest.fixture
 def record(monkeypatch):
-    def on(arch):
-        recorder = Recorder(arch)
-        monkeypatch.setattr(gpu, "_gpu", lambda *_: recorder)
-        for kernels in _library._KERNELS.values():
-            monkeypatch.setattr(kernels, "_reference", kernels._cuda_launcher)
-        return recorder.launches
-
-    return on
+    return lambda arch: Recorder(monkeypatch, arch).launches
 
 
 def calls(layout):
@@ -88,12 +69,9 @@ def test_the_row_table_is_read_only_after_its_writer_was_waited_for(record, bloc
     batch = Batch(SMALL._replace(block_topk=block_topk), "packed", "cpu", [[900], [1300]])
     launches = record(HOPPER)
     batch.run()
-    (writer, _), (reader, arguments), *_ = launches
-    assert (writer, reader) == ("plan_and_score", kernel)
-
-    program = programs.indexer(16, 64, Settings(64, block_topk, 100), 64, False, HOPPER)[kernel]()
-    names = [parameter.name for parameter in program.params]
-    assert dict(zip(names, arguments, strict=True))["after"] == AFTER_PLAN
-    source = compiler.source(program, HOPPER)
+    writer, reader, *_ = launches
+    assert (writer.kernel, reader.kernel) == ("plan_and_score", kernel)
+    assert reader.arguments["after"] == AFTER_PLAN
+    source = compiler.source(reader.program, HOPPER)
     wait = re.search(rf"if \(after == {AFTER_PLAN}\) {{\s*cudaGridDependencySynchronize", source)
     assert wait.end() < source.index("table[")

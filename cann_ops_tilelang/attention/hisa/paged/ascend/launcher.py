@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang._arguments import dense
 from cann_ops_tilelang._ascend.chip import chip_of
+from cann_ops_tilelang._torch.layouts import as_aligned
 from cann_ops_tilelang.attention.hisa.ascend.stages import MAX_BATCH, Sizes, Stages, widths_of
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.paged.cache import SCALE_BYTES, sizes, views
@@ -48,7 +48,11 @@ def hisa_indexer_paged(
 
     in_place = out.stride(1) == 1
     result = out if in_place else chip.empty(out.shape, out.dtype)
-    table, edges, context_lens = dense(block_table), dense(cu_seqlens_q), dense(context_lens)
+    table, edges, context_lens = (
+        as_aligned(block_table),
+        as_aligned(cu_seqlens_q),
+        as_aligned(context_lens),
+    )
     values, scales = views(cache, k_scale)
     keys, to_slots = (values.view(q.dtype), scales, table), (table, pages) if slots else ()
     means: tuple[Tensor, ...] = ()

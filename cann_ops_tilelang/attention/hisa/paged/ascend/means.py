@@ -17,11 +17,11 @@ from cann_ops_tilelang._ascend.dialect import (
     Scalar,
     as_type,
     hardware_loop,
+    materialize,
     on_pipe,
-    pinned,
     schedule_by_hand,
 )
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.hisa.ascend.plan import (
     BLOCKS_TO_SCORE,
     FIELDS,
@@ -67,7 +67,7 @@ class _Gatherer:
             T.copy(self.table[request, first : first + count], self.pages[stage, :count])
             for i in T.serial(_PIECE):
                 if i < count:
-                    page = pinned(self.table[request, first + i])
+                    page = materialize(self.table[request, first + i])
                     if page >= 0 and page < cached:
                         used = slice(0, dim + SCALE_BYTES)
                         T.copy(self.page_means[page, used], self.rows[stage, i, used])
@@ -108,14 +108,17 @@ def gather_means(dim: int, cores: int) -> Program:
             gatherer.clear()
 
             while row < rows:
-                request, first_mean = pinned(plan[ORIGIN, row]), pinned(plan[FIRST_MEAN, row])
+                request, first_mean = (
+                    materialize(plan[ORIGIN, row]),
+                    materialize(plan[FIRST_MEAN, row]),
+                )
                 wanted = 0
                 while row < rows and plan[ORIGIN, row] == request:
                     wanted = T.max(wanted, plan[BLOCKS_TO_SCORE, row])
                     row = row + 1
                 while piece * _PIECE < wanted:
-                    first = pinned(piece * _PIECE)
-                    count = pinned(T.min(_PIECE, wanted - first))
+                    first = materialize(piece * _PIECE)
+                    count = materialize(T.min(_PIECE, wanted - first))
                     gatherer.gather(turn, request, first, count, first_mean + first)
                     turn = turn + 1
                     piece = piece + cores

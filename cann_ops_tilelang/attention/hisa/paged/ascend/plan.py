@@ -5,8 +5,8 @@ import functools
 import tilelang.ascend.language as T
 from tilelang.ascend.language import simd as S
 
-from cann_ops_tilelang._ascend.dialect import LANES, on_pipe, pinned, schedule_by_hand, share
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._ascend.dialect import LANES, materialize, on_pipe, schedule_by_hand, share
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.hisa.ascend.edges import Edges
 from cann_ops_tilelang.attention.hisa.ascend.plan import FIELDS, WINDOWS, BlockSize, Planner
 
@@ -39,7 +39,7 @@ def plan_requests(cores: int) -> Program:
             planner = Planner(plan, BlockSize(page_size, page_bits), block_topk, topk_tokens)
 
             for turn in T.serial(share(T.ceildiv(rows, LANES), core, cores)):
-                row = pinned((turn * cores + core) * LANES)
+                row = materialize((turn * cores + core) * LANES)
                 with on_pipe("MTE2", WINDOWS):
                     T.copy(context_lens[row], lengths)
                 with T.SimdVF():

@@ -7,7 +7,7 @@ from tilelang.language.meta import inline
 
 from cann_ops_tilelang._ascend.dialect import Buffer, Scalar, schedule_by_hand
 from cann_ops_tilelang._ascend.slots import SlotList
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.hisa.ascend.pool import STAGES, Pooler
 
 from .store import paged_types

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from cann_ops_tilelang._programs import Programs
+from cann_ops_tilelang._jit.programs import Programs
 from cann_ops_tilelang.attention.hisa.ascend.programs import for_any_storage
 from cann_ops_tilelang.attention.hisa.ascend.select_tokens import SEARCHES, search_for
 from cann_ops_tilelang.attention.hisa.contract import Settings

@@ -5,8 +5,8 @@ import functools
 import tilelang.ascend.language as T
 from tilelang.language.meta import inline
 
-from cann_ops_tilelang._ascend.dialect import LANES, Buffer, Scalar, pinned
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._ascend.dialect import LANES, Buffer, Scalar, materialize
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.hisa.ascend.plan import plan_type
 from cann_ops_tilelang.attention.hisa.ascend.score import score
 from cann_ops_tilelang.attention.hisa.ascend.tiles import Reader, Run, Tiles
@@ -31,7 +31,7 @@ class _Pages:
         count: Scalar,
     ) -> None:
         pages, page_size = self.scales.shape
-        page = pinned(self.table[origin, first // page_size])
+        page = materialize(self.table[origin, first // page_size])
         if page >= 0 and page < pages:
             regions = self.keys[page, :count, :], self.scales[page, :count]
             reader.copy_run(load, Run(offset, count, *regions))

@@ -11,12 +11,12 @@ from cann_ops_tilelang._ascend.dialect import (
     Scalar,
     as_type,
     hardware_loop,
+    materialize,
     on_pipe,
-    pinned,
     schedule_by_hand,
     share,
 )
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.hisa.ascend.contest import BEST, CAPACITY, LIST, signed
 from cann_ops_tilelang.attention.hisa.ascend.plan import (
     BLOCKS_TO_SCORE,
@@ -36,8 +36,8 @@ def _look_up(slots: Buffer, selector: Selector, row: Scalar, table: Buffer, page
     registers = T.ceildiv(selector.topk_tokens, LANES)
     # A row that sees nothing may have no request, and so no entries.
     kept = T.truncdiv(plan[CANDIDATES, row] + size.keys - 1, size.keys)
-    scored = pinned(plan[BLOCKS_TO_SCORE, row])
-    visible = pinned(T.if_then_else(scored > 0, scored + 1, kept))
+    scored = materialize(plan[BLOCKS_TO_SCORE, row])
+    visible = materialize(T.if_then_else(scored > 0, scored + 1, kept))
     first = T.alloc_var("int32")
     first = 0
     with on_pipe("V", BEST), T.SimdVF():
@@ -45,7 +45,7 @@ def _look_up(slots: Buffer, selector: Selector, row: Scalar, table: Buffer, page
             S.vsts(slots[i * LANES], S.vdup(-1, "int32"))
 
     while first < visible:
-        count = pinned(T.min(CAPACITY, visible - first))
+        count = materialize(T.min(CAPACITY, visible - first))
         with on_pipe("MTE2", LIST):
             T.copy(table[plan[ORIGIN, row], first : first + count], entries[:count])
         with on_pipe("V", LIST, BEST), T.SimdVF():

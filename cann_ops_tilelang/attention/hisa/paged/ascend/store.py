@@ -16,9 +16,9 @@ from cann_ops_tilelang._ascend.dialect import (
     on_pipe,
     schedule_by_hand,
 )
+from cann_ops_tilelang._ascend.fp8_rows import INPUTS, OUTPUTS, STAGES, Tile
 from cann_ops_tilelang._ascend.slots import SlotList
-from cann_ops_tilelang._programs import Program
-from cann_ops_tilelang.quantize.ascend.rows import INPUTS, OUTPUTS, STAGES, Tile
+from cann_ops_tilelang._jit.programs import Program
 
 
 def paged_types(name: str, pages: Scalar, page_size: int, dim: int) -> tuple[Buffer, Buffer]:

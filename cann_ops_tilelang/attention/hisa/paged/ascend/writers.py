@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang._arguments import dense, dtype_name
 from cann_ops_tilelang._ascend.chip import chip_of
 from cann_ops_tilelang._ascend.slots import launches
-from cann_ops_tilelang._programs import Kernel
+from cann_ops_tilelang._jit.launch import Kernel
+from cann_ops_tilelang._torch.arguments import dtype_name
+from cann_ops_tilelang._torch.layouts import as_aligned
 from cann_ops_tilelang.attention.hisa.paged.cache import mean_views, sizes, views
 
 from . import programs
@@ -28,7 +29,7 @@ def store_index_keys(
         return
     keys, slots = _typed(*views(cache, k_scale)), slot_mapping.contiguous()
     for part in launches(len(slots)):
-        kernels.store_keys(dense(k[part]), slots[part], *keys, int(power_of_two))
+        kernels.store_keys(as_aligned(k[part]), slots[part], *keys, int(power_of_two))
     if page_means is not None:
         _pool(kernels.pool_pages, slots, page_size, keys, page_means)
 

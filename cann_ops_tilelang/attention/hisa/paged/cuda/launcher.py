@@ -5,11 +5,11 @@ import functools
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang._arguments import dense, dtype_name
 from cann_ops_tilelang._cuda.gpu import Gpu, gpu_of
-from cann_ops_tilelang._in_place import ALIGNMENT
-from cann_ops_tilelang._programs import Kernel
+from cann_ops_tilelang._jit.launch import Kernel
 from cann_ops_tilelang._sizes import ceil_div
+from cann_ops_tilelang._torch.arguments import dtype_name
+from cann_ops_tilelang._torch.layouts import ALIGNMENT, as_aligned
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda.plan import Schedule, Sizes, make_plan
 from cann_ops_tilelang.attention.hisa.cuda.stages import Stages
@@ -35,7 +35,7 @@ def store_index_keys(
     if not pages or not slot_mapping.shape[0]:
         return
     keys, slots = views(cache, k_scale), slot_mapping.contiguous()
-    kernels.store_keys(dense(k), slots, *keys, int(power_of_two))
+    kernels.store_keys(as_aligned(k), slots, *keys, int(power_of_two))
     if page_means is not None:
         _pool(gpu, kernels.pool_pages, slots, page_size, keys, page_means)
 

@@ -7,12 +7,12 @@ from cann_ops_tilelang._cuda.primitives import (
     Buffer,
     Expr,
     bit,
-    follow_previous_kernel,
     lowest_bit,
-    pinned,
+    materialize,
+    pdl_wait,
 )
-from cann_ops_tilelang._in_place import ALIGNMENT
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._jit.programs import Program
+from cann_ops_tilelang._torch.layouts import ALIGNMENT
 from cann_ops_tilelang.attention.hisa.cuda import pool
 from cann_ops_tilelang.attention.hisa.cuda.keys import Storage
 
@@ -46,26 +46,26 @@ def pool_pages_program(dim: int, page_size: int, index_dtype: str, arch: str) ->
             own = T.alloc_var(T.int32, init=-1)
             pending = T.alloc_var(T.uint32)
             lane = T.get_thread_binding() % 32
-            entry = pinned(T.cast(cta, T.int64) * share + lane)
+            entry = materialize(T.cast(cta, T.int64) * share + lane)
             # Slots are an input of the kernel before this one, so they are ready.
             if shift == 0:
-                follow_previous_kernel(arch)
+                pdl_wait(arch)
 
             if lane < share and entry < count:
-                named = pinned(numbers[entry] >> shift)
-                previous = pinned(numbers[T.max(entry - 1, 0)] >> shift)
+                named = materialize(numbers[entry] >> shift)
+                previous = materialize(numbers[T.max(entry - 1, 0)] >> shift)
                 if named >= 0 and named < scales.shape[0] and (entry == 0 or named != previous):
                     own = named
             pending = T.ballot(own >= 0)
             while pending != 0:
-                holder = pinned(lowest_bit(pending))
+                holder = materialize(lowest_bit(pending))
                 pending ^= bit(holder)
-                page = pinned(T.shfl_sync(own, holder))
+                page = materialize(T.shfl_sync(own, holder))
                 _prefetch(values, scales, page)
-                follow_previous_kernel(arch)
+                pdl_wait(arch)
                 pool.pool(values, scales, (page, 0), page_size, means, factors, (page, 0))
                 T.sync_threads()
-            follow_previous_kernel(arch)
+            pdl_wait(arch)
 
     return hisa_pool_pages
 

@@ -2,18 +2,18 @@
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda.primitives import follow_previous_kernel, pinned
-from cann_ops_tilelang._in_place import ALIGNMENT
-from cann_ops_tilelang._programs import Program
+from cann_ops_tilelang._cuda import fp8_rows
+from cann_ops_tilelang._cuda.primitives import materialize, pdl_wait
+from cann_ops_tilelang._jit.programs import Program
+from cann_ops_tilelang._torch.layouts import ALIGNMENT
 from cann_ops_tilelang.attention.hisa.cuda.keys import Storage
-from cann_ops_tilelang.quantize.cuda import rows
 
 
 def store_program(dim: int, page_size: int, dtype: str, index_dtype: str, arch: str) -> Program:
     k_rows, tokens = T.dynamic("k_rows, tokens", T.int64)
     values_type, scales_type = Storage(dim, page_size).parameters()
-    vector, lanes, _ = rows.Split.of(dim)
-    cta_tokens = rows.THREADS // lanes
+    vector, lanes, _ = fp8_rows.Split.of(dim)
+    cta_tokens = fp8_rows.THREADS // lanes
 
     @T.prim_func
     def hisa_store_keys(
@@ -23,26 +23,28 @@ def store_program(dim: int, page_size: int, dtype: str, index_dtype: str, arch: 
         scales: scales_type(),
         power_of_two: T.int32,
     ) -> None:
-        with T.Kernel(T.cast(T.ceildiv(tokens, cta_tokens), T.int32), threads=rows.THREADS) as cta:
+        with T.Kernel(
+            T.cast(T.ceildiv(tokens, cta_tokens), T.int32), threads=fp8_rows.THREADS
+        ) as cta:
             held = T.alloc_local((vector,), T.float32)
             packed = T.alloc_local((vector,), T.float8_e4m3fn)
             as_bytes = T.view(packed, dtype=T.uint8)
-            peak = T.alloc_var(T.int32, init=0)
+            absmax = T.alloc_var(T.int32, init=0)
             slot = T.alloc_var(T.int64, init=-1)
             thread = T.get_thread_binding()
-            token = pinned(T.cast(cta, T.int64) * cta_tokens + thread // lanes)
+            token = materialize(T.cast(cta, T.int64) * cta_tokens + thread // lanes)
             column = thread % lanes * vector
             T.assume(values.strides[0] % ALIGNMENT == 0)
-            follow_previous_kernel(arch)
+            pdl_wait(arch)
 
             if token < tokens:
                 slot = slot_mapping[token]
-                rows.load(held, k, token, column)
-                rows.raise_peak(peak, held)
-            scale = rows.scale_of(peak, lanes, power_of_two)
+                fp8_rows.load(held, k, token, column)
+                fp8_rows.raise_absmax(absmax, held)
+            scale = fp8_rows.scale_of(absmax, lanes, power_of_two)
             page, offset = slot // page_size, slot % page_size
             if slot >= 0 and page < scales.shape[0]:
-                rows.divide(packed, held, scale, power_of_two)
+                fp8_rows.divide(packed, held, scale, power_of_two)
                 for i in T.vectorized(vector):
                     values[page, offset, column + i] = as_bytes[i]
                 if column == 0:

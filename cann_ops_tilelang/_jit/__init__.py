@@ -1,0 +1,1 @@
+"""From a list of TileLang programs to kernels that are launched by name, on either accelerator."""

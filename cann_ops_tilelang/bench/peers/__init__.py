@@ -1,0 +1,1 @@
+"""What a workload is timed against: other libraries, and plain PyTorch."""

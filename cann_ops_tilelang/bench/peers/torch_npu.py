@@ -1,0 +1,87 @@
+"""torch_npu's indexer and sparse attention. Copying inputs into its layouts is not timed."""
+
+import functools
+import importlib
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from cann_ops_tilelang.attention.hisa.paged.cache import views
+from cann_ops_tilelang.attention.mla.cache import LATENT_DIM, ROPE_DIM, is_quantized
+from cann_ops_tilelang.bench.peers import pytorch_mla
+
+INDEXER, ATTENTION = "npu_quant_lightning_indexer", "npu_sparse_flash_attention"
+
+# What its indexer takes on a 950.
+_HEADS, _DIM, _MOST_PICKS = (8, 16, 24, 32, 64), 128, 2048
+
+_UNMASKED, _CAUSAL = 0, 3  # `sparse_mode`
+_SCALE_FOR_EACH_VECTOR = 0  # `query_quant_mode` and `key_quant_mode`
+_VALUES_ARE_THE_LATENT = 2  # `attention_mode`
+
+
+def indexer_takes(heads: int, dim: int, topk: int) -> bool:
+    return heads in _HEADS and dim == _DIM and topk <= _MOST_PICKS
+
+
+def indexer(
+    q: Tensor,
+    cache: Tensor,
+    weights: Tensor,
+    block_table: Tensor,
+    cu_seqlens_q: Tensor,
+    context_lens: Tensor,
+    topk: int,
+) -> Callable[[], Tensor]:
+    """It is exact, and a request's queries must be its last tokens. Its picks are not sorted."""
+    keys, scales = (part.contiguous().unsqueeze(2) for part in views(cache, None))
+    query_ends = cu_seqlens_q[1:].clone()
+    call = functools.partial(
+        getattr(importlib.import_module("torch_npu"), INDEXER),
+        q,
+        keys.view(torch.float8_e4m3fn),
+        weights.bfloat16(),
+        query_dequant_scale=torch.ones_like(weights),
+        key_dequant_scale=scales,
+        query_quant_mode=_SCALE_FOR_EACH_VECTOR,
+        key_quant_mode=_SCALE_FOR_EACH_VECTOR,
+        actual_seq_lengths_query=query_ends,
+        actual_seq_lengths_key=context_lens[query_ends.long() - 1],
+        block_table=block_table,
+        layout_query="TND",
+        layout_key="PA_BSND",
+        sparse_count=topk,
+        sparse_mode=_CAUSAL,
+    )
+    return lambda: call()[:, 0]
+
+
+def attention(
+    q: Tensor, kv: Tensor, positions: Tensor, block_table: Tensor, keys: int, softmax_scale: float
+) -> Callable[[], Tensor]:
+    """Each request has `keys` keys, and as many queries as any other. It reads only BF16."""
+    rows = pytorch_mla.dequantize(kv) if is_quantized(kv) else kv
+    (q_latent, q_rope), (latent, rope) = (
+        [part.contiguous() for part in whole.split([LATENT_DIM, ROPE_DIM], -1)]
+        for whole in (q, rows.unsqueeze(2))
+    )
+    requests = torch.arange(1, len(block_table) + 1, dtype=torch.int32, device=q.device)
+    call = functools.partial(
+        getattr(importlib.import_module("torch_npu"), ATTENTION),
+        q_latent,
+        latent,
+        latent,
+        positions[:, None],
+        softmax_scale,
+        block_table=block_table,
+        actual_seq_lengths_query=requests * (len(q) // len(requests)),
+        actual_seq_lengths_kv=torch.full_like(requests, keys),
+        query_rope=q_rope,
+        key_rope=rope,
+        layout_query="TND",
+        layout_kv="PA_BSND",
+        sparse_mode=_UNMASKED,
+        attention_mode=_VALUES_ARE_THE_LATENT,
+    )
+    return lambda: call()[0]

@@ -1,0 +1,144 @@
+"""Sparse MLA as a benchmark workload."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from cann_ops_tilelang import sparse_mla
+from cann_ops_tilelang._sizes import ceil_div
+from cann_ops_tilelang._torch.arguments import (
+    require_flags,
+    require_integers,
+    require_one_of,
+    require_range,
+)
+from cann_ops_tilelang.attention.mla import contract
+from cann_ops_tilelang.attention.mla.cache import KEY_DIM, LATENT_DIM, MAX_SLOTS
+from cann_ops_tilelang.bench.peers import flash_mla, pytorch_mla, torch_npu
+from cann_ops_tilelang.bench.workload import (
+    Call,
+    Untuned,
+    in_passes,
+    passes_of,
+    replayed,
+    require_passes,
+)
+from cann_ops_tilelang.bench.workloads.mla_cache import PAGE_SIZE, random_rows, row_bytes
+from cann_ops_tilelang.bench.workloads.pages import shuffled_slots
+
+SOFTMAX_SCALE = KEY_DIM**-0.5
+
+# Random numbers drawn at a time, to choose the lists.
+_DRAWS = 2**26
+
+
+class Inputs(NamedTuple):
+    q: Tensor
+    kv: Tensor
+    indices: Tensor
+    grad: Tensor
+    # The same lists as `indices`, as a request sees them.
+    positions: Tensor
+    block_table: Tensor
+
+
+@dataclass(frozen=True)
+class Attention(Untuned):
+    """Each request has `keys` tokens in shuffled pages. Its queries list `topk`, in any order."""
+
+    queries: int
+    keys: int
+    requests: int = 1
+    heads: int = 128
+    topk: int = 2048
+    quantized: bool = False
+    passes: str = "forward"
+    graph: bool = False
+
+    def __post_init__(self) -> None:
+        require_integers(queries=self.queries, keys=self.keys, requests=self.requests)
+        require_integers(heads=self.heads, topk=self.topk)
+        require_flags(quantized=self.quantized, graph=self.graph)
+        require_range("keys", self.keys, 1, MAX_SLOTS - PAGE_SIZE)
+        require_range("requests", self.requests, 1, MAX_SLOTS // (self._pages_each * PAGE_SIZE))
+        require_range("queries", self.queries, 1, MAX_SLOTS // self.requests)
+        require_range("heads", self.heads, 1, contract.MAX_HEADS)
+        require_range("topk", self.topk, 1, min(self.keys, contract.MAX_INDICES))
+        require_passes(self.passes)
+        if self.quantized or self.graph:
+            require_one_of("passes, with quantized or graph,", self.passes, ["forward"])
+
+    @property
+    def _pages_each(self) -> int:
+        return ceil_div(self.keys, PAGE_SIZE)
+
+    @property
+    def _rows(self) -> int:
+        return self.requests * self.queries
+
+    def states(self, rng: torch.Generator) -> tuple[Tensor, Tensor]:
+        """The queries, and a cache with pages for every request."""
+        q = torch.empty(self._rows, self.heads, KEY_DIM, dtype=torch.bfloat16, device=rng.device)
+        kv = random_rows(self.requests * self._pages_each, self.quantized, rng)
+        return q.normal_(generator=rng), kv
+
+    def inputs(self, device: torch.device) -> Inputs:
+        rng = torch.Generator(device).manual_seed(0)
+        q, kv = self.states(rng)
+        lists = [
+            torch.rand(len(part), self.keys, generator=rng, device=device).topk(self.topk).indices
+            for part in q.split(ceil_div(_DRAWS, self.keys))
+        ]
+        slots = shuffled_slots(self.requests, self._pages_each, PAGE_SIZE, rng).int()
+        positions, block_table = torch.cat(lists), slots[:, ::PAGE_SIZE] // PAGE_SIZE
+        indices = slots.gather(1, positions.view(self.requests, -1)).view(-1, self.topk)
+        grad = q.new_empty(in_passes(self.passes, 0, len(q)), self.heads, LATENT_DIM)
+        if self.passes != "forward":
+            q, kv = q.requires_grad_(), kv.flatten(0, 1).requires_grad_()
+        return Inputs(q, kv, indices, grad.normal_(generator=rng), positions.int(), block_table)
+
+    def flops_per_pick(self) -> int:
+        """Two GEMMs forward and five backward."""
+        columns = in_passes(self.passes, KEY_DIM + LATENT_DIM, 3 * KEY_DIM + 2 * LATENT_DIM)
+        return 2 * self.heads * columns
+
+    def flops(self) -> int:
+        return self._rows * self.topk * self.flops_per_pick()
+
+    def bytes(self) -> int:
+        """If a request's lists name as many of its keys as they can."""
+        listed = self.requests * min(self.keys, self.queries * self.topk)
+        states = self._rows * self.heads * 2 * (KEY_DIM + LATENT_DIM)
+        states += listed * row_bytes(self.quantized)
+        indices = 4 * self._rows * self.topk
+        return in_passes(self.passes, states + indices, 2 * states + indices)
+
+    def _timed(self, forward: Callable[[], Tensor], inputs: Inputs) -> Call:
+        call = passes_of(forward, self.passes, (inputs.q, inputs.kv), inputs.grad)
+        return replayed(call, self.graph, inputs.q.device)
+
+    def call(self, inputs: Inputs) -> Call:
+        return self._timed(functools.partial(sparse_mla, *inputs[:3], SOFTMAX_SCALE), inputs)
+
+    def others(self, inputs: Inputs) -> dict[str, Call]:
+        q, kv, indices, *_ = inputs
+        forwards = {"pytorch": functools.partial(pytorch_mla.attend, q, kv, indices, SOFTMAX_SCALE)}
+        if self.passes == "forward" and (library := flash_mla.flash_mla_for(q, self.topk)):
+            attend = flash_mla.attention(library, q, kv, self.requests, SOFTMAX_SCALE)
+            forwards["flash_mla"] = functools.partial(attend, indices)
+        calls = {name: self._timed(forward, inputs) for name, forward in forwards.items()}
+        if q.device.type == "npu" and self.npu_peer_name:
+            calls[self.npu_peer_name] = self.npu_peer(inputs)
+        return calls
+
+    @property
+    def npu_peer_name(self) -> str | None:
+        return torch_npu.ATTENTION if self.passes == "forward" else None
+
+    def npu_peer(self, inputs: Inputs) -> Callable[[], Tensor]:
+        lists = inputs.positions, inputs.block_table
+        return torch_npu.attention(inputs.q, inputs.kv, *lists, self.keys, SOFTMAX_SCALE)
