@@ -18,7 +18,7 @@ THREADS = 256
 _MANTISSA = 2**23 - 1
 
 
-class Split(NamedTuple):
+class RowLanes(NamedTuple):
     """How lanes share a row."""
 
     vector: int
@@ -26,7 +26,7 @@ class Split(NamedTuple):
     sweeps: int
 
     @classmethod
-    def of(cls, dim: int) -> "Split":
+    def of(cls, dim: int) -> "RowLanes":
         vector = math.gcd(dim, 16)
         lanes = min(1 << (dim // vector - 1).bit_length(), 32)
         return cls(vector, lanes, ceil_div(dim, vector * lanes))

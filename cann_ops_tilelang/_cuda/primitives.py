@@ -94,12 +94,12 @@ def fold(first: Expr, second: Expr, quad: Expr, distance: int) -> Expr:
     return T.Select(lower, first, second) + T.shfl_xor(T.Select(lower, second, first), distance)
 
 
-def warp_running_sum(value: Expr) -> Expr:
+def warp_prefix_sum(value: Expr) -> Expr:
     """The sum over this lane and the lower ones."""
     return _warp_scan(value, operator.add)
 
 
-def warp_running_max(value: Expr) -> Expr:
+def warp_prefix_max(value: Expr) -> Expr:
     return _warp_scan(value, T.max)
 
 

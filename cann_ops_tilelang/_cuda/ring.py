@@ -1,4 +1,14 @@
-"""Hopper's warp specialisation: one warp fills stages by TMA, and warpgroups multiply them."""
+"""A ring of shared-memory stages for warp specialisation on Hopper, like CUTLASS's TMA pipeline.
+
+One producer warp fills the stages by TMA, and consumer warpgroups multiply them. Both sides visit
+the stages in the same order, and each stage has two mbarriers:
+
+    producer   producer_acquire -> load ... -> producer_commit
+                      ^                               |
+                empty |                               | full
+                      |                               v
+    consumers  consumer_release <-- GEMMs <--- consumer_wait
+"""
 
 from dataclasses import dataclass
 
@@ -6,62 +16,66 @@ import tilelang.language as T
 
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
 
-# Registers are handed over by warpgroup, so the loading warp comes with three idle ones.
-LOADER_THREADS = 128
+# `setmaxnreg` hands registers over by warpgroup, so the producer warp comes with three idle ones.
+PRODUCER_THREADS = 128
 
 
 @dataclass(frozen=True)
 class Ring:
-    """The barriers of some stages, which the loader and the readers go round in the same order."""
+    """The mbarriers of the stages, and this thread's progress. The caller owns the stages' data."""
 
     stages: int
-    filled: Buffer
-    emptied: Buffer
-    turns: Buffer  # how many stages this thread has waited for
+    full: Buffer
+    empty: Buffer
+    waits: Buffer  # how many stages this thread has waited for, which gives its stage and parity
 
 
 @T.macro
-def allocate(stages: int, reader_threads: int) -> Ring:
-    filled = T.alloc_barrier([1] * stages)
-    emptied = T.alloc_barrier([reader_threads // 32] * stages)
-    turns = T.alloc_local((1,), T.int32)
-    turns[0] = 0
-    return Ring(stages, filled, emptied, turns)
+def allocate(stages: int, consumer_threads: int) -> Ring:
+    full = T.alloc_barrier([1] * stages)
+    empty = T.alloc_barrier([consumer_threads // 32] * stages)
+    waits = T.alloc_local((1,), T.int32)
+    waits[0] = 0
+    return Ring(stages, full, empty, waits)
 
 
 @T.macro
-def wait_for_room(ring: Ring) -> Expr:
-    return _wait(ring, ring.emptied, 1)
+def producer_acquire(ring: Ring) -> Expr:
+    """Wait until the next stage is empty, and return its number. All stages start empty."""
+    return _wait(ring, ring.empty, 1)
 
 
 @T.macro
 def load(ring: Ring, stage: Expr, source: Buffer, staged: Buffer) -> None:
-    target = staged[stage % ring.stages, :, :]  # a known range keeps the address simple
-    T.tma_copy(source, target, barrier=ring.filled[stage], leader_scope_threads=32)
+    """Start a TMA copy into `staged[stage]`, whose bytes the stage's full mbarrier awaits."""
+    # The modulo changes nothing, but the known range lets TileLang simplify the address.
+    target = staged[stage % ring.stages, :, :]
+    T.tma_copy(source, target, barrier=ring.full[stage], leader_scope_threads=32)
 
 
 @T.macro
-def publish(ring: Ring, stage: Expr) -> None:
-    """Follows a stage's last `load`."""
+def producer_commit(ring: Ring, stage: Expr) -> None:
+    """Call this after a stage's last `load`. The stage is full once the copies have landed."""
     if T.shuffle_elect(32):
-        T.barrier_arrive(ring.filled[stage])
+        T.barrier_arrive(ring.full[stage])
 
 
 @T.macro
-def wait_for_data(ring: Ring) -> Expr:
-    return _wait(ring, ring.filled, 0)
+def consumer_wait(ring: Ring) -> Expr:
+    """Wait until the next stage is full, and return its number."""
+    return _wait(ring, ring.full, 0)
 
 
 @T.macro
-def release(ring: Ring, age: int = 0) -> None:
-    """Give back the stage that was waited for last, or the one `age` turns before it."""
+def consumer_release(ring: Ring, age: int = 0) -> None:
+    """Give back the stage that was waited for last, or the one `age` waits before it."""
     if T.get_thread_binding() % 32 == 0:
-        T.barrier_arrive(ring.emptied[(ring.turns[0] - 1 - age) % ring.stages])
+        T.barrier_arrive(ring.empty[(ring.waits[0] - 1 - age) % ring.stages])
 
 
 @T.macro
-def _wait(ring: Ring, barriers: Buffer, first_parity: int) -> Expr:
-    stage = materialize(ring.turns[0] % ring.stages) if ring.stages > 1 else 0
-    T.barrier_wait(barriers[stage], ring.turns[0] // ring.stages % 2 ^ first_parity)
-    ring.turns[0] += 1
+def _wait(ring: Ring, mbarriers: Buffer, first_parity: int) -> Expr:
+    stage = materialize(ring.waits[0] % ring.stages) if ring.stages > 1 else 0
+    T.barrier_wait(mbarriers[stage], ring.waits[0] // ring.stages % 2 ^ first_parity)
+    ring.waits[0] += 1
     return stage

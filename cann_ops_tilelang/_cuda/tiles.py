@@ -134,11 +134,11 @@ def await_fetches(arch: str) -> None:
     """A barrier, after which the tensor cores see everything that any thread has fetched."""
     T.ptx_commit_group()
     T.ptx_wait_group(0)
-    publish(arch)
+    fence_and_sync(arch)
 
 
 @T.macro
-def publish(arch: str) -> None:
+def fence_and_sync(arch: str) -> None:
     """A barrier, after which the tensor cores see every thread's writes to shared memory."""
     if arch == HOPPER:
         T.fence_proxy_async()

@@ -2,14 +2,14 @@
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda.fp8_rows import THREADS, Split, divide, load, raise_absmax, scale_of
+from cann_ops_tilelang._cuda.fp8_rows import THREADS, RowLanes, divide, load, raise_absmax, scale_of
 from cann_ops_tilelang._cuda.primitives import materialize, pdl_wait
 from cann_ops_tilelang._jit.programs import Program
 
 
 def quantize_program(dim: int, dtype: str, arch: str) -> Program:
     rows = T.dynamic("rows", T.int64)
-    vector, lanes, sweeps = Split.of(dim)
+    vector, lanes, sweeps = RowLanes.of(dim)
 
     @T.prim_func
     def quantize_fp8(

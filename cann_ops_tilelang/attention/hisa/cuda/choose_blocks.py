@@ -10,7 +10,7 @@ from cann_ops_tilelang._cuda.primitives import (
     Buffer,
     Expr,
     materialize,
-    warp_running_sum,
+    warp_prefix_sum,
 )
 from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.hisa.contract import Settings
@@ -175,7 +175,7 @@ def _list_inner_blocks(
             sets[0], sets[1] = _compare(planes, bits, row, step, end_slot, cut, _DIGITS)
         above, level = radix.regroup(sets[0]), radix.regroup(sets[1])
         own = radix.tally(above, level)
-        running = warp_running_sum(own)
+        running = warp_prefix_sum(own)
         lower = radix.untally(running - own)
         before = above_before + lower[0], level_before + lower[1]
         first_block = origin + step * _STEP_SLOTS + lane * 32

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda.barriers import FIRST_FREE_BARRIER, NamedBarrier
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize, warp_running_sum
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize, warp_prefix_sum
 from cann_ops_tilelang.attention.hisa.cuda import radix
 
 # Eight threads load this many scores together, for each run that a thread holds.
@@ -144,7 +144,7 @@ def _list_picks(
         above[run] = radix.regroup(above[run])
         level[run] = radix.regroup(level[run])
         tally += radix.tally(above[run], level[run])
-    running = warp_running_sum(tally)
+    running = warp_prefix_sum(tally)
     if lane == 31:
         warp_tallies[warp] = running
     search.sync()

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import tiles
-from cann_ops_tilelang._cuda.primitives import NAN, Buffer, Expr, materialize, warp_running_sum
+from cann_ops_tilelang._cuda.primitives import NAN, Buffer, Expr, materialize, warp_prefix_sum
 from cann_ops_tilelang._sizes import ceil_div
 from cann_ops_tilelang.attention.hisa.cuda import cut, sieve
 from cann_ops_tilelang.attention.hisa.cuda.shapes import PART_HEADER, UNSHARED_SLOTS, WARP_STEP
@@ -204,7 +204,7 @@ def _join(best: Sieve, row: Row, parts: Parts, cursor: T.Ref, listed: T.Ref) -> 
         T.if_then_else(lane < parts.count, parts.lists[parts.first_line + lane, 0], 0)
     )
     vectors = materialize(T.ceildiv(count, 4))
-    running = warp_running_sum(vectors)
+    running = warp_prefix_sum(vectors)
     total = materialize(4 * T.shfl_sync(running, 31))
     passed = materialize(T.warp_reduce_sum(count))
     cursor = row.begin

@@ -16,8 +16,8 @@ from cann_ops_tilelang._cuda.primitives import (
     pdl_wait,
     search,
     share_among_warps,
-    warp_running_max,
-    warp_running_sum,
+    warp_prefix_max,
+    warp_prefix_sum,
 )
 from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.hisa.contract import Settings
@@ -169,7 +169,7 @@ def _place(value: Expr, chunk: Rows, limit: Expr, mended: Buffer) -> tuple[Expr,
     above = limit
     while first < chunk.offset_count:
         offset = chunk.offsets[materialize(T.min(first + thread, chunk.offset_count - 1))]
-        running = warp_running_max(T.clamp(offset, peak, limit))
+        running = warp_prefix_max(T.clamp(offset, peak, limit))
         peaks = share_among_warps(warp_peaks, running, 0, _sync)
         staged[thread] = T.max(running, T.warp_reduce_max(of_lower_warps(peaks)))
         peak = T.warp_reduce_max(peaks)
@@ -213,7 +213,7 @@ def _form_runs(
     later_leaders = materialize(T.cast(T.ballot(leads), T.uint32) & ~bits_below(lane + 1))
     members = materialize(T.Select(later_leaders == 0, 32, lowest_bit(later_leaders)) - lane)
     cost = materialize(T.Select(leads, row_table.run_cost(count, members, step_rows), 0))
-    running = warp_running_sum(cost)
+    running = warp_prefix_sum(cost)
     warp_widest = materialize(T.warp_reduce_max(count))
     lower_costs = of_lower_warps(share_among_warps(warp_costs, running, 0, _sync))
     before = materialize(running - cost + T.warp_reduce_sum(lower_costs))

@@ -107,7 +107,7 @@ def score(
         T.ptx_commit_group()
         base = _look_up(source, piece, tile + 1)
         T.ptx_wait_group(1)
-        tiles.publish(arch)
+        tiles.fence_and_sync(arch)
         if share.remains:
             _prefetch_queries(
                 q, first_row + piece.first_row + piece.rows, piece.rows, shape.threads

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize, popcount, warp_running_sum
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize, popcount, warp_prefix_sum
 from cann_ops_tilelang.attention.hisa.cuda import row_table
 from cann_ops_tilelang.attention.hisa.cuda.row_table import Round, Rounds, line
 from cann_ops_tilelang.attention.hisa.cuda.shapes import BAND_ROWS
@@ -55,7 +55,7 @@ def take(table: Buffer, rounds: Rounds, cta: Expr, ctas: Expr) -> Share:
     cursor = T.alloc_local((2,), T.int32)
     costs = row_table.load_bands(table, rounds, row_table.BAND_COST)
     current = row_table.load_round(table, rounds)
-    band_ends[0] = warp_running_sum(costs)
+    band_ends[0] = warp_prefix_sum(costs)
     for i, row in enumerate((current.first, current.end)):
         cursor[i] = T.shfl_sync(band_ends[0], 31)
         if row < rounds.rows:

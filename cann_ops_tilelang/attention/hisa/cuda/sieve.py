@@ -17,7 +17,7 @@ from cann_ops_tilelang._cuda.primitives import (
     of_lower_warps,
     popcount,
     share_among_warps,
-    warp_running_sum,
+    warp_prefix_sum,
 )
 from cann_ops_tilelang.attention.hisa.cuda import cut, radix
 from cann_ops_tilelang.attention.hisa.cuda.shapes import WARP_STEP, SieveShape
@@ -177,7 +177,7 @@ def sift(sieve: Sieve, row: Row, cursor: T.Ref, end: Expr, bar: Expr, listed: T.
 
         passing = _passing(held, bar, row.digits) & radix.slot_range(own_first, cursor, end)
         count = materialize(popcount(passing))
-        running = warp_running_sum(count)
+        running = warp_prefix_sum(count)
         totals = share_among_warps(sieve.warp_tables, running, turn)
         turn ^= 1
         before = materialize(listed + running - count + T.warp_reduce_sum(of_lower_warps(totals)))

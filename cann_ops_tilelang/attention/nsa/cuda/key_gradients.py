@@ -382,7 +382,7 @@ def _store_query_gradient(
     grad_q = tiles.accumulator(TILE, int(keys.k.shape[2]))
     if wanted != 0:
         T.copy(grad_scores, staged[0, :, :])
-        tiles.publish(arch)
+        tiles.fence_and_sync(arch)
         options = {"transpose_A": True, "clear_accum": True}
         tiles.start_gemm(staged[0, :, :], keys.k[0, :, :], grad_q, arch, **options)
         tiles.finish_gemms(arch, grad_q)

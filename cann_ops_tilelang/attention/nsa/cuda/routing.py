@@ -26,7 +26,7 @@ from cann_ops_tilelang._cuda.primitives import (
     materialize,
     popcount,
     search,
-    warp_running_sum,
+    warp_prefix_sum,
 )
 from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.nsa.contract import FIELDS
@@ -198,7 +198,7 @@ def read_entries(piece: Piece) -> Expr:
         count = popcount(chunk.lists[piece.list_row, LIST_HEADER + word])
         counts[i] = T.Select(thread * _THREAD_WORDS + i < words, count, 0)
         rank += counts[i]
-    inclusive = warp_running_sum(rank)
+    inclusive = warp_prefix_sum(rank)
     if thread % 32 == 31:
         piece.state[1 + thread // 32] = inclusive
     T.sync_threads()

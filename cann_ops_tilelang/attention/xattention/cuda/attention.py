@@ -90,7 +90,7 @@ def attention_program(form: AttentionForm, arch: str) -> Program:
     batch, heads, key_heads = T.dynamic("batch, heads, key_heads")
     q_length, k_length, all_rows, k_blocks = T.dynamic("q_length, k_length, all_rows, k_blocks")
     math_threads = 2 * block_size
-    threads = math_threads + ring.LOADER_THREADS * (arch == HOPPER)
+    threads = math_threads + ring.PRODUCER_THREADS * (arch == HOPPER)
     stages, tile_keys = form.stages(arch), form.tile_keys(arch)
     short_of_registers = threads * form.ctas_per_sm > 256
 
@@ -223,41 +223,41 @@ def _fill_rings(work: _Work, queries: ring.Ring, keys: ring.Ring, values: ring.R
 @T.macro
 def _load(source: _Source, tile: Expr, slots: ring.Ring) -> None:
     size = source.staged.shape[1]
-    stage = ring.wait_for_room(slots)
+    stage = ring.producer_acquire(slots)
     tokens = source.states[source.batch, source.head, tile * size : (tile + 1) * size, :]
     ring.load(slots, stage, tokens, source.staged)
-    ring.publish(slots, stage)
+    ring.producer_commit(slots, stage)
 
 
 @T.macro
 def _attend_from_rings(work: _Work, queries: ring.Ring, keys: ring.Ring, values: ring.Ring) -> None:
     own = _allocate(work)
     kept_blocks.advance(work.cursor)
-    ring.wait_for_data(queries)
+    ring.consumer_wait(queries)
     if work.cursor.tile >= 0:
-        _start_scores(work, own, ring.wait_for_data(keys), HOPPER)
+        _start_scores(work, own, ring.consumer_wait(keys), HOPPER)
         tiles.finish_gemms(HOPPER, own.scores)
-        ring.release(keys)
+        ring.consumer_release(keys)
         _weigh_and_advance(work, own)
         T.copy(own.scores, own.weights)
 
         _pass_turn(work, only_group=1)
         while work.cursor.tile >= 0:
-            stage = ring.wait_for_data(keys)
+            stage = ring.consumer_wait(keys)
             _take_turn(work)
             _start_scores(work, own, stage, HOPPER)
-            _start_output(work, own, ring.wait_for_data(values), HOPPER)
+            _start_output(work, own, ring.consumer_wait(values), HOPPER)
             _pass_turn(work)
             tiles.finish_gemms(HOPPER, own.scores, still_running=1)
-            ring.release(keys)
+            ring.consumer_release(keys)
             _weigh_and_advance(work, own)
             tiles.finish_gemms(HOPPER, own.out)
-            ring.release(values)
+            ring.consumer_release(values)
             softmax.rescale_output(own.rows, own.out)
             T.copy(own.scores, own.weights)
         _take_turn(work, only_group=0)
 
-        _start_output(work, own, ring.wait_for_data(values), HOPPER)
+        _start_output(work, own, ring.consumer_wait(values), HOPPER)
         tiles.finish_gemms(HOPPER, own.out)
     _store(work, own)
 

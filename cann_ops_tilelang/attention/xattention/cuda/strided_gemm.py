@@ -75,7 +75,7 @@ Epilogue = Callable[[Buffer, Tile], None]
 
 
 def threads(arch: str) -> int:
-    return _MATH_THREADS + ring.LOADER_THREADS * (arch == HOPPER)
+    return _MATH_THREADS + ring.PRODUCER_THREADS * (arch == HOPPER)
 
 
 @T.macro
@@ -165,22 +165,22 @@ def _multiply_from_ring(
 ) -> None:
     T.clear(scores)
     for step in T.serial(steps):
-        stage = ring.wait_for_data(slots)
+        stage = ring.consumer_wait(slots)
         tiles.start_gemm(queries[stage, :, :], keys[stage, :, :], scores, HOPPER, transpose_B=True)
         tiles.finish_gemms(HOPPER, still_running=1)
         if step > 0:
-            ring.release(slots, age=1)
+            ring.consumer_release(slots, age=1)
     tiles.finish_gemms(HOPPER, scores)
-    ring.release(slots)
+    ring.consumer_release(slots)
 
 
 @T.macro
 def _fill_ring(steps: int, operands: list[_Operand], slots: ring.Ring) -> None:
     for step in T.serial(steps):
-        stage = ring.wait_for_room(slots)
+        stage = ring.producer_acquire(slots)
         for operand in operands:
             _load(operand, step, slots, stage)
-        ring.publish(slots, stage)
+        ring.producer_commit(slots, stage)
 
 
 @T.macro

@@ -12,7 +12,7 @@ from cann_ops_tilelang.attention.hisa.cuda.keys import Storage
 def store_program(dim: int, page_size: int, dtype: str, index_dtype: str, arch: str) -> Program:
     k_rows, tokens = T.dynamic("k_rows, tokens", T.int64)
     values_type, scales_type = Storage(dim, page_size).parameters()
-    vector, lanes, _ = fp8_rows.Split.of(dim)
+    vector, lanes, _ = fp8_rows.RowLanes.of(dim)
     cta_tokens = fp8_rows.THREADS // lanes
 
     @T.prim_func
