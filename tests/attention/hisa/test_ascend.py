@@ -1,4 +1,4 @@
-"""What is particular to the indexer's Ascend back end. The contract is in test_indexer.py."""
+"""What is particular to the indexer's Ascend back end. The contract is in test_results.py."""
 
 import contextlib
 import math
@@ -17,10 +17,10 @@ from cann_ops_tilelang.testing import AscendModelError, ascend_model
 from tests.ascend.edits import replacing, without
 from tests.attention.hisa.inputs import FP8, causal, integers, normal, scattered, with_scores
 from tests.attention.hisa.oracle import Oracle
+from tests.attention.hisa.packed import Packed
 from tests.attention.hisa.paged import engine
 from tests.attention.hisa.paper_chip import PaperChip
 from tests.attention.hisa.patterns import PATTERNS, top
-from tests.attention.hisa.test_sequences import Packed
 from tests.backends import MODEL_CORES, needs_npu
 from tests.levels import level, up_to_level
 

@@ -1,87 +1,94 @@
-"""What can be checked of the CUDA back end without a GPU."""
-
-import math
+"""What only a GPU can show: streams, recompilation, schedules and Ada's kernels."""
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from cann_ops_tilelang._cuda import ADA, HOPPER, compiler
-from cann_ops_tilelang.attention.hisa.contract import BLOCK_SIZES, HEAD_DIMS, Settings
-from cann_ops_tilelang.attention.hisa.cuda import programs, shapes
-from cann_ops_tilelang.attention.hisa.cuda.plan import Schedule, Sizes, make_plan
-from cann_ops_tilelang.attention.hisa.cuda.shapes import TILE
-from cann_ops_tilelang.attention.hisa.cuda.stages import Scratch
-from cann_ops_tilelang.attention.hisa.widening import Widths
+from cann_ops_tilelang import hisa_indexer
+from cann_ops_tilelang._cuda import ADA
+from tests.attention.hisa.calls import SMALL, case_id, check_integers, options, run, small_inputs
+from tests.attention.hisa.inputs import causal, integers, normal, sample, scattered
+from tests.attention.hisa.oracle import Oracle
+from tests.attention.hisa.packed import Packed, many
+from tests.attention.hisa.paged.engine import BOTH_MODES, EXACT, ODD_EXACT, PAGES_128
+from tests.levels import up_to_level
 
-
-@pytest.mark.parametrize(("arch", "instruction"), [(HOPPER, "wgmma_rs"), (ADA, "mma_sync")])
-def test_scores_come_from_fp8_tensor_cores(arch, instruction):
-    source = compiler.source(programs.every(arch)["score_tokens"](), arch)
-    assert f"{instruction}<tl::DataType::kFloat8_e4m3, tl::DataType::kFloat8_e4m3," in source
+pytestmark = pytest.mark.cuda
 
 
-def lengths(most):
-    """Small and large ones alike, and the largest."""
-    return st.integers(0, most.bit_length() - 1).flatmap(lambda n: st.integers(1, 2**n)) | st.just(
-        most
-    )
+def test_the_op_queues_on_the_current_stream_and_does_not_wait(backend):
+    inputs = small_inputs(backend)
+    late = inputs._replace(weights=torch.zeros_like(inputs.weights))
+    hisa_indexer(*late, **SMALL)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        hisa_indexer(*late, **SMALL)
+        late.weights.copy_(late.weights.clone())
+        torch.cuda._sleep(2 * 10**9)
+        late.weights.copy_(inputs.weights)
+        out = hisa_indexer(*late, **SMALL)
+        assert not torch.cuda.current_stream().query()
+        Oracle(inputs, **SMALL).assert_equal(out)
 
 
-@st.composite
-def calls(draw):
-    """Anything for which the docs bound the workspace."""
-    paged = draw(st.booleans())
-    size = draw(st.sampled_from((64, 128) if paged else BLOCK_SIZES))
-    block_topk = draw(st.none() | st.integers(2, 32_768 // size))
-    if block_topk is None and not paged:
-        size = TILE
-    widths = Widths.of(
-        draw(st.integers(1, 64) | st.just(64)),
-        draw(st.sampled_from(HEAD_DIMS)),
-        torch.float32 if paged else draw(st.sampled_from((torch.float32, torch.float8_e8m0fnu))),
-        draw(st.sampled_from((torch.float32, torch.bfloat16))),
-    )
-    rows = draw(lengths(2**18))
-    if paged:
-        sizes = Sizes(rows, size * draw(lengths(2**24 // size)), draw(lengths(2**16)) + 1, True)
-        widths = widths._replace(k=False)
-    else:
-        sizes = Sizes(rows, draw(lengths(2**21)), draw(st.just(0) | lengths(2**16)), False)
-    return sizes, widths, Settings(size, block_topk, draw(lengths(8192)))
+def test_new_lengths_compile_nothing(backend, forbid_loading):
+    hisa_indexer(*small_inputs(backend, 0, 0), **SMALL)
+    forbid_loading()
+    for step in range(20):
+        inputs = small_inputs(backend, 1 + 3 * step, 1 + 19 * step**2)
+        Oracle(inputs, **SMALL).assert_equal(hisa_indexer(*inputs, **SMALL))
 
 
-@settings(max_examples=600)
-@given(call=calls(), arch=st.sampled_from((HOPPER, ADA)))
-def test_property_the_workspace_is_bounded_and_large_enough(call, arch):
-    sizes, _, setting = call
-    schedule = Schedule()
-    plan = make_plan(*call, schedule, arch, 132)
-    assert plan.workspace.nbytes < 250 * 2**20
-    scratch = Scratch._make(plan.workspace.allocate(torch.empty(0, device="meta")))
+def test_new_lengths_compile_nothing_in_the_exact_mode(device, forbid_loading):
+    check_integers([], 0, ODD_EXACT, device)
+    forbid_loading()
+    for rows, keys in [(1, 1), (2, 300), (1, 200_000), (70, 9000), (3000, 40_000)]:
+        check_integers(causal(rows, keys), keys, ODD_EXACT, device)
 
-    blocks = math.ceil(sizes.keys / setting.block_size)
-    kept = min(blocks, setting.block_topk or blocks)
-    widest = math.ceil(max(kept * setting.block_size, blocks) / TILE)
-    round_rows = plan.room // (max(widest, plan.least_pitch) * plan.run_rows) * plan.run_rows
-    assert scratch.scores.numel() >= (plan.room + shapes.SPARE_TILES) * TILE
-    assert sum(rows for _, rows, _ in plan.chunks) == sizes.rows
-    for _, rows, rounds in plan.chunks[:1] + plan.chunks[-1:]:
-        assert rows <= min(rounds * round_rows, scratch.table.shape[1])
-        assert rows <= shapes.BAND_ROWS * shapes.MAX_BANDS
-        assert rows * (3 * widest + 12) < 2**31
 
-    if plan.row_parts > 1:
-        assert len(scratch.part_lists) >= sizes.rows * plan.row_parts
-    if plan.queue:
-        rows = plan.queue.group_rows
-        if sizes.paged:
-            requests = min(sizes.offsets - 1, 1 + math.ceil((rows - 1) / schedule.listed_rows))
-            lists, columns = blocks * requests, blocks
-        else:
-            lists = columns = blocks + sizes.offsets
-        assert lists < 2**21
-        assert scratch.counters.shape[1] >= shapes.COUNTER_HEADER + lists * shapes.COUNTER_STRIDE
-        pieces = rows * kept // schedule.piece_rows + lists
-        assert scratch.slots.shape[1] >= columns * rows + pieces
+@BOTH_MODES
+def test_new_lengths_compile_nothing_with_sequence_offsets(device, setting, forbid_loading):
+    Packed([0], 0, 0, setting, device).check()
+    forbid_loading()
+    for count, keys, rows in [(2, 90, 1), (9, 5000, 40), (700, 40_000, 2000)]:
+        Packed(many(count, keys), keys, rows, setting, device).check()
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    # The last scores everything query-major.
+    [(1, 32, 16), (8, 64, 32), (112, 2048, 64), (224, 1024, 128, 4096)],
+    ids=case_id,
+)
+@pytest.mark.parametrize("heads", [64, 40])
+def test_the_schedule_does_not_change_the_result(backend, schedule, heads):
+    from cann_ops_tilelang.attention.hisa.cuda import launcher
+
+    inputs = normal(scattered(3000, 30_000), 30_000, heads).to("cuda")
+    expected = hisa_indexer(*inputs)
+    out = torch.zeros_like(expected)
+    launcher.hisa_indexer(out, *inputs, None, 128, 64, 2048, launcher.Schedule(*schedule))
+    assert torch.equal(out, expected)
+
+
+@pytest.mark.parametrize(
+    "configuration",
+    up_to_level([], [(64, 128, 128, 64, 2048)], [(16, 64, 32, 37, 333), (32, 64, 256, 5, 1)]),
+    ids=case_id,
+)
+def test_the_kernels_for_ada_are_right_on_this_gpu(backend, run_as, configuration):
+    run_as("sm_89")
+    heads, dim, *setting = configuration
+    inputs = integers(scattered(700, 20_000), 20_000, setting[0], heads, dim)
+    out = run(backend, inputs, **options(*setting))
+    Oracle(inputs, **options(*setting)).assert_equal(out, sample(700, 24))
+
+
+def test_the_kernels_for_ada_are_right_on_this_gpu_in_the_exact_mode(device, run_as):
+    run_as(ADA)
+    for rows in (5, 700):
+        check_integers(scattered(rows, 20_000), 20_000, EXACT, device)
+
+
+def test_the_kernels_for_ada_are_right_on_this_gpu_with_sequence_offsets(device, run_as):
+    run_as(ADA)
+    Packed([0, 77, 20_001, 40_000], 40_000, 700, PAGES_128, device).check()

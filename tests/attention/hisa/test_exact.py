@@ -4,11 +4,13 @@ import pytest
 import torch
 
 from cann_ops_tilelang import hisa_indexer
-from cann_ops_tilelang._cuda import ADA
+from tests.attention.hisa.calls import (
+    check_integers,
+    run_setting,
+)
 from tests.attention.hisa.inputs import (
     FP8,
     causal,
-    integers,
     normal,
     sample,
     scattered,
@@ -24,17 +26,6 @@ EXACT_SETTINGS = pytest.mark.parametrize(
 )
 
 
-def run(inputs, setting, device):
-    return hisa_indexer(*inputs.to(device), **setting.flat)
-
-
-def check_integers(windows, keys, setting, device):
-    inputs = integers(windows, keys, setting.page, setting.heads, setting.dim)
-    inputs = inputs._replace(weights=inputs.weights.to(setting.weights))
-    out = run(inputs, setting, device)
-    Oracle(inputs, **setting.flat).assert_equal(out, sample(len(windows), 24))
-
-
 @EXACT_SETTINGS
 @pytest.mark.parametrize("windows", [causal, scattered])
 @pytest.mark.parametrize("rows", [19, pytest.param(1100, marks=pytest.mark.large)])
@@ -47,10 +38,10 @@ def test_exact_on_small_integers(backend, setting, windows, rows):
 def test_close_on_random_inputs_whatever_the_other_rows(backend, setting):
     rows, keys = (1100, 50_000) if backend.large else (20, 9001)
     inputs = normal(scattered(rows, keys), keys, setting.heads, setting.dim)
-    out = run(inputs, setting, backend.device)
+    out = run_setting(inputs, setting, backend.device)
     Oracle(inputs, **setting.flat).assert_close(out, sample(rows, 12))
     for part in (slice(1), slice(3, 8), slice(None, None, 7)):
-        assert torch.equal(run(inputs.rows(part), setting, backend.device), out[part])
+        assert torch.equal(run_setting(inputs.rows(part), setting, backend.device), out[part])
 
 
 @EXACT_SETTINGS
@@ -77,7 +68,9 @@ def test_hard_scores(backend, setting, keys, name):
     expected = torch.stack([top(scores, *window, setting.topk) for window in windows])
     for copies in (1, 150) if backend.large else (1,):
         inputs = with_scores(windows * copies, scores, setting.heads, setting.dim)
-        assert torch.equal(run(inputs, setting, backend.device).cpu(), expected.repeat(copies, 1))
+        assert torch.equal(
+            run_setting(inputs, setting, backend.device).cpu(), expected.repeat(copies, 1)
+        )
 
 
 @pytest.mark.large
@@ -110,30 +103,15 @@ def within_256_mib(inputs):
 @pytest.mark.nan_in_cube
 def test_keys_outside_the_window_change_nothing(backend):
     inputs = normal([(130, 9900)] * 2, 10_000, ODD_EXACT.heads, ODD_EXACT.dim)
-    expected = run(inputs, ODD_EXACT, backend.device)
+    expected = run_setting(inputs, ODD_EXACT, backend.device)
     for outside in (slice(130), slice(9900, None)):
         inputs.k[outside], inputs.k_scale[outside] = torch.tensor(torch.nan).to(FP8), torch.inf
-    assert torch.equal(run(inputs, ODD_EXACT, backend.device), expected)
+    assert torch.equal(run_setting(inputs, ODD_EXACT, backend.device), expected)
 
 
 def test_the_block_size_is_checked_and_has_no_effect(backend):
     inputs = normal(scattered(5, 3000), 3000, ODD_EXACT.heads, ODD_EXACT.dim).to(backend.device)
     other = hisa_indexer(*inputs, **ODD_EXACT.flat | {"k_block_size": 32})
-    assert torch.equal(other, run(inputs, ODD_EXACT, backend.device))
+    assert torch.equal(other, run_setting(inputs, ODD_EXACT, backend.device))
     with pytest.raises(ValueError, match="k_block_size must be 32, 64, 128 or 256, got 100"):
         hisa_indexer(*inputs, block_topk=None, k_block_size=100)
-
-
-@pytest.mark.cuda
-def test_new_lengths_compile_nothing(device, forbid_loading):
-    check_integers([], 0, ODD_EXACT, device)
-    forbid_loading()
-    for rows, keys in [(1, 1), (2, 300), (1, 200_000), (70, 9000), (3000, 40_000)]:
-        check_integers(causal(rows, keys), keys, ODD_EXACT, device)
-
-
-@pytest.mark.cuda
-def test_the_kernels_for_ada_are_right_on_this_gpu(device, run_as):
-    run_as(ADA)
-    for rows in (5, 700):
-        check_integers(scattered(rows, 20_000), 20_000, EXACT, device)

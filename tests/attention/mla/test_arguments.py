@@ -9,9 +9,8 @@ from torch._subclasses import FakeTensorMode
 
 from cann_ops_tilelang import sparse_mla, store_mla_kv
 from cann_ops_tilelang.testing import ascend_model
-from tests.attention.hisa.paged.test_arguments import becomes, elsewhere
-from tests.attention.hisa.test_indexer import transposed, unaligned
 from tests.attention.mla.inputs import draw
+from tests.tensors import becomes, elsewhere, transposed, unaligned
 
 ATTEND, STORE = sparse_mla, store_mla_kv
 BF16, UINT8 = torch.bfloat16, torch.uint8

@@ -6,7 +6,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cann_ops_tilelang import sparse_mla
-from tests.attention.hisa.test_indexer import strided, transposed, unaligned
 from tests.attention.mla import oracle
 from tests.attention.mla.inputs import (
     BF16_FORMS,
@@ -24,6 +23,7 @@ from tests.attention.mla.inputs import (
 )
 from tests.backends import fp64
 from tests.levels import slow_on_cpu, slow_on_model, up_to_level
+from tests.tensors import strided, transposed, unaligned
 
 BOTH_DTYPES = pytest.mark.parametrize("form", ["paged", "fp8"])
 

@@ -6,7 +6,6 @@ import torch
 from cann_ops_tilelang import store_mla_kv
 from cann_ops_tilelang._cuda import ADA, AMPERE
 from cann_ops_tilelang.attention.mla import reference
-from tests.attention.hisa.test_indexer import strided, transposed, unaligned
 from tests.attention.mla import oracle
 from tests.attention.mla.inputs import (
     INT32,
@@ -20,6 +19,7 @@ from tests.attention.mla.inputs import (
     same_bits,
 )
 from tests.levels import slow_on_model
+from tests.tensors import strided, transposed, unaligned
 
 BOTH_DTYPES = pytest.mark.parametrize("form", ["strided", "fp8-strided"])
 

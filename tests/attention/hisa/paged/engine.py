@@ -194,3 +194,7 @@ def int32(values, device):
 def last_rows(rows, length):
     """What the last tokens of a request see."""
     return [max(0, length - rows + 1 + row) for row in range(rows)]
+
+
+# Few rows for each request, as in decoding, and many, as in a prefill.
+BOTH_SCHEDULES = pytest.mark.parametrize("rows", [2, pytest.param(150, marks=pytest.mark.large)])

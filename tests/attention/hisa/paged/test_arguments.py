@@ -1,42 +1,18 @@
 """What the paged ops refuse, on every device alike."""
 
-import inspect
 import re
 
 import pytest
 import torch
 
 from cann_ops_tilelang import hisa_indexer_paged, pool_index_pages, store_index_keys
-from tests.attention.hisa.paged.engine import SMALL, Batch
-from tests.attention.hisa.test_indexer import strided, transposed, unaligned
+from tests.attention.hisa.paged.calls import call, good_arguments
 from tests.backends import of_dtype
-from tests.levels import up_to_level
+from tests.tensors import becomes, elsewhere, strided, transposed, unaligned
 
 INDEX, STORE, POOL = [hisa_indexer_paged], [store_index_keys], [pool_index_pages]
+
 ALL = INDEX + STORE + POOL
-
-
-def good_arguments(layout, device):
-    """For all three ops, on a cache of 5 pages of 64 keys of 64."""
-    arguments = Batch(SMALL, layout, device, [[0, 0], [0]], width=4).arguments()
-    for name in ("cache", "page_means", "k_scale"):
-        arguments[name] = arguments[name] if arguments[name] is None else arguments[name][:5]
-    return arguments | {
-        "scale_format": "fp32",
-        "out": torch.zeros(3, 100, dtype=torch.int32, device=device),
-        "k": torch.zeros(3, 64, dtype=torch.bfloat16, device=device),
-        "slot_mapping": torch.arange(3, device=device),
-        "pages": torch.arange(2, device=device),
-        "power_of_two": True,
-    }
-
-
-def call(function, arguments):
-    return function(**{name: arguments[name] for name in inspect.signature(function).parameters})
-
-
-def becomes(value):
-    return lambda _: value
 
 
 def apart(stride):
@@ -44,10 +20,6 @@ def apart(stride):
         return x.new_empty(5 * 8192).as_strided(x.shape, (stride, *x.stride()[1:]))
 
     return view
-
-
-def elsewhere(x):
-    return x.to("meta" if x.is_cpu else "cpu")
 
 
 # The ops, the argument, what is done to it, and the end of a message that starts with its name.
@@ -73,6 +45,7 @@ WRONG_TYPES = [
     (INDEX, "topk_tokens", becomes(None), "must be an int, got NoneType"),
     (INDEX, "slots", becomes(0), "must be True or False, got int"),
 ]
+
 WRONG_VALUES = [
     (ALL, "cache", lambda x: x.flatten(1), "[pages, page, 1, D + 4], got [5, 4352]"),
     (ALL, "cache", lambda x: x.view(5, 64, 2, 34), "got [5, 64, 2, 34]"),
@@ -149,13 +122,3 @@ def test_the_exact_mode_checks_the_means_that_it_ignores():
     good = good_arguments("packed", "cpu") | {"block_topk": None}
     with pytest.raises(ValueError, match="page_means must have shape"):
         call(hisa_indexer_paged, good | {"page_means": good["page_means"][:4]})
-
-
-@pytest.mark.usefixtures("fresh_compiler")
-@pytest.mark.parametrize("dynamic", up_to_level([False], [], [True]))
-def test_hisa_compile_refuses_a_layout_and_does_not_copy_it(dynamic):
-    good = good_arguments("packed", "cpu")
-    compiled = torch.compile(store_index_keys, fullgraph=True, dynamic=dynamic)
-    for spoil, message in [(strided, "must be dense"), (unaligned, "address must be a multiple")]:
-        with pytest.raises(Exception, match=f"cache is used in place, so its .*{message}"):
-            call(compiled, good | {"cache": spoil(good["cache"])})

@@ -9,10 +9,22 @@ from torch._inductor.utils import run_and_get_code
 
 from cann_ops_tilelang import hisa_indexer_paged, pool_index_pages, store_index_keys
 from tests.attention.hisa.inputs import FP8
-from tests.attention.hisa.paged.engine import EVERY_LAYOUT, ODD_EXACT, SMALL, Batch
+from tests.attention.hisa.paged.calls import call, good_arguments
+from tests.attention.hisa.paged.engine import (
+    EVERY_LAYOUT,
+    EXACT,
+    ODD,
+    ODD_EXACT,
+    PAGES_128,
+    SMALL,
+    Batch,
+)
 from tests.attention.hisa.paged.step import Step
 from tests.backends import compiler_for
 from tests.levels import slow_on_cpu, up_to_level
+from tests.tensors import strided, unaligned
+
+pytestmark = pytest.mark.compiled
 
 OPS = torch.ops.cann_ops_tilelang
 
@@ -245,3 +257,57 @@ def test_hisa_compile_opcheck(backend, layout, name, opcheck):
         opcheck(OPS.hisa_indexer_paged, *batch, **SMALL.paged)
     else:
         opcheck(OPS._hisa_indexer_paged_into, given["out"][:3], *batch, *SMALL.paged.values())
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize("dynamic", up_to_level([False], [], [True]))
+def test_hisa_compile_refuses_a_layout_and_does_not_copy_it(dynamic):
+    good = good_arguments("packed", "cpu")
+    compiled = torch.compile(store_index_keys, fullgraph=True, dynamic=dynamic)
+    for spoil, message in [(strided, "must be dense"), (unaligned, "address must be a multiple")]:
+        with pytest.raises(Exception, match=f"cache is used in place, so its .*{message}"):
+            call(compiled, good | {"cache": spoil(good["cache"])})
+
+
+# The rows and the length of each request. A graph's batches have as many requests and rows.
+REPLAYS = {
+    "decoding": [
+        [(2, 2), (2, 9), (2, 70), (2, 100)],
+        [(1, 131_072), (5, 8193), (1, 5), (1, 40_000)],
+        [(8, 20_000), (0, 0), (0, 0), (0, 0)],
+        [(2, 0), (2, 0), (2, 0), (2, 0)],
+        [(3, 2049), (1, 64), (2, 163_840), (2, 333)],
+    ],
+    "prefill": [
+        [(200, 200), (200, 200), (200, 200)],
+        [(598, 50_000), (1, 131_072), (1, 5)],
+        [(63, 9000), (0, 0), (537, 537)],
+    ],
+}
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("setting", [SMALL, ODD_EXACT, ODD, EXACT, PAGES_128], ids=str)
+@pytest.mark.parametrize("layout", ["packed-tails", "split"])
+@pytest.mark.parametrize("name", REPLAYS)
+def test_hisa_compile_graph_replays_other_lengths_and_tables(device, setting, layout, name):
+    # The warm-up is too short for most kernels, whose first launch is then in the capture.
+    warm_up = Step(setting, layout, device, [(1, 1)])
+    warm_up.run(warm_up.inputs, *warm_up.held)
+    static = Step(setting, layout, device, REPLAYS[name][0], width=2560)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = static.run(static.inputs, *static.held)
+
+    for seed, requests in enumerate(REPLAYS[name], 1):
+        step = Step(setting, layout, device, requests, width=2560, seed=seed)
+        for target, source in zip(tensors(static), tensors(step), strict=True):
+            target.copy_(source)
+        graph.replay()
+        for target, source in zip(tensors(step), tensors(static), strict=True):
+            target.copy_(source)
+        step.check(out)
+
+
+def tensors(step):
+    return *step.inputs.values(), *step.batch.cache.bytes()

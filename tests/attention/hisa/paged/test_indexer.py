@@ -1,35 +1,25 @@
-"""The paged indexer against the oracle: batches of every shape, and integers of any value."""
+"""The paged indexer against the oracle, on batches of every shape."""
 
 import random
 
 import pytest
 import torch
 
-from tests.attention.hisa.inputs import with_scores
-from tests.attention.hisa.paged import oracle
 from tests.attention.hisa.paged.engine import (
     BOTH_MODES,
+    BOTH_SCHEDULES,
     EVERY_LAYOUT,
     EVERY_SETTING,
-    EXACT,
-    LAYOUTS,
     ODD,
     ODD_EXACT,
     PAGES_128,
     SMALL,
     Batch,
     Cache,
-    cases,
     int32,
     last_rows,
 )
-from tests.attention.hisa.patterns import PATTERNS, top
-from tests.attention.hisa.test_indexer import strided, transposed, unaligned
-from tests.backends import fp64
-from tests.levels import level, slow_on_cpu
-
-# Few rows for each request, as in decoding, and many, as in a prefill.
-BOTH_SCHEDULES = pytest.mark.parametrize("rows", [2, pytest.param(150, marks=pytest.mark.large)])
+from tests.levels import slow_on_cpu
 
 
 @EVERY_SETTING
@@ -71,78 +61,6 @@ def test_rows_of_more_than_8192_pages(backend, setting, rows):
     )
 
 
-@pytest.mark.slow_on_model
-@pytest.mark.parametrize("name", PATTERNS)
-@pytest.mark.parametrize("keys", [9001, pytest.param(300_000, marks=pytest.mark.large)])
-@pytest.mark.parametrize(
-    "setting", [ODD_EXACT, pytest.param(EXACT, marks=pytest.mark.large)], ids=str
-)
-def test_hard_scores(backend, setting, keys, name):
-    check_scores(backend.device, setting, name, keys, (1, 50) if backend.large else (1,))
-
-
-@pytest.mark.large
-@pytest.mark.parametrize("name", ["random", "only_the_samples"])
-def test_the_widest_table(backend, name):
-    check_scores(backend.device, EXACT, name, 2**24, (1,))
-
-
-def check_scores(device, setting, name, keys, copies_of_the_rows):
-    pages, lengths = -(-keys // setting.page), [keys, keys - 131, 8191]
-    scores = PATTERNS[name](pages * setting.page)
-    table = torch.randperm(pages, generator=torch.Generator().manual_seed(0))
-    cache = Cache("packed", pages, setting.page, setting.dim, device)
-    cache.keys[:] = with_scores([], scores[:1], 1, setting.dim).k.view(torch.uint8).to(device)
-    cache.scales[table] = scores.view(pages, -1).to(device)
-    expected = torch.stack([top(scores, 0, length, setting.topk) for length in lengths])
-    if setting.slots:
-        expected = oracle.slots_of(expected, table, setting.page).int()
-
-    for copies in copies_of_the_rows:
-        batch = Batch(setting, "packed", device, [[0] * len(lengths) * copies])
-        asked = with_scores([(0, 0)] * len(batch.q), scores[:0], *setting[:2]).to(device)
-        batch.cache, batch.block_table = cache, table[None].int().to(device)
-        out = batch.run(
-            q=asked.q, weights=asked.weights, context_lens=int32(lengths * copies, device)
-        )
-        assert torch.equal(out.cpu(), expected.repeat(copies, 1))
-
-
-@pytest.mark.nan_in_cube
-@BOTH_SCHEDULES
-@pytest.mark.parametrize("setting", cases([SMALL, ODD_EXACT, ODD, EXACT, PAGES_128]), ids=str)
-@pytest.mark.parametrize("name", ["block_table", "cu_seqlens_q", "context_lens", "all"])
-def test_garbage_in_any_integer_tensor(backend, setting, name, rows):
-    for seed in range((1, 1, 4)[level()] * (3 if backend.large else 1)):
-        rng = random.Random(seed)
-        lengths = [last_rows(rows, rng.randint(1, 3 * setting.reach)) for _ in range(6)]
-        batch = Batch(setting, LAYOUTS[seed % 4], backend.device, lengths, seed=seed)
-        limits = {
-            "block_table": len(batch.cache.cache),
-            "cu_seqlens_q": len(batch.q),
-            "context_lens": batch.block_table.shape[1] * setting.page,
-        }
-        for each in limits if name == "all" else [name]:
-            values, limit = getattr(batch, each).view(-1), limits[each]
-            odd = [-(2**31), -1, 0, limit, limit + 1, 2**26 + 1, 2**31 - 1]
-            spoilt = [
-                rng.choice([value] * 4 + [rng.choice(odd), rng.randrange(limit)])
-                for value in values.tolist()
-            ]
-            values.copy_(int32(spoilt, backend.device))
-        batch.check(most_rows=24)
-
-
-@pytest.mark.parametrize("setting", cases([ODD, ODD_EXACT]), ids=str)
-def test_a_page_outside_the_cache_ranks_last_and_has_no_slots(backend, setting):
-    batch = Batch(setting, "packed", backend.device, [[384], [512]])
-    batch.block_table[:, 1] = int32([-1, len(batch.cache.cache)], backend.device)
-    slots = [range(page * 128, page * 128 + 128) for page in batch.block_table[0].tolist()]
-    short, enough = batch.run().tolist()
-    assert short == [*slots[0], *[-1] * 77, *slots[2]]
-    assert -1 not in enough
-
-
 @BOTH_MODES
 @pytest.mark.parametrize(
     "edges", [[2, 3, 5], [0, 4, 0], [0, 4, -1], [0, 0, 0], [-9, 3, 99]], ids=str
@@ -170,45 +88,11 @@ def test_nothing_to_read_gives_nothing(backend, setting, layout):
         Batch(setting, layout, backend.device, no_rows, width=3).check()
 
 
-@BOTH_MODES
-@EVERY_LAYOUT
-@pytest.mark.parametrize("pages", [1, 5], ids=["one_page", "expanded"])
-def test_strides_that_mean_nothing_and_pages_that_overlap(backend, setting, layout, pages):
-    """A size of 1 has any stride. A cache that is only read may repeat its one page."""
-    batch = Batch(setting, layout, backend.device, [[7 * setting.page]])
-    page = int(batch.block_table[0, 0])
-    batch.block_table[:] = page
-
-    def only_that_page(tensor):
-        strides = [3 if n == 1 else s for n, s in zip(tensor.shape, tensor.stride(), strict=True)]
-        return tensor[page:].as_strided(
-            (pages, *tensor.shape[1:]), (3 * (pages == 1), *strides[1:])
-        )
-
-    held = {name: getattr(batch.cache, name) for name in ("cache", "page_means", "k_scale")}
-    held = {name: only_that_page(tensor) for name, tensor in held.items() if tensor is not None}
-    out = batch.run(**held, block_table=torch.full_like(batch.block_table, pages - 1))
-    batch.check(out + setting.slots * (page - pages + 1) * setting.page)
-
-
 def test_the_exact_mode_ignores_the_means(backend):
     batch = Batch(ODD_EXACT, "packed", backend.device, [[2000]])
     batch.cache.page_means.fill_(0xFF)
     batch.check()
     batch.check(batch.run(page_means=None))
-
-
-@BOTH_MODES
-@pytest.mark.parametrize("layout", [strided, unaligned, transposed])
-def test_the_batch_may_have_any_layout_and_nothing_is_modified(backend, setting, layout):
-    batch = Batch(setting, "split-tails", backend.device, [[900, 901], [2000]])
-    names = "q", "weights", "block_table", "cu_seqlens_q", "context_lens"
-    views = {name: layout(getattr(batch, name)) for name in names}
-    before = [buffer.clone() for buffer in batch.cache.bytes()]
-    batch.check(batch.run(**views))
-    assert all(map(torch.equal, batch.cache.bytes(), before))
-    for name, view in views.items():
-        assert torch.equal(fp64(view), fp64(getattr(batch, name)))
 
 
 OUTS = {

@@ -11,10 +11,10 @@ from cann_ops_tilelang.testing import ascend_model
 from tests.attention.hisa.inputs import FP8
 from tests.attention.hisa.paged import oracle
 from tests.attention.hisa.paged.engine import EVERY_LAYOUT, Cache, stock
-from tests.attention.hisa.test_indexer import strided, transposed, unaligned
 from tests.backends import MODEL_CORES
 from tests.levels import slow_on_cpu, slow_on_model, up_to_level
 from tests.quantize.inputs import special, wide_range
+from tests.tensors import strided, transposed, unaligned
 
 EVERY_SIZE = pytest.mark.parametrize(
     "size",

@@ -1,64 +1,13 @@
-"""What the paged ops promise on a GPU: graphs, streams, memory and no new kernels."""
+"""What only a GPU can show: streams, memory, recompilation and Ada's kernels."""
 
 import pytest
 import torch
 
 from cann_ops_tilelang._cuda import ADA
-from tests.attention.hisa.paged.engine import (
-    BOTH_MODES,
-    EXACT,
-    ODD,
-    ODD_EXACT,
-    PAGES_128,
-    SMALL,
-    Batch,
-    last_rows,
-)
+from tests.attention.hisa.paged.engine import BOTH_MODES, EXACT, PAGES_128, Batch, last_rows
 from tests.attention.hisa.paged.step import Step
 
 pytestmark = pytest.mark.cuda
-
-# The rows and the length of each request. A graph's batches have as many requests and rows.
-REPLAYS = {
-    "decoding": [
-        [(2, 2), (2, 9), (2, 70), (2, 100)],
-        [(1, 131_072), (5, 8193), (1, 5), (1, 40_000)],
-        [(8, 20_000), (0, 0), (0, 0), (0, 0)],
-        [(2, 0), (2, 0), (2, 0), (2, 0)],
-        [(3, 2049), (1, 64), (2, 163_840), (2, 333)],
-    ],
-    "prefill": [
-        [(200, 200), (200, 200), (200, 200)],
-        [(598, 50_000), (1, 131_072), (1, 5)],
-        [(63, 9000), (0, 0), (537, 537)],
-    ],
-}
-
-
-@pytest.mark.parametrize("setting", [SMALL, ODD_EXACT, ODD, EXACT, PAGES_128], ids=str)
-@pytest.mark.parametrize("layout", ["packed-tails", "split"])
-@pytest.mark.parametrize("name", REPLAYS)
-def test_hisa_compile_graph_replays_other_lengths_and_tables(device, setting, layout, name):
-    # The warm-up is too short for most kernels, whose first launch is then in the capture.
-    warm_up = Step(setting, layout, device, [(1, 1)])
-    warm_up.run(warm_up.inputs, *warm_up.held)
-    static = Step(setting, layout, device, REPLAYS[name][0], width=2560)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        out = static.run(static.inputs, *static.held)
-
-    for seed, requests in enumerate(REPLAYS[name], 1):
-        step = Step(setting, layout, device, requests, width=2560, seed=seed)
-        for target, source in zip(tensors(static), tensors(step), strict=True):
-            target.copy_(source)
-        graph.replay()
-        for target, source in zip(tensors(step), tensors(static), strict=True):
-            target.copy_(source)
-        step.check(out)
-
-
-def tensors(step):
-    return *step.inputs.values(), *step.batch.cache.bytes()
 
 
 @BOTH_MODES

@@ -1,0 +1,80 @@
+"""The CUDA plan of any call. No GPU is needed."""
+
+import math
+
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from cann_ops_tilelang._cuda import ADA, HOPPER
+from cann_ops_tilelang.attention.hisa.contract import BLOCK_SIZES, HEAD_DIMS, Settings
+from cann_ops_tilelang.attention.hisa.cuda import shapes
+from cann_ops_tilelang.attention.hisa.cuda.plan import Schedule, Sizes, make_plan
+from cann_ops_tilelang.attention.hisa.cuda.shapes import TILE
+from cann_ops_tilelang.attention.hisa.cuda.stages import Scratch
+from cann_ops_tilelang.attention.hisa.widening import Widths
+
+
+def lengths(most):
+    """Small and large ones alike, and the largest."""
+    return st.integers(0, most.bit_length() - 1).flatmap(lambda n: st.integers(1, 2**n)) | st.just(
+        most
+    )
+
+
+@st.composite
+def calls(draw):
+    """Anything for which the docs bound the workspace."""
+    paged = draw(st.booleans())
+    size = draw(st.sampled_from((64, 128) if paged else BLOCK_SIZES))
+    block_topk = draw(st.none() | st.integers(2, 32_768 // size))
+    if block_topk is None and not paged:
+        size = TILE
+    widths = Widths.of(
+        draw(st.integers(1, 64) | st.just(64)),
+        draw(st.sampled_from(HEAD_DIMS)),
+        torch.float32 if paged else draw(st.sampled_from((torch.float32, torch.float8_e8m0fnu))),
+        draw(st.sampled_from((torch.float32, torch.bfloat16))),
+    )
+    rows = draw(lengths(2**18))
+    if paged:
+        sizes = Sizes(rows, size * draw(lengths(2**24 // size)), draw(lengths(2**16)) + 1, True)
+        widths = widths._replace(k=False)
+    else:
+        sizes = Sizes(rows, draw(lengths(2**21)), draw(st.just(0) | lengths(2**16)), False)
+    return sizes, widths, Settings(size, block_topk, draw(lengths(8192)))
+
+
+@settings(max_examples=600)
+@given(call=calls(), arch=st.sampled_from((HOPPER, ADA)))
+def test_property_the_workspace_is_bounded_and_large_enough(call, arch):
+    sizes, _, setting = call
+    schedule = Schedule()
+    plan = make_plan(*call, schedule, arch, 132)
+    assert plan.workspace.nbytes < 250 * 2**20
+    scratch = Scratch._make(plan.workspace.allocate(torch.empty(0, device="meta")))
+
+    blocks = math.ceil(sizes.keys / setting.block_size)
+    kept = min(blocks, setting.block_topk or blocks)
+    widest = math.ceil(max(kept * setting.block_size, blocks) / TILE)
+    round_rows = plan.room // (max(widest, plan.least_pitch) * plan.run_rows) * plan.run_rows
+    assert scratch.scores.numel() >= (plan.room + shapes.SPARE_TILES) * TILE
+    assert sum(rows for _, rows, _ in plan.chunks) == sizes.rows
+    for _, rows, rounds in plan.chunks[:1] + plan.chunks[-1:]:
+        assert rows <= min(rounds * round_rows, scratch.table.shape[1])
+        assert rows <= shapes.BAND_ROWS * shapes.MAX_BANDS
+        assert rows * (3 * widest + 12) < 2**31
+
+    if plan.row_parts > 1:
+        assert len(scratch.part_lists) >= sizes.rows * plan.row_parts
+    if plan.queue:
+        rows = plan.queue.group_rows
+        if sizes.paged:
+            requests = min(sizes.offsets - 1, 1 + math.ceil((rows - 1) / schedule.listed_rows))
+            lists, columns = blocks * requests, blocks
+        else:
+            lists = columns = blocks + sizes.offsets
+        assert lists < 2**21
+        assert scratch.counters.shape[1] >= shapes.COUNTER_HEADER + lists * shapes.COUNTER_STRIDE
+        pieces = rows * kept // schedule.piece_rows + lists
+        assert scratch.slots.shape[1] >= columns * rows + pieces
