@@ -56,6 +56,12 @@ def compiler_for(device):
     return "aot_eager" if device == "npu" else "inductor"
 
 
+def quick_compiler(device):
+    """Inductor takes minutes on two cores, and the ops are opaque to it."""
+    on_cpu = up_to_level(["aot_eager"], [], ["inductor"])[-1]
+    return on_cpu if device == "cpu" else compiler_for(device)
+
+
 def fp64(tensor):
     """On the CPU for an NPU's tensor, as torch_npu would substitute FP32."""
     return (tensor.cpu() if tensor.device.type == "npu" else tensor).double()

@@ -11,8 +11,16 @@ from cann_ops_tilelang import (
     xattn_estimate,
 )
 from tests.attention.nsa import oracle
-from tests.attention.nsa.inputs import DEFAULT, SCHEDULES, SMALL, offsets, random_blocks
-from tests.attention.nsa.test_native import make_inputs, picks_of, settings_of
+from tests.attention.nsa.inputs import (
+    DEFAULT,
+    SCHEDULES,
+    SMALL,
+    make_inputs,
+    offsets,
+    random_blocks,
+    settings_of,
+)
+from tests.attention.nsa.native.checks import picks_of
 from tests.attention.xattention.oracle import random_mask, states
 
 BF16_EPS = torch.finfo(torch.bfloat16).eps

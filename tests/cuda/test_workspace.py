@@ -11,8 +11,7 @@ from cann_ops_tilelang import hisa_indexer, native_sparse_attention, selected_at
 from cann_ops_tilelang._cuda.workspace import Workspace, bytes_of
 from tests.attention.hisa.inputs import causal, normal
 from tests.attention.nsa import oracle
-from tests.attention.nsa.inputs import DEFAULT, offsets, qkv, random_blocks
-from tests.attention.nsa.test_native import make_inputs
+from tests.attention.nsa.inputs import DEFAULT, make_inputs, offsets, qkv, random_blocks
 
 MIB = 2**20
 DTYPES = st.sampled_from([torch.uint8, torch.bfloat16, torch.int32, torch.float32])

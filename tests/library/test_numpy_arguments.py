@@ -18,9 +18,7 @@ from cann_ops_tilelang.testing import ascend_model
 from tests.attention.hisa.inputs import causal, integers
 from tests.attention.hisa.paged import engine
 from tests.attention.mla import inputs as mla
-from tests.attention.nsa.inputs import SMALL, offsets, random_blocks
-from tests.attention.nsa.test_module import KERNEL, OPTIONS
-from tests.attention.nsa.test_native import make_inputs
+from tests.attention.nsa.inputs import KERNEL, OPTIONS, SMALL, make_inputs, offsets, random_blocks
 from tests.attention.xattention.oracle import random_mask, states
 
 

@@ -12,8 +12,7 @@ from tests.attention.hisa.paged.test_compiled import no_stored_graphs  # noqa: F
 from tests.attention.mla import oracle
 from tests.attention.mla.inputs import ROWS, Case, Random, draw, same_bits
 from tests.attention.mla.test_store import distinct_slots, expected_rows, new_cache, tokens_of
-from tests.attention.nsa.test_integration import compiler
-from tests.backends import on_ascend
+from tests.backends import on_ascend, quick_compiler
 from tests.levels import slow_on_cpu, up_to_level
 
 OPS = torch.ops.cann_ops_tilelang
@@ -99,7 +98,9 @@ def test_mla_compile_refuses_to_write_through_a_view_of_another_dtype(device):
 @pytest.mark.no_ascend
 @pytest.mark.parametrize("form", up_to_level(["split-strided"], [], ["flat"]))
 def test_mla_compile_trains_on_new_lengths(device, form, addresses):
-    compiled = torch.compile(sparse_mla, fullgraph=True, dynamic=True, backend=compiler(device))
+    compiled = torch.compile(
+        sparse_mla, fullgraph=True, dynamic=True, backend=quick_compiler(device)
+    )
     with torch._dynamo.config.patch(error_on_recompile=True):
         # Sizes that are equal at first would share a symbol.
         for tokens, count, rows in [(5, 70, 2 * ROWS), (11, 130, ROWS)]:

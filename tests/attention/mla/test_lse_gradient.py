@@ -7,7 +7,7 @@ from cann_ops_tilelang import sparse_mla
 from cann_ops_tilelang._cuda import ADA, AMPERE
 from tests.attention.mla import oracle
 from tests.attention.mla.inputs import Random, by_device, draw
-from tests.attention.nsa.test_integration import compiler
+from tests.backends import quick_compiler
 
 pytestmark = pytest.mark.no_ascend
 
@@ -39,7 +39,7 @@ def test_lse_alone(device):
 
 @pytest.mark.usefixtures("fresh_compiler")
 def test_mla_compile_keeps_it(device):
-    check(draw(device, 6, 16, 70), torch.compile(sparse_mla, backend=compiler(device)))
+    check(draw(device, 6, 16, 70), torch.compile(sparse_mla, backend=quick_compiler(device)))
 
 
 @pytest.mark.cuda

@@ -71,3 +71,24 @@ def random_blocks(build, tokens, cu_seqlens, cu_seqlens_k=None, seed=0):
         order = torch.rand(block.shape, generator=rng).argsort(2)
         listed[:, rows] = block.masked_fill(best < 0, -1).gather(2, order)
     return listed.to(cu_seqlens.device)
+
+
+# For each build: kernel size and stride, initial and local blocks, and the window.
+_VARIED = [(32, 16, 1, 2, 512), (12, 4, 1, 1, 37), (128, 128, 0, 0, 0), (128, 8, 2, 1, 64)]
+_VARIED += [(32, 16, 1, 2, 512), (64, 32, 0, 1, 2**24), (128, 4, 3, 30, 1)]
+
+
+def settings_of(build):
+    names = "kernel_size", "kernel_stride", "init_blocks", "local_blocks", "window_size"
+    varied = dict(zip(names, _VARIED[BUILDS.index(build)], strict=True))
+    return varied | {"block_size": build.block_size, "topk": build.topk}
+
+
+OPTIONS = settings_of(SMALL)
+KERNEL = {name: OPTIONS[name] for name in ("kernel_size", "kernel_stride")}
+
+
+def make_inputs(build, tokens, device, keys=None):
+    q, k, v = qkv(build, tokens, device, keys)
+    _, *entries = qkv(build, 0, device, len(k) // settings_of(build)["kernel_stride"], seed=5)
+    return [q, k, v, *entries, normal(*q.shape[:2], 3, like=(build.dtype, device), seed=9)]

@@ -140,6 +140,16 @@ def assert_best_blocks(picks, q, k_compressed, cu_seqlens, settings, cu_seqlens_
     assert (picks[:, outside] == -1).all()
 
 
+def rope(x, position, theta):
+    if theta is None:
+        return x
+    half = x.shape[2] // 2
+    frequency = theta ** -(torch.arange(half, dtype=torch.float64, device=x.device) / half)
+    turn = torch.polar(torch.ones_like(frequency), position[:, None, None] * frequency)
+    turned = torch.complex(*x.double().split(half, 2)) * turn
+    return torch.cat((turned.real, turned.imag), 2).to(x.dtype)
+
+
 def with_gradients(function, inputs, dtype=None, seed=1):
     """The output, then the gradient of each input for a seeded gradient of it."""
     leaves = [x.detach().to(dtype or x.dtype).requires_grad_() for x in inputs]

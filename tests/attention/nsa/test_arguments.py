@@ -1,4 +1,4 @@
-"""A bad argument is named, with what came and what is allowed."""
+"""What NSA refuses. A bad argument is named, with what came and what is allowed."""
 
 import math
 import re
@@ -12,6 +12,10 @@ from cann_ops_tilelang.attention.nsa import (
     native_sparse_attention,
     selected_attention,
 )
+from cann_ops_tilelang.testing import ascend_model
+from tests.attention.nsa.every_function import draw
+from tests.attention.nsa.inputs import SMALL, offsets, qkv, random_blocks
+from tests.attention.nsa.layer import make_layer, tokens
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -251,3 +255,35 @@ def test_a_bad_reset_empties_nothing(sequences, error, message):
     with pytest.raises(error, match=re.escape(message)):
         cache.reset(sequences)
     assert cache.lengths.tolist() == [2, 3]
+
+
+def test_the_cached_form_and_second_derivatives_refuse_a_backward(device):
+    q, k, v = qkv(SMALL, 40, device)
+    cu_seqlens = offsets([40], device)
+    arguments = q.requires_grad_(), k, v, random_blocks(SMALL, 40, cu_seqlens), 32, cu_seqlens
+    with pytest.raises(NotImplementedError, match=r"cached form .* is forward only"):
+        selected_attention(*arguments, cu_seqlens_k=cu_seqlens).sum().backward()
+    with pytest.raises(NotImplementedError, match="has no second derivative"):
+        torch.autograd.grad(selected_attention(*arguments).sum(), q, create_graph=True)
+
+
+def test_forward_mode_is_refused():
+    (q, k, v, _), listed, cu_seqlens = draw([50], "cpu")
+    with pytest.raises(NotImplementedError, match="has no forward-mode derivative"):
+        torch.func.jvp(lambda q: selected_attention(q, k, v, listed, 32, cu_seqlens), (q,), (q,))
+
+
+def test_an_npu_is_refused():
+    (q, k, v, _), listed, cu_seqlens = draw([50], "cpu")
+    layer = make_layer("cpu")
+    for name in ("_selected_attention", "_nsa_attention", "_nsa_unfold"):
+        assert torch._C._dispatch_has_kernel_for_dispatch_key(
+            f"cann_ops_tilelang::{name}", "PrivateUse1"
+        )
+    for call in (
+        lambda: selected_attention(q, k, v, listed, 32, cu_seqlens),
+        lambda: compress(k, cu_seqlens),
+        lambda: layer(tokens(50, layer), cu_seqlens),
+    ):
+        with ascend_model(0), pytest.raises(NotImplementedError, match="has no Ascend kernels"):
+            call()

@@ -13,9 +13,8 @@ from hypothesis import strategies as st
 
 from cann_ops_tilelang.attention.nsa import compress, native_sparse_attention, selected_attention
 from tests.attention.nsa import oracle
-from tests.attention.nsa.inputs import SCHEDULES, SMALL, qkv
-from tests.attention.nsa.test_module import KERNEL, OPTIONS, make_layer, tokens
-from tests.attention.nsa.test_native import make_inputs
+from tests.attention.nsa.inputs import KERNEL, OPTIONS, SCHEDULES, SMALL, make_inputs, qkv
+from tests.attention.nsa.layer import make_layer, tokens
 
 TOKENS, KEYS = 200, 260
 OFFSET = st.integers(-50, 300) | st.sampled_from([-(2**31), 2**31 - 1])
