@@ -9,26 +9,16 @@ from dataclasses import dataclass
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import HOPPER, l2, softmax, tiles
+from cann_ops_tilelang._cuda import HOPPER, l2, mma, panels, softmax, tiles
 from cann_ops_tilelang._cuda.barriers import join_team
+from cann_ops_tilelang._cuda.mma import WARP_ROWS
+from cann_ops_tilelang._cuda.panels import PANEL, Tile
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize, pdl_wait
 from cann_ops_tilelang._cuda.tiles import HALVES, register
 from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.mla.cache import LATENT_DIM
-from cann_ops_tilelang.attention.mla.cuda import (
-    keys,
-    lists,
-    loaders,
-    panels,
-    plan,
-    products,
-    rows,
-    scorers,
-    stages,
-)
+from cann_ops_tilelang.attention.mla.cuda import keys, lists, loaders, plan, rows, scorers, stages
 from cann_ops_tilelang.attention.mla.cuda.loaders import Loader
-from cann_ops_tilelang.attention.mla.cuda.panels import PANEL, Tile
-from cann_ops_tilelang.attention.mla.cuda.products import WARP_ROWS
 from cann_ops_tilelang.attention.mla.cuda.stages import KEYS, Items
 
 # On Hopper, what a scorer and one loader of each warpgroup have together.
@@ -122,7 +112,7 @@ def _load_and_add(warp: _Warp) -> None:
     stage = 0
     fetched = 0
     step = 0
-    products.clear(values)
+    mma.clear(values)
     while step < loader.sources.items.count:
         if fetched == ring.shape.stages:
             ring.scored(loader.team.index, stage).sync()
@@ -130,14 +120,14 @@ def _load_and_add(warp: _Warp) -> None:
             _rescale(warp, values, stage)
         if step == KEYS:
             factors = ring.weights(stage).from_row(warp.head), warp.columns(stage).transpose()
-            ring.cores.multiply(*factors, values, ring.shape.keys, add=True)
-            ring.cores.finish(values)
+            ring.cores.gemm(*factors, values, ring.shape.keys, add=True)
+            ring.cores.wait(values)
         else:
             if step >= loader.sources.ctas:
                 _write(warp, values, stage, step - loader.sources.ctas)
-            products.clear(values)
+            mma.clear(values)
             # Or the compiler would clear them at every step, by selecting.
-            ring.cores.finish(values)
+            ring.cores.wait(values)
         is_awaited = materialize(T.cast(loader.is_awaited, T.int32))
         if is_awaited != 0:
             loaders.refill(loader, stage, is_first=fetched == 0)
@@ -148,7 +138,7 @@ def _load_and_add(warp: _Warp) -> None:
 @T.macro
 def _rescale(warp: _Warp, values: Buffer, stage: Expr) -> None:
     table = warp.loader.ring.factors
-    factors = [materialize(table[stage, warp.head + products.own_row(half)]) for half in HALVES]
+    factors = [materialize(table[stage, warp.head + mma.own_row(half)]) for half in HALVES]
     if T.any_sync((factors[0] != 1) | (factors[1] != 1)) != 0:
         for octet in T.unroll(values.shape[0] // 4):
             for half in HALVES:
@@ -163,10 +153,10 @@ def _write(warp: _Warp, values: Buffer, stage: Expr, item: Expr) -> None:
     first_head, first_column = group * ring.shape.heads + warp.head, warp.first_panel * PANEL
     if items.splits == 1:
         staged = warp.columns(stage).from_row(warp.head)
-        products.store(ring.cores, values, staged, warp.out, (query, first_head, first_column))
+        mma.store_global(ring.cores, values, staged, warp.out, (query, first_head, first_column))
     else:
         for half in HALVES:
-            head = first_head + products.own_row(half)
+            head = first_head + mma.own_row(half)
             if head < heads:
                 row = materialize(query * heads + head)
                 for octet in T.unroll(values.shape[0] // 4):

@@ -9,21 +9,13 @@ from dataclasses import dataclass
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import l2, softmax
+from cann_ops_tilelang._cuda import l2, mma, panels, softmax
 from cann_ops_tilelang._cuda.barriers import join_team
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
 from cann_ops_tilelang._cuda.tiles import HALVES
 from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.mla.cache import LATENT_DIM, ROPE_DIM
-from cann_ops_tilelang.attention.mla.cuda import (
-    key_gradient,
-    keys,
-    panels,
-    plan,
-    products,
-    rows,
-    slopes,
-)
+from cann_ops_tilelang.attention.mla.cuda import key_gradient, keys, plan, rows, slopes
 from cann_ops_tilelang.attention.mla.cuda.keys import Cache, Share
 from cann_ops_tilelang.attention.mla.cuda.lists import Slot
 from cann_ops_tilelang.attention.mla.cuda.slopes import TEAM, THREADS, Shared, Work
@@ -107,7 +99,7 @@ def _fetch_keys(work: Work, shared: Shared, reader: _Reader, step: Expr) -> None
         slots = [materialize(reader.slots[i]) for i in range(len(reader.rows))]
         for i, row in enumerate(reader.rows):
             reader.slots[i] = reader.slot((step + 1) * work.shape.keys + row)
-            panels.note(shared.slots, (stage, row), slots[i])
+            panels.store_shared_unfenced(shared.slots, (stage, row), slots[i])
         listed = [Slot(slot, slot >= 0) for slot in slots]
         keys.fetch(work.cache, listed, shared.stage(stage, work.cache.dim), reader.rows, Share())
 
@@ -125,8 +117,8 @@ def _walk(
     shape, cores, dim, fetches = work.shape, work.cores, work.cache.dim, work.team.index == 1
     latent = T.alloc_local((work.columns(LATENT_DIM)[1] // 2,), T.float32)
     rope = T.alloc_local((work.columns(ROPE_DIM)[1] // 2,), T.float32)
-    products.clear(latent)
-    products.clear(rope)
+    mma.clear(latent)
+    mma.clear(rope)
     softmaxes = [slopes.read_softmax(work, statistics, half) for half in HALVES]
     factors = key_gradient.Factors(
         cores, shared.q, shared.grad_out, shared.slopes, shared.probabilities
@@ -142,7 +134,7 @@ def _walk(
                 _fetch_keys(work, shared, reader, step)
         T.ptx_commit_group()
         T.ptx_wait_group(0)
-        cores.publish()
+        cores.fence()
         T.sync_threads()
         stage = step % shape.stages
         if fetches:
@@ -152,14 +144,14 @@ def _walk(
             slopes.find_slopes(work, shared, stage)
         else:
             slopes.find_probabilities(work, shared, stage, softmaxes)
-        cores.publish()
+        cores.fence()
         T.sync_threads()
         tile, own_slopes = shared.stage(stage, dim), shared.slopes.from_row(work.head)
-        cores.multiply(own_slopes, work.latent_part(tile).transpose(), latent, shape.keys, add=True)
+        cores.gemm(own_slopes, work.latent_part(tile).transpose(), latent, shape.keys, add=True)
         if dim > LATENT_DIM:
-            cores.multiply(own_slopes, work.rope_part(tile).transpose(), rope, shape.keys, add=True)
+            cores.gemm(own_slopes, work.rope_part(tile).transpose(), rope, shape.keys, add=True)
         slots = [materialize(shared.slots[stage, row]) for row in reader.rows]
-        cores.finish(latent, rope)
+        cores.wait(latent, rope)
         if wants_keys != 0:
             key_gradient.add(factors, work.team, tile, slots, grad_keys)
         step += 1
@@ -167,7 +159,7 @@ def _walk(
     T.sync_threads()
     staged, head = shared.q.from_row(work.head), work.first_head + work.head
     corner = work.query, head, work.columns(LATENT_DIM)[0]
-    products.store(cores, latent, work.latent_part(staged), grad_q, corner)
+    mma.store_global(cores, latent, work.latent_part(staged), grad_q, corner)
     if dim > LATENT_DIM:
         corner = work.query, head, LATENT_DIM + work.columns(ROPE_DIM)[0]
-        products.store(cores, rope, work.rope_part(staged), grad_q, corner)
+        mma.store_global(cores, rope, work.rope_part(staged), grad_q, corner)

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import tiles
+from cann_ops_tilelang._cuda import mma, panels, tiles
 from cann_ops_tilelang._cuda.barriers import Team
+from cann_ops_tilelang._cuda.mma import WARP_ROWS, TensorCores
+from cann_ops_tilelang._cuda.panels import PANEL, Tile
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr
 from cann_ops_tilelang._cuda.tiles import HALVES, register
 from cann_ops_tilelang.attention.mla.cache import LATENT_DIM
-from cann_ops_tilelang.attention.mla.cuda import keys, panels, products
-from cann_ops_tilelang.attention.mla.cuda.keys import Share
-from cann_ops_tilelang.attention.mla.cuda.panels import PANEL, ROPE_PANEL, Tile
-from cann_ops_tilelang.attention.mla.cuda.products import WARP_ROWS, Cores
+from cann_ops_tilelang.attention.mla.cuda import keys
+from cann_ops_tilelang.attention.mla.cuda.keys import ROPE_PANEL, Share
 
 # The FP32 values of a vector, and of a panel's row.
 _VECTOR, _LINE = 4, PANEL // 2
@@ -24,7 +24,7 @@ _VECTOR, _LINE = 4, PANEL // 2
 
 @dataclass(frozen=True)
 class Factors:
-    cores: Cores
+    cores: TensorCores
     q: Tile
     grad_out: Tile
     slopes: Tile
@@ -40,7 +40,7 @@ def add(factors: Factors, team: Team, spent: Tile, slots: list[Expr], grad_keys:
     share = Share(team.index, team.count)
     values = T.alloc_local((spent.rows // 2,), T.float32)
     _start(factors, team, share.first, values)
-    factors.cores.finish(values)
+    factors.cores.wait(values)
     team.sync()
     for n in T.unroll(share.panels):
         staged = spent.panel(share.first + n % 2 * 2)
@@ -48,10 +48,10 @@ def add(factors: Factors, team: Team, spent: Tile, slots: list[Expr], grad_keys:
         if n < share.panels - 1:
             _start(factors, team, share.first + n + 1, values)
         _send(team, staged, slots, grad_keys, share.first + n)
-        factors.cores.finish(values)
+        factors.cores.wait(values)
     if int(grad_keys.shape[1]) > LATENT_DIM and share.has_rope:
         _start(factors, team, ROPE_PANEL, values, has_values=False)
-        factors.cores.finish(values)
+        factors.cores.wait(values)
         _stage(values, team, spent.panel(share.first))
         _send(team, spent.panel(share.first), slots, grad_keys, ROPE_PANEL)
 
@@ -64,21 +64,23 @@ def _start(
     q, grad_out = (
         tile.panel(panel).within(column).transpose() for tile in (factors.q, factors.grad_out)
     )
-    factors.cores.multiply(q, factors.slopes.transpose(), values, heads)
+    factors.cores.gemm(q, factors.slopes.transpose(), values, heads)
     if has_values:
-        factors.cores.multiply(grad_out, factors.probabilities.transpose(), values, heads, add=True)
+        factors.cores.gemm(grad_out, factors.probabilities.transpose(), values, heads, add=True)
 
 
 @T.macro
 def _stage(values: Buffer, team: Team, staged: Tile) -> None:
     floats = staged.as_floats()
     for half in HALVES:
-        column = team.thread // 32 * WARP_ROWS + products.own_row(half)
+        column = team.thread // 32 * WARP_ROWS + mma.own_row(half)
         for octet in T.unroll(staged.rows // 8):
             for i in T.unroll(2):
                 line = staged.panel(column // _LINE).from_row(octet * 8)
                 place = line.vector(tiles.own_column(0, i), column % _LINE // _VECTOR)
-                panels.note(floats, (place, column % _VECTOR), values[register(half, octet, i)])
+                panels.store_shared_unfenced(
+                    floats, (place, column % _VECTOR), values[register(half, octet, i)]
+                )
 
 
 @T.macro

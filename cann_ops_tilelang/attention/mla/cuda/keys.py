@@ -7,12 +7,13 @@ from functools import partial
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import VECTOR, l2
+from cann_ops_tilelang._cuda.panels import PANEL, ROW_LANES, Tile
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
 from cann_ops_tilelang._cuda.tiles import Index
 from cann_ops_tilelang.attention.mla.cache import GROUP, LATENT_DIM, ROPE_DIM, SCALES_AT
 from cann_ops_tilelang.attention.mla.cuda.lists import Slot
-from cann_ops_tilelang.attention.mla.cuda.panels import PANEL, ROPE_PANEL, ROW_LANES, Tile
 
+ROPE_PANEL = LATENT_DIM // PANEL
 _GROUP_PANELS = GROUP // PANEL
 
 

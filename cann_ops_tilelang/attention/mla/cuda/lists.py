@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import l2
+from cann_ops_tilelang._cuda import l2, panels
 from cann_ops_tilelang._cuda.barriers import Team
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
-from cann_ops_tilelang.attention.mla.cuda import panels
 
 _INT32_MAX = 2**31 - 1
 _READS_IN_FLIGHT = 8
@@ -88,6 +87,6 @@ def count_tiles(
             )
             count = T.Select(index >= 0, tile + 1, count)
             tile += team.threads // keys
-    panels.note(table, (team.index, team.thread // 32), T.warp_reduce_max(count))
+    panels.store_shared_unfenced(table, (team.index, team.thread // 32), T.warp_reduce_max(count))
     team.sync()
     return materialize(T.warp_reduce_max(table[team.index, team.thread % table.shape[1]]))

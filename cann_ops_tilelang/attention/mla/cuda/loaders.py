@@ -7,12 +7,13 @@ from dataclasses import dataclass
 
 import tilelang.language as T
 
+from cann_ops_tilelang._cuda import panels
 from cann_ops_tilelang._cuda.barriers import Team
+from cann_ops_tilelang._cuda.panels import ROW_LANES
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
-from cann_ops_tilelang.attention.mla.cuda import keys, lists, panels
+from cann_ops_tilelang.attention.mla.cuda import keys, lists
 from cann_ops_tilelang.attention.mla.cuda.keys import Cache, Share
 from cann_ops_tilelang.attention.mla.cuda.lists import Lists
-from cann_ops_tilelang.attention.mla.cuda.panels import ROW_LANES
 from cann_ops_tilelang.attention.mla.cuda.stages import KEYS, Items, Ring
 
 
@@ -98,7 +99,7 @@ def _fetch_step(loader: Loader, stage: Expr) -> None:
     T.ptx_commit_group()
     if loader.team.thread == 0:
         step = T.Select(has_keys, KEYS, cursor[_ITEM])
-        panels.note(loader.ring.steps, (loader.team.index, stage), step)
+        panels.store_shared_unfenced(loader.ring.steps, (loader.team.index, stage), step)
 
 
 @T.macro
@@ -135,7 +136,7 @@ def _fetch_keys(loader: Loader, stage: Expr) -> None:
     _read_indices(loader)
     if loader.team.index == 0:
         bits = sum(T.Select(slot.exists, 1 << i, 0) for i, slot in enumerate(slots))
-        panels.note(ring.exists, (stage, loader.team.thread // ROW_LANES), bits)
+        panels.store_shared_unfenced(ring.exists, (stage, loader.team.thread // ROW_LANES), bits)
     keys.fetch(sources.cache, slots, ring.tile(stage), loader.rows, loader.share)
 
 
@@ -152,5 +153,5 @@ def _publish_step(loader: Loader, stage: Expr) -> None:
             at_once = 1 if ring.shape.uses_wgmma else len(loader.rows)
             for first in tuple(range(0, len(loader.rows), at_once)):
                 keys.expand(ring.tile(stage), loader.rows[first : first + at_once], loader.share)
-    ring.cores.publish()
+    ring.cores.fence()
     ring.filled(stage).arrive()

@@ -9,7 +9,9 @@ from dataclasses import dataclass
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import LOG2_E, VECTOR, softmax, tiles
+from cann_ops_tilelang._cuda import LOG2_E, VECTOR, mma, panels, softmax, tiles
+from cann_ops_tilelang._cuda.mma import WARP_ROWS
+from cann_ops_tilelang._cuda.panels import PANEL, Tile
 from cann_ops_tilelang._cuda.primitives import (
     Buffer,
     Expr,
@@ -20,9 +22,7 @@ from cann_ops_tilelang._cuda.primitives import (
 from cann_ops_tilelang._cuda.softmax import INFINITY, Softmax
 from cann_ops_tilelang._cuda.tiles import HALVES, register
 from cann_ops_tilelang.attention.mla.cache import LATENT_DIM
-from cann_ops_tilelang.attention.mla.cuda import panels, products, rows, stages
-from cann_ops_tilelang.attention.mla.cuda.panels import PANEL, Tile
-from cann_ops_tilelang.attention.mla.cuda.products import WARP_ROWS
+from cann_ops_tilelang.attention.mla.cuda import rows, stages
 from cann_ops_tilelang.attention.mla.cuda.stages import KEYS, SCORER_THREADS, Items, Reader, Ring
 
 # WGMMA can't use a thread's first 24 registers, so beside the scores there is room for this many of
@@ -52,7 +52,7 @@ class _Warp:
         return T.get_thread_binding() // 32 % self.ring.shape.head_blocks * WARP_ROWS
 
     def head(self, half: int) -> Expr:
-        return self.first_head + products.own_row(half)
+        return self.first_head + mma.own_row(half)
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ def _allocate_queries(ring: Ring, dim: int) -> _Queries:
 
 @T.macro
 def _take(warp: _Warp, queries: _Queries, tile: Tile) -> None:
-    products.hold(tile.from_row(warp.first_head), queries.held)
+    mma.ldmatrix_a(tile.from_row(warp.first_head), queries.held)
     if queries.rest is not None:
         head, rest = T.get_thread_binding() % PANEL, queries.rest
         vector = T.alloc_local((VECTOR,), T.bfloat16)
@@ -115,15 +115,15 @@ def _score(warp: _Warp, queries: _Queries, state: Softmax, reader: Reader) -> No
     ring, held, rest = warp.ring, queries.columns_held, queries.rest
     scores = T.alloc_local((warp.keys // 2,), T.float32)
     keys = ring.tile(reader.stage).from_row(warp.part * warp.keys)
-    ring.cores.multiply(queries.held, keys, scores, held)
+    ring.cores.gemm(queries.held, keys, scores, held)
     stages.release_previous(reader, 0)
     if rest is not None:
         for start, end in ((held, LATENT_DIM), (LATENT_DIM, held + rest.rows)):
             if end > start:
                 factors = rest.from_row(start - held), keys.from_column(start)
-                ring.cores.multiply(*factors, scores, end - start, add=True)
+                ring.cores.gemm(*factors, scores, end - start, add=True)
     none_skipped = materialize(reader.none_skipped())
-    ring.cores.finish(scores)
+    ring.cores.wait(scores)
     if none_skipped == 0:
         _hide_skipped(warp, scores, reader.stage)
     highest = _highest(warp, scores, reader.stage)
@@ -189,7 +189,7 @@ def _weigh(warp: _Warp, state: Softmax, scores: Buffer, highest: Buffer, stage: 
                 scores[own] = T.exp2((scores[own] - origin) * state.scale)
                 state.partial_sum[half] += scores[own]
     corner = ring.weights(stage).from_row(warp.first_head).within(warp.part * warp.keys)
-    ring.cores.write(corner, scores)
+    ring.cores.store_shared(corner, scores)
 
 
 @T.macro

@@ -10,16 +10,16 @@ from dataclasses import dataclass
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import LOG2_E, VECTOR, softmax, tiles
+from cann_ops_tilelang._cuda import LOG2_E, VECTOR, mma, panels, softmax, tiles
 from cann_ops_tilelang._cuda.barriers import FIRST_FREE_BARRIER, NamedBarrier, Team
+from cann_ops_tilelang._cuda.mma import WARP_ROWS, TensorCores
+from cann_ops_tilelang._cuda.panels import PANEL, ROW_LANES, Tile
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize, sum_over_lanes
 from cann_ops_tilelang._cuda.tiles import HALVES, register
 from cann_ops_tilelang.attention.mla.cache import LATENT_DIM, ROPE_DIM
-from cann_ops_tilelang.attention.mla.cuda import keys, panels, products, rows
-from cann_ops_tilelang.attention.mla.cuda.keys import Cache
-from cann_ops_tilelang.attention.mla.cuda.panels import PANEL, ROPE_PANEL, ROW_LANES, Tile
+from cann_ops_tilelang.attention.mla.cuda import keys, rows
+from cann_ops_tilelang.attention.mla.cuda.keys import ROPE_PANEL, Cache
 from cann_ops_tilelang.attention.mla.cuda.plan import Shape
-from cann_ops_tilelang.attention.mla.cuda.products import WARP_ROWS, Cores
 
 TEAM, THREADS = 128, 256
 _HANDED_OVER = NamedBarrier(FIRST_FREE_BARRIER + 2, THREADS)
@@ -37,8 +37,8 @@ class Work:
     scale: Expr
 
     @property
-    def cores(self) -> Cores:
-        return Cores(self.shape.uses_wgmma)
+    def cores(self) -> TensorCores:
+        return TensorCores(self.shape.uses_wgmma)
 
     @property
     def head(self) -> Expr:
@@ -148,11 +148,11 @@ def find_deltas(work: Work, shared: Shared, out: Buffer, deltas: Buffer, own: Ex
 
 
 def _of_own_heads(work: Work, table: Buffer) -> list[Expr]:
-    return [materialize(table[work.head + products.own_row(half)]) for half in HALVES]
+    return [materialize(table[work.head + mma.own_row(half)]) for half in HALVES]
 
 
 def read_softmax(work: Work, statistics: Buffer, half: int) -> tuple[Expr, ...]:
-    head = T.min(work.first_head + work.head + products.own_row(half), statistics.shape[2] - 1)
+    head = T.min(work.first_head + work.head + mma.own_row(half), statistics.shape[2] - 1)
     return tuple(
         materialize(statistics[i, work.query, head]) for i in (rows.ORIGIN, rows.LOG_TOTAL)
     )
@@ -162,8 +162,8 @@ def read_softmax(work: Work, statistics: Buffer, half: int) -> tuple[Expr, ...]:
 def _dots(work: Work, shared: Shared, heads: Tile, stage: Expr, depth: int) -> Buffer:
     dots = T.alloc_local((work.keys // 2,), T.float32)
     own_keys = shared.stage(stage, work.cache.dim).from_row(work.part * work.keys)
-    work.cores.multiply(heads.from_row(work.head), own_keys, dots, depth)
-    work.cores.finish(dots)
+    work.cores.gemm(heads.from_row(work.head), own_keys, dots, depth)
+    work.cores.wait(dots)
     return dots
 
 
@@ -186,7 +186,7 @@ def find_probabilities(
         for octet in T.unroll(work.keys // 8):
             for i in T.unroll(2):
                 values[register(half, octet, i)] *= share
-    work.cores.write(work.own_weights(shared.probabilities), values)
+    work.cores.store_shared(work.own_weights(shared.probabilities), values)
 
 
 @T.macro
@@ -204,4 +204,4 @@ def find_slopes(work: Work, shared: Shared, stage: Expr) -> None:
                 own, probability = register(half, octet, i), probabilities[register(half, 0, i)]
                 slope = T.fma(values[own] - deltas[half], factors[half], grad_lse[half])
                 values[own] = slope * probability
-    work.cores.write(work.own_weights(shared.slopes), values)
+    work.cores.store_shared(work.own_weights(shared.slopes), values)

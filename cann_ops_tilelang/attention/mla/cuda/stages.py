@@ -8,13 +8,14 @@ from dataclasses import dataclass
 
 import tilelang.language as T
 
+from cann_ops_tilelang._cuda import panels
 from cann_ops_tilelang._cuda.barriers import FIRST_FREE_BARRIER, NamedBarrier
+from cann_ops_tilelang._cuda.mma import TensorCores
+from cann_ops_tilelang._cuda.panels import PANEL, ROW_LANES, Tile
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr
 from cann_ops_tilelang.attention.mla.cache import KEY_DIM
-from cann_ops_tilelang.attention.mla.cuda import panels
-from cann_ops_tilelang.attention.mla.cuda.panels import PANEL, ROPE_PANEL, ROW_LANES, Tile
+from cann_ops_tilelang.attention.mla.cuda.keys import ROPE_PANEL
 from cann_ops_tilelang.attention.mla.cuda.plan import Shape
-from cann_ops_tilelang.attention.mla.cuda.products import Cores
 
 SCORER_THREADS = 128
 # Any other step is the number of the item whose queries it holds. One past the items ends the CTA.
@@ -70,8 +71,8 @@ class Ring:
         return self.landed is not None
 
     @property
-    def cores(self) -> Cores:
-        return Cores(self.shape.uses_wgmma)
+    def cores(self) -> TensorCores:
+        return TensorCores(self.shape.uses_wgmma)
 
     @property
     def teams(self) -> int:
@@ -164,7 +165,7 @@ def advance(reader: Reader) -> None:
     """If the ring alternates, `release_previous` must follow for each team."""
     if reader.ring.alternates:
         _await_next(reader)
-        reader.ring.cores.publish()
+        reader.ring.cores.fence()
     else:
         release(reader)
         _await_next(reader)
@@ -172,7 +173,7 @@ def advance(reader: Reader) -> None:
 
 @T.macro
 def release(reader: Reader) -> None:
-    reader.ring.cores.publish()
+    reader.ring.cores.fence()
     for team in tuple(range(reader.ring.teams)):
         reader.ring.scored(team, reader.stage).arrive()
 

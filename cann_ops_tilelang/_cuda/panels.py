@@ -1,4 +1,9 @@
-"""BF16 tiles in shared memory: rows of *panels* of 64 columns, swizzled for the tensor cores."""
+"""BF16 tiles in shared memory, in the 128-byte swizzle that `ldmatrix` and WGMMA read.
+
+A tile is cut into *panels* of 64 columns, which lie one after another. A row of a panel is eight
+vectors of 16 bytes, and its vector `n` is stored at position `n ^ (row % 8)`. So the same vector of
+eight consecutive rows covers every bank once.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -6,13 +11,12 @@ import tilelang.language as T
 
 from cann_ops_tilelang._cuda import VECTOR, tiles
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr
-from cann_ops_tilelang.attention.mla.cache import LATENT_DIM
 
 PANEL = 64
-ROPE_PANEL = LATENT_DIM // PANEL
-# Those that copy a row of a panel, a vector each.
+# The vectors in a row of a panel, and so the lanes that copy that row together.
 ROW_LANES = PANEL // VECTOR
 
+# A kernel that calls `store_shared_unfenced` needs this in its prelude.
 PRELUDE = """
 template <typename T, typename V>
 __device__ __forceinline__ void store_unseen(const T* target, V value) { *(T*)target = value; }
@@ -38,22 +42,22 @@ class Tile:
         return replace(self, start=self.start + number * (self.rows * ROW_LANES))
 
     def from_row(self, row: Expr) -> "Tile":
-        """`row` is a multiple of 8, which keeps the swizzle's phase."""
+        """`row` must be a multiple of 8, because the swizzle repeats every eight rows."""
         return replace(self, row=self.row + row)
 
     def within(self, column: Expr) -> "Tile":
-        """From a column of the first panel. A view that starts inside a panel must end in it."""
+        """Start at a column of the first panel. Such a view must also end in that panel."""
         return replace(self, column=self.column + column)
 
     def from_column(self, column: Expr) -> "Tile":
         return self.panel(column // PANEL).within(column % PANEL)
 
     def transpose(self) -> "Tile":
-        """For `multiply`: the rows in memory are the axis that is summed over."""
+        """Make a GEMM sum over the rows in memory (MN-major), and not the columns (K-major)."""
         return replace(self, transposed=True)
 
     def vector(self, row: Expr, number: Expr) -> Expr:
-        """The place of one of a row's 8 vectors in the first panel."""
+        """The swizzled index in `vectors` of one of a row's eight vectors in the first panel."""
         swizzled = (self.column // VECTOR + number) ^ (row & 7)
         return self.start + (self.row + row) * ROW_LANES + swizzled
 
@@ -73,13 +77,17 @@ def allocate(rows: int, columns: int) -> Tile:
 
 
 def table(shape: tuple[int, ...], dtype: str) -> Buffer:
-    """Static, so that the tiles have the dynamic shared memory to themselves, and stay aligned."""
+    """A small array in static shared memory.
+
+    The tiles then have the dynamic shared memory to themselves, which keeps them aligned.
+    """
     return T.alloc_shared(shape, dtype, scope="shared")
 
 
-def note(target: Buffer, index: tiles.Index, value: Expr) -> Expr:
-    """A write to shared memory that no product reads.
+def store_shared_unfenced(target: Buffer, index: tiles.Index, value: Expr) -> Expr:
+    """Write a value that no WGMMA reads to shared memory, without TileLang seeing the write.
 
-    Told of it, TileLang would put a needless fence before the next product.
+    After any write to shared memory that it sees, TileLang puts a proxy fence before the next
+    WGMMA. For such a value the fence only costs time.
     """
     return T.call_extern("handle", "store_unseen", T.access_ptr(target[index], "r", 1), value)
