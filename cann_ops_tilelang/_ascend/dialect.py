@@ -56,14 +56,14 @@ def short(index: Scalar) -> Scalar:
 
 @T.macro
 def materialize(value: Scalar) -> Scalar:
-    """`value`, computed here and once. TileLang would inline it, even into vector loops."""
+    """Compute `value` here, once. TileLang would otherwise inline it, even into vector loops."""
     register = T.alloc_var(value.dtype)
     register = value
     return register
 
 
 def share(items: Scalar, core: Scalar, cores: Scalar) -> Scalar:
-    """How many of `items` fall to `core` when they are dealt out in turn."""
+    """How many of `items` fall to `core` when they are assigned to the cores round-robin."""
     return (items + (cores - 1 - core)) // cores
 
 

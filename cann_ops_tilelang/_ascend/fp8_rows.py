@@ -1,4 +1,10 @@
-"""Quantises a tile of rows in UB to E4M3, for every op that does."""
+"""Quantises a tile of rows in UB to E4M3, for every op that does.
+
+    scale[r]     = max(max_i |x[r, i]|, min_absmax) / 448, rounded up to a power of two if asked
+    values[r, i] = x[r, i] / scale[r], rounded to nearest even
+
+The tile has two stages, so the caller's copies in and out overlap with the arithmetic.
+"""
 
 import struct
 
@@ -29,9 +35,10 @@ def bits_of(value: float) -> Scalar:
 
 
 def all_but_sign(width: int = 32) -> Vector:
-    """Leaves the magnitudes of floats so wide. As integers, NaN's are the largest.
+    """The mask that clears the sign of a float of `width` bits.
 
-    The manual is silent on what a maximum of floats does with NaN.
+    Magnitudes are then compared as integers, where NaN is the largest. The chip's manual does not
+    say what a maximum of floats does with NaN.
     """
     return S.vdup(T.uint32(2 ** (width - 1) - 1), "uint32")
 
@@ -41,20 +48,22 @@ def _flipped(vector: Vector, bits: Vector) -> Vector:
 
 
 class Tile:
-    """The caller fills `x` under `INPUTS`, and empties `values` and `scales` under `OUTPUTS`.
+    """The buffers in UB, and the steps from `x` to `values` and `scales`.
 
-    A `count` of rows or a `width` must be a constant, or come from `materialize`.
+    The caller fills a stage of `x` under the mutex `INPUTS + stage`, and copies the results out
+    under `OUTPUTS + stage`. A `count` of rows or a `width` must be a constant, or come from
+    `materialize`.
     """
 
     def __init__(self, dim: int, dtype: str, min_absmax: float = MIN_ABSMAX) -> None:
         self.dim, self.dtype, self.min_absmax = dim, dtype, min_absmax
         self.bits = T.dtype(dtype).bits
         pitch = ceil_div(dim, LANES) * LANES
-        self.rows = min(TILE_VALUES // pitch, LANES)  # their scales are one register
+        self.rows = min(TILE_VALUES // pitch, LANES)  # so that their scales fit one register
         self.x = T.alloc_shared((STAGES, self.rows, pitch), dtype)
         self.values = T.alloc_shared((STAGES, self.rows, pitch), "float8_e4m3fn")
         self.scales = T.alloc_shared((STAGES, LANES), "float32")
-        self.peaks = T.alloc_shared((LANES,), "uint32")
+        self.absmax = T.alloc_shared((LANES,), "uint32")
         self.divisors = T.alloc_shared((LANES,), "float32")
         self.reciprocals = T.alloc_shared((LANES,), "float32")
 
@@ -62,35 +71,35 @@ class Tile:
     def quantize(self, stage: Scalar, count: Scalar, power_of_two: Scalar) -> None:
         with on_pipe("V", INPUTS + stage, OUTPUTS + stage):
             with T.SimdVF():
-                self.find_peaks(stage, count, self.dim)
+                self.find_absmax(stage, count, self.dim)
                 S.mem_bar("VST_VLD")
                 self.choose_scales(stage, power_of_two)
             self.encode(stage, count, self.dim, power_of_two)
 
     @inline
-    def find_peaks(
+    def find_absmax(
         self, stage: Scalar, count: Scalar, width: Scalar, carried: Scalar = None
     ) -> None:
-        """In `T.SimdVF`. If `carried` is 1, the rows go on from those of the last call."""
-        peak = S.alloc_var("uint32")
+        """Call this in `T.SimdVF`. If `carried` is 1, the maxima include the last call's."""
+        row_max = S.alloc_var("uint32")
         zero, magnitude = S.vdup(T.uint32(0), "uint32"), all_but_sign(self.bits)
         for row in hardware_loop(count):
             if carried is None:
-                peak = zero
+                row_max = zero
             else:
                 first_lane = S.update_mask(carried)
-                peak = S.vsel(S.vld(self.peaks[row], "BRC_B32"), zero, first_lane)
+                row_max = S.vsel(S.vld(self.absmax[row], "BRC_B32"), zero, first_lane)
             for i in hardware_loop(T.ceildiv(width, LANES)):
                 inside = S.update_mask(width - i * LANES)
                 loaded = as_type(self._load(stage, row, i), "uint32")
-                peak = S.vmax(peak, S.vand(loaded, magnitude, inside))
-            S.vsts(self.peaks[row], S.vcmax(peak), dist="ONEPT_B32")
+                row_max = S.vmax(row_max, S.vand(loaded, magnitude, inside))
+            S.vsts(self.absmax[row], S.vcmax(row_max), dist="ONEPT_B32")
 
     @inline
     def choose_scales(self, stage: Scalar, power_of_two: Scalar) -> None:
-        """In `T.SimdVF`."""
-        peaks = self._widened(as_type(S.vld(self.peaks[0]), self.dtype))
-        absmax = S.vmaxs(as_type(peaks, "uint32"), bits_of(self.min_absmax))
+        """Call this in `T.SimdVF`, after `find_absmax`. Each lane takes one row."""
+        found = self._widened(as_type(S.vld(self.absmax[0]), self.dtype))
+        absmax = S.vmaxs(as_type(found, "uint32"), bits_of(self.min_absmax))
         ratio = S.vdiv(as_type(absmax, "float32"), S.vdup(E4M3_MAX, "float32"), precision="exact")
         # Any mantissa but zero carries into the exponent.
         dropped = S.vdup(T.cast(power_of_two * _MANTISSA, "uint32"), "uint32")
@@ -113,13 +122,13 @@ class Tile:
 
     @inline
     def _divide(self, stage: Scalar, count: Scalar, width: Scalar, has_remainder: bool) -> None:
-        """Rounded as IEEE's division is, at a fifth of the cost of TileLang's exact one.
+        """Divide with IEEE's rounding, at a fifth of the cost of TileLang's exact division.
 
         With a correctly rounded reciprocal, one correction by the exact remainder is enough. The
         remainder is negated, so that -0.0 keeps its sign.
         """
         with T.SimdVF():
-            quotient, excess = S.alloc_var("float32"), S.alloc_var("float32")
+            quotient, remainder = S.alloc_var("float32"), S.alloc_var("float32")
             words, sign = S.pset(32), S.vdup(T.uint32(_SIGN), "uint32")
             nan_code = S.vdup(T.uint32(NAN_VALUE_BITS), "uint32")
             for row in hardware_loop(count):
@@ -131,9 +140,9 @@ class Tile:
                     x = self._widened(self._load(stage, row, i))
                     quotient = S.vmul(x, reciprocal)
                     if has_remainder:
-                        excess = _flipped(x, sign)
-                        S.vmula(excess, quotient, divisor)
-                        S.vmula(quotient, excess, negated_reciprocal)
+                        remainder = _flipped(x, sign)
+                        S.vmula(remainder, quotient, divisor)
+                        S.vmula(quotient, remainder, negated_reciprocal)
                     # Nothing overflows. What NaN converts to depends on the chip's saturation mode.
                     code = as_type(S.vcvt(quotient, "float8_e4m3fn", words), "uint32")
                     is_nan = S.vcmp(quotient, quotient, words, "ne")

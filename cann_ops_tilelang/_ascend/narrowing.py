@@ -26,21 +26,22 @@ def narrowed(values: Vector, dtype: str) -> Vector:
 
 
 def high_halves(first: Vector, second: Vector) -> Vector:
-    """Of two registers' 32-bit lanes, in order, as one register of BF16. It cuts FP32 short."""
+    """The high halves of two registers' lanes, in order. This truncates FP32 to BF16."""
     _, halves = S.vdintlv(as_type(first, "uint16"), as_type(second, "uint16"))
     return as_type(halves, "bfloat16")
 
 
 def rounded_pair(first: Vector, second: Vector) -> Vector:
-    """Two registers of FP32 as one of BF16, where NaN and infinity may be lost."""
+    """Round two registers of FP32 into one of BF16. NaN and infinity may be lost."""
     return high_halves(*(S.vcvt(values, "bfloat16", part=1) for values in (first, second)))
 
 
 @T.macro
 def narrowed_pair(first: Vector, second: Vector) -> Vector:
-    """The same, where they are kept. What only rounding would overflow may stay finite.
+    """Like `rounded_pair`, but NaN and infinity are kept.
 
-    As an unsigned number, a rounded value is no less than one cut short, unless it saturated.
+    As an unsigned number, a rounded value is no less than the truncated one unless it saturated,
+    so the larger of the two is taken. A finite value that rounds to infinity may stay finite.
     """
     both = rounded_pair(first, second), high_halves(first, second)
     return as_type(S.vmax(*(as_type(each, "uint16") for each in both)), "bfloat16")

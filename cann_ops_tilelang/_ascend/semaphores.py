@@ -11,9 +11,10 @@ _CUBE_PIPES = ("MTE1", "M", "FIX")
 
 @dataclass(frozen=True)
 class Semaphore:
-    """From a pipe of one kind of core to a pipe of the other. It must end a kernel at zero.
+    """A producer's pipe on one kind of core posts, and a consumer's pipe on the other waits.
 
-    The cube core posts to both vector cores, and waits for both.
+    The cube core posts to both vector cores, and waits for both. The count must be back at zero
+    when the kernel ends.
     """
 
     number: int

@@ -79,7 +79,7 @@ def _long_rows(
             stage, _, width = _fetch_part(tile, x, row, part)
             carried = materialize(T.min(part, 1))
             with on_pipe("V", INPUTS + stage), T.SimdVF():
-                tile.find_peaks(stage, 1, width, carried)
+                tile.find_absmax(stage, 1, width, carried)
 
         with on_pipe("V", OUTPUTS), T.SimdVF():
             tile.choose_scales(0, power_of_two)

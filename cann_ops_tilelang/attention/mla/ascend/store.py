@@ -139,6 +139,6 @@ def store_program(quantized: bool, index_dtype: str, cores: int) -> Program:
             writer = _TokenWriter(quantized, latent, rope, cache, has_rope)
             if has_rope == 0:
                 writer.zero_rope()
-            SlotList(slot_mapping, core, cores).for_each_run(pages, page_size, _RUN, writer)
+            SlotList(slot_mapping, core, cores).for_each_range(pages, page_size, _RUN, writer)
 
     return mla_store_kv

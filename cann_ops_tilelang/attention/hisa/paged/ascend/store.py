@@ -71,6 +71,6 @@ def store_program(dim: int, page_size: int, dtype: str, index_dtype: str, cores:
         with T.Kernel(cores) as core:
             writer = _KeyWriter(k, values, scales, power_of_two)
             slots = SlotList(slot_mapping, core, cores)
-            slots.for_each_run(pages, page_size, writer.tile.rows, writer)
+            slots.for_each_range(pages, page_size, writer.tile.rows, writer)
 
     return hisa_store_keys
