@@ -19,7 +19,7 @@ from cann_ops_tilelang.attention.xattention.ops.prefill import (
     xattention_prefill,
     xattn_estimate,
 )
-from cann_ops_tilelang.mhc.op import mhc_post
+from cann_ops_tilelang.mhc.post.op import mhc_post
 from cann_ops_tilelang.quantize.op import quantize_fp8
 
 __version__ = "0.1.0"

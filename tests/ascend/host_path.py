@@ -19,8 +19,8 @@ from tests.attention.hisa.paged.engine import ODD, ODD_EXACT, SMALL, Batch, Cach
 from tests.attention.mla.inputs import ROWS, draw
 from tests.attention.mla.test_store import distinct_slots, new_cache, tokens_of
 from tests.levels import level, up_to_level
-from tests.mhc import oracle
-from tests.mhc.inputs import make
+from tests.mhc.post import oracle
+from tests.mhc.post.inputs import make
 
 NPU = "npu"
 
@@ -161,7 +161,9 @@ def test_what_reaches_the_driver_from_another_device(launches):
 
 def test_the_host_code_refuses_what_a_kernel_does_not_declare(monkeypatch, launches):
     """So a launcher that passed this would fail here."""
-    monkeypatch.setattr("cann_ops_tilelang.mhc.ascend.launcher.as_aligned", lambda tensor: tensor)
+    monkeypatch.setattr(
+        "cann_ops_tilelang.mhc.post.ascend.launcher.as_aligned", lambda tensor: tensor
+    )
     (x, *others), _ = make([5], 4, 72, NPU)
     with pytest.raises(Exception, match="strides"):
         ops.mhc_post(x.repeat(1, 2)[:, :72], *others)

@@ -16,8 +16,8 @@ from cann_ops_tilelang.attention.hisa.paged.ascend import programs as paged
 from cann_ops_tilelang.attention.hisa.paged.cache import PAGE_SIZES
 from cann_ops_tilelang.attention.hisa.widening import KERNEL_HEADS
 from cann_ops_tilelang.attention.mla.ascend import programs as mla
-from cann_ops_tilelang.mhc.ascend import programs as mhc
-from cann_ops_tilelang.mhc.form import Form
+from cann_ops_tilelang.mhc.post.ascend import programs as mhc
+from cann_ops_tilelang.mhc.post.form import Form
 from tests.levels import up_to_level
 
 pytestmark = pytest.mark.ascend

@@ -219,7 +219,7 @@ if level() == 2:
         )
         status, report = check("--cases", timed)
         assert (status, {verdict for verdict, _ in report.values()}) == (0, {"ok"})
-        assert "1 passed" in report["tests: tests/mhc/test_post.py"][1]
+        assert "1 passed" in report["tests: tests/mhc/post/test_results.py"][1]
         assert "100.00% of the picks are the same" in report["npu_quant_lightning_indexer: 0"][1]
         assert "picks not compared" in report["npu_quant_lightning_indexer: 1"][1]
         for case in "01":

@@ -13,8 +13,8 @@ from cann_ops_tilelang.attention.hisa.cuda import programs as hisa
 from cann_ops_tilelang.attention.mla.cuda import programs as mla
 from cann_ops_tilelang.attention.xattention.cuda import programs as xattention
 from cann_ops_tilelang.attention.xattention.cuda.plan import AttentionForm
-from cann_ops_tilelang.mhc.cuda import programs as mhc
-from cann_ops_tilelang.mhc.form import Form
+from cann_ops_tilelang.mhc.post.cuda import programs as mhc
+from cann_ops_tilelang.mhc.post.form import Form
 from tests.levels import up_to_level
 
 BLACKWELL, BLACKWELL_RTX = "sm_100a", "sm_120a"
@@ -41,7 +41,7 @@ def indexer(arch, heads, dim, settings, cached_dim=None):
 
 def both_passes(label, form, aligned):
     listed = mhc.forward(form, aligned, HOPPER) | mhc.backward(form, aligned, 128, HOPPER)
-    return builds(HOPPER, listed, label=f"mhc_{label}_")
+    return builds(HOPPER, listed, label=f"mhc_post_{label}_")
 
 
 def wide_heads(arch, dim, value_dim, block_size):
@@ -52,7 +52,9 @@ def wide_heads(arch, dim, value_dim, block_size):
 
 BUILDS = dict(
     up_to_level(
-        builds(HOPPER, every(HOPPER), "hisa_score_tokens", "nsa_blocks_forward", "mhc_forward"),
+        builds(
+            HOPPER, every(HOPPER), "hisa_score_tokens", "nsa_blocks_forward", "mhc_post_forward"
+        ),
         [
             *builds(HOPPER, every(HOPPER), *one_of_each_source(every(HOPPER))),
             # Sparse MLA's forms share too little to stand for each other.

@@ -11,7 +11,7 @@ from torch import Tensor
 from cann_ops_tilelang import mhc_post
 from cann_ops_tilelang._torch.arguments import require_integers, require_range
 from cann_ops_tilelang.bench.workload import Call, Untuned, passes_of
-from cann_ops_tilelang.mhc import contract
+from cann_ops_tilelang.mhc.post import contract
 
 _PASSES = ("forward", "backward")
 

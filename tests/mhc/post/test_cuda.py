@@ -4,37 +4,8 @@ import pytest
 import torch
 
 from cann_ops_tilelang import mhc_post
-from cann_ops_tilelang.mhc.cuda.plan import threads_for
-from cann_ops_tilelang.mhc.form import Form
-from tests.mhc import oracle
-from tests.mhc.inputs import assert_identical, make
-
-
-@pytest.mark.parametrize(
-    ("channels", "threads"), [(7168, 512), (4096, 512), (2048, 256), (5120, 128), (7167, 128)]
-)
-def test_a_cta_is_as_large_as_a_row_keeps_busy(channels, threads):
-    assert threads_for(Form(4, mixes=True), channels) == threads
-
-
-@pytest.mark.cuda
-def test_a_graph_replays_a_chain_of_both_passes(device):
-    """Capture fails on any wait for the host, or any launch on another stream."""
-
-    def chain(x, residual, post, comb):
-        for _ in range(3):
-            residual = mhc_post(x, residual, post, comb)
-        return residual
-
-    inputs, grad_out = make([64], 4, 4096, device)
-    oracle.results(chain, inputs, grad_out)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        results = oracle.results(chain, inputs, grad_out)
-    for static, fresh in zip(inputs, make([64], 4, 4096, seed=1)[0], strict=True):
-        static.copy_(fresh)
-    graph.replay()
-    assert_identical(results, oracle.results(chain, inputs, grad_out))
+from tests.mhc.post import oracle
+from tests.mhc.post.inputs import make
 
 
 @pytest.mark.cuda

@@ -1,4 +1,18 @@
-"""The backward pass. A token stays on one vector core, which sums over its tiles in order."""
+"""The backward pass. For each token, with `i` an old stream, `o` a new one and `c` a channel:
+
+    grad_x[c]           = sum over o of post[o] * grad_out[o, c]
+    grad_residual[i, c] = sum over o of comb[i, o] * grad_out[o, c]
+    grad_post[o]        = sum over c of x[c] * grad_out[o, c]
+    grad_comb[i, o]     = sum over c of residual[i, c] * grad_out[o, c]
+
+A token stays on one vector core, which sums over its tiles in order. UB holds two stages of each
+buffer, so the core's three pipes work on consecutive tiles:
+
+    grad_out, x, residual, post, comb   GM -MTE2-> UB          tile n + 1
+    all four gradients                  UB -V-> UB             tile n
+    grad_x, grad_residual               UB -MTE3-> GM          tile n - 1
+    grad_post, grad_comb                UB -MTE3-> GM          after a token's last tile
+"""
 
 import functools
 
@@ -12,12 +26,12 @@ from cann_ops_tilelang._ascend.dialect import (
     share,
 )
 from cann_ops_tilelang._jit.programs import Program
-from cann_ops_tilelang.mhc.form import Form
+from cann_ops_tilelang.mhc.post.form import Form
 
 from . import tiles
 from .tiles import STAGES
 
-_INPUTS, _OUTPUTS, _TOTALS = 0, STAGES, 2 * STAGES  # mutexes, one a stage
+_INPUTS, _OUTPUTS, _TOTALS = 0, STAGES, 2 * STAGES  # the first of a mutex for each stage
 
 
 @functools.cache
@@ -37,8 +51,19 @@ def backward_program(form: Form, cores: int) -> Program:
         comb: T.Tensor((tokens, streams**2), "float32"),
         grad_comb: T.Tensor((tokens, streams**2), "float32"),
     ) -> None:
-        of_mixing = residual, grad_residual, comb, grad_comb
-        _backward(form, cores, grad_out, x, grad_x, post, grad_post, *of_mixing)
+        _backward(
+            form,
+            cores,
+            grad_out,
+            x,
+            grad_x,
+            post,
+            grad_post,
+            residual,
+            grad_residual,
+            comb,
+            grad_comb,
+        )
 
     @T.prim_func
     def mhc_post_identity_backward(
@@ -83,15 +108,15 @@ def _backward(
             for tile in T.serial(tiling.count):
                 stage = (turn * tiling.count + tile) % STAGES
                 first, width = tiling.span(tile)
-                part = slice(first, first + width)
+                columns = slice(first, first + width)
 
                 with on_pipe("MTE2", _INPUTS + stage):
-                    T.copy(post[token, :], tiles.post_part(weights, stage, streams))
-                    T.copy(grad_out[token, :, part], grad_out_ub[stage, :, :width])
-                    T.copy(x[token, part], x_ub[stage, 0, :width])
+                    T.copy(post[token, :], tiles.post_in(weights, stage, streams))
+                    T.copy(grad_out[token, :, columns], grad_out_ub[stage, :, :width])
+                    T.copy(x[token, columns], x_ub[stage, 0, :width])
                     if comb is not None:
-                        T.copy(comb[token, :], tiles.comb_part(weights, stage, streams))
-                        T.copy(residual[token, :, part], residual_ub[stage, :, :width])
+                        T.copy(comb[token, :], tiles.comb_in(weights, stage, streams))
+                        T.copy(residual[token, :, columns], residual_ub[stage, :, :width])
 
                 mutexes = _INPUTS + stage, _OUTPUTS + stage, _TOTALS + totals_stage
                 with on_pipe("V", *mutexes), T.SimdVF():
@@ -99,14 +124,14 @@ def _backward(
                     tiles.add_dot_products(totals, totals_stage, sources, grads, stage, tile, width)
 
                 with on_pipe("MTE3", _OUTPUTS + stage):
-                    _write(grad_x_ub[stage, 0, :width], grad_x[token, part])
+                    _write(grad_x_ub[stage, 0, :width], grad_x[token, columns])
                     if comb is not None:
-                        _write(grad_residual_ub[stage, :, :width], grad_residual[token, :, part])
+                        _write(grad_residual_ub[stage, :, :width], grad_residual[token, :, columns])
 
             with on_pipe("MTE3", _TOTALS + totals_stage):
-                _write(tiles.post_part(totals, totals_stage, streams), grad_post[token, :])
+                _write(tiles.post_in(totals, totals_stage, streams), grad_post[token, :])
                 if comb is not None:
-                    _write(tiles.comb_part(totals, totals_stage, streams), grad_comb[token, :])
+                    _write(tiles.comb_in(totals, totals_stage, streams), grad_comb[token, :])
 
 
 def _staging(form: Form, streams: Buffer) -> Buffer:
@@ -114,8 +139,9 @@ def _staging(form: Form, streams: Buffer) -> Buffer:
     return None if streams is None else tiles.alloc_streams(form)
 
 
-def _transposed(streams: int) -> tiles.Slot:
-    return lambda out, source: tiles.weight_slot(streams, source, out)
+def _transposed(streams: int) -> tiles.WeightIndex:
+    """The gradients flow from the new streams to the sources, through the same weights."""
+    return lambda out, source: tiles.weight_index(streams, source, out)
 
 
 _write = functools.partial(T.copy, l2_cache_ctrl=KEEP_IN_L2)

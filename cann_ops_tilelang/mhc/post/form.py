@@ -1,4 +1,4 @@
-"""What mHC's kernels are compiled for, on any accelerator."""
+"""What the kernels of `mhc_post` are compiled for, on any accelerator."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from cann_ops_tilelang._torch.arguments import dtype_name
 
 class Form(NamedTuple):
     streams: int
-    mixes: bool  # false for the identity
+    mixes: bool  # false if `comb` is None, which stands for the identity matrix
     x_dtype: str = "bfloat16"
     streams_dtype: str = "bfloat16"
 
@@ -22,4 +22,5 @@ class Form(NamedTuple):
         return "float32" in (self.x_dtype, self.streams_dtype)
 
 
-TYPICAL = {"": Form(4, mixes=True), "identity_": Form(4, mixes=False)}
+# The forms that CMake and the build tests compile.
+TYPICAL = Form(4, mixes=True), Form(4, mixes=False)

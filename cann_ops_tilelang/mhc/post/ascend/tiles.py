@@ -15,21 +15,24 @@ from cann_ops_tilelang._ascend.dialect import (
     materialize,
 )
 from cann_ops_tilelang._ascend.narrowing import narrowed
-from cann_ops_tilelang.mhc.form import Form
+from cann_ops_tilelang.mhc.post.form import Form
 
 # Two stages of the backward pass with eight streams take 210 of UB's 248 KiB.
 STAGES, _ROW_BYTES = 2, 4096
 
-# Of a core's 32 vector registers, those that may hold weights and sums through a loop.
+# Of a core's 32 vector registers, those that may hold weights and sums throughout a loop.
 _REGISTERS = 24
-_COMB = 8  # where `comb` follows `post` among a token's weights: a DMA starts at 32 bytes
+_COMB = 8  # where `comb` starts among a token's weights, as a DMA needs 32-byte alignment
 
-Slot = Callable[[int, int], int]
-Rows = list[tuple[Buffer, int]]  # `x` and the streams may differ in dtype, and so in their buffers
+# From an input row and an output row to the index of their weight among a token's weights.
+WeightIndex = Callable[[int, int], int]
+# A buffer and a row of it, for each row of a tile. `x` and the streams have separate buffers,
+# since they may differ in dtype.
+TileRows = list[tuple[Buffer, int]]
 
 
 class Tiling:
-    """Cuts a row into the fewest tiles. They are near equal, so that the cores' shares are."""
+    """Cuts a row into the fewest tiles, of nearly equal width so as to balance the cores' work."""
 
     def __init__(self, form: Form, channels: Scalar) -> None:
         self.channels = channels
@@ -54,42 +57,49 @@ def alloc_streams(form: Form) -> Buffer:
     return T.alloc_shared((STAGES, form.streams, _max_width(form)), form.streams_dtype)
 
 
-def rows_of(*buffers: Buffer | None) -> Rows:
+def rows_of(*buffers: Buffer | None) -> TileRows:
     return [
         (each, row) for each in buffers if each is not None for row in range(int(each.shape[1]))
     ]
 
 
 def alloc_weights(streams: int) -> Buffer:
-    """Room for a token's `post` and `comb`, or for their gradients."""
+    """The stages for a token's `post` and `comb`, or for their gradients."""
     return T.alloc_shared((STAGES, _COMB * (1 + streams)), "float32")
 
 
-def post_part(weights: Buffer, stage: Scalar, streams: int) -> Buffer:
+def post_in(weights: Buffer, stage: Scalar, streams: int) -> Buffer:
     return weights[stage, :streams]
 
 
-def comb_part(weights: Buffer, stage: Scalar, streams: int) -> Buffer:
+def comb_in(weights: Buffer, stage: Scalar, streams: int) -> Buffer:
     return weights[stage, _COMB : _COMB + streams**2]
 
 
-def weight_slot(streams: int, source: int, out: int) -> int:
+def weight_index(streams: int, source: int, out: int) -> int:
     """Where the weight of a source in a new stream lies. Source 0 is `x`, then come the streams."""
     return _COMB + (source - 1) * streams + out if source else out
 
 
 @T.macro
 def mix(
-    targets: Rows, rows: Rows, weights: Buffer, slot: Slot, stage: Scalar, width: Scalar
+    targets: TileRows,
+    rows: TileRows,
+    weights: Buffer,
+    index_of: WeightIndex,
+    stage: Scalar,
+    width: Scalar,
 ) -> None:
-    """`targets[t]` is the sum over `r` of `weights[slot(r, t)] * rows[r]`."""
+    """`targets[t]` is the sum over `r` of `weights[index_of(r, t)] * rows[r]`."""
     terms, words = _each_row(rows), S.pset(32)
     for group in _groups(_each_row(targets), registers_each=len(terms) + 1):
         factors = S.alloc_local((len(group) * len(terms),), "float32")
         sums = S.alloc_local((len(group),), "float32")
         for k, target in tuple(enumerate(group)):
             for row in terms:
-                factors[k * len(terms) + row] = S.vld(weights[stage, slot(row, target)], "BRC_B32")
+                factors[k * len(terms) + row] = S.vld(
+                    weights[stage, index_of(row, target)], "BRC_B32"
+                )
         for i in hardware_loop(T.ceildiv(width, LANES)):
             for row in terms:
                 values = _widened(rows[row], stage, i)
@@ -104,7 +114,7 @@ def mix(
 
 @T.macro
 def add_to_streams(
-    targets: Rows, sources: Rows, weights: Buffer, stage: Scalar, width: Scalar
+    targets: TileRows, sources: TileRows, weights: Buffer, stage: Scalar, width: Scalar
 ) -> None:
     """`mix` for the identity: `targets[t]` is `weights[t] * sources[0] + sources[1 + t]`."""
     streams, words = _each_row(targets), S.pset(32)
@@ -124,23 +134,26 @@ def add_to_streams(
 def add_dot_products(
     totals: Buffer,
     totals_stage: Scalar,
-    sources: Rows,
-    grads: Rows,
+    sources: TileRows,
+    grads: TileRows,
     stage: Scalar,
     tile: Scalar,
     width: Scalar,
 ) -> None:
-    """Add each source's dot product with each row of `grads` to its slot. Tile 0 starts at zero."""
+    """Add each source's dot product with each row of `grads` to the gradient of their weight.
+
+    `totals` is laid out like the weights. A token's first tile starts its sums from zero.
+    """
     streams = len(_each_row(grads))
     zero = S.vdup(0.0, "float32")
-    # After the first tile, one lane takes the total so far.
+    # In every tile but the first, lane 0 starts from the total so far and the others from zero.
     carried = S.vcmps(S.vci(0, "int32"), tile, below(0, 1), "lt")
     for group in _groups(_each_row(sources), registers_each=streams + 1):
-        slots = [weight_slot(streams, source, out) for source in group for out in range(streams)]
-        sums = S.alloc_local((len(slots),), "float32")
+        entries = [weight_index(streams, source, out) for source in group for out in range(streams)]
+        sums = S.alloc_local((len(entries),), "float32")
         values = S.alloc_local((len(group),), "float32")
-        for k, slot in tuple(enumerate(slots)):
-            sums[k] = S.vsel(S.vld(totals[totals_stage, slot], "BRC_B32"), zero, carried)
+        for k, entry in tuple(enumerate(entries)):
+            sums[k] = S.vsel(S.vld(totals[totals_stage, entry], "BRC_B32"), zero, carried)
         for i in hardware_loop(T.ceildiv(width, LANES)):
             inside = below(i * LANES, width)
             for k, source in tuple(enumerate(group)):
@@ -149,16 +162,16 @@ def add_dot_products(
                 grad = _widened(grads[out], stage, i, inside)
                 for k in tuple(range(len(group))):
                     S.vmula(sums[k * streams + out], values[k], grad)
-        for k, slot in tuple(enumerate(slots)):
-            S.vsts(totals[totals_stage, slot], S.vcadd(sums[k]), dist="ONEPT_B32")
+        for k, entry in tuple(enumerate(entries)):
+            S.vsts(totals[totals_stage, entry], S.vcadd(sums[k]), dist="ONEPT_B32")
 
 
-def _each_row(rows: Rows) -> tuple[int, ...]:
+def _each_row(rows: TileRows) -> tuple[int, ...]:
     return tuple(range(len(rows)))
 
 
 def _groups(rows: tuple[int, ...], registers_each: int) -> tuple[tuple[int, ...], ...]:
-    """The rows, in as few loops over the channels as the registers allow."""
+    """Group the rows so that they take as few loops over the channels as the registers allow."""
     size = _REGISTERS // registers_each
     return tuple(rows[first : first + size] for first in range(0, len(rows), size))
 

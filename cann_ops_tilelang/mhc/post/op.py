@@ -14,7 +14,7 @@ from cann_ops_tilelang._torch.arguments import (
 )
 from cann_ops_tilelang._torch.autograd import define_backward
 from cann_ops_tilelang._torch.library import define
-from cann_ops_tilelang.mhc import contract, reference
+from cann_ops_tilelang.mhc.post import contract, reference
 
 
 def mhc_post(x: Tensor, residual: Tensor, post: Tensor, comb: Tensor | None = None) -> Tensor:
@@ -38,7 +38,7 @@ def mhc_post(x: Tensor, residual: Tensor, post: Tensor, comb: Tensor | None = No
 
 
 def _fp32(name: str, weights: Tensor) -> Tensor:
-    """They are a few numbers a token, so the kernels take only this type."""
+    """The kernels take weights only in FP32. A token has few, so converting them costs little."""
     if weights.dtype is torch.float32:
         return weights
     require_dtype(name, weights, *FLOAT_DTYPES)
@@ -59,13 +59,13 @@ def _backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def _cuda_launcher() -> ModuleType:
-    from cann_ops_tilelang.mhc.cuda import launcher
+    from cann_ops_tilelang.mhc.post.cuda import launcher
 
     return launcher
 
 
 def _ascend_launcher() -> ModuleType:
-    from cann_ops_tilelang.mhc.ascend import launcher
+    from cann_ops_tilelang.mhc.post.ascend import launcher
 
     return launcher
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from cann_ops_tilelang import mhc_post
-from tests.mhc.inputs import make
+from tests.mhc.post.inputs import make
 
 NAMES = ("x", "residual", "post", "comb")
 
@@ -73,6 +73,7 @@ def test_sizes_are_limited(backend, leading, channels, message):
         mhc_post(*huge)
 
 
+@pytest.mark.compiled
 def test_the_message_survives_compilation():
     given = arguments()
     compiled = torch.compile(mhc_post, backend="aot_eager", fullgraph=True)

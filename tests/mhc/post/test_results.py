@@ -1,6 +1,4 @@
-"""What `mhc_post` computes, on every back end."""
-
-import math
+"""What `mhc_post` computes in both passes, on every back end."""
 
 import pytest
 import torch
@@ -10,18 +8,9 @@ from hypothesis import strategies as st
 from cann_ops_tilelang import mhc_post
 from tests import baselines
 from tests.levels import up_to_level
-from tests.mhc import oracle
-from tests.mhc.inputs import assert_identical, make
-
-both_forms = pytest.mark.parametrize("mixes", [True, False], ids=["comb", "identity"])
-
-
-def run(inputs, grad_out):
-    return oracle.results(mhc_post, inputs, grad_out)
-
-
-def check(inputs, grad_out):
-    oracle.check(run(inputs, grad_out), inputs, grad_out)
+from tests.mhc.post import oracle
+from tests.mhc.post.checks import both_forms, check, run
+from tests.mhc.post.inputs import assert_identical, make
 
 
 @both_forms
@@ -105,30 +94,6 @@ def test_small_integers_come_out_exactly(backend, leading, channels, mixes, seed
 
 
 @both_forms
-@pytest.mark.parametrize(
-    ("leading", "channels"), [([], 8), ([2, 1, 3], 8), ([0], 8), ([2, 0], 8), ([3], 0)]
-)
-def test_any_leading_dimensions_and_empty_tensors(backend, leading, channels, mixes):
-    check(*make(leading, 4, channels, backend.device, mixes))
-
-
-@pytest.mark.parametrize("layout", ["transposed", "sliced", "shifted", "broadcast"])
-@pytest.mark.parametrize("leading", [[2, 3], [1]], ids=str)
-def test_any_layout(backend, leading, layout):
-    def laid_out(tensor):
-        if layout == "transposed":
-            return tensor.transpose(0, -1).contiguous().transpose(0, -1)
-        if layout == "sliced":
-            return torch.cat([tensor, tensor], -1)[..., : tensor.shape[-1]]
-        if layout == "shifted":
-            return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
-        return tensor[:1].expand(tensor.shape)
-
-    inputs, grad_out = make(leading, 4, 72, backend.device)
-    check([*map(laid_out, inputs)], laid_out(grad_out))
-
-
-@both_forms
 @pytest.mark.parametrize("channels", [4104, 4099])
 def test_a_token_has_the_same_bits_in_any_batch(backend, channels, mixes):
     inputs, grad_out = make([backend.rows(600)], 4, channels, backend.device, mixes)
@@ -140,31 +105,10 @@ def test_a_token_has_the_same_bits_in_any_batch(backend, channels, mixes):
     assert_identical(part, [tensor[5:8] for tensor in whole])
 
 
-@both_forms
-@pytest.mark.parametrize("channels", [2056, 2051])
-@pytest.mark.parametrize("value", [math.nan, math.inf])
-def test_nan_and_infinity_go_where_the_formula_sends_them(backend, value, channels, mixes):
-    inputs, grad_out = make([13], 4, channels, backend.device, mixes)
-    x, residual, post = inputs[:3]
-    x[0, 0] = residual[1, 2, -1] = post[2, 3] = grad_out[3, 1, -1] = value
-    for ours, right in zip(run(inputs, grad_out), oracle.exact(inputs, grad_out), strict=True):
-        special = [each.cpu().double().where(~each.cpu().isfinite(), 0) for each in (ours, right)]
-        assert_identical(special[:1], special[1:])
-
-
 def test_the_weights_and_sums_are_fp32(backend):
     (x, residual, post, comb), _ = make([1], 4, 8, backend.device)
     x.fill_(1024), residual.fill_(1024), post.fill_(1 + 2**-20), comb.fill_(-0.25)
     assert (mhc_post(x, residual, post, comb) == 2**-10).all()
-
-
-@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
-def test_overflow_is_infinity(backend, dtype):
-    (x, residual, post), _ = make([1], 4, 8, backend.device, mixes=False, dtypes=(dtype, dtype))
-    largest = torch.finfo(dtype).max
-    # The sum is still finite in FP32.
-    x.fill_(largest), residual.fill_(largest), post.fill_(0.003)
-    assert (mhc_post(x, residual, post) == math.inf).all()
 
 
 def test_none_is_the_identity(backend):
@@ -177,3 +121,11 @@ def test_none_is_the_identity(backend):
 @pytest.mark.parametrize("case", baselines.benchmark_cases("mhc_post"), ids=lambda case: case.name)
 def test_time_and_memory_have_not_regressed(case, request):
     baselines.check_against_baseline(case, request.config)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_autocast_changes_nothing(device, dtype):
+    inputs, grad_out = make([5], 4, 72, device)
+    with torch.autocast(device, dtype):
+        got = oracle.results(mhc_post, inputs, grad_out)
+    assert_identical(got, oracle.results(mhc_post, inputs, grad_out))

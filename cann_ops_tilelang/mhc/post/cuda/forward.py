@@ -1,11 +1,16 @@
-"""The forward pass: a thread loads one vector of every row, then stores one of every new stream."""
+"""The forward pass. For each token, new stream `o` and channel `c`:
+
+    out[o, c] = post[o] * x[c] + sum over i of comb[i, o] * residual[i, c]
+
+A thread loads one vector of `x` and of each old stream, and stores one vector of each new stream.
+"""
 
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import VECTOR
 from cann_ops_tilelang._cuda.primitives import materialize, pdl_wait
 from cann_ops_tilelang._jit.programs import Program
-from cann_ops_tilelang.mhc.form import Form
+from cann_ops_tilelang.mhc.post.form import Form
 
 from .vectors import Vectors, load_rows, load_weights, store_rows
 

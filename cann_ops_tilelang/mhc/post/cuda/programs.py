@@ -3,8 +3,8 @@
 from functools import partial
 
 from cann_ops_tilelang._jit.programs import Programs
-from cann_ops_tilelang.mhc.cuda.plan import threads_for
-from cann_ops_tilelang.mhc.form import TYPICAL, Form
+from cann_ops_tilelang.mhc.post.cuda.plan import threads_for
+from cann_ops_tilelang.mhc.post.form import TYPICAL, Form
 
 
 def forward(form: Form, aligned: bool, arch: str) -> Programs:
@@ -21,7 +21,8 @@ def backward(form: Form, aligned: bool, threads: int, arch: str) -> Programs:
 
 def every(arch: str, **_: int) -> Programs:
     found: Programs = {}
-    for prefix, form in TYPICAL.items():
+    for form in TYPICAL:
         both = forward(form, True, arch) | backward(form, True, threads_for(form, 7168), arch)
+        prefix = "" if form.mixes else "identity_"
         found |= {prefix + name: trace for name, trace in both.items()}
     return found

@@ -27,7 +27,7 @@ def mhc_post_backward(
     residual: Tensor | None,
     comb: Tensor | None,
 ) -> None:
-    # The order of a sum follows the layout.
+    # PyTorch's order of summation follows the layout. Contiguous copies make it always the same.
     grad_out = grad_out.float().contiguous()
     sources = [(x, post, grad_x, grad_post)]
     if residual is not None and comb is not None:

@@ -1,4 +1,14 @@
-"""The forward pass: tiles of all tokens are dealt out to the vector cores."""
+"""The forward pass. For each token, new stream `o` and channel `c`:
+
+    out[o, c] = post[o] * x[c] + sum over i of comb[i, o] * residual[i, c]
+
+A work item is one tile of one token, and the items are dealt out to the vector cores in turn. UB
+holds two stages of inputs and of outputs, so a core's three pipes work on consecutive items:
+
+    x, residual, post, comb   GM -MTE2-> UB          item n + 1
+    out                       UB -V-> UB             item n
+    out                       UB -MTE3-> GM          item n - 1
+"""
 
 import functools
 
@@ -13,12 +23,12 @@ from cann_ops_tilelang._ascend.dialect import (
     share,
 )
 from cann_ops_tilelang._jit.programs import Program
-from cann_ops_tilelang.mhc.form import Form
+from cann_ops_tilelang.mhc.post.form import Form
 
 from . import tiles
 from .tiles import STAGES
 
-_INPUTS, _OUTPUTS = 0, STAGES  # mutexes, one a stage
+_INPUTS, _OUTPUTS = 0, STAGES  # the first of a mutex for each stage
 
 
 @functools.cache
@@ -68,24 +78,24 @@ def _forward(
         tiling = tiles.Tiling(form, channels)
 
         for turn in T.serial(share(tokens * tiling.count, core, cores)):
-            item, stage = turn * cores + core, turn % STAGES
-            token = materialize(T.truncdiv(item, tiling.count))
-            first, width = tiling.span(item - token * tiling.count)
-            part = slice(first, first + width)
+            work_item, stage = turn * cores + core, turn % STAGES
+            token = materialize(T.truncdiv(work_item, tiling.count))
+            first, width = tiling.span(work_item - token * tiling.count)
+            columns = slice(first, first + width)
 
             with on_pipe("MTE2", _INPUTS + stage):
-                T.copy(post[token, :], tiles.post_part(weights, stage, streams))
+                T.copy(post[token, :], tiles.post_in(weights, stage, streams))
                 if comb is not None:
-                    T.copy(comb[token, :], tiles.comb_part(weights, stage, streams))
-                T.copy(x[token, part], x_ub[stage, 0, :width])
-                T.copy(residual[token, :, part], residual_ub[stage, :, :width])
+                    T.copy(comb[token, :], tiles.comb_in(weights, stage, streams))
+                T.copy(x[token, columns], x_ub[stage, 0, :width])
+                T.copy(residual[token, :, columns], residual_ub[stage, :, :width])
 
             with on_pipe("V", _INPUTS + stage, _OUTPUTS + stage), T.SimdVF():
                 if comb is None:
                     tiles.add_to_streams(targets, sources, weights, stage, width)
                 else:
-                    slot = functools.partial(tiles.weight_slot, streams)
-                    tiles.mix(targets, sources, weights, slot, stage, width)
+                    index_of = functools.partial(tiles.weight_index, streams)
+                    tiles.mix(targets, sources, weights, index_of, stage, width)
 
             with on_pipe("MTE3", _OUTPUTS + stage):
-                T.copy(out_ub[stage, :, :width], out[token, :, part], l2_cache_ctrl=KEEP_IN_L2)
+                T.copy(out_ub[stage, :, :width], out[token, :, columns], l2_cache_ctrl=KEEP_IN_L2)

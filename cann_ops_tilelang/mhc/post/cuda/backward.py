@@ -1,4 +1,12 @@
-"""The backward pass. A CTA has a whole token, so its sums need no atomics and have one order."""
+"""The backward pass. For each token, with `i` an old stream, `o` a new one and `c` a channel:
+
+    grad_x[c]           = sum over o of post[o] * grad_out[o, c]
+    grad_residual[i, c] = sum over o of comb[i, o] * grad_out[o, c]
+    grad_post[o]        = sum over c of x[c] * grad_out[o, c]
+    grad_comb[i, o]     = sum over c of residual[i, c] * grad_out[o, c]
+
+A CTA has a whole token, so the sums over channels need no atomics and are deterministic.
+"""
 
 import math
 
@@ -7,7 +15,7 @@ import tilelang.language as T
 from cann_ops_tilelang._cuda import VECTOR
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, fold, pdl_wait
 from cann_ops_tilelang._jit.programs import Program
-from cann_ops_tilelang.mhc.form import Form
+from cann_ops_tilelang.mhc.post.form import Form
 
 from .plan import FEW_STREAMS, RESIDENT_THREADS
 from .vectors import Vectors, load_rows, load_weights, store_rows
@@ -16,11 +24,12 @@ from .vectors import Vectors, load_rows, load_weights, store_rows
 def backward_program(form: Form, aligned: bool, threads: int, arch: str) -> Program:
     """For the identity, the kernel takes None for `residual`, `comb` and their gradients."""
     streams, mixes, x_dtype, streams_dtype = form
+    # A lean kernel fits in 128 registers, so that `RESIDENT_THREADS` fit on an SM.
     is_lean = aligned and (streams <= FEW_STREAMS or not mixes)
     vectors = Vectors.of(VECTOR if is_lean and not form.has_fp32_rows else VECTOR // 2, aligned)
     tokens, channels = T.dynamic("tokens"), vectors.channels
-    rows = 1 + streams * mixes
-    slots = 32 * math.ceil(rows * streams / 32)
+    rows = 1 + streams * mixes  # the sources: `x`, and the old streams if they are mixed
+    padded_weights = 32 * math.ceil(rows * streams / 32)
 
     @T.prim_func
     def mhc_post_backward(
@@ -38,7 +47,7 @@ def backward_program(form: Form, aligned: bool, threads: int, arch: str) -> Prog
             T.annotate_min_blocks_per_sm(RESIDENT_THREADS // threads if is_lean else 1)
             thread = T.get_thread_binding()
             grad_sources = T.alloc_local((rows, vectors.width), T.float32)
-            grad_weights = T.alloc_local((slots,), T.float32)
+            grad_weights = T.alloc_local((padded_weights,), T.float32)
             T.clear(grad_weights)
             pdl_wait(arch)
             weights = load_weights(token, post, comb if mixes else None)
@@ -73,9 +82,9 @@ def backward_program(form: Form, aligned: bool, threads: int, arch: str) -> Prog
 @T.macro
 def _sum_over_cta(values: Buffer, threads: int) -> Expr:
     """Thread `i` gets the sum of every thread's `values[i]`."""
-    thread, slots = T.get_thread_binding(), int(values.shape[0])
-    by_warp = T.alloc_shared((threads // 32, slots), T.float32)
-    for first in tuple(range(0, slots, 32)):
+    thread, count = T.get_thread_binding(), int(values.shape[0])
+    by_warp = T.alloc_shared((threads // 32, count), T.float32)
+    for first in tuple(range(0, count, 32)):
         # Each round halves the values that a lane holds: 31 shuffles for 32 sums.
         for distance in (16, 8, 4, 2, 1):
             for i in T.unroll(first, first + distance):
@@ -84,7 +93,7 @@ def _sum_over_cta(values: Buffer, threads: int) -> Expr:
     T.sync_threads()
     total = T.alloc_var(T.float32)
     total = 0
-    if thread < slots:
+    if thread < count:
         for warp in T.unroll(threads // 32):
             total += by_warp[warp, thread]
     return total

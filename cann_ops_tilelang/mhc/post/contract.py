@@ -14,7 +14,7 @@ from cann_ops_tilelang._torch.arguments import (
 )
 
 MAX_STREAMS = 8
-# Kernels count tokens, and a token's elements, in 32 bits. Addresses have 64.
+# The kernels count tokens, and a token's elements, in 32 bits. Only addresses have 64 bits.
 MAX_TOKENS = 2**30
 MAX_CHANNELS = 2**27
 
@@ -48,7 +48,10 @@ def mhc_post(x: Tensor, residual: Tensor, post: Tensor, comb: Tensor | None) -> 
 def mhc_post_backward(
     grad_out: Tensor, x: Tensor, post: Tensor, residual: Tensor | None, comb: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The gradient of each input. `residual` comes only with `comb`; without, theirs are empty."""
+    """The gradient of each input.
+
+    For the identity, `residual` and `comb` are both None, and their gradients are empty tensors.
+    """
     grad_x, grad_post, grad_residual, grad_comb = (
         x.new_empty(0) if each is None else each.new_empty(each.shape)
         for each in (x, post, residual, comb)

@@ -1,4 +1,4 @@
-"""What only the Ascend back end has. The model runs `test_post.py` too."""
+"""What only the Ascend back end has. The model also runs each test that takes a `backend`."""
 
 import re
 
@@ -9,8 +9,8 @@ from cann_ops_tilelang import mhc_post
 from cann_ops_tilelang.testing import AscendModelError, ascend_model
 from tests.backends import MODEL_CORES
 from tests.levels import up_to_level
-from tests.mhc import oracle
-from tests.mhc.inputs import assert_identical, make
+from tests.mhc.post import oracle
+from tests.mhc.post.inputs import assert_identical, make
 
 pytestmark = pytest.mark.ascend
 

@@ -7,7 +7,7 @@ import tilelang.language as T
 from cann_ops_tilelang._cuda import VECTOR
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr
 
-Row = tuple[Expr, ...]  # a tensor's indices but the last
+RowIndex = tuple[Expr, ...]  # all of a tensor's indices but the last
 
 
 @dataclass(frozen=True)
@@ -88,8 +88,8 @@ def load_weights(token: Expr, post: Buffer, comb: Buffer = None) -> Buffer:
     return weights
 
 
-def _rows(token: Expr, first: Buffer, streams: Buffer) -> list[tuple[Buffer, Row]]:
-    rows: list[tuple[Buffer, Row]] = [] if first is None else [(first, (token,))]
+def _rows(token: Expr, first: Buffer, streams: Buffer) -> list[tuple[Buffer, RowIndex]]:
+    rows: list[tuple[Buffer, RowIndex]] = [] if first is None else [(first, (token,))]
     if streams is not None:
         rows += [(streams, (token, stream)) for stream in range(int(streams.shape[1]))]
     return rows

@@ -1,1 +1,0 @@
-"""mHC post on NVIDIA GPUs."""
