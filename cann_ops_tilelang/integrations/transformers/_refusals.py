@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from cann_ops_tilelang._torch.hooks import is_under_context_parallel
+
 
 def check_outputs(call: str, config: Any, keywords: Mapping[str, Any]) -> None:
     if keywords.get("output_attentions", config.output_attentions):
@@ -26,9 +28,7 @@ def check_dropout(call: str, dropout: float) -> None:
 
 def check_whole_sequences(call: str, implementation: str | None) -> None:
     """Both ways to shard a sequence wrap the dense attention, which the sparse one never calls."""
-    dense = torch.nn.functional.scaled_dot_product_attention
-    is_wrapped = dense is not torch._C._nn.scaled_dot_product_attention
-    if is_wrapped and _package_of(dense).startswith("torch.distributed"):
+    if is_under_context_parallel():
         sharding = "PyTorch's context_parallel"
     elif _package_of(ALL_ATTENTION_FUNCTIONS.get(implementation)).startswith("deepspeed"):
         sharding = "DeepSpeed's sequence parallelism"

@@ -20,8 +20,9 @@ from transformers.masking_utils import find_packed_sequence_indices, prepare_pad
 from cann_ops_tilelang import xattention_prefill
 from cann_ops_tilelang._torch.arguments import attention_dtypes
 from cann_ops_tilelang.attention.xattention.contract import HEAD_DIMS
-from cann_ops_tilelang.integrations.transformers import _continuous_batching, _masks, _refusals
-from cann_ops_tilelang.integrations.transformers._padding import Sequences
+from cann_ops_tilelang.integrations.transformers import _config, _refusals
+from cann_ops_tilelang.integrations.transformers._xattention import continuous_batching, masks
+from cann_ops_tilelang.integrations.transformers._xattention.padding import Sequences
 
 CALL = "enable_xattention"
 MAX_HEAD_DIM = max(HEAD_DIMS)
@@ -74,7 +75,7 @@ class Route:
     def register(self) -> None:
         AttentionInterface.register(self.name, self.attention)
         AttentionMaskInterface.register(self.name, self.mask)
-        _continuous_batching.wrap_manager(exact_of)
+        continuous_batching.wrap_manager(exact_of)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickled model has only the name in its config, which a new process does not know."""
@@ -89,7 +90,7 @@ class Route:
         decodes = q_length == 1 or (q_length < self.block_size and arguments["q_offset"] > 0)
         if decodes or arguments.get("local_size") is not None:
             return MASKS[self.exact](**arguments)
-        causal = _masks.as_causal(arguments["mask_function"])
+        causal = masks.as_causal(arguments["mask_function"])
         if causal is None:
             return MASKS[self.exact](**arguments)
         kv_length, first_key = arguments["kv_length"], arguments["kv_offset"]
@@ -110,7 +111,7 @@ class Route:
             attention_mask = MASKS[self.exact](**attention_mask.mask_arguments)
         elif q.shape[2] >= self.block_size and not is_local(module):
             self._say("a mask that is 4D, bidirectional or overlaid, as for an image")
-        attention_mask = _masks.fitted(attention_mask, q.shape[2], k.shape[2])
+        attention_mask = masks.fitted(attention_mask, q.shape[2], k.shape[2])
         return self._exact_attention(module)(q, k, v, attention_mask, **keywords)
 
     def _sparse(
@@ -131,7 +132,7 @@ class Route:
         if offsets is not None:
             tokens = torch.arange(len(q) * q.shape[2], device=offsets.device).view(len(q), -1)
             documents = torch.searchsorted(offsets, tokens, right=True)
-        elif "flash" in self.exact and sequences.runs is None and positions is not None:
+        elif "flash" in self.exact and sequences.groups is None and positions is not None:
             documents = find_packed_sequence_indices(positions.expand(len(q), -1))
         else:
             documents = None
@@ -181,7 +182,7 @@ class Route:
         if self.exact == "eager":
             return functools.partial(eager_attention(module), module)
         if "flash" in self.exact:  # it loads the kernels that the config names
-            module = _With(module, config=_With(module.config, _attn_implementation=self.exact))
+            module = _With(module, config=_With(module.config, **{_config.ATTENTION: self.exact}))
         return functools.partial(ATTENTIONS[self.exact], module)
 
 

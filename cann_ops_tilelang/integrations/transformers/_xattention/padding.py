@@ -12,7 +12,7 @@ from torch import Tensor
 Tokens = slice | Tensor
 
 
-class Run(NamedTuple):
+class SequenceGroup(NamedTuple):
     """Neighbouring sequences that are padded alike, or one document of a packed row."""
 
     rows: slice
@@ -30,7 +30,7 @@ class Sequences:
 
     mask_arguments: dict[str, Any]  # from which a layer that stays exact makes the mask
     filled: int  # A static cache has more keys than that.
-    runs: list[Run] | None = None  # None if each row is one whole sequence
+    groups: list[SequenceGroup] | None = None  # None if each row is one whole sequence
     is_padded: bool = False
 
     # `generate` makes a static cache's mask ahead, and the model then asks it for this.
@@ -51,21 +51,25 @@ class Sequences:
         if on_host.all():
             return cls(mask_arguments, filled)
         changes = on_host.diff(dim=0).any(1).nonzero().flatten() + 1
-        runs = [
-            Run(slice(first, end), _tokens(on_host[first, -q_length:]), _tokens(on_host[first]))
+        groups = [
+            SequenceGroup(
+                slice(first, end), _tokens(on_host[first, -q_length:]), _tokens(on_host[first])
+            )
             for first, end in itertools.pairwise([0, *changes.tolist(), len(real)])
             if on_host[first, -q_length:].any()
         ]
-        return cls(mask_arguments, filled, runs, is_padded=True)
+        return cls(mask_arguments, filled, groups, is_padded=True)
 
     def packed(self, documents: Tensor) -> "Sequences":
         """Cut wherever the tokens' numbers change. To read them waits for the device."""
-        runs = []
+        groups = []
         for row, numbers in enumerate(documents.cpu()):
             changes = numbers.diff().nonzero().flatten() + 1
             for first, end in itertools.pairwise([0, *changes.tolist(), len(numbers)]):
-                runs.append(Run(slice(row, row + 1), slice(first, end), slice(first, end)))
-        return replace(self, runs=runs)
+                groups.append(
+                    SequenceGroup(slice(row, row + 1), slice(first, end), slice(first, end))
+                )
+        return replace(self, groups=groups)
 
     def attend(
         self, attention: Callable[[Tensor, Tensor, Tensor], Tensor], q: Tensor, k: Tensor, v: Tensor
@@ -73,18 +77,18 @@ class Sequences:
         """`[batch, q_length, H, Dv]`, with zeros at the padding."""
         q_length, kv_length = self.mask_arguments["q_length"], self.mask_arguments["kv_length"]
         # If the mask hides no earlier key, it need not know how many a pruned cache has kept.
-        sees_all = self.runs is None and self.filled == kv_length
+        sees_all = self.groups is None and self.filled == kv_length
         if q.shape[2] != q_length or not (sees_all or k.shape[2] == kv_length):
             raise ValueError(
                 f"the model made its mask for {q_length} queries and {kv_length} keys, but a layer "
                 f"has {q.shape[2]} and {k.shape[2]}: layers may hold different numbers of keys "
                 "only in a dynamic cache without padding"
             )
-        if self.runs is None:
+        if self.groups is None:
             end = None if sees_all else self.filled
             return attention(q, k[:, :, :end], v[:, :, :end]).transpose(1, 2)
         out = v.new_zeros(len(q), q_length, q.shape[1], v.shape[3])
-        for rows, queries, keys in self.runs:
+        for rows, queries, keys in self.groups:
             part = attention(q[rows, :, queries], k[rows, :, keys], v[rows, :, keys])
             out[rows, queries] = part.transpose(1, 2).to(out.dtype)
         return out

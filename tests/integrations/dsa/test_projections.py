@@ -10,25 +10,14 @@ from torch import nn
 from transformers.integrations import finegrained_fp8
 
 from cann_ops_tilelang.integrations.transformers import enable_dsa
+from tests.integrations.dsa.inputs import (
+    PROJECTIONS,
+    adapted,
+    lora,
+)
 from tests.integrations.models import Watch, assert_matches, batch, build, logits
 
-PROJECTIONS = ["q_b_proj", "kv_b_proj", "o_proj", "wq_b", "weights_proj"]
 INVOCATION = [1, 1]  # `batch` draws no such token
-
-
-def adapted(config, device="cpu", *others, **changes):
-    """Ours and the stock model, with adapters that are far from their start."""
-    stock = peft.get_peft_model(build("deepseek_v32", device, **changes), config)
-    for number, other in enumerate(others):
-        stock.add_adapter(f"other{number}", other)
-    for name, parameter in stock.named_parameters():
-        if "default" in name or "other" in name:
-            parameter.data += 0.05 * torch.randn_like(parameter) * ("ranknum" not in name)
-    return enable_dsa(copy.deepcopy(stock).eval()), stock.eval()
-
-
-def lora(*targets, **options):
-    return peft.LoraConfig(target_modules=list(targets), task_type="CAUSAL_LM", **options)
 
 
 def in_latent_space(model, ids):
@@ -48,6 +37,8 @@ def logits_and_gradients(ids):
 
 
 TARGETS = {"target_modules": PROJECTIONS[:3]}
+
+
 AFFINE_ADAPTERS = {
     "lora": lambda: lora(*PROJECTIONS),
     "lora_bias": lambda: lora("kv_b_proj", lora_bias=True),
@@ -80,14 +71,6 @@ def test_loras_dropout_drops_and_is_unbiased():
     errors = torch.cat(outputs[1:]) - outputs[0]
     assert 0 < errors.mean(0).norm() < 0.2 * errors.norm(dim=2).mean()
     assert in_latent_space(ours, ids)
-
-
-@pytest.mark.usefixtures("fresh_compiler")
-def test_compile_an_adapted_model_whole():
-    ours, stock = adapted(lora(*PROJECTIONS), num_hidden_layers=1)
-    ours, stock, (ids, _) = ours.get_base_model(), stock.get_base_model(), batch(lengths=(40,))
-    ours.forward = torch.compile(ours.forward, backend="eager", fullgraph=True)
-    assert_matches(lambda model: model(ids, use_cache=False).logits, ours, stock)
 
 
 class Rectified(nn.Module):

@@ -16,7 +16,7 @@ from transformers import (
 
 from cann_ops_tilelang.integrations.transformers import enable_xattention
 from tests.integrations.models import assert_generates_alike, assert_matches, batch, build, logits
-from tests.integrations.test_xattention import pair, sparse_lengths
+from tests.integrations.xattention.inputs import pair, sparse_lengths
 
 pytestmark = pytest.mark.filterwarnings("error:.*enable_xattention")
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from cann_ops_tilelang.integrations.transformers._dsa_projections import obstacle
+from cann_ops_tilelang.integrations.transformers._dsa.projections import obstacle
 
 _TOKENS = 4096
 

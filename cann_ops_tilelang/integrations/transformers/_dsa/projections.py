@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as modules
+
+from cann_ops_tilelang._torch.hooks import has_global_hooks, own_hooks
 
 _LINEAR = "torch.nn.modules.linear.Linear.forward"
 # By name, as their packages need not be installed.
@@ -37,7 +38,7 @@ _DISTRIBUTED = "torch.distributed.", "transformers.distributed."
 
 def obstacle(projection: nn.Module) -> str | None:
     """What keeps it from counting as an affine map, if anything."""
-    if modules._global_forward_hooks or modules._global_forward_pre_hooks:
+    if has_global_hooks():
         return "is under a global hook"
     for part in projection.modules():
         if (found := _obstacle_in(part)) is not None:
@@ -59,14 +60,8 @@ def _obstacle_in(part: Any) -> str | None:
     if (scale := getattr(part, "activation_scale", None)) is not None and scale.is_meta:
         return "has an offloaded activation_scale"
 
-    for hooks in (
-        part._forward_pre_hooks,
-        part._forward_hooks,
-        part._backward_pre_hooks,
-        part._backward_hooks,
-    ):
-        if not all(map(_is_distributed, hooks.values())):
-            return "has a hook"
+    if not all(map(_is_distributed, own_hooks(part))):
+        return "has a hook"
     if "forward" in part.__dict__:
         wrapped = getattr(part, "_old_forward", part.forward)  # under accelerate's `device_map`
         if getattr(wrapped, "__func__", None) is not forward and not _is_distributed(wrapped):

@@ -13,6 +13,8 @@ from torch import nn
 from transformers import PreTrainedConfig
 from transformers.generation.continuous_batching import ContinuousBatchingManager
 
+from cann_ops_tilelang.integrations.transformers._config import attention_of, set_attention
+
 
 @functools.cache
 def wrap_manager(exact_of: Callable[[str], str]) -> None:
@@ -22,7 +24,7 @@ def wrap_manager(exact_of: Callable[[str], str]) -> None:
 
     @functools.wraps(switch)
     def switch_to_exact(self: Any, model: nn.Module, *args: Any, **kwargs: Any) -> None:
-        named = [(config, config._attn_implementation) for config in _configs(model)]
+        named = [(config, attention_of(config)) for config in _configs(model)]
         if ours := [(config, name) for config, name in named if name and exact_of(name) != name]:
             warnings.warn(
                 "continuous batching has a paged cache, which enable_xattention can't read: until "
@@ -31,7 +33,7 @@ def wrap_manager(exact_of: Callable[[str], str]) -> None:
             )
             self._xattention_names = ours
         for config, name in ours:
-            config._attn_implementation = {"": exact_of(name)}
+            set_attention(config, exact_of(name))
         try:
             switch(self, model, *args, **kwargs)
         except BaseException:
@@ -55,4 +57,4 @@ def _configs(model: nn.Module) -> list[Any]:
 
 def _restore(manager: Any) -> None:
     for config, name in vars(manager).pop("_xattention_names", ()):
-        config._attn_implementation = {"": name}
+        set_attention(config, name)

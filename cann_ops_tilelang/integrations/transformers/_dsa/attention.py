@@ -19,13 +19,14 @@ from transformers.utils.deprecation import deprecate_kwarg
 from cann_ops_tilelang import sparse_mla
 from cann_ops_tilelang._torch.arguments import attention_dtypes
 from cann_ops_tilelang.integrations.transformers import _refusals
-from cann_ops_tilelang.integrations.transformers._dsa_chunks import in_chunks, place
-from cann_ops_tilelang.integrations.transformers._dsa_projections import (
+from cann_ops_tilelang.integrations.transformers._config import attention_of
+from cann_ops_tilelang.integrations.transformers._dsa.chunks import in_chunks, place
+from cann_ops_tilelang.integrations.transformers._dsa.projections import (
     affine_map,
     lora_variants,
     obstacle,
 )
-from cann_ops_tilelang.integrations.transformers._dsa_rope import half_angles, rotated
+from cann_ops_tilelang.integrations.transformers._dsa.rope import half_angles, rotated
 
 CALL = "enable_dsa"
 
@@ -83,7 +84,7 @@ def _forward(
 ) -> tuple[Tensor, Tensor]:
     _refusals.check_outputs(CALL, layer.config, keywords)
     _refusals.check_dropout(CALL, layer.attention_dropout if layer.training else 0)
-    _refusals.check_whole_sequences(CALL, layer.config._attn_implementation)
+    _refusals.check_whole_sequences(CALL, attention_of(layer.config))
     has_matrix = _has_matrix(layer.kv_b_proj)
     compressed = layer.kv_a_proj_with_mqa(hidden)
     _refusals.check_dtype(CALL, compressed, attention_dtypes(compressed))

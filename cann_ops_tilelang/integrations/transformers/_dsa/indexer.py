@@ -13,9 +13,9 @@ from transformers.models.glm_moe_dsa import modeling_glm_moe_dsa as glm
 from transformers.utils.deprecation import deprecate_kwarg
 
 from cann_ops_tilelang import hisa_indexer, quantize_fp8
-from cann_ops_tilelang.integrations.transformers._dsa_chunks import in_chunks, place
-from cann_ops_tilelang.integrations.transformers._dsa_hadamard import hadamard
-from cann_ops_tilelang.integrations.transformers._dsa_rope import half_angles, rotated
+from cann_ops_tilelang.integrations.transformers._dsa.chunks import in_chunks, place
+from cann_ops_tilelang.integrations.transformers._dsa.hadamard import hadamard
+from cann_ops_tilelang.integrations.transformers._dsa.rope import half_angles, rotated
 
 
 class _Fp8Indexer:

@@ -14,7 +14,8 @@ from transformers import PreTrainedConfig
 from cann_ops_tilelang._torch.arguments import require_integers, require_one_of, require_types
 from cann_ops_tilelang.attention.xattention import contract
 from cann_ops_tilelang.attention.xattention.contract import Threshold
-from cann_ops_tilelang.integrations.transformers._xattention_route import (
+from cann_ops_tilelang.integrations.transformers._config import attention_of, set_attention
+from cann_ops_tilelang.integrations.transformers._xattention.route import (
     CALL,
     MASKS,
     MAX_HEAD_DIM,
@@ -71,7 +72,7 @@ def enable_xattention(
     require_one_of("stride", stride, contract.STRIDES)
     decoder = config.get_text_config(decoder=True)
     layers = _attention_layers(model, decoder)
-    exact = exact_of(decoder._attn_implementation or "eager")
+    exact = exact_of(attention_of(decoder) or "eager")
     if exact not in MASKS:
         raise ValueError(
             f"{CALL} needs a model whose attention has a mask function, such as 'sdpa', "
@@ -105,7 +106,7 @@ def enable_xattention(
                 setattr(module, name, copy.deepcopy(value, copies))
     for own in copies.values():
         if type(own) is type(decoder):  # there may be one for each layer
-            own._attn_implementation = {"": route.name}
+            set_attention(own, route.name)
     return model
 
 

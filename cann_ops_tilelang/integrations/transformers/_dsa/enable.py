@@ -19,12 +19,12 @@ from cann_ops_tilelang._torch.arguments import (
 from cann_ops_tilelang.attention.hisa import contract as hisa
 from cann_ops_tilelang.attention.mla import contract as mla
 from cann_ops_tilelang.attention.mla.cache import LATENT_DIM, ROPE_DIM, has_kernel_limits
-from cann_ops_tilelang.integrations.transformers._dsa_attention import (
+from cann_ops_tilelang.integrations.transformers._dsa.attention import (
     CALL,
     DeepseekV32SparseAttention,
     GlmMoeDsaSparseAttention,
 )
-from cann_ops_tilelang.integrations.transformers._dsa_indexer import (
+from cann_ops_tilelang.integrations.transformers._dsa.indexer import (
     DeepseekV32Fp8Indexer,
     GlmMoeDsaFp8Indexer,
 )

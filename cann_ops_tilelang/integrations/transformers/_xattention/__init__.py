@@ -1,0 +1,1 @@
+"""`enable_xattention`: registers XAttention with the attention interface of transformers."""
