@@ -1,58 +1,58 @@
-"""What importing the package costs, and that DTensor works whichever is imported first."""
+"""What importing the package costs, and what can't break it."""
 
 import subprocess
 import sys
 
 import pytest
 
-from tests.levels import up_to_level
-
 SLOW = "tilelang", "torch.distributed.tensor", "torch._dynamo", "sympy", "transformers"
-HAS_A_RULE = """
-import torch
-from torch.distributed.tensor import DTensor
-
-rules = DTensor._op_dispatcher.sharding_propagator.op_strategy_funcs
-assert torch.ops.cann_ops_tilelang.hisa_indexer.default in rules
-"""
 
 
 def run(code):
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    return result.stdout.strip()
 
 
-def test_nothing_slow_is_imported():
-    assert run(f"import sys, cann_ops_tilelang; print(*set({SLOW}) & set(sys.modules))") == ""
+def test_nothing_slow_is_imported_and_later_imports_are_not_watched():
+    run(f"""
+import sys, torch
+finders = list(sys.meta_path)
+import cann_ops_tilelang
+assert not set({SLOW}) & set(sys.modules)
+assert sys.meta_path == finders
+""")
+
+
+def test_a_pytorch_without_our_private_names_still_runs_eagerly_and_refuses_unchecked_traces():
+    run("""
+import pytest, torch, torch._dynamo
+del torch._C._dynamo.eval_frame._FrameExecStrategy
+del torch._subclasses.functional_tensor.FunctionalTensorMode
+from cann_ops_tilelang import store_mla_kv
+
+def write(device):
+    cache = torch.zeros(4, 512, dtype=torch.bfloat16, device=device)
+    store_mla_kv(cache[:1] + 1, None, cache, torch.tensor([2], device=device))
+    return cache
+
+assert write("cpu")[:, 0].tolist() == [0, 0, 1, 0]
+with pytest.raises(RuntimeError, match="can't be traced with PyTorch"):
+    write("meta")
+""")
 
 
 @pytest.mark.parametrize(
-    "modules",
-    up_to_level(
-        ["torch.distributed.tensor, cann_ops_tilelang", "cann_ops_tilelang"],
-        # These import DTensor while they are themselves only partly imported.
-        ["cann_ops_tilelang, torch._dynamo"],
-        [
-            f"cann_ops_tilelang, torch.{name}"
-            for name in (
-                "distributed.fsdp",
-                "nn.attention.flex_attention",
-                "distributed.checkpoint",
-                "distributed._functional_collectives",
-                "distributed.pipelining",
-                "distributed._tensor",
-                "distributed.tensor.experimental",
-                "distributed.tensor.parallel",
-                "_inductor.compile_fx",
-            )
-        ],
-    ),
+    ("missing", "broken", "working"),
+    [
+        ("models.glm_moe_dsa", "enable_dsa", "enable_xattention"),
+        ("generation.continuous_batching", "enable_xattention", "enable_dsa"),
+    ],
 )
-def test_dtensor_knows_the_indexer(modules):
-    run(f"import {modules}\n{HAS_A_RULE}")
-
-
-def test_looking_for_dtensor_does_not_use_up_the_hook():
-    look = "importlib.util.find_spec('torch.distributed.tensor')"
-    run(f"import importlib.util, cann_ops_tilelang\n{look}\n{HAS_A_RULE}")
+def test_what_transformers_takes_from_one_integration_leaves_the_other(missing, broken, working):
+    run(f"""
+import pytest, sys, transformers.modeling_utils, transformers.generation.utils
+sys.modules["transformers.{missing}"] = None
+from cann_ops_tilelang.integrations.transformers import {working}
+with pytest.raises(ImportError, match="{missing}"):
+    from cann_ops_tilelang.integrations.transformers import {broken}
+""")

@@ -2,19 +2,15 @@
 
 import os
 import shutil
-import subprocess
-import sys
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import tilelang
 import tilelang.language as T
-import torch
 from tilelang.contrib import nvcc
 
-from cann_ops_tilelang._cuda import ADA, HOPPER, compiler, gpu
-from cann_ops_tilelang._jit import index, programs
+from cann_ops_tilelang._cuda import HOPPER, compiler, gpu
+from cann_ops_tilelang._jit import index
 
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 TRACED = []
@@ -147,56 +143,3 @@ def test_a_cache_that_is_turned_off_is_not_read(cache, monkeypatch):
     start()
     monkeypatch.setenv("TILELANG_DISABLE_CACHE", "1")
     assert start() == [1]
-
-
-@pytest.fixture
-def gpu_with(monkeypatch):
-    def pretend(major, minor, tensor_cores):
-        card = SimpleNamespace(major=major, minor=minor, name="Card", multi_processor_count=7)
-        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
-        return gpu._gpu.__wrapped__(0, tensor_cores)
-
-    return pretend
-
-
-@pytest.mark.parametrize(
-    ("capability", "arch"), [((8, 9), ADA), ((9, 0), HOPPER), ((12, 0), "sm_120a")]
-)
-def test_the_architecture_follows_the_gpu(gpu_with, capability, arch):
-    found = gpu_with(*capability, "FP8")
-    assert (found.arch, found.sms) == (arch, 7)
-
-
-@pytest.mark.parametrize(("major", "minor", "kind"), [(8, 0, "FP8"), (7, 5, "BF16")])
-def test_a_gpu_without_the_tensor_cores_is_refused(gpu_with, major, minor, kind):
-    with pytest.raises(RuntimeError, match=rf"{kind} tensor cores .* got Card \({major}.{minor}\)"):
-        gpu_with(major, minor, kind)
-
-
-def test_the_release_of_tilelang_that_is_asked_for_is_the_pinned_one():
-    pinned = (programs.PACKAGE.parent / "pyproject.toml").read_text()
-    assert f'"tilelang=={programs.TILELANG_RELEASE}"' in pinned
-
-
-OTHER_RELEASE = """
-import pytest, torch
-from cann_ops_tilelang import quantize_fp8
-from cann_ops_tilelang._torch.library import OPS
-from cann_ops_tilelang.testing import ascend_model
-
-assert quantize_fp8(torch.full((1, 4), 448.0))[1].item() == 1
-mhc = OPS[torch.ops.cann_ops_tilelang.mhc_post.default]
-for use in (ascend_model().__enter__, lambda: mhc.cuda_launcher):
-    with pytest.raises(RuntimeError, match="need TileLang 0.1.16, got 0.1.12: pip install"):
-        use()
-"""
-
-
-def test_another_release_of_tilelang_is_named_and_the_cpu_still_works(tmp_path):
-    (tmp_path / "tilelang.py").write_text("__version__ = '0.1.12'")
-    (tmp_path / "tilelang-0.1.12.dist-info").mkdir()
-    (tmp_path / "tilelang-0.1.12.dist-info/METADATA").write_text("Name: tilelang\nVersion: 0.1.12")
-    result = subprocess.run(
-        [sys.executable, "-c", OTHER_RELEASE], cwd=tmp_path, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stderr

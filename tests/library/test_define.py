@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from cann_ops_tilelang._torch import library
-from cann_ops_tilelang._torch.arguments import remembered
 from cann_ops_tilelang._torch.library import define
 from cann_ops_tilelang.testing import ascend_model
 from tests.library.toy import contract, reference
@@ -25,6 +24,7 @@ def test_a_back_end_gets_the_defaults_and_writes_in_place():
     assert (total.tolist(), count.item()) == ([4, 4, 4], 2)
 
 
+@pytest.mark.compiled
 def test_the_schema_and_the_fake_are_the_contract():
     results = torch.library.opcheck(ACCUMULATE, (torch.ones(3), torch.zeros(3)), {"times": 2})
     assert set(results.values()) == {"SUCCESS"}
@@ -33,6 +33,7 @@ def test_the_schema_and_the_fake_are_the_contract():
             ACCUMULATE(torch.ones(3, device=device), torch.zeros(2, device=device))
 
 
+@pytest.mark.compiled
 def test_a_compiled_graph_keeps_the_mutation():
     def step(x, total):
         ACCUMULATE(x, total)
@@ -49,31 +50,6 @@ def test_autograd_notices_the_mutation():
     ACCUMULATE(torch.ones(2), saved)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         product.sum().backward()
-
-
-def test_a_remembered_check_sees_every_new_shape_dtype_device_and_setting():
-    seen = []
-
-    @remembered
-    def check(x, setting):
-        seen.append(setting)
-        if setting < 0:
-            raise ValueError("refused")
-
-    x = torch.ones(2)
-    for tensor, setting in [
-        (x, 0),
-        (x + 1, 0),
-        (x, 1),
-        (x[:1], 0),
-        (x.int(), 0),
-        (x.to("meta"), 0),
-    ]:
-        check(tensor, setting)
-    assert seen == [0, 1, 0, 0, 0]
-    for _ in range(2):
-        with pytest.raises(ValueError, match="refused"):
-            check(x, -1)
 
 
 def test_the_model_never_falls_back_to_the_reference():

@@ -99,6 +99,7 @@ def test_the_layer_and_its_cache(integer):
     assert cache.lengths.tolist() == [20, 0, 0]
 
 
+@pytest.mark.compiled
 def test_a_compiled_call_takes_them_outside_the_graph():
     """Dynamo takes a NumPy scalar for a tensor. It must not go on to trace the back end."""
     inputs, graphs = integers(causal(3, 900), 900, 64, 16, 64), []

@@ -41,7 +41,7 @@ def signatures():
         for name in dir(instance):
             if not name.startswith("_") and (name == "forward" or name not in inherited):
                 found[f"{PACKAGE}.{owner}.{name}"] = _signature(getattr(instance, name))
-    for name in ("build", "l2_bytes", "load", "poison"):  # for the launchers
+    for name in ("build", "entry_points", "l2_bytes", "load", "poison"):  # for the launchers
         found.pop(f"{PACKAGE}.testing.ascend_model[model].{name}", None)
 
     for schema in sorted(map(str, torch._C._jit_get_all_schemas())):
