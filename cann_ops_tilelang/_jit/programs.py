@@ -52,5 +52,6 @@ def every(backend: str, target: str | int, **settings: int) -> Programs:
         *folders, _ = path.relative_to(PACKAGE.parent).parts
         module = importlib.import_module(".".join([*folders, "programs"]))
         listed = module.every(target, **settings)
-        found |= {f"{folders[-2]}_{name}": trace for name, trace in listed.items()}
+        op = "_".join(folders[1:-1]).removeprefix("attention_")
+        found |= {f"{op}_{name}": trace for name, trace in listed.items()}
     return found
