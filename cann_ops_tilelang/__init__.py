@@ -22,7 +22,7 @@ from cann_ops_tilelang.attention.xattention.ops.prefill import (
 from cann_ops_tilelang.mhc.post.op import mhc_post
 from cann_ops_tilelang.quantize.op import quantize_fp8
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "NativeSparseAttention",
