@@ -52,9 +52,10 @@ def wide_heads(arch, dim, value_dim, block_size):
 
 BUILDS = dict(
     up_to_level(
-        builds(
-            HOPPER, every(HOPPER), "hisa_score_tokens", "nsa_blocks_forward", "mhc_post_forward"
-        ),
+        [
+            *builds(HOPPER, every(HOPPER), "hisa_score_tokens", "nsa_blocks_forward"),
+            *builds(HOPPER, mhc.every(HOPPER), "forward", label="mhc_post_"),
+        ],
         [
             *builds(HOPPER, every(HOPPER), *one_of_each_source(every(HOPPER))),
             # Sparse MLA's forms share too little to stand for each other.
