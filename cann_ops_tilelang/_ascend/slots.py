@@ -98,20 +98,20 @@ class SlotList:
             entry = entry + T.max(count, 1)
 
     @inline
-    def for_each_page(self, pages: Scalar, per_page: Scalar, writer: PageWriter) -> None:
-        """Each page has `per_page` consecutive numbers: its slots, or 1 in a list of pages."""
-        start = T.alloc_var("int32", init=-per_page)  # the first number of the last page found
+    def for_each_page(self, pages: Scalar, span: Scalar, writer: PageWriter) -> None:
+        """Each page has `span` consecutive numbers: its slots, or 1 in a list of pages."""
+        start = T.alloc_var("int32", init=-span)  # the first number of the last page found
         turn = T.alloc_var("int32", init=0)
         self._load_entries()
         for entry in T.serial(self.first, self.end):
             number = materialize(self._at(entry))
-            is_new = number < start or number >= T.cast(start, "int64") + per_page
-            if is_new and number >= 0 and number < T.cast(pages, "int64") * per_page:
-                page = materialize(T.truncdiv(T.cast(number, "int32"), per_page))
-                start = page * per_page
+            is_new = number < start or number >= T.cast(start, "int64") + span
+            if is_new and number >= 0 and number < T.cast(pages, "int64") * span:
+                page = materialize(T.truncdiv(T.cast(number, "int32"), span))
+                start = page * span
                 writer.fetch(turn, page)
-                unique = self._count_unique(start, per_page, entry)
-                if unique == per_page:
+                unique = self._count_unique(start, span, entry)
+                if unique == span:
                     writer.write(turn, page)
                 else:
                     _abandon_fetch()
@@ -128,15 +128,15 @@ class SlotList:
                 T.copy(self.entries[: self.end], self.entries_ub[: self.end])
 
     @inline
-    def _count_unique(self, start: Scalar, count: Scalar, earlier: Scalar) -> Scalar:
-        """How many of the `count` numbers from `start` on come before the first duplicate.
+    def _count_unique(self, start: Scalar, span: Scalar, earlier: Scalar) -> Scalar:
+        """How many of the `span` numbers from `start` on come before the first duplicate.
 
         A duplicate is a number that one of the first `earlier` entries names.
         """
         # Unsigned, the distance to a smaller or a negative entry is at least 2^31 - start.
         origin, farthest = (
             materialize(T.cast(start, "uint32")),
-            materialize(T.cast(count, "uint32")),
+            materialize(T.cast(span, "uint32")),
         )
         with on_pipe("V", _LIST, _DISTANCE), T.SimdVF():
             nearest = S.alloc_var("uint32")

@@ -1,1 +1,1 @@
-"""Quantisation to E4M3 with a factor for each vector, as the indexer takes its inputs."""
+"""`quantize_fp8`: E4M3 values with a scale for each vector, as the indexer takes its inputs."""

@@ -1,1 +1,1 @@
-"""The quantiser on an Ascend 950."""
+"""The quantiser's kernel for the Ascend 950, and its launcher."""

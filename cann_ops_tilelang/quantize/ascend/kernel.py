@@ -1,4 +1,11 @@
-"""Deals tiles of whole rows out to the vector cores or, if a row is longer than a tile, rows."""
+"""Quantises rows to E4M3.
+
+    scale[r]     = max(max_i |x[r, i]|, 1e-4) / 448, rounded up to a power of two if asked
+    values[r, i] = x[r, i] / scale[r], rounded to nearest even
+
+The vector cores take tiles of whole rows round-robin or, if a row is longer than a tile, single
+rows. Each core keeps two tiles in flight:  GM -MTE2-> UB -V-> UB -MTE3-> GM
+"""
 
 import functools
 
@@ -26,13 +33,13 @@ def quantize_program(dim: int, dtype: str, cores: int) -> Program:
     @T.prim_func
     def quantize_fp8(
         values: T.Tensor((rows, dim), "float8_e4m3fn"),
-        scales: T.Tensor((rows,), "float32"),
+        scale: T.Tensor((rows,), "float32"),
         x: T.Tensor((rows, dim), dtype),
         power_of_two: T.int32,
     ) -> None:
         schedule_by_hand()
         with T.Kernel(cores) as core:
-            sweep(Tile(min(dim, TILE_VALUES), dtype), core, cores, values, scales, x, power_of_two)
+            sweep(Tile(min(dim, TILE_VALUES), dtype), core, cores, values, scale, x, power_of_two)
 
     return quantize_fp8
 
@@ -43,7 +50,7 @@ def _short_rows(
     core: Scalar,
     cores: int,
     values: Buffer,
-    scales: Buffer,
+    scale: Buffer,
     x: Buffer,
     power_of_two: Scalar,
 ) -> None:
@@ -58,7 +65,7 @@ def _short_rows(
         tile.quantize(stage, count, power_of_two)
         with on_pipe("MTE3", OUTPUTS + stage):
             T.copy(tile.values[stage, :count, :dim], values[own, :], l2_cache_ctrl=KEEP_IN_L2)
-            T.copy(tile.scales[stage, :count], scales[own], l2_cache_ctrl=KEEP_IN_L2)
+            T.copy(tile.scales[stage, :count], scale[own], l2_cache_ctrl=KEEP_IN_L2)
 
 
 @T.macro
@@ -67,27 +74,27 @@ def _long_rows(
     core: Scalar,
     cores: int,
     values: Buffer,
-    scales: Buffer,
+    scale: Buffer,
     x: Buffer,
     power_of_two: Scalar,
 ) -> None:
-    """Each is read twice, a part at a time: for its peak, and then for its values."""
+    """Each row is read twice, a segment at a time: for its absmax, and then for its values."""
     rows, dim = x.shape[0], int(x.shape[1])
     for turn in T.serial(share(rows, core, cores)):
         row = materialize(turn * cores + core)
-        for part in T.serial(ceil_div(dim, tile.dim)):
-            stage, _, width = _fetch_part(tile, x, row, part)
-            carried = materialize(T.min(part, 1))
+        for segment in T.serial(ceil_div(dim, tile.dim)):
+            stage, _, width = _fetch_segment(tile, x, row, segment)
+            carried = materialize(T.min(segment, 1))
             with on_pipe("V", INPUTS + stage), T.SimdVF():
                 tile.find_absmax(stage, 1, width, carried)
 
         with on_pipe("V", OUTPUTS), T.SimdVF():
             tile.choose_scales(0, power_of_two)
         with on_pipe("MTE3", OUTPUTS):
-            T.copy(tile.scales[0, :1], scales[row : row + 1], l2_cache_ctrl=KEEP_IN_L2)
+            T.copy(tile.scales[0, :1], scale[row : row + 1], l2_cache_ctrl=KEEP_IN_L2)
 
-        for part in T.serial(ceil_div(dim, tile.dim)):
-            stage, columns, width = _fetch_part(tile, x, row, part)
+        for segment in T.serial(ceil_div(dim, tile.dim)):
+            stage, columns, width = _fetch_segment(tile, x, row, segment)
             with on_pipe("V", INPUTS + stage, OUTPUTS + stage):
                 tile.encode(stage, 1, width, power_of_two)
             with on_pipe("MTE3", OUTPUTS + stage):
@@ -97,9 +104,11 @@ def _long_rows(
 
 
 @T.macro
-def _fetch_part(tile: Tile, x: Buffer, row: Scalar, part: Scalar) -> tuple[Scalar, slice, Scalar]:
-    """Returns its stage, its columns and their number."""
-    first, stage = part * tile.dim, part % STAGES
+def _fetch_segment(
+    tile: Tile, x: Buffer, row: Scalar, segment: Scalar
+) -> tuple[Scalar, slice, Scalar]:
+    """Start to load a segment of a row, and return its stage, its columns and their number."""
+    first, stage = segment * tile.dim, segment % STAGES
     width = materialize(T.min(tile.dim, x.shape[1] - first))
     columns = slice(first, first + width)
     with on_pipe("MTE2", INPUTS + stage):

@@ -1,1 +1,1 @@
-"""The quantiser on NVIDIA GPUs."""
+"""The quantiser's kernel for NVIDIA GPUs, and its launcher."""

@@ -1,4 +1,11 @@
-"""Quantises rows to E4M3. A few lanes share a row, and each takes vectors of it."""
+"""Quantises rows to E4M3.
+
+    scale[r]     = max(max_i |x[r, i]|, 1e-4) / 448, rounded up to a power of two if asked
+    values[r, i] = x[r, i] / scale[r], rounded to nearest even
+
+A few lanes of a warp share a row, and each loads vectors of it. A row that they cover in one sweep
+stays in registers, and a longer one is read twice.
+"""
 
 import tilelang.language as T
 
@@ -14,7 +21,7 @@ def quantize_program(dim: int, dtype: str, arch: str) -> Program:
     @T.prim_func
     def quantize_fp8(
         values: T.Tensor((rows, dim), T.float8_e4m3fn),
-        scales: T.Tensor((rows,), T.float32),
+        scale: T.Tensor((rows,), T.float32),
         x: T.Tensor((rows, dim), dtype),
         power_of_two: T.int32,
     ) -> None:
@@ -31,16 +38,16 @@ def quantize_program(dim: int, dtype: str, arch: str) -> Program:
                 if row < rows and column < dim:
                     load(held, x, row, column)
                     raise_absmax(absmax, held)
-            scale = scale_of(absmax, lanes, power_of_two)
+            row_scale = scale_of(absmax, lanes, power_of_two)
             for sweep in T.serial(sweeps):
                 column = (sweep * lanes + thread % lanes) * vector
                 if row < rows and column < dim:
                     if sweeps > 1:
                         load(held, x, row, column)
-                    divide(packed, held, scale, power_of_two)
+                    divide(packed, held, row_scale, power_of_two)
                     for i in T.vectorized(vector):
                         values[row, column + i] = packed[i]
             if row < rows and thread % lanes == 0:
-                scales[row] = scale
+                scale[row] = row_scale
 
     return quantize_fp8

@@ -13,5 +13,8 @@ def quantize_fp8(values: Tensor, scale: Tensor, x: Tensor, power_of_two: bool) -
     kernels = gpu_of(x, "FP8").load(programs.quantizer, dim, dtype_name(x))
     if x.numel():
         kernels.rows(
-            values.view(-1, dim), scale.view(-1), as_aligned(x).view(-1, dim), int(power_of_two)
+            values=values.view(-1, dim),
+            scale=scale.view(-1),
+            x=as_aligned(x).view(-1, dim),
+            power_of_two=int(power_of_two),
         )

@@ -8,9 +8,9 @@ import torch
 
 from cann_ops_tilelang import hisa_indexer
 from cann_ops_tilelang._ascend.chip import MODEL
+from cann_ops_tilelang._ascend.topk.streaming import CAPACITY, SEGMENT
 from cann_ops_tilelang.attention.hisa import reference
-from cann_ops_tilelang.attention.hisa.ascend import edges, launcher, programs, stages
-from cann_ops_tilelang.attention.hisa.ascend.contest import CAPACITY, SEGMENT
+from cann_ops_tilelang.attention.hisa.ascend import boundaries, launcher, programs, stages
 from cann_ops_tilelang.attention.hisa.ascend.pool import pool_keys
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.testing import AscendModelError, ascend_model
@@ -102,11 +102,11 @@ def test_a_row_that_fills_the_list_several_times(name, topk, spread):
     inputs = with_scores(windows, scores, 16, 32)
     out, launches = on_the_model(inputs, block_topk=None, topk_tokens=topk)
     assert torch.equal(out, torch.stack([top(scores, *window, topk) for window in windows]))
-    assert ("hisa_shortlist_tokens" in {launch.kernel for launch in launches}) == spread
+    assert ("hisa_select_splits" in {launch.kernel for launch in launches}) == spread
 
 
 def test_more_offsets_than_ub_holds():
-    count = 2 * edges.SEGMENT + 5
+    count = 2 * boundaries.SEGMENT + 5
     offsets = [*sorted(index % 900 for index in range(count - 3)), 2001, -1, 3500]
     with ascend_model(cores=MODEL_CORES):
         Packed(offsets, 5000, 12, engine.SMALL, "cpu").check()

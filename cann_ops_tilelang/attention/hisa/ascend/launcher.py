@@ -1,14 +1,17 @@
 """The indexer on an NPU, for keys in one buffer."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from cann_ops_tilelang._ascend.chip import Chip, chip_of
+from cann_ops_tilelang._jit.loader import Kernels
 from cann_ops_tilelang._torch.layouts import as_aligned
 from cann_ops_tilelang.attention.hisa.contract import DEFAULTS, Settings
 
 from . import programs
-from .stages import MAX_BATCH, Sizes, Stages, widths_of
+from .stages import MAX_BATCH, Chunk, Means, Sizes, Stages, widths_of
 
 
 def hisa_indexer(
@@ -17,41 +20,88 @@ def hisa_indexer(
     k: Tensor,
     k_scale: Tensor,
     weights: Tensor,
-    window_start: Tensor,
-    window_end: Tensor,
+    cu_seqlen_ks: Tensor,
+    cu_seqlen_ke: Tensor,
     sequence_offsets: Tensor | None,
-    block_size: int,
+    k_block_size: int,
     block_topk: int | None,
     topk_tokens: int,
 ) -> None:
     if block_topk is None:
-        block_size = DEFAULTS.block_size  # it then only aligns windows, so that they share tiles
-    settings = Settings(block_size, block_topk, topk_tokens)
-    widths, (keys, dim) = widths_of(q, weights), k.shape
-    words = window_start.itemsize // 4, window_end.itemsize // 4
+        k_block_size = DEFAULTS.block_size  # it then only aligns windows, so that they share tiles
+    settings = Settings(k_block_size, block_topk, topk_tokens)
+    widths, (key_count, dim) = widths_of(q, weights), k.shape
+    window_words = cu_seqlen_ks.itemsize // 4, cu_seqlen_ke.itemsize // 4
     chip = chip_of(q.device)
-    kernels = chip.load(programs.indexer, widths.heads, dim, settings, words)
-    if not len(q) or not keys:
+    kernels = chip.load(programs.indexer, widths.heads, dim, settings, window_words)
+    if not len(q) or not key_count:
         out.fill_(-1)
         return
 
-    stages = Stages(chip, kernels, settings, widths, Sizes(len(q), keys, keys, MAX_BATCH))
-    k, k_scale = as_aligned(k), _in_fp32(chip, k_scale.flatten())
-    window_start, window_end = as_aligned(window_start), as_aligned(window_end)
+    sizes = Sizes(rows=len(q), longest=key_count, keys=key_count, batch=MAX_BATCH)
+    stages = Stages(chip, kernels, settings, widths, sizes)
+    keys = _ContiguousKeys(kernels, k=as_aligned(k), k_scale=_in_fp32(chip, k_scale.flatten()))
+    window_start, window_end = as_aligned(cu_seqlen_ks), as_aligned(cu_seqlen_ke)
     if sequence_offsets is None:
-        offsets = out[0], 0  # any tensor of the right type stands for one that is not read
+        offsets, offset_count = out[0], 0  # any int32 vector will do, as none of it is read
     else:
-        offsets = as_aligned(sequence_offsets), len(sequence_offsets)
+        offsets, offset_count = as_aligned(sequence_offsets), len(sequence_offsets)
 
-    means: tuple[Tensor, ...] = ()
+    means = None
     if stages.may_drop_blocks:
-        blocks = keys // block_size
-        means = chip.empty((blocks, dim), k.dtype), chip.empty((blocks,), torch.float32)
-        kernels.pool_keys(*means, k, k_scale, *offsets)
+        means = Means.empty(chip, key_count // k_block_size, dim)
+        kernels.pool_keys(
+            means=means.keys,
+            mean_scales=means.scales,
+            k=keys.k,
+            k_scale=keys.k_scale,
+            offsets=offsets,
+            offset_count=offset_count,
+        )
     for rows, plan in stages.batches():
-        windows = window_start[rows].view(torch.int32), window_end[rows].view(torch.int32)
-        kernels.plan_rows(plan, *windows, *offsets, keys, *stages.limits)
-        stages.run(out[rows], q[rows], weights[rows], plan, (k, k_scale), means)
+        kernels.plan_rows(
+            plan=plan,
+            window_start=window_start[rows].view(torch.int32),
+            window_end=window_end[rows].view(torch.int32),
+            offsets=offsets,
+            offset_count=offset_count,
+            key_count=key_count,
+            block_size=stages.block.keys,
+            block_bits=stages.block.bits,
+            block_topk=stages.block_topk,
+            topk_tokens=topk_tokens,
+        )
+        stages.run(out[rows], q[rows], weights[rows], plan, keys, means)
+
+
+class _ContiguousKeys(NamedTuple):
+    kernels: Kernels
+    k: Tensor
+    k_scale: Tensor
+
+    def score_tokens(self, chunk: Chunk) -> None:
+        self.kernels.score_tokens(
+            scores=chunk.score_lines,
+            weights=chunk.weights,
+            q=chunk.q,
+            plan=chunk.plan,
+            kept_blocks=chunk.kept_blocks,
+            spread=chunk.spread,
+            k=self.k,
+            k_scale=self.k_scale,
+        )
+
+    def select_tokens(self, chunk: Chunk) -> None:
+        self.kernels.select_tokens(
+            out=chunk.out,
+            partials=chunk.partials,
+            max_splits=chunk.max_splits,
+            scores=chunk.scores,
+            plan=chunk.plan,
+            kept_blocks=chunk.kept_blocks,
+            block_size=chunk.block.keys,
+            block_bits=chunk.block.bits,
+        )
 
 
 def _in_fp32(chip: Chip, k_scale: Tensor) -> Tensor:

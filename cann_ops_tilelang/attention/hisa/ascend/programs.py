@@ -3,36 +3,38 @@
 import itertools
 from functools import partial
 
+from cann_ops_tilelang._ascend.topk.streaming import CAPACITY
 from cann_ops_tilelang._jit.programs import Programs
 from cann_ops_tilelang.attention.hisa.contract import MAX_CANDIDATES, Settings
 
 from .choose_blocks import choose_blocks
-from .contest import CAPACITY
-from .plan import plan_rows
+from .plan_rows import plan_rows
 from .pool import pool_keys
 from .score import score_blocks, score_tokens
+from .select_splits import select_splits
 from .select_tokens import SEARCHES, search_for, select_tokens
-from .shortlist import shortlist_tokens
 
 
 def for_any_storage(heads: int, dim: int, settings: Settings, cube_cores: int) -> Programs:
-    """Those that read no keys."""
+    """The kernels that `Stages` launches itself, whether the keys lie in a buffer or in pages."""
     vector_cores = 2 * cube_cores
-    listed: Programs = {"select_tokens": partial(select_tokens, search_for(settings), vector_cores)}
+    listed: Programs = {}
     if settings.block_topk is not None:
         listed["score_blocks"] = partial(score_blocks, heads, dim, cube_cores)
         listed["choose_blocks"] = partial(choose_blocks, vector_cores)
     if settings.candidates > CAPACITY:
-        listed["shortlist_tokens"] = partial(shortlist_tokens, vector_cores)
+        listed["select_splits"] = partial(select_splits, vector_cores)
     return listed
 
 
 def indexer(
     heads: int, dim: int, settings: Settings, window_words: tuple[int, int], cube_cores: int
 ) -> Programs:
+    """For keys in one buffer. `window_words` are the int32 words in a window's start and end."""
     vector_cores, listed = 2 * cube_cores, for_any_storage(heads, dim, settings, cube_cores)
     listed["plan_rows"] = partial(plan_rows, *window_words, vector_cores)
     listed["score_tokens"] = partial(score_tokens, heads, dim, settings.block_size, cube_cores)
+    listed["select_tokens"] = partial(select_tokens, search_for(settings), vector_cores)
     if settings.block_topk is not None:
         listed["pool_keys"] = partial(pool_keys, dim, settings.block_size, vector_cores)
     return listed

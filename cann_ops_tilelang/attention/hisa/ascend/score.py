@@ -1,9 +1,19 @@
-"""Score keys: FP8 dot products on the cube core, ReLU and the head sum on its two vector cores.
+"""Scores keys: FP8 dot products on the cube core, ReLU and the head sum on its two vector cores.
 
-One pipeline serves both levels. The coarse stage feeds it the pooled keys of a row's visible
-blocks, the fine stage the keys of its kept blocks. Every pipe works on a different tile:
+    scores[row, j] = k_scale[j] * sum_h weights[row, h] * relu(q[row, h] . k[j])
 
-    GM -MTE2-> L1 -MTE1-> L0B -M-> L0C -FIX-> UB -V-> UB -MTE3-> GM
+One pipeline serves both kernels. In `score_blocks`, k[j] is the mean of the row's j-th block. In
+`score_tokens`, it is the key in column j of the row's kept blocks. Every pipe works on a different
+tile of 256 keys, in the order of `tiles.py`:
+
+    cube core     q        GM -MTE2-> L1 -MTE1-> L0A -+
+                  k        GM -MTE2-> L1 -MTE1-> L0B -+-M-> L0C -FIX-+
+                                                                     v
+    vector cores  dots                                              UB -+
+                  weights, k_scale                       GM -MTE2-> UB -+-V-> UB -MTE3-> GM
+
+The cube core produces the dot products and the vector cores consume them, through a ring of four
+stages in UB. A row of `scores` is viewed as lines of 64, and each vector core writes half of each.
 """
 
 import functools
@@ -29,18 +39,18 @@ from cann_ops_tilelang._ascend.dialect import (
 from cann_ops_tilelang._ascend.semaphores import Semaphore
 from cann_ops_tilelang._jit.programs import Program
 
-from .plan import GROUP, plan_type
-from .tiles import TILE, Contiguous, Run, Tiles
+from .plan import ROW_GROUP, plan_type
+from .tiles import TILE, Contiguous, KeyRange, Tiles
 
 # L0C reaches UB at the cube's own rate only when one copy feeds both vector cores, half the rows
 # each. Rows are heads, and each core needs them all. But L0C holds [heads, 256] as 16 strips of
 # [heads, 16], which is also how it holds [4 * heads, 64]. Split that view by rows, and each core
-# gets every head of alternate runs of 32 keys.
+# gets every head for one half of each line of 64 keys.
 _STRIP = 16
-_FOLD = TILE // LANES
-_RUN = 2 * _STRIP
+_FOLD = TILE // LANES  # lines in a tile
+_HALF_LINE = 2 * _STRIP
 
-# Stages of each buffer. Powers of two, as the scalar unit takes a remainder for each.
+# Stages of each buffer. They are powers of two, which makes the scalar unit's remainders cheap.
 _L1_STAGES = 4  # covers the latency of a load from GM
 _L0_STAGES = 2
 _L0C_STAGES = 4  # covers the latency of the copy to UB, and fills L0C at 64 heads
@@ -63,9 +73,9 @@ def not_a_number() -> Vector:
 class _CubeCore:
     def __init__(self, q: Buffer, dots_ub: Buffer, heads: int) -> None:
         self.q, self.dots_ub, self.heads, dim = q, dots_ub, heads, int(q.shape[1])
-        self.q_l1 = T.alloc_l1((_L0_STAGES, GROUP * heads, dim), q.dtype)
+        self.q_l1 = T.alloc_l1((_L0_STAGES, ROW_GROUP * heads, dim), q.dtype)
         self.k_l1 = T.alloc_l1((_L1_STAGES, TILE, dim), q.dtype)
-        self.q_l0 = T.alloc_l0a((_L0_STAGES * GROUP, heads, dim), q.dtype)
+        self.q_l0 = T.alloc_l0a((_L0_STAGES * ROW_GROUP, heads, dim), q.dtype)
         self.k_l0 = T.alloc_l0b((_L0_STAGES, TILE, dim), q.dtype)
         self.dots_l0 = T.alloc_l0c((_L0C_STAGES, heads, TILE), "float32")
         self.folded_l0 = T.view(self.dots_l0, (_L0C_STAGES, _FOLD * heads, LANES))
@@ -81,31 +91,34 @@ class _CubeCore:
     @inline
     def load_group(self, turn: Scalar, first_row: Scalar) -> None:
         stage, heads = turn % _L0_STAGES, self.heads
-        members = T.min(GROUP, self.q.shape[0] // heads - first_row)
+        members = T.min(ROW_GROUP, self.q.shape[0] // heads - first_row)
         with on_pipe("MTE2", _Q_L1 + stage):
             T.copy(
                 self.q[first_row * heads : (first_row + members) * heads, :],
                 self.q_l1[stage, : members * heads, :],
             )
         with on_pipe("MTE1", _Q_L1 + stage, _Q_L0 + stage):
-            for member in T.serial(GROUP):
+            for member in T.serial(ROW_GROUP):
                 T.copy(
                     self.q_l1[stage, member * heads : (member + 1) * heads, :],
-                    self.q_l0[stage * GROUP + member, :, :],
+                    self.q_l0[stage * ROW_GROUP + member, :, :],
                 )
 
     @inline
-    def copy_run(self, load: Scalar, run: Run) -> None:
-        T.copy(run.keys, self.k_l1[load % _L1_STAGES, run.offset : run.offset + run.count, :])
+    def copy_range(self, load: Scalar, key_range: KeyRange) -> None:
+        T.copy(
+            key_range.keys,
+            self.k_l1[load % _L1_STAGES, key_range.offset : key_range.offset + key_range.count, :],
+        )
 
     def skip_page(self, load: Scalar, offset: Scalar, size: int) -> None:
-        """Whatever keys the tile held before will do."""
+        """Leave the tile's old keys in place. The vector cores give them scales of NaN."""
 
     @inline
-    def load_tile(self, load: Scalar, read_runs: Callable[[], None]) -> None:
+    def load_tile(self, load: Scalar, read_ranges: Callable[[], None]) -> None:
         l1_stage, l0_stage = load % _L1_STAGES, load % _L0_STAGES
         with on_pipe("MTE2", _K_L1 + l1_stage):
-            read_runs()
+            read_ranges()
         with on_pipe("MTE1", _K_L1 + l1_stage, _K_L0 + l0_stage):
             T.copy(self.k_l1[l1_stage, :, :], self.k_l0[l0_stage, :, :])
 
@@ -116,7 +129,7 @@ class _CubeCore:
         q_stage, k_stage, stage = turn % _L0_STAGES, load % _L0_STAGES, step % _L0C_STAGES
         with on_pipe("M", _Q_L0 + q_stage, _K_L0 + k_stage, _DOTS_L0 + stage):
             T.gemm(
-                self.q_l0[q_stage * GROUP + member, :, :],
+                self.q_l0[q_stage * ROW_GROUP + member, :, :],
                 self.k_l0[k_stage, :, :],
                 self.dots_l0[stage, :, :],
                 transpose_B=True,
@@ -132,7 +145,7 @@ class _VectorCore:
     def __init__(self, half: Scalar, scores: Buffer, weights: Buffer, dots_ub: Buffer) -> None:
         self.scores, self.weights = scores, weights
         self.half, self.dots_ub, self.heads = half, dots_ub, int(weights.shape[1])
-        self.weights_ub = T.alloc_shared((_UB_STAGES, GROUP, self.heads), "float32")
+        self.weights_ub = T.alloc_shared((_UB_STAGES, ROW_GROUP, self.heads), "float32")
         self.scale_ub = T.alloc_shared((_UB_STAGES, TILE), "float32")
         self.scores_ub = T.alloc_shared((_UB_STAGES, _FOLD, LANES), "float32")
 
@@ -140,15 +153,21 @@ class _VectorCore:
     def load_group(self, turn: Scalar, first_row: Scalar) -> None:
         stage = turn % _UB_STAGES
         with on_pipe("MTE2", _WEIGHTS + stage):
-            T.copy(self.weights[first_row : first_row + GROUP, :], self.weights_ub[stage, :, :])
+            T.copy(self.weights[first_row : first_row + ROW_GROUP, :], self.weights_ub[stage, :, :])
 
     @inline
-    def copy_run(self, load: Scalar, run: Run) -> None:
-        T.copy(run.scales, self.scale_ub[load % _UB_STAGES, run.offset : run.offset + run.count])
+    def copy_range(self, load: Scalar, key_range: KeyRange) -> None:
+        T.copy(
+            key_range.scales,
+            self.scale_ub[load % _UB_STAGES, key_range.offset : key_range.offset + key_range.count],
+        )
 
     @inline
     def skip_page(self, load: Scalar, offset: Scalar, size: int) -> None:
-        """With scales of NaN, its keys rank last. The copies lend their mutex for that."""
+        """Give the page's keys scales of NaN, so that they rank last.
+
+        This is called while MTE2 holds the scales' mutex, so MTE2 releases it for the fill.
+        """
         stage = load % _UB_STAGES
         T.evaluate(T.ascend_rls_buf("PIPE_MTE2", _SCALES + stage))
         with on_pipe("V", _SCALES + stage), T.SimdVF():
@@ -157,9 +176,9 @@ class _VectorCore:
         T.evaluate(T.ascend_get_buf("PIPE_MTE2", _SCALES + stage))
 
     @inline
-    def load_tile(self, load: Scalar, read_runs: Callable[[], None]) -> None:
+    def load_tile(self, load: Scalar, read_ranges: Callable[[], None]) -> None:
         with on_pipe("MTE2", _SCALES + load % _UB_STAGES):
-            read_runs()
+            read_ranges()
 
     @inline
     def _sum_heads(self, w_stage: Scalar, k_stage: Scalar, stage: Scalar, member: Scalar) -> None:
@@ -168,9 +187,9 @@ class _VectorCore:
         for i in T.unroll(_CHAINS, explicit=True):
             for strip in (0, 1):
                 sums[strip, i] = zero
-        for batch in hardware_loop(self.heads // _CHAINS):
+        for step in hardware_loop(self.heads // _CHAINS):
             for i in T.unroll(_CHAINS, explicit=True):
-                head = batch * _CHAINS + i
+                head = step * _CHAINS + i
                 weight = S.vld(self.weights_ub[w_stage, member, head], "BRC_B32")
                 for strip in (0, 1):
                     dots = S.vld(self.dots_ub[stage, strip * self.heads + head, 0])
@@ -178,13 +197,13 @@ class _VectorCore:
 
         # Lane 16r + i of a strip holds key 64r + i, counted from the strip's first.
         lane = S.vci(0, "int32")
-        run = S.vshrs(lane, _STRIP.bit_length() - 1)
-        key = as_type(S.vadd(lane, S.vmuls(run, LANES - _STRIP)), "uint32")
+        line = S.vshrs(lane, _STRIP.bit_length() - 1)
+        key = as_type(S.vadd(lane, S.vmuls(line, LANES - _STRIP)), "uint32")
         for strip in (0, 1):
             total = S.vadd(
                 S.vadd(sums[strip, 0], sums[strip, 1]), S.vadd(sums[strip, 2], sums[strip, 3])
             )
-            scale = S.vgather2(self.scale_ub[k_stage, self.half * _RUN + strip * _STRIP], key)
+            scale = S.vgather2(self.scale_ub[k_stage, self.half * _HALF_LINE + strip * _STRIP], key)
             S.vscatter(S.vmul(total, scale), self.scores_ub[stage, 0, strip * _STRIP], key)
 
     @inline
@@ -198,10 +217,10 @@ class _VectorCore:
                 self._sum_heads(w_stage, k_stage, stage, short(member))
             _DOTS_FREE.post()
         with on_pipe("MTE3", _SCORES + stage):
-            line, column = tile * _FOLD, self.half * _RUN
+            line, in_line = tile * _FOLD, self.half * _HALF_LINE
             T.copy(
-                self.scores_ub[stage, :, :_RUN],
-                self.scores[row, line : line + _FOLD, column : column + _RUN],
+                self.scores_ub[stage, :, :_HALF_LINE],
+                self.scores[row, line : line + _FOLD, in_line : in_line + _HALF_LINE],
                 l2_cache_ctrl=KEEP_IN_L2,
             )
 
@@ -210,7 +229,7 @@ class _VectorCore:
 def score(
     scores: Buffer, weights: Buffer, q: Buffer, tiles: Tiles, spread: Scalar, cores: int
 ) -> None:
-    """A scorer's whole body."""
+    """The whole body of a scoring kernel. `tiles` says which keys it scores."""
     heads = int(weights.shape[1])
     schedule_by_hand()
     with T.Kernel(cores) as core:
@@ -232,13 +251,13 @@ def score(
 
 @functools.cache
 def score_blocks(heads: int, dim: int, cores: int) -> Program:
-    """Score, in order, the visible blocks of each row that drops some."""
+    """Score the blocks of each row that drops some. `k` and `k_scale` are the blocks' means."""
     return _scorer(heads, dim, None, cores).with_attr("global_symbol", "hisa_score_blocks")
 
 
 @functools.cache
 def score_tokens(heads: int, dim: int, block_size: int, cores: int) -> Program:
-    """Score the slots of each row whose candidates don't all fit."""
+    """Score the columns of each row that has more than `topk_tokens` candidates."""
     return _scorer(heads, dim, block_size, cores).with_attr("global_symbol", "hisa_score_tokens")
 
 

@@ -1,4 +1,12 @@
-"""Choose each row's tokens and write their positions."""
+"""Selects each row's best tokens, and writes their positions in the row's window.
+
+    columns  = the best topk_tokens of the row's candidates, in ascending order
+    out[row] = kept_blocks[row, columns // block_size] * block_size + columns % block_size
+               - FIRST_COLUMN, padded with -1
+
+The lower column wins a tie. Each row is one streaming top-k on one vector core or, if
+`select_splits` took the row first, one radix select over its partial results.
+"""
 
 import functools
 from typing import Any, NamedTuple
@@ -19,20 +27,36 @@ from cann_ops_tilelang._ascend.dialect import (
     schedule_by_hand,
     share,
 )
+from cann_ops_tilelang._ascend.topk.radix_select import digit_by_histogram, digit_by_radix4
+from cann_ops_tilelang._ascend.topk.streaming import (
+    BEST,
+    FIRST_FREE_MUTEX,
+    LIST,
+    MAX_K,
+    StreamingTopK,
+    signed,
+    whole_groups,
+)
 from cann_ops_tilelang._jit.programs import Program
-from cann_ops_tilelang.attention.hisa.contract import BLOCK_SIZES, MAX_CANDIDATES, Settings
+from cann_ops_tilelang.attention.hisa.contract import (
+    BLOCK_SIZES,
+    MAX_CANDIDATES,
+    MAX_TOPK_TOKENS,
+    Settings,
+)
 
-from . import radix
-from .contest import BEST, FIRST_FREE_MUTEX, LIST, Contest, signed, whole_groups
-from .plan import BLOCKS_TO_SCORE, CANDIDATES, FIRST_SLOT, BlockSize, plan_type
-from .shortlist import RANKS, SLOTS, parts_of, rank_tokens, shortlists_type
+from .plan import BLOCKS_TO_SCORE, CANDIDATES, FIRST_COLUMN, BlockSize, plan_type
+from .select_splits import COLUMNS, RANKS, partials_type, rank_tokens, split_count
 
-SEARCHES = {"radix4": radix.digit_by_radix4, "histogram": radix.digit_by_histogram}
+assert MAX_TOPK_TOKENS <= MAX_K
 
-_KEPT = FIRST_FREE_MUTEX
+SEARCHES = {"radix4": digit_by_radix4, "histogram": digit_by_histogram}
+
+_KEPT = FIRST_FREE_MUTEX  # guards the row's kept blocks in UB
 
 
 def search_for(settings: Settings) -> str:
+    """The name of the digit search to compile, in `SEARCHES`."""
     return "radix4" if (settings.candidates, settings.topk_tokens) == (8192, 2048) else "histogram"
 
 
@@ -41,38 +65,42 @@ def picks_type(rows: Scalar, topk_tokens: Scalar) -> Any:
     return T.StridedTensor((rows, topk_tokens), (T.dynamic("picks_stride", "int64"), 1), "int32")
 
 
-class Rows(NamedTuple):
-    """What the earlier stages left."""
+class ScoredRows(NamedTuple):
+    """What the earlier kernels left in GM."""
 
-    shortlists: Buffer
-    most_parts: Scalar
-    scores: Buffer  # unread for a row whose candidates all fit
+    partials: Buffer
+    max_splits: Scalar
+    scores: Buffer  # not read for a row that keeps all its candidates
     plan: Buffer
     kept_blocks: Buffer
 
 
 class Selector:
-    def __init__(self, rows: Rows, block: BlockSize, topk_tokens: Scalar, search: str) -> None:
-        self.rows, self.block, self.topk_tokens = rows, block, topk_tokens
-        self.contest = Contest(topk_tokens, 4, SEARCHES[search])
-        self.picks = self.contest.best.slots
+    """Selects one row at a time. The paged `select_slots` uses it too."""
+
+    def __init__(
+        self, scored: ScoredRows, block: BlockSize, topk_tokens: Scalar, search: str
+    ) -> None:
+        self.scored, self.block, self.topk_tokens = scored, block, topk_tokens
+        self.topk = StreamingTopK(topk_tokens, rank_bytes=4, find_digit=SEARCHES[search])
+        self.picks = self.topk.best.columns
         self.kept = T.alloc_shared((MAX_CANDIDATES // min(BLOCK_SIZES),), "int32")
 
     @inline
     def pick(self, row: Scalar) -> None:
         """Leave the row's result in `picks`, under the mutex `BEST`."""
-        plan, picks = self.rows.plan, self.picks
-        first_slot, candidates = (
-            materialize(plan[FIRST_SLOT, row]),
+        plan, picks = self.scored.plan, self.picks
+        first_column, candidates = (
+            materialize(plan[FIRST_COLUMN, row]),
             materialize(plan[CANDIDATES, row]),
         )
         count = materialize(T.min(candidates, self.topk_tokens))
         if candidates > self.topk_tokens:
-            self._choose_slots(row, first_slot, candidates)
+            self._select_columns(row, first_column, candidates)
         else:
             with on_pipe("V", BEST), T.SimdVF():
                 for i in hardware_loop(T.ceildiv(count, LANES)):
-                    S.vsts(picks[i * LANES], S.vci(first_slot + i * LANES, "int32"))
+                    S.vsts(picks[i * LANES], S.vci(first_column + i * LANES, "int32"))
         if plan[BLOCKS_TO_SCORE, row] > 0:
             self._skip_dropped_blocks(row, count)
 
@@ -80,38 +108,40 @@ class Selector:
         with on_pipe("V", BEST), T.SimdVF():
             padding = S.vdup(-1, "int32")
             for i in hardware_loop(T.ceildiv(self.topk_tokens, LANES)):
-                position = S.vadds(S.vld(picks[i * LANES]), -first_slot)
+                position = S.vadds(S.vld(picks[i * LANES]), -first_column)
                 S.vsts(picks[i * LANES], S.vsel(position, padding, below(i * LANES, count)))
 
     @inline
-    def _choose_slots(self, row: Scalar, first_slot: Scalar, candidates: Scalar) -> None:
-        rows, contest, size = self.rows, self.contest, T.alloc_var("int32")
-        parts = materialize(parts_of(first_slot + candidates, rows.most_parts))
-        if parts > 1:
-            size = parts * self.topk_tokens
+    def _select_columns(self, row: Scalar, first_column: Scalar, candidates: Scalar) -> None:
+        scored, topk, size = self.scored, self.topk, T.alloc_var("int32")
+        splits = materialize(split_count(first_column + candidates, scored.max_splits))
+        if splits > 1:
+            size = splits * self.topk_tokens
             with on_pipe("MTE2", LIST):
-                T.copy(rows.shortlists[row, RANKS, :size], signed(contest.list.ranks)[:size])
-                T.copy(rows.shortlists[row, SLOTS, :size], contest.list.slots[:size])
+                T.copy(scored.partials[row, RANKS, :size], signed(topk.list.ranks)[:size])
+                T.copy(scored.partials[row, COLUMNS, :size], topk.list.columns[:size])
         else:
-            ranking = functools.partial(rank_tokens, first_slot, candidates)
-            size = contest.enter(
-                rows.scores, row, 0, whole_groups(first_slot + candidates), ranking
+            ranking = functools.partial(rank_tokens, first_column, candidates)
+            size = topk.scan(
+                scored.scores, row, 0, whole_groups(first_column + candidates), ranking
             )
-        contest.choose(size)
+        topk.select(size)
 
     @inline
     def _skip_dropped_blocks(self, row: Scalar, count: Scalar) -> None:
-        """Move each slot past the blocks that were dropped before its own."""
-        kept_blocks, shift = self.rows.kept_blocks, self.block.shift
+        """Move each column past the blocks that were dropped before its own."""
+        kept_blocks, shift = self.scored.kept_blocks, self.block.shift
         with on_pipe("MTE2", _KEPT):
             T.copy(kept_blocks[row, :], self.kept[: kept_blocks.shape[1]])
         with on_pipe("V", _KEPT, BEST), T.SimdVF():
             for i in hardware_loop(T.ceildiv(count, LANES)):
                 is_chosen = below(i * LANES, count)
-                slot = S.vld(self.picks[i * LANES])
-                nth = S.vshrs(slot, shift, is_chosen)
-                block = S.vgather2(self.kept[0], as_type(nth, "uint32"), is_chosen)
-                S.vsts(self.picks[i * LANES], S.vadd(slot, S.vshls(S.vsub(block, nth), shift)))
+                column = S.vld(self.picks[i * LANES])
+                kept_index = S.vshrs(column, shift, is_chosen)
+                block = S.vgather2(self.kept[0], as_type(kept_index, "uint32"), is_chosen)
+                S.vsts(
+                    self.picks[i * LANES], S.vadd(column, S.vshls(S.vsub(block, kept_index), shift))
+                )
 
 
 @functools.cache
@@ -121,9 +151,9 @@ def select_tokens(search: str, cores: int) -> Program:
 
     @T.prim_func
     def hisa_select_tokens(
-        positions: picks_type(rows, topk_tokens),
-        lists: shortlists_type(),
-        most_parts: T.int32,
+        out: picks_type(rows, topk_tokens),
+        partials: partials_type(),
+        max_splits: T.int32,
         scores: T.Tensor((rows, width), "float32"),
         plan: plan_type(rows),
         kept_blocks: T.Tensor((rows, block_topk), "int32"),
@@ -132,12 +162,12 @@ def select_tokens(search: str, cores: int) -> Program:
     ) -> None:
         schedule_by_hand()
         with T.Kernel(cores) as core:
-            scored = Rows(lists, most_parts, scores, plan, kept_blocks)
+            scored = ScoredRows(partials, max_splits, scores, plan, kept_blocks)
             selector = Selector(scored, BlockSize(block_size, block_bits), topk_tokens, search)
             for turn in T.serial(share(rows, core, cores)):
                 row = turn * cores + core
                 selector.pick(row)
                 with on_pipe("MTE3", BEST):
-                    T.copy(selector.picks[:topk_tokens], positions[row, :])
+                    T.copy(selector.picks[:topk_tokens], out[row, :])
 
     return hisa_select_tokens

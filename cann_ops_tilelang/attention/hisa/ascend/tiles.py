@@ -1,10 +1,11 @@
 """The order in which the scorer visits rows and keys, and where it finds the keys.
 
-A tile of keys takes longer to load than to multiply, so rows go in groups, and a tile stays on
-chip for as long as the next row of the group needs the same keys.
+A tile of keys takes longer to load than to multiply. So rows are scored in groups, and a tile stays
+on chip for as long as the next row of the group needs the same keys.
 
-A group is cut into pieces, which take turns at its tiles, and the pieces of all groups are dealt
-to the cores in turn. So the lengths on the device decide how far a row is spread.
+A row group's tiles are interleaved among some work items, and the work items of all groups go to
+the cores round-robin. A group with more tiles gets more work items, so the lengths on the device
+decide over how many cores a row is spread.
 """
 
 from collections.abc import Callable
@@ -19,22 +20,22 @@ from cann_ops_tilelang._sizes import ceil_div
 
 from .plan import (
     BLOCKS_TO_SCORE,
+    COLUMNS_TO_SCORE,
     FIRST_MEAN,
-    GROUP,
     GROUP_BLOCKS,
-    GROUP_SLOTS,
+    GROUP_COLUMNS,
     ORIGIN,
-    SLOTS_TO_SCORE,
+    ROW_GROUP,
 )
 
 TILE = 256  # keys; two tiles of dimension 128 fill L0B
 
-_SPREAD_TILES = 32
-_UNSHARED = -1  # in the place of an origin
+_SPREAD_TILES = 32  # `spread` is the number of work items for this many tiles
+_UNSHARED = -1  # the origin of a tile on chip that no other row can reuse
 
 
-class Run(NamedTuple):
-    """Keys that lie together."""
+class KeyRange(NamedTuple):
+    """Keys of a tile that are contiguous in GM, and so take one copy."""
 
     offset: Scalar  # in the tile
     count: Scalar
@@ -43,18 +44,22 @@ class Run(NamedTuple):
 
 
 class Reader(Protocol):
-    def copy_run(self, load: Scalar, run: Run) -> None: ...
+    def copy_range(self, load: Scalar, key_range: KeyRange) -> None: ...
 
     def skip_page(self, load: Scalar, offset: Scalar, size: int) -> None:
-        """The page at this offset of the tile is outside the cache."""
+        """Stand in for a page that is outside the cache, at this offset of the tile."""
 
 
 class Visitor(Reader, Protocol):
-    """One core's part. `turn`, `load` and `step` count groups, key loads and scored tiles."""
+    """What one core does at each point of the walk.
+
+    `turn` counts the row groups that the core has loaded, `load` its tiles of keys, and `step` the
+    tiles that it has scored. Each picks a stage of the buffers that change at its rate.
+    """
 
     def load_group(self, turn: Scalar, first_row: Scalar) -> None: ...
 
-    def load_tile(self, load: Scalar, read_runs: Callable[[], None]) -> None: ...
+    def load_tile(self, load: Scalar, read_ranges: Callable[[], None]) -> None: ...
 
     def score_tile(
         self, turn: Scalar, load: Scalar, step: Scalar, row: Scalar, member: Scalar, tile: Scalar
@@ -98,21 +103,23 @@ class Contiguous:
         start = materialize(origin + first)
         T.assume(count > 0 and start + count <= self.keys.shape[0])
         own = slice(start, start + count)
-        reader.copy_run(load, Run(offset, count, self.keys[own, :], self.scales[own]))
+        reader.copy_range(load, KeyRange(offset, count, self.keys[own, :], self.scales[own]))
 
 
 def spread_for(rows: int, cores: int) -> int:
-    """The pieces in 32 tiles of a group, so that groups of 16 tiles give every core a few.
+    """How many work items a row group gets for every 32 of its tiles.
 
-    Each core that has a piece of a group loads the group's queries, so fewer pieces cost less.
+    Groups of 16 tiles then give every core about four. More would cost more, as each core that has
+    a work item of a group loads the group's queries.
     """
-    return min(ceil_div(8 * cores, ceil_div(rows, GROUP)), _SPREAD_TILES)
+    return min(ceil_div(8 * cores, ceil_div(rows, ROW_GROUP)), _SPREAD_TILES)
 
 
 class Tiles:
-    """The keys of each row's slots or, with no `block_size`, the means of its blocks.
+    """The keys of each row's columns or, with no `block_size`, the means of its blocks.
 
-    Nothing after a row's last key is loaded for it: the cube must not meet a page's unused slots.
+    Nothing after a row's last key is loaded for it. A page's unused slots may hold NaN, which must
+    not reach the cube.
     """
 
     def __init__(
@@ -123,14 +130,14 @@ class Tiles:
         self.origin, self.count, self.longest = (
             (FIRST_MEAN, BLOCKS_TO_SCORE, GROUP_BLOCKS)
             if block_size is None
-            else (ORIGIN, SLOTS_TO_SCORE, GROUP_SLOTS)
+            else (ORIGIN, COLUMNS_TO_SCORE, GROUP_COLUMNS)
         )
 
     def _drops_blocks(self, row: Scalar) -> Scalar:
         return self.block_size is not None and self.plan[BLOCKS_TO_SCORE, row] > 0
 
     @inline
-    def _read_runs(
+    def _read_ranges(
         self,
         reader: Reader,
         load: Scalar,
@@ -159,24 +166,24 @@ class Tiles:
     def walk(self, core: Scalar, cores: int, spread: Scalar, visitor: Visitor) -> None:
         """Visit one AI core's tiles. Its three cores all walk here, so they agree on the order."""
         # Variables, not expressions, which TileLang would spell out again at every use.
-        piece, tile = T.alloc_var("int32", init=core), T.alloc_var("int32")
+        work_item, tile = T.alloc_var("int32", init=core), T.alloc_var("int32")
         held_origin, held_count = T.alloc_var("int32"), T.alloc_var("int32", init=0)
         turn = T.alloc_var("int32", init=0)
         load, step = T.alloc_var("int32", init=0), T.alloc_var("int32", init=0)
 
-        for group in T.serial(T.ceildiv(self.rows, GROUP)):
-            first_row = group * GROUP
+        for row_group in T.serial(T.ceildiv(self.rows, ROW_GROUP)):
+            first_row = row_group * ROW_GROUP
             tiles = materialize(T.ceildiv(self.plan[self.longest, first_row], TILE))
-            pieces = materialize(T.ceildiv(tiles * spread, _SPREAD_TILES))
-            if piece < pieces:
-                members = materialize(T.min(GROUP, self.rows - first_row))
+            work_items = materialize(T.ceildiv(tiles * spread, _SPREAD_TILES))
+            if work_item < work_items:
+                members = materialize(T.min(ROW_GROUP, self.rows - first_row))
                 turn = turn + 1
                 visitor.load_group(turn, first_row)
-                tile = piece
+                tile = work_item
                 while tile < tiles:
                     held_origin = _UNSHARED
                     for later in T.serial(members):
-                        # Backwards, as the last of causal rows needs the most keys.
+                        # Backwards: under a causal mask, the last row's keys cover the others'.
                         member = materialize(members - 1 - later)
                         row = first_row + member
                         count = materialize(T.min(TILE, self.plan[self.count, row] - tile * TILE))
@@ -189,9 +196,9 @@ class Tiles:
                                 held_count = count
                                 keys = row, origin, is_gathered, tile, count
                                 visitor.load_tile(
-                                    load, partial(self._read_runs, visitor, load, *keys)
+                                    load, partial(self._read_ranges, visitor, load, *keys)
                                 )
                             visitor.score_tile(turn, load, step, row, member, tile)
                             step = step + 1
-                    tile = tile + T.min(pieces, cores)
-            piece = (piece - pieces) % cores
+                    tile = tile + T.min(work_items, cores)
+            work_item = (work_item - work_items) % cores

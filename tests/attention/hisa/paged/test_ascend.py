@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from cann_ops_tilelang import hisa_indexer_paged
+from cann_ops_tilelang._ascend.topk.streaming import CAPACITY
 from cann_ops_tilelang.attention.hisa.ascend import stages
-from cann_ops_tilelang.attention.hisa.ascend.contest import CAPACITY
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.paged.ascend import launcher
 from cann_ops_tilelang.testing import AscendModelError, ascend_model

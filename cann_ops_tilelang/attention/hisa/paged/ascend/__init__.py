@@ -1,1 +1,4 @@
-"""The paged ops on the Ascend 950. The indexer's stages are those of `hisa.ascend`."""
+"""The paged indexer and the cache's writers on the Ascend 950.
+
+Only the kernels that know about pages are here. The others are those of `hisa/ascend`.
+"""

@@ -1,11 +1,22 @@
-"""The paged ops on an NPU."""
+"""The paged indexer on an NPU. It also exports the launchers of `writers.py`."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from cann_ops_tilelang._ascend.chip import chip_of
+from cann_ops_tilelang._jit.loader import Kernels
 from cann_ops_tilelang._torch.layouts import as_aligned
-from cann_ops_tilelang.attention.hisa.ascend.stages import MAX_BATCH, Sizes, Stages, widths_of
+from cann_ops_tilelang.attention.hisa.ascend.programs import for_any_storage
+from cann_ops_tilelang.attention.hisa.ascend.stages import (
+    MAX_BATCH,
+    Chunk,
+    Means,
+    Sizes,
+    Stages,
+    widths_of,
+)
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.paged.cache import SCALE_BYTES, sizes, views
 
@@ -31,42 +42,104 @@ def hisa_indexer_paged(
     slots: bool,
     _scale_format: str | None,
 ) -> None:
-    (pages, page_size, dim), (requests, width) = sizes(cache), block_table.shape
+    (page_count, page_size, dim), (requests, table_width) = sizes(cache), block_table.shape
     settings, widths = Settings(page_size, block_topk, topk_tokens), widths_of(q, weights)
     chip = chip_of(q.device)
     kernels = chip.load(programs.indexer, widths.heads, dim, settings, slots)
-    if not (len(q) and pages and requests and width):
+    shared_kernels = chip.load(for_any_storage, widths.heads, dim, settings)
+    if not (len(q) and page_count and requests and table_width):
         out.fill_(-1)
         return
 
-    # Only a batch's requests need room for their means, and it has no more of them than rows.
-    room = _MEAN_BYTES // (width * (dim + SCALE_BYTES))
-    batch = MAX_BATCH if block_topk is None or requests <= room else min(room, MAX_BATCH)
-    longest = width * page_size
-    lengths = Sizes(len(q), longest, requests * longest, batch)
-    stages = Stages(chip, kernels, settings, widths, lengths)
+    # The workspace holds the means of `capacity` requests. Only those of one batch are held at a
+    # time, and a batch has no more requests than rows.
+    capacity = _MEAN_BYTES // (table_width * (dim + SCALE_BYTES))
+    batch = MAX_BATCH if block_topk is None or requests <= capacity else min(capacity, MAX_BATCH)
+    longest = table_width * page_size
+    lengths = Sizes(rows=len(q), longest=longest, keys=requests * longest, batch=batch)
+    stages = Stages(chip, shared_kernels, settings, widths, lengths)
 
     in_place = out.stride(1) == 1
     result = out if in_place else chip.empty(out.shape, out.dtype)
-    table, edges, context_lens = (
-        as_aligned(block_table),
-        as_aligned(cu_seqlens_q),
-        as_aligned(context_lens),
-    )
-    values, scales = views(cache, k_scale)
-    keys, to_slots = (values.view(q.dtype), scales, table), (table, pages) if slots else ()
-    means: tuple[Tensor, ...] = ()
+    block_table = as_aligned(block_table)
+    cu_seqlens_q, context_lens = as_aligned(cu_seqlens_q), as_aligned(context_lens)
+    k, k_scale = views(cache, k_scale)
+    keys = _PagedKeys(kernels, k.view(q.dtype), k_scale, block_table, page_count, slots)
+    means = None
     if stages.may_drop_blocks:
-        places = min(requests, batch, len(q)) * width
-        means = chip.empty((places, dim), q.dtype), chip.empty((places,), torch.float32)
+        means = Means.empty(chip, min(requests, batch, len(q)) * table_width, dim)
 
     for rows, plan in stages.batches():
-        kernels.plan_rows(plan, context_lens[rows], edges, rows.start, width, *stages.limits)
-        if page_means is not None and means:
-            kernels.gather_means(means[0].view(torch.uint8), means[1], plan, page_means, table)
-        stages.run(result[rows], q[rows], weights[rows], plan, keys, means, to_slots)
+        kernels.plan_requests(
+            plan=plan,
+            context_lens=context_lens[rows],
+            cu_seqlens_q=cu_seqlens_q,
+            first_row=rows.start,
+            table_width=table_width,
+            page_size=stages.block.keys,
+            page_bits=stages.block.bits,
+            block_topk=stages.block_topk,
+            topk_tokens=topk_tokens,
+        )
+        if means is not None:
+            kernels.gather_means(
+                means=means.keys.view(torch.uint8),
+                mean_scales=means.scales,
+                plan=plan,
+                page_means=page_means,
+                block_table=block_table,
+            )
+        stages.run(result[rows], q[rows], weights[rows], plan, keys, means)
     if not in_place:
         out.copy_(result)
 
 
 hisa_indexer_paged_into = hisa_indexer_paged
+
+
+class _PagedKeys(NamedTuple):
+    kernels: Kernels
+    k: Tensor
+    k_scale: Tensor
+    block_table: Tensor
+    page_count: int
+    slots: bool  # whether the result holds slots of the cache, or positions in the request
+
+    def score_tokens(self, chunk: Chunk) -> None:
+        self.kernels.score_pages(
+            scores=chunk.score_lines,
+            weights=chunk.weights,
+            q=chunk.q,
+            plan=chunk.plan,
+            kept_blocks=chunk.kept_blocks,
+            spread=chunk.spread,
+            k=self.k,
+            k_scale=self.k_scale,
+            block_table=self.block_table,
+        )
+
+    def select_tokens(self, chunk: Chunk) -> None:
+        if self.slots:
+            self.kernels.select_slots(
+                out=chunk.out,
+                partials=chunk.partials,
+                max_splits=chunk.max_splits,
+                scores=chunk.scores,
+                plan=chunk.plan,
+                kept_blocks=chunk.kept_blocks,
+                page_size=chunk.block.keys,
+                page_bits=chunk.block.bits,
+                block_table=self.block_table,
+                page_count=self.page_count,
+            )
+        else:
+            self.kernels.select_tokens(
+                out=chunk.out,
+                partials=chunk.partials,
+                max_splits=chunk.max_splits,
+                scores=chunk.scores,
+                plan=chunk.plan,
+                kept_blocks=chunk.kept_blocks,
+                block_size=chunk.block.keys,
+                block_bits=chunk.block.bits,
+            )

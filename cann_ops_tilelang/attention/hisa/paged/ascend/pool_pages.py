@@ -1,4 +1,9 @@
-"""Recomputes the means of the pages that a list of pages or of slots names."""
+"""Recomputes the means of the pages that a list of pages, or of slots, names.
+
+    means[page], mean_scales[page] = the mean of k[page] * k_scale[page], in E4M3
+
+`hisa/ascend/pool.py` has the exact formula and the pipeline. Each page is pooled once in a launch.
+"""
 
 import functools
 
@@ -14,38 +19,38 @@ from .store import paged_types
 
 
 class _MeanWriter:
-    def __init__(self, values: Buffer, scales: Buffer, means: Buffer, factors: Buffer) -> None:
-        self.values, self.scales, self.means, self.factors = values, scales, means, factors
-        self.pooler = Pooler(dim=int(values.shape[2]), block_size=int(values.shape[1]))
+    def __init__(self, k: Buffer, k_scale: Buffer, means: Buffer, mean_scales: Buffer) -> None:
+        self.k, self.k_scale, self.means, self.mean_scales = k, k_scale, means, mean_scales
+        self.pooler = Pooler(dim=int(k.shape[2]), block_size=int(k.shape[1]))
 
     @inline
     def fetch(self, turn: Scalar, page: Scalar) -> None:
-        self.pooler.fetch(turn % STAGES, self.values[page, :, :], self.scales[page, :])
+        self.pooler.fetch(turn % STAGES, self.k[page, :, :], self.k_scale[page, :])
 
     @inline
     def write(self, turn: Scalar, page: Scalar) -> None:
-        self.pooler.write(turn % STAGES, self.means[page, 0, :], self.factors[page, :])
+        self.pooler.write(turn % STAGES, self.means[page, 0, :], self.mean_scales[page, :])
 
 
 @functools.cache
 def pool_pages_program(dim: int, page_size: int, index_dtype: str, cores: int) -> Program:
-    """An entry of `numbers`, divided by `per_page`, is a page."""
-    entries, pages = T.dynamic("entries"), T.dynamic("pages")
-    values_type, scales_type = paged_types("keys", pages, page_size, dim)
-    means_type, factors_type = paged_types("means", pages, 1, dim)
+    """Each of `entries` names the page `entry // span`: `span` is 1 for pages, or the page size."""
+    entry_count, pages = T.dynamic("entry_count"), T.dynamic("pages")
+    k_type, k_scale_type = paged_types("keys", pages, page_size, dim)
+    means_type, mean_scales_type = paged_types("means", pages, 1, dim)
 
     @T.prim_func
     def hisa_pool_pages(
-        numbers: T.Tensor((entries,), index_dtype),
-        per_page: T.int32,
-        values: values_type,
-        scales: scales_type,
+        entries: T.Tensor((entry_count,), index_dtype),
+        span: T.int32,
+        k: k_type,
+        k_scale: k_scale_type,
         means: means_type,
-        factors: factors_type,
+        mean_scales: mean_scales_type,
     ) -> None:
         schedule_by_hand()
         with T.Kernel(cores) as core:
-            writer = _MeanWriter(values, scales, means, factors)
-            SlotList(numbers, core, cores).for_each_page(pages, per_page, writer)
+            writer = _MeanWriter(k, k_scale, means, mean_scales)
+            SlotList(entries, core, cores).for_each_page(pages, span, writer)
 
     return hisa_pool_pages

@@ -3,14 +3,17 @@
 from functools import partial
 
 from cann_ops_tilelang._jit.programs import Programs
-from cann_ops_tilelang.attention.hisa.ascend.programs import for_any_storage
-from cann_ops_tilelang.attention.hisa.ascend.select_tokens import SEARCHES, search_for
+from cann_ops_tilelang.attention.hisa.ascend.select_tokens import (
+    SEARCHES,
+    search_for,
+    select_tokens,
+)
 from cann_ops_tilelang.attention.hisa.contract import Settings
 
-from .means import gather_means
-from .plan import plan_requests
+from .gather_means import gather_means
+from .plan_requests import plan_requests
 from .pool_pages import pool_pages_program
-from .score import score_pages
+from .score_pages import score_pages
 from .select_slots import select_slots
 from .store import store_program
 
@@ -27,20 +30,25 @@ def writer(dim: int, page_size: int, dtype: str, index_dtype: str, cube_cores: i
 
 
 def indexer(heads: int, dim: int, settings: Settings, slots: bool, cube_cores: int) -> Programs:
-    vector_cores, listed = 2 * cube_cores, for_any_storage(heads, dim, settings, cube_cores)
-    listed["plan_rows"] = partial(plan_requests, vector_cores)
-    listed["score_tokens"] = partial(score_pages, heads, dim, settings.block_size, cube_cores)
+    """The paged indexer also needs those of `hisa.ascend.programs.for_any_storage`."""
+    vector_cores, search = 2 * cube_cores, search_for(settings)
+    listed: Programs = {
+        "plan_requests": partial(plan_requests, vector_cores),
+        "score_pages": partial(score_pages, heads, dim, settings.block_size, cube_cores),
+    }
     if settings.block_topk is not None:
         listed["gather_means"] = partial(gather_means, dim, vector_cores)
     if slots:
-        listed["select_tokens"] = partial(select_slots, search_for(settings), vector_cores)
+        listed["select_slots"] = partial(select_slots, search, vector_cores)
+    else:
+        listed["select_tokens"] = partial(select_tokens, search, vector_cores)
     return listed
 
 
 def every(
     cube_cores: int, heads: int = 64, dim: int = 128, page_size: int = 64, **_: int
 ) -> Programs:
-    """Of the indexer's kernels, those that `hisa.ascend` lacks."""
+    """The writers, and those of the indexer's kernels that `hisa.ascend` does not list."""
     vector_cores = 2 * cube_cores
     return {
         **writer(dim, page_size, "bfloat16", "int64", cube_cores),

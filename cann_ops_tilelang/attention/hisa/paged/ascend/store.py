@@ -1,5 +1,11 @@
 """Quantises new keys into their slots of the cache.
 
+    page, offset = divmod(slot_mapping[t], page_size)
+    cache_k[page, offset], cache_scale[page, offset] = quantize_fp8(k[t])
+
+Tokens with consecutive slots are handled together, and each vector core keeps two such ranges in
+flight:  GM -MTE2-> UB -V-> UB -MTE3-> GM
+
 A copy from UB writes exactly its bytes, so a scale may lie beside one that another core writes.
 Only the scalar unit's stores, which go through its cache, would write whole lines.
 """
@@ -22,7 +28,7 @@ from cann_ops_tilelang._jit.programs import Program
 
 
 def paged_types(name: str, pages: Scalar, page_size: int, dim: int) -> tuple[Buffer, Buffer]:
-    """Of a kernel's parameters for the `views` of a cache, or with pages of 1, of its means."""
+    """The types of the two `views` of a cache or, with a page size of 1, of its `mean_views`."""
     strides = T.dynamic(f"{name}_stride, {name}_scale_stride", "int64")
     return (
         T.StridedTensor((pages, page_size, dim), (strides[0], dim, 1), "float8_e4m3fn"),
@@ -31,8 +37,11 @@ def paged_types(name: str, pages: Scalar, page_size: int, dim: int) -> tuple[Buf
 
 
 class _KeyWriter:
-    def __init__(self, k: Buffer, values: Buffer, scales: Buffer, power_of_two: Scalar) -> None:
-        self.k, self.values, self.scales, self.power_of_two = k, values, scales, power_of_two
+    def __init__(
+        self, k: Buffer, cache_k: Buffer, cache_scale: Buffer, power_of_two: Scalar
+    ) -> None:
+        self.k, self.power_of_two = k, power_of_two
+        self.cache_k, self.cache_scale = cache_k, cache_scale
         self.tile = Tile(int(k.shape[1]), str(k.dtype))
 
     @inline
@@ -43,33 +52,37 @@ class _KeyWriter:
 
     @inline
     def write(self, turn: Scalar, page: Scalar, offset: Scalar, count: Scalar) -> None:
-        tile, stage, run = self.tile, turn % STAGES, slice(offset, offset + count)
+        tile, stage, in_page = self.tile, turn % STAGES, slice(offset, offset + count)
         tile.quantize(stage, count, self.power_of_two)
         with on_pipe("MTE3", OUTPUTS + stage):
             T.copy(
                 tile.values[stage, :count, : tile.dim],
-                self.values[page, run, :],
+                self.cache_k[page, in_page, :],
                 l2_cache_ctrl=KEEP_IN_L2,
             )
-            T.copy(tile.scales[stage, :count], self.scales[page, run], l2_cache_ctrl=KEEP_IN_L2)
+            T.copy(
+                tile.scales[stage, :count],
+                self.cache_scale[page, in_page],
+                l2_cache_ctrl=KEEP_IN_L2,
+            )
 
 
 @functools.cache
 def store_program(dim: int, page_size: int, dtype: str, index_dtype: str, cores: int) -> Program:
     tokens, pages = T.dynamic("tokens"), T.dynamic("pages")
-    values_type, scales_type = paged_types("keys", pages, page_size, dim)
+    cache_k_type, cache_scale_type = paged_types("keys", pages, page_size, dim)
 
     @T.prim_func
     def hisa_store_keys(
         k: T.Tensor((tokens, dim), dtype),
         slot_mapping: T.Tensor((tokens,), index_dtype),
-        values: values_type,
-        scales: scales_type,
+        cache_k: cache_k_type,
+        cache_scale: cache_scale_type,
         power_of_two: T.int32,
     ) -> None:
         schedule_by_hand()
         with T.Kernel(cores) as core:
-            writer = _KeyWriter(k, values, scales, power_of_two)
+            writer = _KeyWriter(k, cache_k, cache_scale, power_of_two)
             slots = SlotList(slot_mapping, core, cores)
             slots.for_each_range(pages, page_size, writer.tile.rows, writer)
 

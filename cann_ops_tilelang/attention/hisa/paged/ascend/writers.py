@@ -1,16 +1,30 @@
 """Launches the kernels that keep a cache and its means."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from cann_ops_tilelang._ascend.chip import chip_of
 from cann_ops_tilelang._ascend.slots import launches
-from cann_ops_tilelang._jit.launch import Kernel
+from cann_ops_tilelang._jit.loader import Kernels
 from cann_ops_tilelang._torch.arguments import dtype_name
 from cann_ops_tilelang._torch.layouts import as_aligned
 from cann_ops_tilelang.attention.hisa.paged.cache import mean_views, sizes, views
 
 from . import programs
+
+
+class _Quantized(NamedTuple):
+    """A cache's keys or its means, in the dtypes that the kernels declare."""
+
+    values: Tensor
+    scales: Tensor
+
+    @classmethod
+    def of(cls, raw_views: tuple[Tensor, Tensor]) -> "_Quantized":
+        codes, scales = raw_views
+        return cls(codes.view(torch.float8_e4m3fn), scales)
 
 
 def store_index_keys(
@@ -23,15 +37,21 @@ def store_index_keys(
     _scale_format: str | None,
 ) -> None:
     pages, page_size, dim = sizes(cache)
-    dtypes = dtype_name(k), dtype_name(slot_mapping)
-    kernels = chip_of(k.device).load(programs.writer, dim, page_size, *dtypes)
+    dtype, index_dtype = dtype_name(k), dtype_name(slot_mapping)
+    kernels = chip_of(k.device).load(programs.writer, dim, page_size, dtype, index_dtype)
     if not pages:
         return
-    keys, slots = _typed(*views(cache, k_scale)), slot_mapping.contiguous()
-    for part in launches(len(slots)):
-        kernels.store_keys(as_aligned(k[part]), slots[part], *keys, int(power_of_two))
+    keys, slots = _Quantized.of(views(cache, k_scale)), slot_mapping.contiguous()
+    for own in launches(len(slots)):
+        kernels.store_keys(
+            k=as_aligned(k[own]),
+            slot_mapping=slots[own],
+            cache_k=keys.values,
+            cache_scale=keys.scales,
+            power_of_two=int(power_of_two),
+        )
     if page_means is not None:
-        _pool(kernels.pool_pages, slots, page_size, keys, page_means)
+        _pool(kernels, slots, page_size, keys, page_means)
 
 
 def pool_index_pages(
@@ -44,21 +64,20 @@ def pool_index_pages(
     page_count, page_size, dim = sizes(cache)
     kernels = chip_of(cache.device).load(programs.pooler, dim, page_size, dtype_name(pages))
     if page_count:
-        keys = _typed(*views(cache, k_scale))
-        _pool(kernels.pool_pages, pages.contiguous(), 1, keys, page_means)
+        keys = _Quantized.of(views(cache, k_scale))
+        _pool(kernels, pages.contiguous(), 1, keys, page_means)
 
 
 def _pool(
-    kernel: Kernel,
-    numbers: Tensor,
-    per_page: int,
-    keys: tuple[Tensor, Tensor],
-    page_means: Tensor,
+    kernels: Kernels, entries: Tensor, span: int, keys: _Quantized, page_means: Tensor
 ) -> None:
-    means = _typed(*mean_views(page_means))
-    for part in launches(len(numbers)):
-        kernel(numbers[part], per_page, *keys, *means)
-
-
-def _typed(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    return codes.view(torch.float8_e4m3fn), scales
+    means = _Quantized.of(mean_views(page_means))
+    for own in launches(len(entries)):
+        kernels.pool_pages(
+            entries=entries[own],
+            span=span,
+            k=keys.values,
+            k_scale=keys.scales,
+            means=means.values,
+            mean_scales=means.scales,
+        )

@@ -1,4 +1,10 @@
-"""Plan rows that see the first keys of a request."""
+"""Plans rows whose keys lie in pages. `hisa/ascend/plan.py` explains the fields. For each row:
+
+ORIGIN       = the request r with cu_seqlens_q[r] <= row < cu_seqlens_q[r + 1]
+FIRST_COLUMN = 0
+FIRST_MEAN   = table_width * min(r, the request's first row in this batch)
+length       = min(context_lens[row], table_width * page_size), or 0 if no request has the row
+"""
 
 import functools
 
@@ -7,24 +13,25 @@ from tilelang.ascend.language import simd as S
 
 from cann_ops_tilelang._ascend.dialect import LANES, materialize, on_pipe, schedule_by_hand, share
 from cann_ops_tilelang._jit.programs import Program
-from cann_ops_tilelang.attention.hisa.ascend.edges import Edges
+from cann_ops_tilelang.attention.hisa.ascend.boundaries import BoundarySearch
 from cann_ops_tilelang.attention.hisa.ascend.plan import FIELDS, WINDOWS, BlockSize, Planner
 
 
 @functools.cache
 def plan_requests(cores: int) -> Program:
-    """For the call's rows from `first_row` on.
+    """Plans the batch of rows that begins at the call's row `first_row`.
 
-    Each request with rows here gets `table_width` places for its means. Its number and its first
-    row both rise from request to request, so the lesser gives it places of its own.
+    Each request with rows in the batch needs `table_width` entries for its means. Its number and
+    its first row both rise from one such request to the next, so their minimum is unique to it. It
+    is also below both the number of requests and the number of rows, which bounds the workspace.
     """
-    rows, edge_count = T.dynamic("rows, edge_count")
+    rows, boundary_count = T.dynamic("rows, boundary_count")
 
     @T.prim_func
     def hisa_plan_requests(
         plan: T.Tensor((FIELDS, rows), "int32"),
         context_lens: T.Tensor((rows,), "int32"),
-        cu_seqlens_q: T.Tensor((edge_count,), "int32"),
+        cu_seqlens_q: T.Tensor((boundary_count,), "int32"),
         first_row: T.int32,
         table_width: T.int32,
         page_size: T.int32,
@@ -35,7 +42,7 @@ def plan_requests(cores: int) -> Program:
         schedule_by_hand()
         with T.Kernel(cores) as core:
             lengths = T.alloc_shared((LANES,), "int32")
-            requests = Edges(cu_seqlens_q, edge_count)
+            requests = BoundarySearch(cu_seqlens_q, boundary_count)
             planner = Planner(plan, BlockSize(page_size, page_bits), block_topk, topk_tokens)
 
             for turn in T.serial(share(T.ceildiv(rows, LANES), core, cores)):
@@ -43,13 +50,15 @@ def plan_requests(cores: int) -> Program:
                 with on_pipe("MTE2", WINDOWS):
                     T.copy(context_lens[row], lengths)
                 with T.SimdVF():
-                    requests.ask(S.vci(first_row + row, "int32"), first_row + rows)
+                    requests.set_points(S.vci(first_row + row, "int32"), first_row + rows)
                 requests.search()
 
                 with planner.filling(), T.SimdVF():
-                    span = requests.answer()
+                    span = requests.spans()
                     request = S.vadds(span.passed, -1)
-                    is_owned = S.vcmps(span.passed, edge_count, S.vcmps(request, 0, op="ge"), "lt")
+                    is_owned = S.vcmps(
+                        span.passed, boundary_count, S.vcmps(request, 0, op="ge"), "lt"
+                    )
                     length = S.vmins(S.vld(lengths[0]), table_width * page_size, is_owned)
                     own_first_row = S.vmaxs(S.vadds(span.begin, -first_row), 0)
                     first_mean = S.vmuls(S.vmin(request, own_first_row), table_width)

@@ -1,4 +1,10 @@
-"""The fine scorer, reading keys through a page table."""
+"""Scores a row's tokens like `score_tokens` in `hisa/ascend/score.py`, but through a block table.
+
+    page, i        = block_table[request, the row's kept block for column j], j % page_size
+    scores[row, j] = k_scale[page, i] * sum_h weights[row, h] * relu(q[row, h] . k[page, i])
+
+The pipeline is the same. A page outside the cache scores NaN, which ranks last.
+"""
 
 import functools
 
@@ -9,7 +15,7 @@ from cann_ops_tilelang._ascend.dialect import LANES, Buffer, Scalar, materialize
 from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.hisa.ascend.plan import plan_type
 from cann_ops_tilelang.attention.hisa.ascend.score import score
-from cann_ops_tilelang.attention.hisa.ascend.tiles import Reader, Run, Tiles
+from cann_ops_tilelang.attention.hisa.ascend.tiles import KeyRange, Reader, Tiles
 
 from .store import paged_types
 
@@ -17,8 +23,8 @@ from .store import paged_types
 class _Pages:
     is_paged = True
 
-    def __init__(self, keys: Buffer, scales: Buffer, table: Buffer) -> None:
-        self.keys, self.scales, self.table = keys, scales, table
+    def __init__(self, keys: Buffer, scales: Buffer, block_table: Buffer) -> None:
+        self.keys, self.scales, self.block_table = keys, scales, block_table
 
     @inline
     def read(
@@ -31,10 +37,10 @@ class _Pages:
         count: Scalar,
     ) -> None:
         pages, page_size = self.scales.shape
-        page = materialize(self.table[origin, first // page_size])
+        page = materialize(self.block_table[origin, first // page_size])
         if page >= 0 and page < pages:
-            regions = self.keys[page, :count, :], self.scales[page, :count]
-            reader.copy_run(load, Run(offset, count, *regions))
+            in_page = KeyRange(offset, count, self.keys[page, :count, :], self.scales[page, :count])
+            reader.copy_range(load, in_page)
         else:
             reader.skip_page(load, offset, int(page_size))
 
@@ -55,9 +61,9 @@ def score_pages(heads: int, dim: int, page_size: int, cores: int) -> Program:
         spread: T.int32,
         k: k_type,
         k_scale: scale_type,
-        table: T.Tensor((requests, table_width), "int32"),
+        block_table: T.Tensor((requests, table_width), "int32"),
     ) -> None:
-        tiles = Tiles(plan, kept_blocks, _Pages(k, k_scale, table), page_size)
+        tiles = Tiles(plan, kept_blocks, _Pages(k, k_scale, block_table), page_size)
         score(scores, weights, q, tiles, spread, cores)
 
     return hisa_score_pages

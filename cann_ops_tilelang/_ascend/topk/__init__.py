@@ -1,0 +1,5 @@
+"""Exact top-k on one vector core, for any op.
+
+`ranks` turns scores into integers, `radix_select` selects from a list that fits in UB, and
+`streaming` feeds it a row of any length from GM.
+"""
