@@ -1,4 +1,7 @@
-"""XAttention (arXiv 2503.16428): the estimate in one call, and in three stages."""
+"""XAttention (arXiv 2503.16428): estimate which blocks of a prefill matter, and attend to those.
+
+This module exports the estimate, both as one call and as three stages over chunks of keys.
+"""
 
 from cann_ops_tilelang.attention.xattention.ops.prefill import xattn_estimate
 from cann_ops_tilelang.attention.xattention.ops.stages import (

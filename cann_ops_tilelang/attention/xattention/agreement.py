@@ -1,4 +1,4 @@
-"""Runs the three-stage form over a whole prompt, and measures how far two masks agree."""
+"""Runs the three-stage estimate over a whole prompt, and measures how far two masks agree."""
 
 from dataclasses import dataclass
 
@@ -70,11 +70,12 @@ def _last_rows(q: Tensor, k: Tensor, size: int, stride: int, chunk_size: int) ->
         stages.softmax_compute_partial_stats(scores(column), size, size, scale, row, column, True)
         for column in columns
     ]
-    maxima, totals = stages.merge_softmax_stats(*zip(*stats, strict=True))
-    parts = [
+    chunk_maxima, chunk_totals = zip(*stats, strict=True)
+    maxima, totals = stages.merge_softmax_stats(chunk_maxima, chunk_totals)
+    chunk_sums = [
         stages.softmax_normalize_and_block_sum(
             scores(column), maxima, totals, size, size, row, end, scale, column, True
         )
         for column in columns
     ]
-    return torch.cat(parts, 3)
+    return torch.cat(chunk_sums, 3)

@@ -25,7 +25,7 @@ from cann_ops_tilelang.attention.xattention.definitions import mask_shape
 HEAD_DIMS = tuple(range(32, 257, 32))
 BLOCK_SIZES = (64, 128)
 STRIDES = (4, 8, 16)
-# Strided rows in a block.
+# The numbers of strided rows that a block may have: its size divided by the stride.
 BLOCK_ROWS = (4, 8, 16, 32)
 MODES = ("prefill", "decode", "both")
 CHUNK_SIZE = 16_384
@@ -226,7 +226,7 @@ def _pair(like: Tensor, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
 
 
 def split_threshold(threshold: Threshold, device: torch.device) -> tuple[float, Tensor | None]:
-    """`threshold` as an op takes it: a number, and a tensor that overrides it."""
+    """An op's `threshold` and `head_thresholds`. If the tensor is given, the number is unused."""
     if isinstance(threshold, np.ndarray):
         threshold = threshold.tolist()
     if isinstance(threshold, (list, tuple)):
@@ -277,7 +277,7 @@ def require_last_positions(q_name: str, q: Tensor, k: Tensor, why: str) -> None:
 
 
 def _check_matrix(name: str, matrix: Tensor) -> None:
-    """Scores or sums. Narrower ones are widened, though what they lost stays lost."""
+    """Check scores or block sums. 16-bit ones are accepted, and widened to FP32."""
     require_dtype(name, matrix, torch.float32, *HALF_DTYPES)
     require_rank(name, matrix, "batch", "H", "rows", "columns")
     batch, heads, rows, columns = matrix.shape

@@ -1,4 +1,4 @@
-"""What the settings mean, for every back end."""
+"""What XAttention's settings mean, worked out once for every back end."""
 
 import math
 
@@ -13,7 +13,7 @@ def mask_shape(q: Tensor, k: Tensor, block_size: int) -> tuple[int, ...]:
 
 
 def logit_scale(dim: int, stride: int, norm: float) -> float:
-    """What turns a strided score into a base-2 logit."""
+    """The factor that turns a strided score into a base-2 logit."""
     return math.log2(math.e) / (math.sqrt(dim) * stride * norm)
 
 
@@ -23,14 +23,15 @@ def norm_for(softmax_scale: float | None, dim: int) -> float:
 
 
 def diagonal(offset: int, causal: bool, rows: int, columns: int) -> int:
-    """The last column that the first row sees, brought within 32 bits. Row i sees i more."""
+    """The last column that the first row sees, clamped to fit 32 bits. Row i sees i more."""
     return min(max(offset, -rows), columns) if causal else columns
 
 
 def diagonal_blocks(offset: int, block_size: int) -> range:
     """The key blocks that hold the first block of queries, if that starts at key `offset`.
 
-    They are two unless it starts with a block. Those of each later row lie one further on.
+    There are two, unless `offset` is a multiple of the block size. Each later block of queries has
+    its own one block further on.
     """
     return range(offset // block_size, ceil_div(offset, block_size) + 1)
 
@@ -38,7 +39,7 @@ def diagonal_blocks(offset: int, block_size: int) -> range:
 def choice(
     blocks: int, num_to_choose: int | None, decoding: bool, mode: str, causal: bool
 ) -> tuple[int | None, bool]:
-    """How many blocks a row keeps, unless the threshold decides, and whether it is causal."""
+    """How many blocks a row keeps (None if the threshold decides), and whether it is causal."""
     if decoding and mode == "prefill":
         return blocks, False
     if not decoding and mode == "decode":

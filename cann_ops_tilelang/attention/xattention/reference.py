@@ -4,7 +4,6 @@ The estimate works in FP64 and rounds each stage's result to FP32, so that no re
 a matrix product happens to be blocked. Each function fills the outputs that it is given first.
 """
 
-import functools
 import itertools
 import math
 
@@ -14,23 +13,24 @@ from torch.nn.functional import pad
 
 from cann_ops_tilelang._cuda import LOG2_E
 from cann_ops_tilelang._sizes import ceil_div
-from cann_ops_tilelang.attention.xattention import definitions, prefill
+from cann_ops_tilelang.attention.xattention import definitions
+from cann_ops_tilelang.attention.xattention.prefill import make_prefill
 
-# Strided rows in progress at once: the least that `chunk_size` can ask for.
+# How many strided rows are scored at once. `chunk_size` can't ask for fewer, so it is ignored.
 _STEP = 128
 
 
 def xattn_estimate(
     sums: Tensor,
     mask: Tensor,
-    q: Tensor,
-    k: Tensor,
+    query_states: Tensor,
+    key_states: Tensor,
     block_size: int,
     stride: int,
     norm: float,
     threshold: float,
     head_thresholds: Tensor | None,
-    chunk_size: int,
+    _chunk_size: int,
     causal: bool,
     keep_sink: bool,
     keep_recent: bool,
@@ -38,6 +38,7 @@ def xattn_estimate(
 ) -> None:
     if not sums.numel():
         return
+    q, k = query_states, key_states
     size, offset = block_size // stride, k.shape[2] - q.shape[2]
     scale = definitions.logit_scale(q.shape[3], stride, norm)
     sums.zero_()
@@ -46,9 +47,11 @@ def xattn_estimate(
         for top in range(0, len(queries), _STEP):
             diagonal = offset // stride + top if causal else len(keys)
             scores = (queries[top : top + _STEP] @ keys[: diagonal + _STEP].T).float()
-            logits = _logits(*_capped(scores, scale, softcap and softcap * LOG2_E), diagonal)
-            part = _block_sums(logits, *_stats(logits), size, len(logits), diagonal)
-            sums[head][top // size :, : part.shape[1]][: len(part)] = part
+            scores, factor = _capped(scores, scale, softcap and softcap * LOG2_E)
+            logits = _logits(scores, factor, diagonal)
+            maxima, totals = _stats(logits)
+            step_sums = _block_sums(logits, maxima, totals, size, len(logits), diagonal)
+            sums[head][top // size :, : step_sums.shape[1]][: len(step_sums)] = step_sums
 
     thresholds = definitions.head_thresholds(sums, threshold, head_thresholds)
     diagonals = definitions.diagonal_blocks(offset, block_size)
@@ -61,24 +64,31 @@ def xattn_estimate(
 
 
 def flat_group_gemm_fuse_reshape(
-    scores: Tensor, q: Tensor, k: Tensor, stride: int, chunk_start: int, causal: bool
+    scores: Tensor,
+    query_states: Tensor,
+    key_states: Tensor,
+    stride: int,
+    chunk_start: int,
+    is_causal: bool,
 ) -> None:
+    q, k = query_states, key_states
     for head, key_head in _heads(q, k):
         scores[head] = _strided(q[head], stride, backwards=True) @ _strided(k[key_head], stride).T
-    scores.tril_(definitions.diagonal(chunk_start, causal, *scores.shape[2:]))
+    scores.tril_(definitions.diagonal(chunk_start, is_causal, *scores.shape[2:]))
 
 
 def softmax_compute_partial_stats(
     maxima: Tensor,
     totals: Tensor,
-    scores: Tensor,
-    block_rows: int,
+    attn_weights_slice: Tensor,
+    _reshaped_block_size: int,
     scale: float,
     chunk_start: int,
     kv_offset: int,
-    causal: bool,
+    is_causal: bool,
 ) -> None:
-    diagonal = definitions.diagonal(chunk_start - kv_offset, causal, *scores.shape[2:])
+    scores = attn_weights_slice
+    diagonal = definitions.diagonal(chunk_start - kv_offset, is_causal, *scores.shape[2:])
     for head, _ in _heads(scores, scores):
         maxima[head], totals[head] = _stats(_logits(scores[head], scale, diagonal))
 
@@ -93,28 +103,29 @@ def merge_softmax_stats(
 
 def softmax_normalize_and_block_sum(
     sums: Tensor,
-    scores: Tensor,
-    maxima: Tensor,
-    totals: Tensor,
-    block_rows: int,
+    attn_weights_slice: Tensor,
+    m_global: Tensor,
+    l_global: Tensor,
+    reshaped_block_size: int,
     chunk_start: int,
     real_q_len: int,
     scale: float,
     kv_offset: int,
-    causal: bool,
+    is_causal: bool,
 ) -> None:
-    diagonal = definitions.diagonal(chunk_start - kv_offset, causal, *scores.shape[2:])
+    scores = attn_weights_slice
+    diagonal = definitions.diagonal(chunk_start - kv_offset, is_causal, *scores.shape[2:])
     real_rows = max(real_q_len - chunk_start, 0)
     for head, _ in _heads(scores, scores):
         logits = _logits(scores[head], scale, diagonal)
         sums[head] = _block_sums(
-            logits, maxima[head], totals[head], block_rows, real_rows, diagonal
+            logits, m_global[head], l_global[head], reshaped_block_size, real_rows, diagonal
         )
 
 
 def find_blocks_chunked(
     mask: Tensor,
-    sums: Tensor,
+    input_tensor: Tensor,
     current_index: int,
     threshold: float,
     head_thresholds: Tensor | None,
@@ -123,6 +134,7 @@ def find_blocks_chunked(
     mode: str,
     causal: bool,
 ) -> None:
+    sums = input_tensor
     count, causal = definitions.choice(sums.shape[3], num_to_choose, decoding, mode, causal)
     thresholds = definitions.head_thresholds(sums, threshold, head_thresholds)
     _choose(mask, sums, range(current_index, current_index + 1), thresholds, count, causal)
@@ -152,17 +164,18 @@ def block_sparse_attention(
             chosen = chosen[chosen <= last_seen[-1]]
             hidden = chosen > last_seen
             scores, scale = _capped(queries @ keys[chosen].T, softmax_scale or dim**-0.5, softcap)
-            peaks = _maximum(scores.masked_fill_(hidden, -math.inf))[:, None]
-            # Scaled first, large scores could overflow.
-            logits = (scores - peaks).mul_(scale)
+            row_max = _maximum(scores.masked_fill_(hidden, -math.inf))[:, None]
+            # Large scores could overflow if they were scaled before the subtraction.
+            logits = (scores - row_max).mul_(scale)
             rows = logits.softmax(-1) @ values[chosen]
             if sinks is not None:
-                lead = peaks.double() * scale - sinks[head[1]] + logits.logsumexp(-1, True)
+                # The keys' share of the softmax is the sigmoid of their lse minus the sink.
+                lead = row_max.double() * scale - sinks[head[1]] + logits.logsumexp(-1, True)
                 rows *= lead.sigmoid()
             out[head][top : top + block_size] = rows.masked_fill_(hidden.all(-1, True), 0)
 
 
-xattention_prefill = functools.partial(prefill.run, xattn_estimate, block_sparse_attention)
+xattention_prefill = make_prefill(xattn_estimate, block_sparse_attention)
 
 
 def _heads(q: Tensor, k: Tensor) -> list[tuple[tuple[int, int], tuple[int, int]]]:
@@ -173,6 +186,7 @@ def _heads(q: Tensor, k: Tensor) -> list[tuple[tuple[int, int], tuple[int, int]]
 
 
 def _strided(states: Tensor, stride: int, backwards: bool = False) -> Tensor:
+    """`[L, D]` as strided rows, `[ceil(L / stride), stride * D]`, padded with zeros."""
     rows = pad(states, (0, 0, 0, -len(states) % stride)).unflatten(
         0, (ceil_div(len(states), stride), stride)
     )
@@ -184,7 +198,7 @@ def _future(matrix: Tensor, diagonal: int) -> Tensor:
 
 
 def _capped(scores: Tensor, scale: float, softcap: float | None) -> tuple[Tensor, float]:
-    """Scores, and the factor that makes them logits."""
+    """The scores after the softcap's tanh, if any, and the factor that makes them logits."""
     return (scores, scale) if softcap is None else ((scores * (scale / softcap)).tanh_(), softcap)
 
 
@@ -193,7 +207,7 @@ def _logits(scores: Tensor, scale: float, diagonal: int) -> Tensor:
 
 
 def _maximum(values: Tensor) -> Tensor:
-    """-inf for an empty row. As on a GPU, NaN is passed over here, and shows in the row's sum."""
+    """Each row's maximum, or -inf. As on a GPU, NaN is ignored here and shows in the row's sum."""
     return pad(values.masked_fill(values.isnan(), -math.inf), (0, 1), value=-math.inf).amax(-1)
 
 
@@ -219,9 +233,9 @@ def _block_sums(
 def _choose(
     mask: Tensor, sums: Tensor, first: range, thresholds: Tensor, count: int | None, causal: bool
 ) -> None:
-    """A block is dropped if it and all that rank after it fit into the slack, total less target.
+    """Drop a block if it and all lighter ones fit into the slack, which is total minus target.
 
-    `first` holds the first row's diagonal blocks.
+    `first` holds the first row's diagonal blocks. With a `count`, each block weighs 1.
     """
     rows, blocks = sums.shape[2:]
     block = torch.arange(blocks, device=sums.device)

@@ -84,4 +84,4 @@ def test_property_the_workspace_is_bounded(heads, rows, columns, block_rows, chu
 def test_property_the_grid_counts_the_tiles_with_a_visible_score(rows, columns, diagonal):
     visible = torch.ones(rows + -rows % TILE_ROWS, columns).tril(diagonal)[None]
     tiles = torch.nn.functional.max_pool2d(visible, (TILE_ROWS, TILE_COLUMNS), ceil_mode=True)
-    assert Grid.over((0, 3), (0, rows), columns, diagonal).tiles == 3 * tiles.sum()
+    assert Grid.over(3, rows, columns, diagonal).tiles == 3 * tiles.sum()

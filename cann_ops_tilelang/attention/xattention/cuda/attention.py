@@ -1,9 +1,24 @@
-"""Block-sparse attention: a CTA has one block of queries, and visits the key blocks that it keeps.
+"""Block-sparse FlashAttention. With `j` over the visible keys of the blocks that the mask keeps:
 
-It takes them a *tile* at a time, which is a whole block unless the heads are wide.
+    out[i] = sum over j of softmax_j(scale * q[i] . k[j]) * v[j]
 
-On Hopper one warp loads by TMA. Each warpgroup keeps two GEMMs in flight, the next tile's scores
-and the last tile's output, and takes the softmax under the second. Other GPUs use `cp.async`.
+A softcap passes each score through tanh first, and a sink adds one term to the denominator. A CTA
+has one block of queries. It takes keys a tile at a time, which is a block unless heads are wide.
+
+On Hopper the kernel is warp-specialised. A producer warp loads Q, K and V by TMA, each into its own
+ring. Each consumer warpgroup has 64 queries and keeps two GEMMs in flight, so that it takes the
+softmax of tile n while the tensor cores work on the values of tile n - 1:
+
+    producer       Q  K0  V0   K1  V1            K2  V2
+    tensor cores      S0=Q.K0         | S1=Q.K1  O+=P0.V0       | S2=Q.K2  O+=P1.V1
+    softmax                    P0     |          P1, rescale O  |          P2, rescale O
+
+Two warpgroups also take turns to issue their GEMMs, which is FlashAttention-3's ping-pong.
+
+On other GPUs every warp both loads, by `cp.async`, and multiplies. K and V have one stage each:
+
+    cp.async   Q  K0 | V0          | K1       | V1          | K2
+    compute          | S0=Q.K0, P0 | O+=P0.V0 | S1=Q.K1, P1 | O+=P1.V1
 """
 
 from dataclasses import dataclass
@@ -19,14 +34,14 @@ from cann_ops_tilelang.attention.xattention.cuda import kept_blocks, states
 from cann_ops_tilelang.attention.xattention.cuda.kept_blocks import Cursor
 from cann_ops_tilelang.attention.xattention.cuda.plan import AttentionForm
 
-# The barriers of the warps that multiply. Each of two warpgroups has a `_TURN` of its own.
+# The consumers' named barriers. Warpgroup `g` waits for its turn at `_TURN + g`.
 _TURN = FIRST_FREE_BARRIER
 _OUTPUT_STAGED = _TURN + 2
 
 
 @dataclass(frozen=True)
 class _Source:
-    """One head of Q, K or V, and the stages that its tiles pass through."""
+    """One head of Q, K, V or the output, and the shared memory that its tiles pass through."""
 
     states: Buffer
     batch: Expr
@@ -42,7 +57,9 @@ class _Source:
 
 
 @dataclass(frozen=True)
-class _Work:
+class _WorkItem:
+    """A CTA's block of queries, and all that it needs to attend."""
+
     q: _Source
     k: _Source
     v: _Source
@@ -56,7 +73,7 @@ class _Work:
     diagonal: Expr  # the last key that the block's first query sees
 
     @property
-    def size(self) -> int:
+    def block_size(self) -> int:
         return int(self.q.staged.shape[1])
 
     @property
@@ -65,12 +82,12 @@ class _Work:
 
     @property
     def threads(self) -> int:
-        """Those that multiply: a warp for every 16 queries."""
-        return 2 * self.size
+        """The threads that multiply: a warp for every 16 queries."""
+        return 2 * self.block_size
 
     @property
     def visible(self) -> softmax.Visible:
-        """In the cursor's tile."""
+        """The columns of the cursor's tile that this thread's two rows see."""
         ends = (self.diagonal + tiles.own_row(half) + 1 for half in tiles.HALVES)
         first = self.cursor.tile * self.tile_keys
         return [(T.int32(0), T.min(end, self.k.states.shape[2]) - first) for end in ends]
@@ -79,9 +96,9 @@ class _Work:
 @dataclass(frozen=True)
 class _Registers:
     scores: Buffer
-    weights: Buffer  # the scores after the softmax, as the second GEMM's operand
+    probabilities: Buffer  # the scores after the softmax, as the second GEMM's operand
     out: Buffer
-    rows: Softmax
+    softmax_state: Softmax
 
 
 def attention_program(form: AttentionForm, arch: str) -> Program:
@@ -89,8 +106,8 @@ def attention_program(form: AttentionForm, arch: str) -> Program:
     sink_count = T.dynamic("sink_count")
     batch, heads, key_heads = T.dynamic("batch, heads, key_heads")
     q_length, k_length, all_rows, k_blocks = T.dynamic("q_length, k_length, all_rows, k_blocks")
-    math_threads = 2 * block_size
-    threads = math_threads + ring.PRODUCER_THREADS * (arch == HOPPER)
+    consumer_threads = 2 * block_size
+    threads = consumer_threads + ring.PRODUCER_THREADS * (arch == HOPPER)
     stages, tile_keys = form.stages(arch), form.tile_keys(arch)
     short_of_registers = threads * form.ctas_per_sm > 256
 
@@ -105,75 +122,80 @@ def attention_program(form: AttentionForm, arch: str) -> Program:
         has_sinks: T.int32,
         scale: T.float32,
         cap_scale: T.float32,
-        offset: T.int32,  # the last key that the first query sees
+        first_diagonal: T.int32,  # the last key that the first query sees
     ) -> None:
         with T.Kernel(all_rows, threads=threads) as cta:
             softmax.fast_exponentials()
             T.annotate_min_blocks_per_sm(form.ctas_per_sm)
-            # Head by head, so that keys stay in L2, and in each the longest rows first.
+            # CTAs go head by head, so that keys stay in L2. Within a head, the last block of
+            # queries comes first, since it sees the most keys.
             q_blocks = T.ceildiv(q_length, block_size)
-            any_head = materialize(T.truncdiv(cta, q_blocks))
-            q_block = materialize((any_head + 1) * q_blocks - 1 - cta)
-            item, head, key_head = states.split_head(any_head, q, k)
+            flat_head = materialize(T.truncdiv(cta, q_blocks))
+            q_block = materialize((flat_head + 1) * q_blocks - 1 - cta)
+            batch_index, head, key_head = states.split_head(flat_head, q, k)
             last_query = T.min((q_block + 1) * block_size, q_length) - 1
-            seen_tiles = materialize(T.min(offset + last_query, k_length - 1) // tile_keys + 1)
-            mask_row = materialize(any_head * q_blocks + q_block)
+            seen_tiles = materialize(
+                T.min(first_diagonal + last_query, k_length - 1) // tile_keys + 1
+            )
+            mask_row = materialize(flat_head * q_blocks + q_block)
 
             queries = tiles.operand(1, block_size, dim, dtype)
             keys = tiles.operand(stages, tile_keys, dim, dtype)
             values = tiles.operand(stages, tile_keys, value_dim, dtype)
-            work = _Work(
-                _Source(states.aligned(q), item, head, queries),
-                _Source(states.aligned(k), item, key_head, keys),
-                _Source(states.aligned(v), item, key_head, values),
-                _Source(out, item, head, queries),
-                q_block,
-                kept_blocks.start(mask, mask_row, block_size // tile_keys, seen_tiles),
-                scale,
-                cap_scale if capped else None,
-                sinks,
-                has_sinks,
-                offset + q_block * block_size,
+            work = _WorkItem(
+                q=_Source(states.aligned(q), batch_index, head, queries),
+                k=_Source(states.aligned(k), batch_index, key_head, keys),
+                v=_Source(states.aligned(v), batch_index, key_head, values),
+                out=_Source(out, batch_index, head, queries),
+                q_block=q_block,
+                cursor=kept_blocks.start(mask, mask_row, block_size // tile_keys, seen_tiles),
+                scale=scale,
+                cap_scale=cap_scale if capped else None,
+                sinks=sinks,
+                has_sinks=has_sinks,
+                diagonal=first_diagonal + q_block * block_size,
             )
             if arch == HOPPER:
-                rings = [ring.allocate(count, math_threads) for count in (1, stages, stages)]
-                if T.get_thread_binding() < math_threads:
+                q_ring = ring.allocate(1, consumer_threads)
+                k_ring = ring.allocate(stages, consumer_threads)
+                v_ring = ring.allocate(stages, consumer_threads)
+                if T.get_thread_binding() < consumer_threads:
                     if short_of_registers:
                         T.set_max_nreg(232, 1)
-                    _attend_from_rings(work, *rings)
+                    _consume(work, q_ring, k_ring, v_ring)
                 else:
                     if short_of_registers:
                         T.set_max_nreg(24, 0)
-                    if T.get_thread_binding() < math_threads + 32:
-                        _fill_rings(work, *rings)
+                    if T.get_thread_binding() < consumer_threads + 32:
+                        _produce(work, q_ring, k_ring, v_ring)
             else:
-                _fetch_and_attend(work, arch)
+                _attend_with_cp_async(work, arch)
 
     return xattn_attention
 
 
 @T.macro
-def _allocate(work: _Work) -> _Registers:
-    scores = tiles.accumulator(work.size, work.tile_keys)
-    weights = T.alloc_fragment((work.size, work.tile_keys), work.q.staged.dtype)
-    out = tiles.accumulator(work.size, int(work.v.staged.shape[2]))
+def _allocate(work: _WorkItem) -> _Registers:
+    scores = tiles.accumulator(work.block_size, work.tile_keys)
+    probabilities = T.alloc_fragment((work.block_size, work.tile_keys), work.q.staged.dtype)
+    out = tiles.accumulator(work.block_size, int(work.v.staged.shape[2]))
     T.clear(out)
-    rows = softmax.start(work.scale)
-    return _Registers(scores, weights, out, rows)
+    softmax_state = softmax.start(work.scale)
+    return _Registers(scores, probabilities, out, softmax_state)
 
 
 @T.macro
-def _start_scores(work: _Work, own: _Registers, stage: Expr, arch: str) -> None:
+def _start_qk(work: _WorkItem, own: _Registers, stage: Expr, arch: str) -> None:
     tiles.start_dots(work.q.staged[0, :, :], work.k.staged[stage, :, :], own.scores, arch)
 
 
 @T.macro
-def _start_output(work: _Work, own: _Registers, stage: Expr, arch: str) -> None:
-    tiles.start_gemm(own.weights, work.v.staged[stage, :, :], own.out, arch)
+def _start_pv(work: _WorkItem, own: _Registers, stage: Expr, arch: str) -> None:
+    tiles.start_gemm(own.probabilities, work.v.staged[stage, :, :], own.out, arch)
 
 
 @T.macro
-def _cap(work: _Work, scores: Buffer) -> None:
+def _cap(work: _WorkItem, scores: Buffer) -> None:
     if work.cap_scale is not None:
         for half in tiles.HALVES:
             for octet in T.unroll(work.tile_keys // 8):
@@ -183,18 +205,18 @@ def _cap(work: _Work, scores: Buffer) -> None:
 
 
 @T.macro
-def _weigh_and_advance(work: _Work, own: _Registers) -> None:
+def _softmax_and_advance(work: _WorkItem, own: _Registers) -> None:
     _cap(work, own.scores)
-    softmax.update_lazily(own.rows, own.scores, work.visible, every_row=True)
-    # Held ahead of the cursor's loop, the exponentials stay ahead of any wait that follows it.
-    # The compiler would otherwise wait for the output's GEMM first.
+    softmax.update_lazily(own.softmax_state, own.scores, work.visible, every_row=True)
+    # This fence keeps the exponentials ahead of the cursor's loop, and so of the wait after it.
+    # The compiler would otherwise wait for the PV GEMM first, and lose the overlap.
     T.warpgroup_fence_operand(own.scores, num_regs=work.tile_keys // 2)
     kept_blocks.advance(work.cursor)
 
 
 @T.macro
-def _factor(work: _Work, row: softmax.Row) -> Expr:
-    """What normalises a row, once the head's sink has taken its share."""
+def _factor(work: _WorkItem, row: softmax.Row) -> Expr:
+    """The factor that normalises a row, with the head's sink added to the denominator."""
     factor = T.alloc_var(T.float32)
     factor = row.factor
     if work.has_sinks != 0 and factor != 0:
@@ -204,14 +226,14 @@ def _factor(work: _Work, row: softmax.Row) -> Expr:
 
 
 @T.macro
-def _store(work: _Work, own: _Registers) -> None:
-    factors = tuple(_factor(work, softmax.finish(own.rows, half)) for half in tiles.HALVES)
+def _store(work: _WorkItem, own: _Registers) -> None:
+    factors = tuple(_factor(work, softmax.finish(own.softmax_state, half)) for half in tiles.HALVES)
     locate, barrier = work.out.locator(work.q_block), NamedBarrier(_OUTPUT_STAGED, work.threads)
     tiles.store(own.out, factors, work.out.staged, work.out.states, locate, barrier.sync)
 
 
 @T.macro
-def _fill_rings(work: _Work, queries: ring.Ring, keys: ring.Ring, values: ring.Ring) -> None:
+def _produce(work: _WorkItem, queries: ring.Ring, keys: ring.Ring, values: ring.Ring) -> None:
     _load(work.q, work.q_block, queries)
     kept_blocks.advance(work.cursor)
     while work.cursor.tile >= 0:
@@ -221,65 +243,65 @@ def _fill_rings(work: _Work, queries: ring.Ring, keys: ring.Ring, values: ring.R
 
 
 @T.macro
-def _load(source: _Source, tile: Expr, slots: ring.Ring) -> None:
+def _load(source: _Source, tile: Expr, stage_ring: ring.Ring) -> None:
     size = source.staged.shape[1]
-    stage = ring.producer_acquire(slots)
+    stage = ring.producer_acquire(stage_ring)
     tokens = source.states[source.batch, source.head, tile * size : (tile + 1) * size, :]
-    ring.load(slots, stage, tokens, source.staged)
-    ring.producer_commit(slots, stage)
+    ring.load(stage_ring, stage, tokens, source.staged)
+    ring.producer_commit(stage_ring, stage)
 
 
 @T.macro
-def _attend_from_rings(work: _Work, queries: ring.Ring, keys: ring.Ring, values: ring.Ring) -> None:
+def _consume(work: _WorkItem, queries: ring.Ring, keys: ring.Ring, values: ring.Ring) -> None:
     own = _allocate(work)
     kept_blocks.advance(work.cursor)
     ring.consumer_wait(queries)
     if work.cursor.tile >= 0:
-        _start_scores(work, own, ring.consumer_wait(keys), HOPPER)
+        _start_qk(work, own, ring.consumer_wait(keys), HOPPER)
         tiles.finish_gemms(HOPPER, own.scores)
         ring.consumer_release(keys)
-        _weigh_and_advance(work, own)
-        T.copy(own.scores, own.weights)
+        _softmax_and_advance(work, own)
+        T.copy(own.scores, own.probabilities)
 
         _pass_turn(work, only_group=1)
         while work.cursor.tile >= 0:
             stage = ring.consumer_wait(keys)
             _take_turn(work)
-            _start_scores(work, own, stage, HOPPER)
-            _start_output(work, own, ring.consumer_wait(values), HOPPER)
+            _start_qk(work, own, stage, HOPPER)
+            _start_pv(work, own, ring.consumer_wait(values), HOPPER)
             _pass_turn(work)
             tiles.finish_gemms(HOPPER, own.scores, still_running=1)
             ring.consumer_release(keys)
-            _weigh_and_advance(work, own)
+            _softmax_and_advance(work, own)
             tiles.finish_gemms(HOPPER, own.out)
             ring.consumer_release(values)
-            softmax.rescale_output(own.rows, own.out)
-            T.copy(own.scores, own.weights)
+            softmax.rescale_output(own.softmax_state, own.out)
+            T.copy(own.scores, own.probabilities)
         _take_turn(work, only_group=0)
 
-        _start_output(work, own, ring.consumer_wait(values), HOPPER)
+        _start_pv(work, own, ring.consumer_wait(values), HOPPER)
         tiles.finish_gemms(HOPPER, own.out)
     _store(work, own)
 
 
 @T.macro
-def _take_turn(work: _Work, only_group: int | None = None) -> None:
-    """Two warpgroups start their GEMMs in turn, so that one's softmax meets the other's GEMMs."""
+def _take_turn(work: _WorkItem, only_group: int | None = None) -> None:
+    """Two warpgroups issue GEMMs in turn, so that one's softmax overlaps the other's GEMMs."""
     group = T.get_thread_binding() // 128
     if work.threads == 256 and (only_group is None or group == only_group):
         NamedBarrier(_TURN + group, work.threads).sync()
 
 
 @T.macro
-def _pass_turn(work: _Work, only_group: int | None = None) -> None:
+def _pass_turn(work: _WorkItem, only_group: int | None = None) -> None:
     group = T.get_thread_binding() // 128
     if work.threads == 256 and (only_group is None or group == only_group):
         NamedBarrier(_TURN + (group ^ 1), work.threads).arrive()
 
 
 @T.macro
-def _fetch_and_attend(work: _Work, arch: str) -> None:
-    """Values arrive during the scores' GEMM, and the next keys during the output's."""
+def _attend_with_cp_async(work: _WorkItem, arch: str) -> None:
+    """The values arrive during the QK GEMM, and the next keys during the PV GEMM."""
     own = _allocate(work)
     _fetch(work, work.q, work.q_block)
     kept_blocks.advance(work.cursor)
@@ -288,20 +310,20 @@ def _fetch_and_attend(work: _Work, arch: str) -> None:
     tiles.await_fetches(arch)
     while work.cursor.tile >= 0:
         _fetch(work, work.v, work.cursor.tile)
-        _start_scores(work, own, 0, arch)
+        _start_qk(work, own, 0, arch)
         _cap(work, own.scores)
-        softmax.update(own.rows, own.scores, work.visible, every_row=True)
-        softmax.rescale_output(own.rows, own.out)
-        T.copy(own.scores, own.weights)
+        softmax.update(own.softmax_state, own.scores, work.visible, every_row=True)
+        softmax.rescale_output(own.softmax_state, own.out)
+        T.copy(own.scores, own.probabilities)
         kept_blocks.advance(work.cursor)
         tiles.await_fetches(arch)
         if work.cursor.tile >= 0:
             _fetch(work, work.k, work.cursor.tile)
-        _start_output(work, own, 0, arch)
+        _start_pv(work, own, 0, arch)
         tiles.await_fetches(arch)
     _store(work, own)
 
 
 @T.macro
-def _fetch(work: _Work, source: _Source, tile: Expr) -> None:
+def _fetch(work: _WorkItem, source: _Source, tile: Expr) -> None:
     tiles.fetch(source.states, source.locator(tile), source.staged, 0, work.threads)

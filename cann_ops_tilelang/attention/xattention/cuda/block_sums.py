@@ -1,4 +1,13 @@
-"""The one-call estimate's second kernel: normalise each row's masses, and sum a block's rows."""
+"""The one-call estimate's second kernel, which turns the results of `block_masses` into block sums.
+
+With `m[i, t]` and `l[i, t]` the two `stats` of strided row `i` in tile `t`:
+
+    M[i]                  = max over t of m[i, t]
+    Z[i]                  = sum over t of l[i, t] * 2^(m[i, t] - M[i])
+    sums[q_block, (t, b)] = sum over i in q_block of masses[i, t, b] * 2^(m[i, t] - M[i]) / Z[i]
+
+A CTA has one block of queries of one head.
+"""
 
 import tilelang.language as T
 
@@ -32,7 +41,7 @@ def block_sums_program(block_rows: int) -> Program:
             softmax.fast_exponentials()
             origins = T.alloc_shared((block_rows,), T.float32)
             factors = T.alloc_shared((block_rows,), T.float32)
-            peak = T.alloc_var(T.float32)
+            row_max = T.alloc_var(T.float32)
             total = T.alloc_var(T.float32)
             index = T.alloc_var(T.int32)
             thread = T.get_thread_binding()
@@ -41,26 +50,27 @@ def block_sums_program(block_rows: int) -> Program:
             seen_blocks = materialize(T.min(last_seen // block_rows + 1, k_blocks))
             seen_tiles = T.ceildiv(seen_blocks, tile_blocks)
 
-            # A few lanes merge the statistics of each row's tiles.
+            # A few lanes share a row, and combine its tiles' statistics into M and Z.
             row = top + thread // row_lanes
-            peak = weights.HIDDEN
+            row_max = weights.MASKED
             index = thread % row_lanes
             while index < seen_tiles:
-                peak = T.max(peak, stats[head, row, index, 0])
+                row_max = T.max(row_max, stats[head, row, index, 0])
                 index += row_lanes
-            max_over_lanes(peak, row_lanes)
-            peak = weights.origin_of(peak)
+            max_over_lanes(row_max, row_lanes)
+            row_max = weights.origin_of(row_max)
             total = 0
             index = thread % row_lanes
             while index < seen_tiles:
-                total += stats[head, row, index, 1] * T.exp2(stats[head, row, index, 0] - peak)
+                total += stats[head, row, index, 1] * T.exp2(stats[head, row, index, 0] - row_max)
                 index += row_lanes
             sum_over_lanes(total, row_lanes)
             if thread % row_lanes == 0:
-                origins[thread // row_lanes] = peak
+                origins[thread // row_lanes] = row_max
                 factors[thread // row_lanes] = weights.reciprocal(total)
             T.sync_threads()
 
+            # Then each thread sums whole key blocks.
             index = thread
             while index < k_blocks:
                 total = 0

@@ -1,4 +1,8 @@
-"""Walks the tiles of keys in one row's kept blocks. Each warp does so by itself, 32 a load."""
+"""A cursor over the tiles of keys in the blocks that one row of the mask keeps.
+
+Each warp has its own, so warps need no barrier to advance. It loads the mask's entries for 32 tiles
+at once, one in each lane, and a ballot turns them into a bit mask.
+"""
 
 from dataclasses import dataclass
 
@@ -11,15 +15,15 @@ from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
 class Cursor:
     mask: Buffer
     row: Expr
-    block_tiles: int
-    end: Expr
+    block_tiles: int  # the number of tiles in a block
+    end: Expr  # the first tile that no query sees
     unread: Buffer  # the first tile whose entry has not been loaded
-    pending: Buffer  # the kept ones of the 32 before it, that are still to come
+    pending: Buffer  # a bit for each of the 32 tiles before that, set if it is kept and unvisited
     current: Buffer
 
     @property
     def tile(self) -> Expr:
-        """Where `advance` stopped: -1 after the last kept one."""
+        """The tile at which `advance` stopped, or -1 after the last kept one."""
         return self.current[0]
 
 

@@ -1,18 +1,17 @@
-"""Runs XAttention's ops on a GPU. Each function fills the outputs that it is given first."""
+"""Launches XAttention's CUDA kernels. Each function takes its outputs, then its arguments."""
 
-import functools
 import math
-from types import SimpleNamespace
 
 import torch
 from torch import Tensor
 
 from cann_ops_tilelang._cuda import LOG2_E
 from cann_ops_tilelang._cuda.gpu import gpu_of
+from cann_ops_tilelang._jit.loader import Kernels
 from cann_ops_tilelang._sizes import ceil_div, chunks
 from cann_ops_tilelang._torch.arguments import dtype_name
 from cann_ops_tilelang._torch.layouts import as_aligned
-from cann_ops_tilelang.attention.xattention import definitions, prefill
+from cann_ops_tilelang.attention.xattention import definitions
 from cann_ops_tilelang.attention.xattention.cuda import programs
 from cann_ops_tilelang.attention.xattention.cuda.plan import (
     TILE_COLUMNS,
@@ -20,13 +19,14 @@ from cann_ops_tilelang.attention.xattention.cuda.plan import (
     Grid,
     make_plan,
 )
+from cann_ops_tilelang.attention.xattention.prefill import make_prefill
 
 
 def xattn_estimate(
     sums: Tensor,
     mask: Tensor,
-    q: Tensor,
-    k: Tensor,
+    query_states: Tensor,
+    key_states: Tensor,
     block_size: int,
     stride: int,
     norm: float,
@@ -38,24 +38,49 @@ def xattn_estimate(
     keep_recent: bool,
     softcap: float | None,
 ) -> None:
+    q, k = query_states, key_states
     batch, heads, q_length, dim = q.shape
     rows, columns = ceil_div(q_length, stride), ceil_div(k.shape[2], stride)
-    size, offset = block_size // stride, k.shape[2] - q_length
+    block_rows, offset = block_size // stride, k.shape[2] - q_length
     gpu = gpu_of(q)
-    kernels = gpu.load(programs.estimate, dtype_name(q), dim, stride, size, softcap is not None)
+    capped = softcap is not None
+    kernels = gpu.load(programs.estimate, dtype_name(q), dim, stride, block_rows, capped)
     if not sums.numel():
         return
 
-    scales = _scales(definitions.logit_scale(dim, stride, norm), softcap)
+    scale, cap_scale = _scales(definitions.logit_scale(dim, stride, norm), softcap)
     q, k, head_sums = as_aligned(q, strided=True), as_aligned(k, strided=True), sums.flatten(0, 1)
-    plan = make_plan(batch * heads, rows, columns, size, chunk_size // stride)
-    by_tile = plan.workspace.allocate(sums)
-    for some_rows in chunks(rows, plan.rows):
-        diagonal = offset // stride + some_rows[0] if causal else columns
-        for some_heads in chunks(batch * heads, plan.heads):
-            grid = Grid.over(some_heads, some_rows, columns, diagonal)
-            kernels.block_masses(q, k, *by_tile, *scales, min(gpu.sms, grid.tiles), *grid)
-            kernels.block_sums(*by_tile, head_sums, *some_heads, *some_rows, diagonal)
+    plan = make_plan(batch * heads, rows, columns, block_rows, chunk_size // stride)
+    scratch = plan.workspace.allocate(sums)
+    for first_row, chunk_rows in chunks(rows, plan.rows):
+        diagonal = offset // stride + first_row if causal else columns
+        for first_head, chunk_heads in chunks(batch * heads, plan.heads):
+            grid = Grid.over(chunk_heads, chunk_rows, columns, diagonal, first_head, first_row)
+            kernels.block_masses(
+                q=q,
+                k=k,
+                masses=scratch.masses,
+                stats=scratch.stats,
+                scale=scale,
+                cap_scale=cap_scale,
+                ctas=min(gpu.sms, grid.tiles),
+                first_head=grid.first_head,
+                first_row=grid.first_row,
+                row_tiles=grid.row_tiles,
+                diagonal=grid.diagonal,
+                head_tiles=grid.head_tiles,
+                all_tiles=grid.tiles,
+            )
+            kernels.block_sums(
+                masses=scratch.masses,
+                stats=scratch.stats,
+                sums=head_sums,
+                first_head=first_head,
+                heads=chunk_heads,
+                first_row=first_row,
+                rows=chunk_rows,
+                diagonal=diagonal,
+            )
 
     thresholds = definitions.head_thresholds(sums, threshold, head_thresholds)
     first = definitions.diagonal_blocks(offset, block_size)
@@ -63,39 +88,61 @@ def xattn_estimate(
 
 
 def flat_group_gemm_fuse_reshape(
-    scores: Tensor, q: Tensor, k: Tensor, stride: int, chunk_start: int, causal: bool
+    scores: Tensor,
+    query_states: Tensor,
+    key_states: Tensor,
+    stride: int,
+    chunk_start: int,
+    is_causal: bool,
 ) -> None:
+    q, k = query_states, key_states
     gpu = gpu_of(q)
     kernels = gpu.load(programs.scores, dtype_name(q), q.shape[3], stride)
     batch, heads, rows, columns = scores.shape
-    diagonal = definitions.diagonal(chunk_start, causal, rows, columns)
-    grid = Grid.over((0, batch * heads), (0, rows), columns, diagonal)
+    diagonal = definitions.diagonal(chunk_start, is_causal, rows, columns)
+    grid = Grid.over(batch * heads, rows, columns, diagonal)
     if grid.head_tiles < grid.row_tiles * ceil_div(columns, TILE_COLUMNS):
         scores.zero_()  # for the tiles that the kernel skips
     if grid.tiles > 0:
-        states = as_aligned(q, strided=True), as_aligned(k, strided=True)
-        kernels.scores(*states, scores.flatten(0, 1), min(gpu.sms, grid.tiles), *grid)
+        kernels.scores(
+            q=as_aligned(q, strided=True),
+            k=as_aligned(k, strided=True),
+            out=scores.flatten(0, 1),
+            ctas=min(gpu.sms, grid.tiles),
+            first_head=grid.first_head,
+            first_row=grid.first_row,
+            row_tiles=grid.row_tiles,
+            diagonal=grid.diagonal,
+            head_tiles=grid.head_tiles,
+            all_tiles=grid.tiles,
+        )
 
 
 def softmax_compute_partial_stats(
     maxima: Tensor,
     totals: Tensor,
-    scores: Tensor,
-    block_rows: int,
+    attn_weights_slice: Tensor,
+    _reshaped_block_size: int,
     scale: float,
     chunk_start: int,
     kv_offset: int,
-    causal: bool,
+    is_causal: bool,
 ) -> None:
+    scores = attn_weights_slice
     kernels = gpu_of(scores).load(programs.statistics)
     rows, columns = scores.shape[2:]
     if not scores.numel():
         maxima.fill_(-math.inf)
         totals.zero_()
         return
-    diagonal = definitions.diagonal(chunk_start - kv_offset, causal, rows, columns)
-    tensors = _fp32(scores).flatten(0, 2), maxima.flatten(), totals.flatten()
-    kernels.partial_stats(*tensors, scale, rows, diagonal)
+    kernels.partial_stats(
+        scores=_fp32(scores).flatten(0, 2),
+        maxima=maxima.flatten(),
+        totals=totals.flatten(),
+        scale=scale,
+        head_rows=rows,
+        diagonal=definitions.diagonal(chunk_start - kv_offset, is_causal, rows, columns),
+    )
 
 
 def merge_softmax_stats(
@@ -104,35 +151,45 @@ def merge_softmax_stats(
     kernels = gpu_of(maxima).load(programs.statistics)
     if not maxima.numel():
         return
-    stacks = (_fp32(torch.stack(each)).flatten(1) for each in (m_chunks, l_chunks))
-    kernels.merge_stats(*stacks, maxima.flatten(), totals.flatten())
+    kernels.merge_stats(
+        chunk_maxima=_fp32(torch.stack(m_chunks)).flatten(1),
+        chunk_totals=_fp32(torch.stack(l_chunks)).flatten(1),
+        maxima=maxima.flatten(),
+        totals=totals.flatten(),
+    )
 
 
 def softmax_normalize_and_block_sum(
     sums: Tensor,
-    scores: Tensor,
-    maxima: Tensor,
-    totals: Tensor,
-    block_rows: int,
+    attn_weights_slice: Tensor,
+    m_global: Tensor,
+    l_global: Tensor,
+    reshaped_block_size: int,
     chunk_start: int,
     real_q_len: int,
     scale: float,
     kv_offset: int,
-    causal: bool,
+    is_causal: bool,
 ) -> None:
-    kernels = gpu_of(scores).load(programs.normalising, block_rows)
+    scores = attn_weights_slice
+    kernels = gpu_of(scores).load(programs.normalising, reshaped_block_size)
     if not sums.numel():
         return
     rows, columns = scores.shape[2:]
-    diagonal = definitions.diagonal(chunk_start - kv_offset, causal, rows, columns)
-    real_rows = min(max(real_q_len - chunk_start, 0), rows)
-    tensors = (_fp32(tensor).flatten(0, 1) for tensor in (scores, maxima, totals, sums))
-    kernels.normalise(*tensors, scale, real_rows, diagonal)
+    kernels.normalise(
+        scores=_fp32(scores).flatten(0, 1),
+        maxima=_fp32(m_global).flatten(0, 1),
+        totals=_fp32(l_global).flatten(0, 1),
+        sums=sums.flatten(0, 1),
+        scale=scale,
+        real_rows=min(max(real_q_len - chunk_start, 0), rows),
+        diagonal=definitions.diagonal(chunk_start - kv_offset, is_causal, rows, columns),
+    )
 
 
 def find_blocks_chunked(
     mask: Tensor,
-    sums: Tensor,
+    input_tensor: Tensor,
     current_index: int,
     threshold: float,
     head_thresholds: Tensor | None,
@@ -141,6 +198,7 @@ def find_blocks_chunked(
     mode: str,
     causal: bool,
 ) -> None:
+    sums = input_tensor
     kernels = gpu_of(sums).load(programs.choice)
     if not mask.numel():
         return
@@ -168,20 +226,28 @@ def block_sparse_attention(
     if not mask.numel():
         out.zero_()
         return
-    states = (as_aligned(each, strided=True) for each in (q, k, v))
     mask_rows = as_aligned(mask).view(torch.uint8).flatten(0, 2)
     sinks_or_any = q.new_empty(1, dtype=torch.float32) if sinks is None else _fp32(sinks)
-    softmax = sinks_or_any, int(sinks is not None)
-    scales = _scales((softmax_scale or dim**-0.5) * LOG2_E, softcap)
-    offset = k_length - q_length if causal else k_length
-    kernels.attention(*states, mask_rows, out, *softmax, *scales, offset)
+    scale, cap_scale = _scales((softmax_scale or dim**-0.5) * LOG2_E, softcap)
+    kernels.attention(
+        q=as_aligned(q, strided=True),
+        k=as_aligned(k, strided=True),
+        v=as_aligned(v, strided=True),
+        mask=mask_rows,
+        out=out,
+        sinks=sinks_or_any,
+        has_sinks=int(sinks is not None),
+        scale=scale,
+        cap_scale=cap_scale,
+        first_diagonal=k_length - q_length if causal else k_length,
+    )
 
 
-xattention_prefill = functools.partial(prefill.run, xattn_estimate, block_sparse_attention)
+xattention_prefill = make_prefill(xattn_estimate, block_sparse_attention)
 
 
 def _choose(
-    kernels: SimpleNamespace,
+    kernels: Kernels,
     mask: Tensor,
     sums: Tensor,
     first_diagonals: range,
@@ -191,15 +257,25 @@ def _choose(
     keep_sink: bool = False,
     keep_recent: bool = False,
 ) -> None:
-    tensors = sums.flatten(0, 2), thresholds, mask.view(torch.uint8).flatten(0, 2)
-    flags = map(int, (causal, keep_sink, keep_recent))
-    count = -1 if count is None else count
-    diagonals = first_diagonals.start, len(first_diagonals)
-    kernels.choose_blocks(*tensors, sums.shape[2], count, *diagonals, *flags)
+    kernels.choose_blocks(
+        sums=sums.flatten(0, 2),
+        thresholds=thresholds,
+        mask=mask.view(torch.uint8).flatten(0, 2),
+        head_rows=sums.shape[2],
+        count=-1 if count is None else count,
+        first_diagonal=first_diagonals.start,
+        diagonal_blocks=len(first_diagonals),
+        causal=int(causal),
+        keep_sink=int(keep_sink),
+        keep_recent=int(keep_recent),
+    )
 
 
 def _scales(scale: float, softcap: float | None) -> tuple[float, float]:
-    """A base-2 logit is `first * score`, or under a softcap `first * tanh(second * score)`."""
+    """A kernel's `scale` and `cap_scale`.
+
+    Its base-2 logit is `scale * score`, or under a softcap `scale * tanh(cap_scale * score)`.
+    """
     return (scale, 0.0) if softcap is None else (softcap * LOG2_E, scale / (softcap * LOG2_E))
 
 

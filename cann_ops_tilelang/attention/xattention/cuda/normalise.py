@@ -1,4 +1,9 @@
-"""The three-stage form's block sums, from stored scores and their rows' merged statistics."""
+"""The three-stage estimate's block sums, from stored scores and their rows' merged statistics:
+
+    sums[I, J] = sum over i in I and j in J of 2^(scale * scores[i, j] - maxima[i]) / totals[i]
+
+Rows from `real_rows` on are left out, and so are the entries with `j > diagonal + i`.
+"""
 
 import tilelang.language as T
 
@@ -11,7 +16,7 @@ _THREADS = 128
 
 
 def normalise_program(block_rows: int) -> Program:
-    """A CTA has one row of blocks. A thread sums a column, and neighbouring lanes a block."""
+    """A CTA has one row of blocks. Each thread sums a column, and a block's lanes add those up."""
     all_heads, rows, columns = T.dynamic("all_heads, rows, columns")
     q_blocks, k_blocks = T.dynamic("q_blocks, k_blocks")
 

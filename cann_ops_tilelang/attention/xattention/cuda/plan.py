@@ -1,4 +1,4 @@
-"""How the scores are cut into tiles, and the estimate into chunks. Host side only."""
+"""How the scores are cut into tiles, and the estimate into chunks. It needs no GPU."""
 
 import functools
 from typing import NamedTuple
@@ -13,7 +13,8 @@ from cann_ops_tilelang._sizes import ceil_div, even_share
 TILE_ROWS, TILE_COLUMNS = 128, 256
 
 _WORKSPACE_BYTES = 192 * 2**20
-# Tiles run down a chunk's columns, so its queries must stay in L2: these are at most 16 MiB.
+# Tiles are visited column by column, so a chunk's queries are read once for each column and must
+# stay in L2. With this many row tiles they take at most 16 MiB.
 _MOST_ROW_TILES = 32
 
 
@@ -39,38 +40,46 @@ class AttentionForm(NamedTuple):
         return 2 if arch == HOPPER else 1
 
     def tile_keys(self, arch: str) -> int:
-        """A whole block, unless wide heads leave room for only a part of it at a time."""
+        """A whole block, unless wide heads leave shared memory or registers for only a part."""
         shared_kib = 163 if arch == AMPERE else 226 if is_data_centre(arch) else 99
-        room = shared_kib * 1024 // self.ctas_per_sm // 2 - self.block_size * self.dim
-        most = room // (self.stages(arch) * (self.dim + self.value_dim))
+        # In 16-bit elements, and after the queries have had their share.
+        capacity = shared_kib * 1024 // self.ctas_per_sm // 2 - self.block_size * self.dim
+        most = capacity // (self.stages(arch) * (self.dim + self.value_dim))
         most = min(most, 64 if self.is_wide else self.block_size)
         return next((keys for keys in (128, 64) if keys <= most), 32)
 
 
 class Grid(NamedTuple):
-    """The tiles of some rows and heads that hold a visible score. Kernels take these fields."""
+    """The tiles of a chunk of heads and rows that hold a visible score, as the GEMM takes them."""
 
-    first_head: int  # counted through the batch
+    first_head: int  # an index into `batch * H`
     first_row: int
     row_tiles: int
     diagonal: int  # the last column that the first row sees
     head_tiles: int  # visible tiles of one head
-    tiles: int
+    tiles: int  # visible tiles of all heads
 
     @classmethod
     def over(
-        cls, heads: tuple[int, int], rows: tuple[int, int], columns: int, diagonal: int
+        cls,
+        heads: int,
+        rows: int,
+        columns: int,
+        diagonal: int,
+        first_head: int = 0,
+        first_row: int = 0,
     ) -> "Grid":
-        """`heads` and `rows` are each a first index and a count."""
-        row_tiles = ceil_div(rows[1], TILE_ROWS)
+        row_tiles = ceil_div(rows, TILE_ROWS)
         last_seen = (diagonal + (tile + 1) * TILE_ROWS - 1 for tile in range(row_tiles))
         head_tiles = sum(max(min(last, columns - 1) // TILE_COLUMNS + 1, 0) for last in last_seen)
-        return cls(heads[0], rows[0], row_tiles, diagonal, head_tiles, head_tiles * heads[1])
+        return cls(first_head, first_row, row_tiles, diagonal, head_tiles, head_tiles * heads)
 
 
 class Scratch(NamedTuple):
-    masses: Tensor
-    stats: Tensor
+    """What `block_masses` leaves for `block_sums`, for each head, row and tile of columns."""
+
+    masses: Tensor  # the mass of each of the tile's blocks
+    stats: Tensor  # the row's largest logit in the tile, and the sum of those masses
 
 
 class Plan(NamedTuple):
@@ -78,17 +87,22 @@ class Plan(NamedTuple):
 
     heads: int
     rows: int
-    workspace: Workspace  # for each row and tile: the blocks' masses; their maximum and sum
+    workspace: Workspace[Scratch]
 
 
 @functools.lru_cache(maxsize=64)
 def make_plan(heads: int, rows: int, columns: int, block_rows: int, chunk_rows: int) -> Plan:
-    """A chunk is whole tiles, so that no result depends on where chunks end."""
-    column_tiles = ceil_div(columns, TILE_COLUMNS)
-    row_bytes = 4 * column_tiles * (TILE_COLUMNS // block_rows + 2)
-    room = _WORKSPACE_BYTES // (TILE_ROWS * row_bytes)
+    """A chunk consists of whole tiles, so that no result depends on where chunks end."""
+    column_tiles, tile_blocks = ceil_div(columns, TILE_COLUMNS), TILE_COLUMNS // block_rows
+    row_bytes = 4 * column_tiles * (tile_blocks + 2)
+    capacity = _WORKSPACE_BYTES // (TILE_ROWS * row_bytes)  # in row tiles, over all heads
     wanted = min(ceil_div(rows, TILE_ROWS), max(chunk_rows // TILE_ROWS, 1), _MOST_ROW_TILES)
-    row_tiles = min(wanted, room)
-    tiles = even_share(heads, room // row_tiles), row_tiles * TILE_ROWS, column_tiles
-    masses, stats = (((*tiles, width), torch.float32) for width in (TILE_COLUMNS // block_rows, 2))
-    return Plan(*tiles[:2], Workspace(Scratch, masses=masses, stats=stats, limit=_WORKSPACE_BYTES))
+    row_tiles = min(wanted, capacity)
+    plan_heads, plan_rows = even_share(heads, capacity // row_tiles), row_tiles * TILE_ROWS
+    workspace = Workspace(
+        Scratch,
+        masses=((plan_heads, plan_rows, column_tiles, tile_blocks), torch.float32),
+        stats=((plan_heads, plan_rows, column_tiles, 2), torch.float32),
+        limit=_WORKSPACE_BYTES,
+    )
+    return Plan(plan_heads, plan_rows, workspace)

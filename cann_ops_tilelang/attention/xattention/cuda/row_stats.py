@@ -1,4 +1,15 @@
-"""The three-stage form's softmax statistics: of one chunk of keys, and merged over chunks."""
+"""The three-stage estimate's softmax statistics.
+
+`partial_stats` takes one chunk of keys, with `j` over the columns up to `diagonal + i`:
+
+    maxima[i] = max over j of scale * scores[i, j]
+    totals[i] = sum over j of 2^(scale * scores[i, j] - maxima[i])
+
+`merge_stats` then combines those of all chunks `c`:
+
+    maxima[i] = max over c of chunk_maxima[c, i]
+    totals[i] = sum over c of chunk_totals[c, i] * 2^(chunk_maxima[c, i] - maxima[i])
+"""
 
 import tilelang.language as T
 
@@ -9,12 +20,12 @@ from cann_ops_tilelang.attention.xattention.cuda import weights
 
 _THREADS = 128
 _WARPS = _THREADS // 32
-# Loads that a lane has in flight.
+# The number of loads that a lane has in flight.
 _BATCH = 16
 
 
 def partial_stats_program() -> Program:
-    """A warp a row."""
+    """Each warp has a row, and each lane keeps an online softmax of its own columns."""
     all_rows, columns = T.dynamic("all_rows, columns")
 
     @T.prim_func
@@ -23,49 +34,49 @@ def partial_stats_program() -> Program:
         maxima: T.Tensor((all_rows,), T.float32),
         totals: T.Tensor((all_rows,), T.float32),
         scale: T.float32,
-        rows: T.int32,
+        head_rows: T.int32,  # the rows of one head
         diagonal: T.int32,
     ) -> None:
         with T.Kernel(T.ceildiv(all_rows, _WARPS), threads=_THREADS) as cta:
             softmax.fast_exponentials()
             logits = T.alloc_local((_BATCH,), T.float32)
-            peak = T.alloc_var(T.float32)
+            lane_max = T.alloc_var(T.float32)
             total = T.alloc_var(T.float32)
             batch_total = T.alloc_var(T.float32)
             column = T.alloc_var(T.int32)
             lane = T.get_thread_binding() % 32
             row = materialize(cta * _WARPS + T.get_thread_binding() // 32)
             if row < all_rows:
-                seen = materialize(T.min(diagonal + T.truncmod(row, rows) + 1, columns))
-                peak = weights.HIDDEN
+                seen = materialize(T.min(diagonal + T.truncmod(row, head_rows) + 1, columns))
+                lane_max = weights.MASKED
                 total = 0
                 column = lane
                 while column < seen:
-                    earlier_peak = materialize(peak)
+                    earlier_max = materialize(lane_max)
                     for i in T.unroll(_BATCH):
                         logits[i] = scores[row, T.min(column + 32 * i, seen - 1)]
                     for i in T.unroll(_BATCH):
                         logit = weights.logit(logits[i], scale)
-                        logits[i] = T.Select(column + 32 * i < seen, logit, weights.HIDDEN)
-                        peak = T.max(peak, logits[i])
-                    origin = materialize(weights.origin_of(peak))
+                        logits[i] = T.Select(column + 32 * i < seen, logit, weights.MASKED)
+                        lane_max = T.max(lane_max, logits[i])
+                    origin = materialize(weights.origin_of(lane_max))
                     batch_total = 0
                     for i in T.unroll(_BATCH):
                         batch_total += T.exp2(logits[i] - origin)
-                    total = total * T.exp2(earlier_peak - origin) + batch_total
+                    total = total * T.exp2(earlier_max - origin) + batch_total
                     column += 32 * _BATCH
 
-                row_peak = materialize(T.warp_reduce_max(peak))
-                total = T.warp_reduce_sum(total * T.exp2(peak - weights.origin_of(row_peak)))
+                row_max = materialize(T.warp_reduce_max(lane_max))
+                total = T.warp_reduce_sum(total * T.exp2(lane_max - weights.origin_of(row_max)))
                 if lane == 0:
-                    maxima[row] = row_peak
+                    maxima[row] = row_max
                     totals[row] = total
 
     return xattn_partial_stats
 
 
 def merge_stats_program() -> Program:
-    """A thread a row."""
+    """Each thread has a row."""
     chunks, rows = T.dynamic("chunks, rows")
 
     @T.prim_func
@@ -77,18 +88,18 @@ def merge_stats_program() -> Program:
     ) -> None:
         with T.Kernel(T.ceildiv(rows, _THREADS), threads=_THREADS) as cta:
             softmax.fast_exponentials()
-            peak = T.alloc_var(T.float32)
+            row_max = T.alloc_var(T.float32)
             total = T.alloc_var(T.float32)
             row = materialize(cta * _THREADS + T.get_thread_binding())
             if row < rows:
-                peak = weights.HIDDEN
+                row_max = weights.MASKED
                 for chunk in T.serial(chunks):
-                    peak = T.max(peak, chunk_maxima[chunk, row])
+                    row_max = T.max(row_max, chunk_maxima[chunk, row])
                 total = 0
                 for chunk in T.serial(chunks):
-                    rescale = T.exp2(chunk_maxima[chunk, row] - weights.origin_of(peak))
+                    rescale = T.exp2(chunk_maxima[chunk, row] - weights.origin_of(row_max))
                     total += chunk_totals[chunk, row] * rescale
-                maxima[row] = peak
+                maxima[row] = row_max
                 totals[row] = total
 
     return xattn_merge_stats

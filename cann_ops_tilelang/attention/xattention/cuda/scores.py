@@ -1,4 +1,9 @@
-"""The three-stage form's strided scores: the shared GEMM, with an epilogue that stores them."""
+"""The three-stage estimate's strided scores. With S the stride:
+
+    out[i, j] = sum over s < S of q[i * S + S - 1 - s] . k[j * S + s], or 0 if j > diagonal + i
+
+This is the GEMM of `strided_gemm.py`, with an epilogue that stores each tile.
+"""
 
 import functools
 
@@ -9,11 +14,11 @@ from cann_ops_tilelang._cuda.primitives import Buffer, materialize
 from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.xattention.cuda import states, strided_gemm
 from cann_ops_tilelang.attention.xattention.cuda.plan import Grid
-from cann_ops_tilelang.attention.xattention.cuda.strided_gemm import OCTETS, Product, Tile
+from cann_ops_tilelang.attention.xattention.cuda.strided_gemm import OCTETS, Problem, Tile
 
 
 def scores_program(dtype: str, dim: int, stride: int, arch: str) -> Program:
-    """Tiles wholly in the future are not written."""
+    """Tiles that lie wholly above the diagonal are not written. The launcher zeroes them."""
     batch, heads, key_heads = T.dynamic("batch, heads, key_heads")
     q_length, k_length = T.dynamic("q_length, k_length")
     all_heads, rows, columns = T.dynamic("all_heads, rows, columns")
@@ -34,7 +39,7 @@ def scores_program(dtype: str, dim: int, stride: int, arch: str) -> Program:
         with T.Kernel(ctas, threads=strided_gemm.threads(arch)) as cta:
             grid = Grid(first_head, first_row, row_tiles, diagonal, head_tiles, all_tiles)
             epilogue = functools.partial(_store, grid, out)
-            strided_gemm.for_each_tile(Product(q, k, stride, grid), cta, ctas, arch, epilogue)
+            strided_gemm.for_each_tile(Problem(q, k, stride, grid), cta, ctas, arch, epilogue)
 
     return xattn_scores
 
@@ -42,7 +47,7 @@ def scores_program(dtype: str, dim: int, stride: int, arch: str) -> Program:
 @T.macro
 def _store(grid: Grid, out: Buffer, scores: Buffer, tile: Tile) -> None:
     all_heads, rows, columns = out.shape
-    # The same tensor, if its rows have an even length. Stated so, a pair of scores is one store.
+    # A view for rows of even length, through which a pair of scores is one 8-byte store.
     paired = T.Tensor((all_heads, rows, columns // 2, 2), T.float32, out.data)
     head = materialize(grid.first_head + tile.head)
     first = materialize(tile.column + tiles.own_column(0))

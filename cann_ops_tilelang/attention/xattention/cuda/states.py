@@ -1,4 +1,4 @@
-"""Queries, keys and values as kernels see them: where they lie, with the strides they have."""
+"""Q, K and V (the *states*) as kernel parameters, which are read in place at any strides."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,11 @@ def parameter(name: str, shape: Sequence[Expr], dtype: str) -> Buffer:
 
 
 def strides(states: Buffer) -> list[Expr]:
-    """Those of batch, head and token. An axis of one has any stride, which TMA might refuse."""
+    """The strides of batch, head and token, each as a positive multiple of 16 bytes.
+
+    This changes only the stride of an axis of size one. That may be anything, which TMA might
+    refuse.
+    """
     return [T.max(stride // VECTOR, 1) * VECTOR for stride in states.strides[:3]]
 
 
@@ -30,7 +34,7 @@ def aligned(states: Buffer) -> Buffer:
 
 @T.macro
 def split_head(index: Expr, q: Buffer, k: Buffer) -> tuple[Expr, Expr, Expr]:
-    """The batch, query head and key head of a head that is counted through the batch."""
+    """The batch, query head and key head of an index into `batch * H`."""
     batch = materialize(T.truncdiv(index, q.shape[1]))
     head = materialize(index - batch * q.shape[1])
     key_head = materialize(T.truncdiv(head, T.truncdiv(q.shape[1], k.shape[1])))

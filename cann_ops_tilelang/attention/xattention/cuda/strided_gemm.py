@@ -1,8 +1,20 @@
-"""The GEMM behind both forms of the estimate, which therefore see the same scores, bit for bit.
+"""The GEMM of the estimate. With S the stride:
 
-A strided row is S tokens, and a token's place in it is its *phase*. Phase s of the keys meets phase
-S-1-s of the queries, so the product has a depth of S * D, and needs no rearranged copy of either.
-Each SM walks the visible tiles, and hands each to an epilogue while it is still in registers.
+    A[i, j] = sum over s < S of q[i * S + S - 1 - s] . k[j * S + s]
+
+The one-call and three-stage estimates both use it, so they see the same scores, bit for bit.
+
+A strided row is S tokens, and a token's position in it is its *phase*. Phase s of the keys meets
+phase S - 1 - s of the queries, so this is a GEMM with a K dimension of S * D. It reads Q and K
+where they lie, a step at a time: one phase, and up to 64 of the D channels.
+
+The kernel is persistent. Each CTA walks its share of the visible tiles of A, and hands each one to
+an epilogue while it is still in registers. On Hopper it is warp-specialised:
+
+    producer warp -TMA-> ring of Q and K -wgmma-> consumer warpgroup 0, rows  0-63  -> epilogue
+                                         -wgmma-> consumer warpgroup 1, rows 64-127 -> epilogue
+
+On other GPUs the same two warpgroups load the next step by `cp.async`, into a second stage.
 """
 
 import functools
@@ -20,11 +32,11 @@ from cann_ops_tilelang.attention.xattention.cuda.plan import TILE_COLUMNS, TILE_
 OCTETS = TILE_COLUMNS // 8
 
 # A warp has 16 whole rows of a tile, so a row's statistics stay within four lanes.
-_MATH_THREADS = 2 * TILE_ROWS
+_CONSUMER_THREADS = 2 * TILE_ROWS
 
 
 @dataclass(frozen=True)
-class Product:
+class Problem:
     q: Buffer
     k: Buffer
     stride: int
@@ -32,7 +44,7 @@ class Product:
 
     @property
     def depth(self) -> int:
-        """Of one step: 128 bytes, the widest swizzle, if that divides D."""
+        """The channels in one step: 128 bytes, which is the widest swizzle, if that divides D."""
         return math.gcd(int(self.q.shape[3]), 64)
 
     @property
@@ -42,7 +54,7 @@ class Product:
 
 @dataclass(frozen=True)
 class Tile:
-    head: Expr  # counted from the grid's first, like `row`
+    head: Expr  # `head` and `row` are counted from the grid's first
     row: Expr
     column: Expr
 
@@ -63,65 +75,69 @@ class _Operand:
     def depth(self) -> int:
         return int(self.staged.shape[2])
 
-    def place(self, step: Expr) -> tuple[Expr, Expr]:
-        """A step's phase, and its part of D."""
-        parts = int(self.states.shape[3]) // self.depth
-        phase = step // parts
-        return self.stride - 1 - phase if self.backwards else phase, step % parts
+    def coordinates(self, step: Expr) -> tuple[Expr, Expr]:
+        """A step's phase, and the number of its slice of D."""
+        depth_slices = int(self.states.shape[3]) // self.depth
+        phase = step // depth_slices
+        return self.stride - 1 - phase if self.backwards else phase, step % depth_slices
 
 
-# It gets the thread's own scores, as `[half, octet, i]`.
+# An epilogue gets the thread's own scores, indexed `[half, octet, i]` as in `tiles.own`.
 Epilogue = Callable[[Buffer, Tile], None]
 
 
 def threads(arch: str) -> int:
-    return _MATH_THREADS + ring.PRODUCER_THREADS * (arch == HOPPER)
+    return _CONSUMER_THREADS + ring.PRODUCER_THREADS * (arch == HOPPER)
 
 
 @T.macro
-def for_each_tile(product: Product, cta: Expr, ctas: Expr, arch: str, epilogue: Epilogue) -> None:
+def for_each_tile(problem: Problem, cta: Expr, ctas: Expr, arch: str, epilogue: Epilogue) -> None:
     T.annotate_min_blocks_per_sm(1)
-    stages = 256 // product.depth if arch == HOPPER else 2
-    queries = tiles.operand(stages, TILE_ROWS, product.depth, product.q.dtype)
-    keys = tiles.operand(stages, TILE_COLUMNS, product.depth, product.k.dtype)
+    stages = 256 // problem.depth if arch == HOPPER else 2
+    queries = tiles.operand(stages, TILE_ROWS, problem.depth, problem.q.dtype)
+    keys = tiles.operand(stages, TILE_COLUMNS, problem.depth, problem.k.dtype)
     scores = tiles.accumulator(TILE_ROWS, TILE_COLUMNS)
-    ticket = T.alloc_var(T.int32)
-    ticket = cta
+    work_item = T.alloc_var(T.int32)
+    work_item = cta
 
     if arch == HOPPER:
-        slots = ring.allocate(stages, _MATH_THREADS)
+        stage_ring = ring.allocate(stages, _CONSUMER_THREADS)
         # The two warpgroups drift apart, so that one multiplies during the other's epilogue.
-        if T.get_thread_binding() < _MATH_THREADS:
+        if T.get_thread_binding() < _CONSUMER_THREADS:
             T.set_max_nreg(232, 1)
-            while ticket < product.grid.tiles:
-                tile = _locate(product.grid, ticket)
-                _multiply_from_ring(product.steps, queries, keys, scores, slots)
+            while work_item < problem.grid.tiles:
+                tile = _locate(problem.grid, work_item)
+                _consume(problem.steps, queries, keys, scores, stage_ring)
                 epilogue(_own(scores), tile)
-                ticket += ctas
+                work_item += ctas
         else:
             T.set_max_nreg(40, 0)
-            if T.get_thread_binding() < _MATH_THREADS + 32:
-                while ticket < product.grid.tiles:
-                    tile = _locate(product.grid, ticket)
-                    _fill_ring(product.steps, _operands(product, tile, queries, keys), slots)
-                    ticket += ctas
+            if T.get_thread_binding() < _CONSUMER_THREADS + 32:
+                while work_item < problem.grid.tiles:
+                    tile = _locate(problem.grid, work_item)
+                    _produce(problem.steps, _operands(problem, tile, queries, keys), stage_ring)
+                    work_item += ctas
     else:
-        while ticket < product.grid.tiles:
-            tile = _locate(product.grid, ticket)
-            _fetch_and_multiply(
-                product.steps, _operands(product, tile, queries, keys), scores, arch
+        while work_item < problem.grid.tiles:
+            tile = _locate(problem.grid, work_item)
+            _gemm_with_cp_async(
+                problem.steps, _operands(problem, tile, queries, keys), scores, arch
             )
             epilogue(_own(scores), tile)
-            ticket += ctas
+            work_item += ctas
 
 
 @T.macro
-def _locate(grid: Grid, ticket: Expr) -> Tile:
-    """A head's tiles are numbered up each column in turn. The diagonal cuts some columns short."""
-    head = materialize(T.truncdiv(ticket, grid.head_tiles))
+def _locate(grid: Grid, work_item: Expr) -> Tile:
+    """The tile of a work item.
+
+    A head's tiles are numbered column by column, each from its last row upwards. The diagonal cuts
+    the later columns short, and those are counted off one at a time.
+    """
+    head = materialize(T.truncdiv(work_item, grid.head_tiles))
     rest = T.alloc_var(T.int32)
     column = T.alloc_var(T.int32)
-    rest = ticket - head * grid.head_tiles
+    rest = work_item - head * grid.head_tiles
     whole_columns = T.max((grid.diagonal + TILE_ROWS - 1) // TILE_COLUMNS + 1, 0)
     column = T.min(T.truncdiv(rest, grid.row_tiles), whole_columns)
     rest -= column * grid.row_tiles
@@ -133,24 +149,25 @@ def _locate(grid: Grid, ticket: Expr) -> Tile:
 
 
 def _height(grid: Grid, column: Expr) -> Expr:
+    """The number of visible tiles in a column of tiles."""
     return grid.row_tiles - T.max((column * TILE_COLUMNS - grid.diagonal) // TILE_ROWS, 0)
 
 
 @T.macro
-def _operands(product: Product, tile: Tile, queries: Buffer, keys: Buffer) -> list[_Operand]:
+def _operands(problem: Problem, tile: Tile, queries: Buffer, keys: Buffer) -> list[_Operand]:
     batch, head, key_head = states.split_head(
-        product.grid.first_head + tile.head, product.q, product.k
+        problem.grid.first_head + tile.head, problem.q, problem.k
     )
-    row = materialize(product.grid.first_row + tile.row)
+    row = materialize(problem.grid.first_row + tile.row)
     return [
-        _Operand(product.q, queries, product.stride, batch, head, row, backwards=True),
-        _Operand(product.k, keys, product.stride, batch, key_head, tile.column, backwards=False),
+        _Operand(problem.q, queries, problem.stride, batch, head, row, backwards=True),
+        _Operand(problem.k, keys, problem.stride, batch, key_head, tile.column, backwards=False),
     ]
 
 
 @T.macro
 def _own(scores: Buffer) -> Buffer:
-    """A new name for the thread's registers, which costs nothing."""
+    """The thread's share of the accumulator as a local array. The compiler removes the copy."""
     own = T.alloc_local((2, OCTETS, 2), T.float32)
     for half in tiles.HALVES:
         for octet in T.unroll(OCTETS):
@@ -160,35 +177,36 @@ def _own(scores: Buffer) -> Buffer:
 
 
 @T.macro
-def _multiply_from_ring(
-    steps: int, queries: Buffer, keys: Buffer, scores: Buffer, slots: ring.Ring
+def _consume(
+    steps: int, queries: Buffer, keys: Buffer, scores: Buffer, stage_ring: ring.Ring
 ) -> None:
     T.clear(scores)
     for step in T.serial(steps):
-        stage = ring.consumer_wait(slots)
+        stage = ring.consumer_wait(stage_ring)
         tiles.start_gemm(queries[stage, :, :], keys[stage, :, :], scores, HOPPER, transpose_B=True)
         tiles.finish_gemms(HOPPER, still_running=1)
         if step > 0:
-            ring.consumer_release(slots, age=1)
+            ring.consumer_release(stage_ring, age=1)
     tiles.finish_gemms(HOPPER, scores)
-    ring.consumer_release(slots)
+    ring.consumer_release(stage_ring)
 
 
 @T.macro
-def _fill_ring(steps: int, operands: list[_Operand], slots: ring.Ring) -> None:
+def _produce(steps: int, operands: list[_Operand], stage_ring: ring.Ring) -> None:
     for step in T.serial(steps):
-        stage = ring.producer_acquire(slots)
+        stage = ring.producer_acquire(stage_ring)
         for operand in operands:
-            _load(operand, step, slots, stage)
-        ring.producer_commit(slots, stage)
+            _load(operand, step, stage_ring, stage)
+        ring.producer_commit(stage_ring, stage)
 
 
 @T.macro
-def _load(operand: _Operand, step: Expr, slots: ring.Ring, stage: Expr) -> None:
+def _load(operand: _Operand, step: Expr, stage_ring: ring.Ring, stage: Expr) -> None:
     """Rows and phases past the end of the tensor arrive as zeros.
 
-    A ragged length is no box. It is two: the phases that the last row has, in every row, and all
-    phases, in the rows before it.
+    TMA copies from a rectangular view, but the last strided row may lack some phases. So there are
+    two views. `tall` has every row, and only the phases that the last row has. `wide` has every
+    phase, and only the rows before the last.
     """
     source, stride = operand.states, operand.stride
     batch_step, head_step, token_step = states.strides(source)
@@ -198,18 +216,18 @@ def _load(operand: _Operand, step: Expr, slots: ring.Ring, stage: Expr) -> None:
     tall = states.view(source, (*outer, last_row + 1, last_phase + 1, source.shape[3]), steps)
     wide = states.view(source, (*outer, T.max(last_row, 1), stride, source.shape[3]), steps)
 
-    phase, part = operand.place(step)
+    phase, depth_slice = operand.coordinates(step)
     rows = slice(operand.first_row, operand.first_row + operand.staged.shape[1])
-    columns = slice(part * operand.depth, (part + 1) * operand.depth)
+    columns = slice(depth_slice * operand.depth, (depth_slice + 1) * operand.depth)
     box = operand.batch, operand.head, rows, phase, columns
     if phase <= last_phase or last_row == 0:
-        ring.load(slots, stage, tall[box], operand.staged)
+        ring.load(stage_ring, stage, tall[box], operand.staged)
     else:
-        ring.load(slots, stage, wide[box], operand.staged)
+        ring.load(stage_ring, stage, wide[box], operand.staged)
 
 
 @T.macro
-def _fetch_and_multiply(steps: int, operands: list[_Operand], scores: Buffer, arch: str) -> None:
+def _gemm_with_cp_async(steps: int, operands: list[_Operand], scores: Buffer, arch: str) -> None:
     queries, keys = (operand.staged for operand in operands)
     upcoming = T.alloc_local((1,), T.int32)
     T.clear(scores)
@@ -232,14 +250,14 @@ def _fetch(operands: list[_Operand], steps: int, upcoming: Buffer, stage: Expr) 
             shape = *source.shape[:3], source.shape[3] // operand.depth, operand.depth
             sliced = states.view(source, shape, (*states.strides(source), operand.depth))
             locate = _locator(operand, upcoming[0], length)
-            tiles.fetch(sliced, locate, operand.staged, stage, _MATH_THREADS)
+            tiles.fetch(sliced, locate, operand.staged, stage, _CONSUMER_THREADS)
 
 
 def _locator(operand: _Operand, step: Expr, length: Expr) -> tiles.Locate:
-    phase, part = operand.place(step)
+    phase, depth_slice = operand.coordinates(step)
 
     def locate(row: Expr) -> tuple[tuple[Expr, ...], Expr]:
         token = (operand.first_row + row) * operand.stride + phase
-        return (operand.batch, operand.head, T.min(token, length - 1), part), token < length
+        return (operand.batch, operand.head, T.min(token, length - 1), depth_slice), token < length
 
     return locate

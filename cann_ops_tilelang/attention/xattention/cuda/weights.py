@@ -1,4 +1,4 @@
-"""The arithmetic that both forms of the estimate share, so that they round alike."""
+"""The softmax arithmetic that both forms of the estimate share, so that they round alike."""
 
 import math
 
@@ -6,17 +6,20 @@ import tilelang.language as T
 
 from cann_ops_tilelang._cuda.primitives import Expr
 
-HIDDEN = T.float32(-math.inf)
+MASKED = T.float32(-math.inf)
 
 
 def logit(score: Expr, scale: Expr) -> Expr:
-    """Never fused with the subtraction that follows, whose other operand differs between forms."""
+    """A product that is rounded by itself, and never fused into an FMA.
+
+    The two estimates go on to subtract different maxima, so an FMA would round them differently.
+    """
     return T.ieee_mul(score, scale)
 
 
 def origin_of(maximum: Expr) -> Expr:
     """What to subtract from a row's logits. A row that sees nothing then gets zeros, not NaN."""
-    return T.Select(maximum == HIDDEN, T.float32(0), maximum)
+    return T.Select(maximum == MASKED, T.float32(0), maximum)
 
 
 def reciprocal(total: Expr) -> Expr:

@@ -1,4 +1,4 @@
-"""The estimate in one call, attention under its mask, and the two joined."""
+"""The estimate in one call, attention under its mask, and the prefill that does both."""
 
 from torch import Tensor
 
@@ -64,13 +64,16 @@ def xattn_estimate(
     causal, keep_sink, keep_recent = require_flags(
         causal=causal, keep_sink=keep_sink, keep_recent=keep_recent
     )
+    norm = require_number("norm", norm)
+    threshold, head_thresholds = contract.split_threshold(threshold, query_states.device)
     return _ESTIMATE(
         query_states.detach(),
         key_states.detach(),
         block_size,
         stride,
-        require_number("norm", norm),
-        *contract.split_threshold(threshold, query_states.device),
+        norm,
+        threshold,
+        head_thresholds,
         chunk_size,
         causal,
         keep_sink,
@@ -112,7 +115,10 @@ def block_sparse_attention(
     require_tensors(q=q, k=k, v=v, mask=mask)
     (block_size,) = require_integers(block_size=block_size)
     (causal,) = require_flags(causal=causal)
-    return _ATTEND(q, k, v, mask, block_size, causal, *_softmax(softmax_scale, softcap, sinks))
+    require_optional_tensors(sinks=sinks)
+    softmax_scale = require_optional_number("softmax_scale", softmax_scale)
+    softcap = require_optional_number("softcap", softcap)
+    return _ATTEND(q, k, v, mask, block_size, causal, softmax_scale, softcap, sinks)
 
 
 def xattention_prefill(
@@ -136,17 +142,23 @@ def xattention_prefill(
     require_tensors(q=q, k=k, v=v)
     block_size, stride = require_integers(block_size=block_size, stride=stride)
     (causal,) = require_flags(causal=causal)
-    thresholds = contract.split_threshold(threshold, q.device)
-    softmax = _softmax(softmax_scale, softcap, sinks)
-    return _PREFILL(q, k, v, block_size, stride, *thresholds, causal, *softmax)
-
-
-def _softmax(
-    scale: float | None, softcap: float | None, sinks: Tensor | None
-) -> tuple[float | None, float | None, Tensor | None]:
+    threshold, head_thresholds = contract.split_threshold(threshold, q.device)
     require_optional_tensors(sinks=sinks)
-    scale = require_optional_number("softmax_scale", scale)
-    return scale, require_optional_number("softcap", softcap), sinks
+    softmax_scale = require_optional_number("softmax_scale", softmax_scale)
+    softcap = require_optional_number("softcap", softcap)
+    return _PREFILL(
+        q,
+        k,
+        v,
+        block_size,
+        stride,
+        threshold,
+        head_thresholds,
+        causal,
+        softmax_scale,
+        softcap,
+        sinks,
+    )
 
 
 _ESTIMATE = define(contract.xattn_estimate, cpu=reference, cuda=cuda_launcher, autocast=(0, 1))

@@ -177,10 +177,14 @@ def find_blocks_chunked(
         (num_to_choose,) = require_integers(num_to_choose=num_to_choose)
     elif threshold is None:
         raise TypeError("threshold may be None only if num_to_choose is given")
+    threshold, head_thresholds = contract.split_threshold(
+        0 if threshold is None else threshold, input_tensor.device
+    )
     return _CHOOSE(
         input_tensor.detach(),
         current_index,
-        *contract.split_threshold(0 if threshold is None else threshold, input_tensor.device),
+        threshold,
+        head_thresholds,
         num_to_choose,
         decoding,
         mode,
