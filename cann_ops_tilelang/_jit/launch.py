@@ -6,6 +6,7 @@ program's own parameters. They are put in order once, when the kernel is loaded.
 
 import ast
 import functools
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -31,7 +32,13 @@ class Launch(NamedTuple):
 
 
 def parameters_of(program: Program) -> tuple[str, ...]:
-    """Tracing may rename a tensor, but not its handle."""
+    """As they are written in the source.
+
+    Tracing renames a scalar after each macro parameter that it passes through, so the names come
+    from the traced function. A copy, such as `with_attr` makes, no longer knows that function.
+    """
+    if function := getattr(program, "orig_func", None):
+        return tuple(inspect.signature(function).parameters)
     return tuple(parameter.name.removesuffix("_handle") for parameter in program.params)
 
 

@@ -103,7 +103,7 @@ def test_a_program_builds(name):
 def test_every_program_in_the_source_is_listed():
     written = {
         node.name
-        for path in jit_programs.PACKAGE.glob("**/*cuda/*.py")
+        for path in jit_programs.PACKAGE.glob("**/*cuda/**/*.py")
         for node in ast.parse(path.read_text()).body
         if isinstance(node, ast.FunctionDef) and node.name.endswith("_program")
     }

@@ -20,7 +20,7 @@ _STEP_ELEMENTS = 2**21
 # The exact mode's rows at a time, and the keys that they score and rank at a time.
 _EXACT_ROWS, _SCORED_KEYS, _RANKED_KEYS = 16, 2**9, 2**15
 
-# E4M3 vectors and their factors.
+# E4M3 vectors and their scales.
 Keys = tuple[Tensor, Tensor]
 # Gives the keys at some positions of one sequence.
 Fetch = Callable[[Tensor], Keys]
@@ -32,17 +32,17 @@ def hisa_indexer(
     k: Tensor,
     k_scale: Tensor,
     weights: Tensor,
-    window_start: Tensor,
-    window_end: Tensor,
+    cu_seqlen_ks: Tensor,
+    cu_seqlen_ke: Tensor,
     sequence_offsets: Tensor | None,
-    block_size: int,
+    k_block_size: int,
     block_topk: int | None,
     topk_tokens: int,
 ) -> None:
-    settings = Settings(block_size, block_topk, topk_tokens)
+    settings = Settings(k_block_size, block_topk, topk_tokens)
     out.fill_(-1)
     k_scale = k_scale.flatten().float()
-    start, end = (bound.long().clamp(0, len(k)) for bound in (window_start, window_end))
+    start, end = (bound.long().clamp(0, len(k)) for bound in (cu_seqlen_ks, cu_seqlen_ke))
 
     edges = start.new_tensor([0, len(k)])
     if sequence_offsets is not None:
@@ -57,13 +57,13 @@ def hisa_indexer(
     for sequence, rows in zip(sequences.tolist(), live[order].split(counts.tolist()), strict=True):
         own = slice(*edges[sequence : sequence + 2].tolist())
         keys = k[own], k_scale[own]
-        means = None if block_topk is None else pool(*keys, block_size)
+        means = None if block_topk is None else pool(*keys, k_block_size)
         pick(out, rows, q, weights, start, end, functools.partial(_take, *keys), means, settings)
 
 
-def _take(vectors: Tensor, factors: Tensor, index: Tensor) -> Keys:
+def _take(vectors: Tensor, scales: Tensor, index: Tensor) -> Keys:
     taken = vectors.view(torch.uint8).index_select(0, index.flatten())  # bytes have more operators
-    return taken.view(vectors.dtype).unflatten(0, index.shape), factors[index]
+    return taken.view(vectors.dtype).unflatten(0, index.shape), scales[index]
 
 
 def pick(
@@ -99,7 +99,7 @@ def pick(
 
 
 def pool(k: Tensor, k_scale: Tensor, block_size: int) -> Keys:
-    """Each block's mean key in E4M3, and its factor. Its bits depend on that block alone."""
+    """Each block's mean key in E4M3, and its scale. Its bits depend on that block alone."""
     step = _STEP_ELEMENTS // k.shape[1]
     sums = []
     for keys, scales in zip(k.split(step), k_scale.split(step), strict=True):
@@ -136,19 +136,19 @@ def score(q: Tensor, weights: Tensor, keys: Tensor, scales: Tensor) -> Tensor:
 def choose_blocks(
     q: Tensor,
     weights: Tensor,
-    pooled: Tensor,
-    pooled_scale: Tensor,
+    means: Tensor,
+    mean_scales: Tensor,
     start: Tensor,
     end: Tensor,
     settings: Settings,
 ) -> Tensor:
     """The blocks that each row keeps, ascending, then -1."""
     first, last = start // settings.block_size, (end - 1) // settings.block_size
-    blocks = torch.arange(len(pooled), device=q.device)
+    blocks = torch.arange(len(means), device=q.device)
     visible = (first <= blocks) & (blocks <= last) & (start < end)
     rank, count = visible.long(), settings.candidates // settings.block_size
     if visible.sum(1).max() > count:
-        rank = rank_of(score(q, weights, pooled, pooled_scale).bfloat16().float())
+        rank = rank_of(score(q, weights, means, mean_scales).bfloat16().float())
         rank.masked_fill_((blocks == first) | (blocks == last), 2**32)
     return best(blocks.expand_as(visible), visible, rank, count)
 
@@ -177,16 +177,20 @@ def choose_exactly(
 ) -> Tensor:
     """The same among all visible keys. Only the best so far are held, so memory is bounded."""
     lowest, must_score = int(start.min()), (end - start).max() > count
-    leaders = start.new_empty((len(q), 0))
+    best_so_far = start.new_empty((len(q), 0))
     for first, size in chunks(int(end.max()) - lowest, _RANKED_KEYS):
         tokens = torch.arange(size, device=q.device) + lowest + first
         order = MAX_KEYS - 1 - tokens  # below the rank, so that ties go to the lower position
         if must_score:
             scores = [score(q, weights, *fetch(part)) for part in tokens.split(_SCORED_KEYS)]
             order = rank_of(torch.cat(scores, dim=1)) * MAX_KEYS + order
-        rivals = torch.cat([leaders, order.where((start <= tokens) & (tokens < end), -1)], dim=1)
-        leaders = rivals.topk(min(count, rivals.shape[1]), dim=1, sorted=False).values
-    kept = (MAX_KEYS - 1 - leaders % MAX_KEYS).where(leaders >= 0, MAX_KEYS).sort(dim=1).values
+        candidates = torch.cat(
+            [best_so_far, order.where((start <= tokens) & (tokens < end), -1)], dim=1
+        )
+        best_so_far = candidates.topk(min(count, candidates.shape[1]), dim=1, sorted=False).values
+    kept = (
+        (MAX_KEYS - 1 - best_so_far % MAX_KEYS).where(best_so_far >= 0, MAX_KEYS).sort(dim=1).values
+    )
     return kept.where(kept < MAX_KEYS, -1)
 
 
@@ -202,8 +206,8 @@ def best(values: Tensor, visible: Tensor, rank: Tensor, count: int) -> Tensor:
     Ties go to the earlier value. The result is no wider than its longest row.
     """
     width = values.shape[1]
-    slots = torch.arange(width, device=values.device)
-    order = torch.where(visible, rank * width + (width - 1 - slots), -1)
+    columns = torch.arange(width, device=values.device)
+    order = torch.where(visible, rank * width + (width - 1 - columns), -1)
     top, kept = order.topk(min(count, int(visible.sum(1).max())), dim=1, sorted=False)
     kept = kept.masked_fill_(top < 0, width).sort(dim=1).values
     return torch.nn.functional.pad(values, (0, 1), value=-1).gather(1, kept)

@@ -76,7 +76,7 @@ class Oracle:
             self._tokens(row, got)
 
     def assert_close(self, out, rows=None):
-        """For random inputs, where rounding may swap blocks and tokens that are near the cut."""
+        """For random inputs, where rounding may swap blocks and tokens near the threshold."""
         for row, got in self._rows(out, rows):
             tokens = self._tokens(row, got)
             if len(tokens):
@@ -102,20 +102,22 @@ class Oracle:
         return tokens
 
     def _judge(self, row, tokens):
-        # Step 1: a block may differ from the oracle's only if its score is near the cut.
+        # Step 1: a block may differ from the oracle's only if its score is near the threshold.
         visible = self.visible_blocks(row)
         used = set((tokens // self.block_size).tolist())
         sure, doubtful = set(self.kept_blocks(row)), set()
         if len(visible) > self.block_topk > 2:
             inner = np.array(visible[1:-1])
             scores = self.block_scores(row, inner.tolist())
-            cut = np.sort(scores)[-(self.block_topk - 2)]
-            near = np.abs(scores - cut) <= 0.02 * scores.std() + np.abs(scores) / 128
+            threshold = np.sort(scores)[-(self.block_topk - 2)]
+            near = np.abs(scores - threshold) <= 0.02 * scores.std() + np.abs(scores) / 128
             doubtful = set(inner[near].tolist())
             sure -= doubtful
         assert used <= sure | doubtful, f"row {row} uses blocks {used - sure - doubtful}"
         kept = sure | used
-        assert len(kept) <= self.block_topk, f"row {row} dropped a block that is well above the cut"
+        assert len(kept) <= self.block_topk, (
+            f"row {row} dropped a block that is well above the threshold"
+        )
 
         # Step 2: in the kept blocks, no token left out may clearly beat a chosen one.
         candidates = np.array(self.candidates(row, sorted(kept)))

@@ -27,7 +27,7 @@ def test_either_block_at_the_cut_is_accepted():
     [
         ([*BEST, *range(120, 128)], "uses blocks"),
         ([*BEST, 80, *range(89, 96)], "left out a better token"),
-        ([*range(76, 96), *range(140, 160)], "dropped a block that is well above the cut"),
+        ([*range(76, 96), *range(140, 160)], "dropped a block that is well above the threshold"),
         ([*range(28, 32), *BEST, *range(188, 192)], "lost a block"),
         ([*BEST, *range(89, 96), 95], "does not ascend"),
         ([*BEST, *range(89, 96), -1], "leaves its window"),

@@ -11,7 +11,6 @@ from cann_ops_tilelang.attention.hisa.contract import BLOCK_SIZES, HEAD_DIMS, Se
 from cann_ops_tilelang.attention.hisa.cuda import shapes
 from cann_ops_tilelang.attention.hisa.cuda.plan import Schedule, Sizes, make_plan
 from cann_ops_tilelang.attention.hisa.cuda.shapes import TILE
-from cann_ops_tilelang.attention.hisa.cuda.stages import Scratch
 from cann_ops_tilelang.attention.hisa.widening import Widths
 
 
@@ -52,29 +51,29 @@ def test_property_the_workspace_is_bounded_and_large_enough(call, arch):
     schedule = Schedule()
     plan = make_plan(*call, schedule, arch, 132)
     assert plan.workspace.nbytes < 250 * 2**20
-    scratch = Scratch._make(plan.workspace.allocate(torch.empty(0, device="meta")))
+    scratch = plan.workspace.allocate(torch.empty(0, device="meta"))
 
     blocks = math.ceil(sizes.keys / setting.block_size)
     kept = min(blocks, setting.block_topk or blocks)
     widest = math.ceil(max(kept * setting.block_size, blocks) / TILE)
-    round_rows = plan.room // (max(widest, plan.least_pitch) * plan.run_rows) * plan.run_rows
-    assert scratch.scores.numel() >= (plan.room + shapes.SPARE_TILES) * TILE
+    round_rows = plan.capacity // (max(widest, plan.min_pitch) * plan.group_rows) * plan.group_rows
+    assert scratch.scores.numel() >= (plan.capacity + shapes.SPARE_TILES) * TILE
     assert sum(rows for _, rows, _ in plan.chunks) == sizes.rows
     for _, rows, rounds in plan.chunks[:1] + plan.chunks[-1:]:
         assert rows <= min(rounds * round_rows, scratch.table.shape[1])
-        assert rows <= shapes.BAND_ROWS * shapes.MAX_BANDS
+        assert rows <= shapes.SEGMENT_ROWS * shapes.MAX_SEGMENTS
         assert rows * (3 * widest + 12) < 2**31
 
-    if plan.row_parts > 1:
-        assert len(scratch.part_lists) >= sizes.rows * plan.row_parts
-    if plan.queue:
-        rows = plan.queue.group_rows
+    if plan.splits > 1:
+        assert len(scratch.split_lists) >= sizes.rows * plan.splits
+    if plan.queues:
+        rows = plan.queues.queue_rows
         if sizes.paged:
-            requests = min(sizes.offsets - 1, 1 + math.ceil((rows - 1) / schedule.listed_rows))
-            lists, columns = blocks * requests, blocks
+            requests = min(sizes.offsets - 1, 1 + math.ceil((rows - 1) / schedule.min_listed_rows))
+            lists, regions = blocks * requests, blocks
         else:
-            lists = columns = blocks + sizes.offsets
+            lists = regions = blocks + sizes.offsets
         assert lists < 2**21
         assert scratch.counters.shape[1] >= shapes.COUNTER_HEADER + lists * shapes.COUNTER_STRIDE
-        pieces = rows * kept // schedule.piece_rows + lists
-        assert scratch.slots.shape[1] >= columns * rows + pieces
+        work_items = rows * kept // schedule.item_rows + lists
+        assert scratch.queue_entries.shape[1] >= regions * rows + work_items

@@ -1,1 +1,5 @@
-"""HISA on NVIDIA GPUs: one file for each kernel, and the launcher that joins them."""
+"""The indexer on NVIDIA GPUs. `plan` sizes a call, and `stages` launches its kernels.
+
+The kernel that plans a chunk's rows is here, with what all kernels read. The others are in `score`
+and `select`.
+"""

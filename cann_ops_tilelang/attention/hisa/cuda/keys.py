@@ -13,13 +13,13 @@ from cann_ops_tilelang._cuda.tiles import Index
 
 
 class Storage(NamedTuple):
-    """The means of pages are stored like pages of one key."""
+    """The layout of a kernel's keys. The means of pages are stored like pages of one key."""
 
     dim: int
     page_size: int | None = None
 
     def parameters(self) -> tuple[Callable[[], Any], Callable[[], Any]]:
-        """These make the annotations of the keys and of their factors."""
+        """Two functions, which make the annotations of a kernel's keys and of their scales."""
         size, dim = self.page_size, self.dim
         if size is None:
             count = T.dynamic("key_count")
@@ -56,11 +56,11 @@ class Keys:
             return materialize(T.clamp(base, 0, last)), distance
         return (materialize(T.min(base + distance, last)),)
 
-    def fetch(self, index: Index, staged: Buffer, place: Index, policy: Expr = None) -> Expr:
+    def fetch(self, index: Index, staged: Buffer, target: Index, policy: Expr = None) -> Expr:
         """Start to copy 16 bytes of a key to the same columns of `staged`, which may be wider."""
-        column, dim = place[-1], int(self.values.shape[-1])
+        column, dim = target[-1], int(self.values.shape[-1])
         exists = column < dim if dim < int(staged.shape[-1]) else None
-        copy = self.values, (*index, column % dim), staged, place
+        copy = self.values, (*index, column % dim), staged, target
         if policy is None:
             return tiles.fetch_elements(*copy, 16, exists)
         return l2.fetch(*copy, exists, policy)

@@ -11,7 +11,7 @@ from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda import programs
 from cann_ops_tilelang.attention.hisa.cuda.plan import Schedule, Sizes, make_plan
 from cann_ops_tilelang.attention.hisa.cuda.shapes import TILE
-from cann_ops_tilelang.attention.hisa.cuda.stages import Stages
+from cann_ops_tilelang.attention.hisa.cuda.stages import Call, Stages
 from cann_ops_tilelang.attention.hisa.widening import Widths, widen
 
 _DEFAULT_SCHEDULE = Schedule()
@@ -23,30 +23,51 @@ def hisa_indexer(
     k: Tensor,
     k_scale: Tensor,
     weights: Tensor,
-    window_start: Tensor,
-    window_end: Tensor,
+    cu_seqlen_ks: Tensor,
+    cu_seqlen_ke: Tensor,
     sequence_offsets: Tensor | None,
-    block_size: int,
+    k_block_size: int,
     block_topk: int | None,
     topk_tokens: int,
     schedule: Schedule = _DEFAULT_SCHEDULE,
 ) -> None:
     gpu, keys = gpu_of(q, "FP8"), k.shape[0]
-    settings, dtypes = (block_size, block_topk, topk_tokens), (k_scale.dtype, weights.dtype)
     offsets = 0 if sequence_offsets is None else sequence_offsets.shape[0]
-    stages = _prepare(gpu, q.shape, keys, offsets, dtypes, settings, schedule)
+    stages = _prepare(
+        gpu,
+        q.shape,
+        keys,
+        offsets,
+        k_scale.dtype,
+        weights.dtype,
+        k_block_size,
+        block_topk,
+        topk_tokens,
+        schedule,
+    )
     if stages is None:
         out.fill_(-1)
         return
 
-    scratch = stages.allocate(out)
+    scratch = stages.plan.workspace.allocate(out)
     k = widen(k, scratch.k_copy)
     k_scale = widen(k_scale if k_scale.dim() == 1 else k_scale[:, 0], scratch.scale_copy)
-    start, end = _narrow(window_start, keys), _narrow(window_end, keys)
-    # Any tensor of the right type stands for one that the kernels don't read.
-    windows = start, end, start if sequence_offsets is None else as_aligned(sequence_offsets)
-    means = scratch.pooled, scratch.pooled_scale
-    stages.run(out, q, weights, windows, (k, k_scale), means, scratch.table, scratch)
+    start, end = _as_int32(cu_seqlen_ks, keys), _as_int32(cu_seqlen_ke, keys)
+    call = Call(
+        out=out,
+        q=q,
+        weights=weights,
+        window_start=start,
+        window_end=end,
+        offsets=start if sequence_offsets is None else as_aligned(sequence_offsets),
+        k=k,
+        k_scale=k_scale,
+        means=scratch.means,
+        mean_scales=scratch.mean_scales,
+        block_table=scratch.table,
+        scratch=scratch,
+    )
+    stages.run(call)
 
 
 @functools.lru_cache(maxsize=64)
@@ -55,15 +76,18 @@ def _prepare(
     q_shape: torch.Size,
     keys: int,
     offsets: int,
-    dtypes: tuple[torch.dtype, torch.dtype],
-    values: tuple[int, int | None, int],
+    scale_dtype: torch.dtype,
+    weights_dtype: torch.dtype,
+    block_size: int,
+    block_topk: int | None,
+    topk_tokens: int,
     schedule: Schedule,
 ) -> Stages | None:
     """Loads the kernels, even for a call with no rows or no keys, which has no stages."""
-    (rows, heads, dim), settings = q_shape, Settings(*values)
-    if settings.block_topk is None:
-        settings = settings._replace(block_size=TILE)
-    widths = Widths.of(heads, dim, *dtypes)
+    rows, heads, dim = q_shape
+    # In the exact mode the block size changes no result, so all sizes get the same kernels.
+    settings = Settings(TILE if block_topk is None else block_size, block_topk, topk_tokens)
+    widths = Widths.of(heads, dim, scale_dtype, weights_dtype)
     kernels = gpu.load(programs.indexer, widths.heads, widths.dim, settings, None, False)
     if not rows or not keys:
         return None
@@ -72,5 +96,5 @@ def _prepare(
     return Stages(kernels, gpu.sms, sizes, widths, schedule, plan)
 
 
-def _narrow(bounds: Tensor, keys: int) -> Tensor:
+def _as_int32(bounds: Tensor, keys: int) -> Tensor:
     return as_aligned(bounds if bounds.dtype == torch.int32 else bounds.clamp(0, keys).int())

@@ -1,4 +1,4 @@
-"""Cuts a call into chunks of rows whose workspace is bounded, and sizes that workspace."""
+"""Divides a call into chunks of rows whose workspace is bounded, and sizes that workspace."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -7,76 +7,83 @@ import torch
 from torch import Tensor
 
 from cann_ops_tilelang._cuda import HOPPER, is_data_centre
+from cann_ops_tilelang._cuda.topk.shapes import MAX_UNSPLIT_COLUMNS, split_list_words
 from cann_ops_tilelang._cuda.workspace import Part, Workspace, bytes_of
 from cann_ops_tilelang._sizes import ceil_div, chunks, even_share
 from cann_ops_tilelang.attention.hisa.contract import Settings
-from cann_ops_tilelang.attention.hisa.cuda import shapes
 from cann_ops_tilelang.attention.hisa.cuda.shapes import (
-    BAND_ROWS,
     COUNTER_HEADER,
     COUNTER_STRIDE,
-    MAX_PIECE_ROWS,
+    MAX_ITEM_ROWS,
+    MAX_SEGMENTS,
     MAX_STRIPE_ROWS,
     SCORE_SPAN,
+    SEGMENT_ROWS,
     SPARE_TILES,
     TABLE_LINES,
     TILE,
-    UNSHARED_SLOTS,
-    most_run_rows,
+    max_group_rows,
 )
 from cann_ops_tilelang.attention.hisa.widening import Widths
 
-_MOST_ROWS = BAND_ROWS * shapes.MAX_BANDS
-# Keeps the cost of a chunk's runs within 32 bits.
-_MOST_TILES = 2**29
-# More parts of a row would each sample it, and save little.
-_MOST_PARTS, _FEWEST_PART_SLOTS = 20, 8192
-# With more tiles of pooled keys, runs are long enough to hide their starts.
-_MOST_STRIPED_TILES, _STRIPE_TEAMS_PER_SM = 16, 4
+_MAX_CHUNK_ROWS = SEGMENT_ROWS * MAX_SEGMENTS
+# Keeps the total cost of a chunk's row groups within 32 bits.
+_MAX_CHUNK_TILES = 2**29
+# Every split samples its whole row, so more of them, or shorter ones, would save little.
+_MAX_SPLITS, _MIN_SPLIT_COLUMNS = 20, 8192
+# With more tiles of means, the query-major scorer has enough work to hide a row group's start.
+_MAX_STRIPED_TILES, _STRIPE_TEAMS_PER_SM = 16, 4
 _WORKSPACE_BYTES = 240 * 2**20
 
 
 class Schedule(NamedTuple):
     """Choices that change the speed and never the result. None needs a kernel of its own."""
 
-    # The rest of the promised 256 MiB is for the pooled keys.
+    # The rest of the promised 256 MiB is for the blocks' means.
     chunk_mib: int = 224
-    # A group's queries, 8 MiB at most, stay in L2 while every block reads them.
-    group_rows: int = 1024
-    piece_rows: int = MAX_PIECE_ROWS
+    # The queries of one work queue, 8 MiB at most, stay in L2 while every block reads them.
+    queue_rows: int = 1024
+    item_rows: int = MAX_ITEM_ROWS
     # With fewer rows on the same keys, lists are too short to pay for loading their blocks.
-    listed_rows: int = 256
+    min_listed_rows: int = 256
 
 
 class Sizes(NamedTuple):
-    """A call's lengths. With pages, `keys` is what the table holds for one request."""
+    """A call's lengths. With pages, `keys` is what the block table holds for one request."""
 
     rows: int
     keys: int
-    offsets: int  # entries that cut the keys into sequences, or the rows into requests
+    offsets: int  # entries that divide the keys into sequences, or the rows into requests
     paged: bool
 
 
-class Queue(NamedTuple):
-    """The last arguments of `route` and `score_lists`."""
+class Chunk(NamedTuple):
+    first_row: int
+    rows: int
+    rounds: int  # of scoring and selecting tokens. See `row_table.Rounds`.
 
-    group_rows: int
-    piece_rows: int
-    columns: int
+
+class QueueShape(NamedTuple):
+    """See `score.work_queue.Queues`."""
+
+    queue_rows: int
+    item_rows: int
+    regions: int
 
 
 class Scratch(NamedTuple):
-    """A plan's workspace. Parts that the call does not need are None."""
+    """A plan's workspace. The fields of type `Any` are None in a call that does not need them."""
 
-    table: Tensor
-    boundaries: Tensor
-    part_lists: Tensor
-    counters: Tensor
-    slots: Any
-    chosen: Tensor
+    table: Tensor  # see `row_table`
+    boundaries: Tensor  # the sequences' offsets, clamped and made ascending
+    split_lists: Tensor  # the shortlists of rows that are split over several CTAs
+    counters: Tensor  # of the work queues, or in the exact mode of the split rows
+    queue_entries: Any
+    chosen: Tensor  # the blocks that each row keeps
     scores: Tensor
-    pooled: Any
-    pooled_scale: Any
+    means: Any
+    mean_scales: Any
+    # The inputs that the kernels can't take as they are. See `widening`.
     k_copy: Any
     scale_copy: Any
     q_copy: Any
@@ -85,19 +92,19 @@ class Scratch(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    # Each chunk's first row, its rows and its rounds. See `row_table.Rounds`.
-    chunks: list[tuple[int, int, int]]
-    room: int
-    least_pitch: int
-    run_rows: int
+    chunks: list[Chunk]
+    # These three are explained in `row_table.Rounds`.
+    capacity: int
+    min_pitch: int
+    group_rows: int
     exact: bool
     drops_blocks: bool  # False if no row can
     drops_tokens: bool
     few_rows: bool  # each has an SM to itself
-    decodes: bool  # the first scorer plans for itself
-    stripe_rows: int  # 0 if the pooled keys are scored query-major
-    row_parts: int
-    queue: Queue | None  # None if no row can be listed
+    fuses_plan: bool  # the first scorer also plans the rows, as in a decoding step
+    stripe_rows: int  # 0 if the means are scored query-major
+    splits: int  # the CTAs that select from one row
+    queues: QueueShape | None  # None if no row can be scored key-major
     workspace: Workspace[Scratch]
 
 
@@ -130,45 +137,46 @@ def _plan_blocks(
     width = SCORE_SPAN * ceil_div(max(kept * settings.block_size, blocks), SCORE_SPAN)
     row_bytes = 4 * (width + settings.block_topk + TABLE_LINES) + bytes_of(*widths.query_copies(1))
 
-    listed = drops_blocks and drops_tokens and sizes.rows >= schedule.listed_rows
+    listed = drops_blocks and drops_tokens and sizes.rows >= schedule.min_listed_rows
     lists = _Lists(sizes, blocks, kept, schedule) if listed else None
 
-    def group_bytes(rows: int) -> int:
-        return rows * row_bytes + (bytes_of(*lists.parts(1, rows)) if lists else 0)
+    def queue_bytes(rows: int) -> int:
+        list_bytes = bytes_of(lists.counters(1, rows), lists.entries(1, rows)) if lists else 0
+        return rows * row_bytes + list_bytes
 
-    # A warp routes 32 rows of one group, and no run crosses a multiple of 32.
-    group_rows = min(schedule.group_rows, 32 * ceil_div(sizes.rows, 32))
-    while group_rows > 32 and group_bytes(group_rows) > budget:
-        group_rows -= 32
-    fitting_groups = min(budget // group_bytes(group_rows), _MOST_ROWS // group_rows)
-    groups = even_share(ceil_div(sizes.rows, group_rows), max(fitting_groups, 1))
-    chunk_rows = groups * group_rows
+    # A warp routes 32 rows of one queue, and no row group crosses a multiple of 32.
+    queue_rows = min(schedule.queue_rows, 32 * ceil_div(sizes.rows, 32))
+    while queue_rows > 32 and queue_bytes(queue_rows) > budget:
+        queue_rows -= 32
+    fitting_queues = min(budget // queue_bytes(queue_rows), _MAX_CHUNK_ROWS // queue_rows)
+    queues = even_share(ceil_div(sizes.rows, queue_rows), max(fitting_queues, 1))
+    chunk_rows = queues * queue_rows
 
     whole_blocks = sizes.keys // settings.block_size if drops_blocks and not sizes.paged else 0
     return Plan(
-        chunks=[(*chunk, 1) for chunk in chunks(sizes.rows, chunk_rows)],
-        room=chunk_rows * width // TILE,
-        least_pitch=width // TILE,
-        run_rows=most_run_rows(widths.heads, arch),
+        chunks=[Chunk(first, rows, rounds=1) for first, rows in chunks(sizes.rows, chunk_rows)],
+        capacity=chunk_rows * width // TILE,
+        min_pitch=width // TILE,
+        group_rows=max_group_rows(widths.heads, arch),
         exact=False,
         drops_blocks=drops_blocks,
         drops_tokens=drops_tokens,
         few_rows=sizes.rows <= sms,
-        decodes=drops_blocks and not lists and _decodes(sizes, chunk_rows, arch),
+        fuses_plan=drops_blocks and not lists and _can_fuse_plan(sizes, chunk_rows, arch),
         stripe_rows=_stripe_rows(min(sizes.rows, chunk_rows), whole_blocks, schedule, arch, sms),
-        row_parts=1,
-        queue=Queue(group_rows, schedule.piece_rows, lists.columns) if lists else None,
+        splits=1,
+        queues=QueueShape(queue_rows, schedule.item_rows, lists.regions) if lists else None,
         workspace=_workspace(
             sizes,
             widths,
             chunk_rows,
-            _part_lists(1, settings, arch),
-            *(lists.parts(groups, group_rows) if lists else _NO_LISTS),
+            split_lists=_split_lists(1, settings, arch),
+            counters=lists.counters(queues, queue_rows) if lists else _row_counters(1),
+            queue_entries=lists.entries(queues, queue_rows) if lists else None,
             # Two more rows hold the `SPARE_TILES`.
-            ((chunk_rows + 2, settings.block_topk), torch.int32),
-            ((chunk_rows + 2, width), torch.float32),
-            ((whole_blocks, widths.dim), torch.float8_e4m3fn) if whole_blocks else None,
-            ((whole_blocks,), torch.float32) if whole_blocks else None,
+            chosen=((chunk_rows + 2, settings.block_topk), torch.int32),
+            scores=((chunk_rows + 2, width), torch.float32),
+            pooled_blocks=whole_blocks,
         ),
     )
 
@@ -178,99 +186,128 @@ def _plan_exact(
 ) -> Plan:
     """Any row may see every key, so a chunk has as many rounds as that would take."""
     tiles, copy_bytes = ceil_div(sizes.keys, TILE), bytes_of(*widths.query_copies(1))
-    most_rows = min(_MOST_ROWS, _MOST_TILES // tiles, max(budget // 8 // max(copy_bytes, 1), 1))
-    chunk_rows = even_share(sizes.rows, most_rows)
-    parts = min(sizes.keys // _FEWEST_PART_SLOTS, sms // sizes.rows, _MOST_PARTS)
-    parts = max(parts, 1) if sizes.keys > UNSHARED_SLOTS else 1
-    lines = sizes.rows * parts if parts > 1 else 1
-    budget -= bytes_of(_part_lists(lines, settings, arch))
-    room = max((budget - chunk_rows * copy_bytes) // (4 * TILE), tiles)
-    run_rows = most_run_rows(widths.heads, arch)
-    while run_rows * tiles > room:
-        run_rows //= 2
-    room = min(room, tiles * run_rows * ceil_div(chunk_rows, run_rows))
-    round_rows = room // (tiles * run_rows) * run_rows
+    # Copies of the queries get at most an eighth of the budget.
+    copied_rows = max(budget // 8 // max(copy_bytes, 1), 1)
+    chunk_rows = even_share(
+        sizes.rows, min(_MAX_CHUNK_ROWS, _MAX_CHUNK_TILES // tiles, copied_rows)
+    )
+
+    splits = min(sizes.keys // _MIN_SPLIT_COLUMNS, sms // sizes.rows, _MAX_SPLITS)
+    splits = max(splits, 1) if sizes.keys > MAX_UNSPLIT_COLUMNS else 1
+    list_count = sizes.rows * splits if splits > 1 else 1
+    split_lists = _split_lists(list_count, settings, arch)
+
+    # The scores get the rest, and must hold at least one row group of the longest rows.
+    capacity = max((budget - bytes_of(split_lists) - chunk_rows * copy_bytes) // (4 * TILE), tiles)
+    group_rows = max_group_rows(widths.heads, arch)
+    while group_rows * tiles > capacity:
+        group_rows //= 2
+    capacity = min(capacity, tiles * group_rows * ceil_div(chunk_rows, group_rows))
+    round_rows = capacity // (tiles * group_rows) * group_rows
     return Plan(
         chunks=[
-            (*chunk, ceil_div(chunk[1], round_rows)) for chunk in chunks(sizes.rows, chunk_rows)
+            Chunk(first, rows, rounds=ceil_div(rows, round_rows))
+            for first, rows in chunks(sizes.rows, chunk_rows)
         ],
-        room=room,
-        least_pitch=1,
-        run_rows=run_rows,
+        capacity=capacity,
+        min_pitch=1,
+        group_rows=group_rows,
         exact=True,
         drops_blocks=False,
         drops_tokens=sizes.keys > settings.topk_tokens,
         few_rows=sizes.rows <= sms,
-        decodes=_decodes(sizes, chunk_rows, arch),
+        fuses_plan=_can_fuse_plan(sizes, chunk_rows, arch),
         stripe_rows=0,
-        row_parts=parts,
-        queue=None,
+        splits=splits,
+        queues=None,
         workspace=_workspace(
             sizes,
             widths,
             chunk_rows,
-            _part_lists(lines, settings, arch),
-            ((1, lines * COUNTER_STRIDE), torch.int32),
-            None,
-            ((1, 1), torch.int32),
-            ((room + SPARE_TILES, TILE), torch.float32),
-            None,
-            None,
+            split_lists=split_lists,
+            counters=_row_counters(list_count),
+            chosen=((1, 1), torch.int32),
+            scores=((capacity + SPARE_TILES, TILE), torch.float32),
         ),
     )
 
 
-def _decodes(sizes: Sizes, chunk_rows: int, arch: str) -> bool:
-    return sizes.paged and is_data_centre(arch) and sizes.rows <= min(chunk_rows, BAND_ROWS)
+def _can_fuse_plan(sizes: Sizes, chunk_rows: int, arch: str) -> bool:
+    return sizes.paged and is_data_centre(arch) and sizes.rows <= min(chunk_rows, SEGMENT_ROWS)
 
 
-def _stripe_rows(rows: int, pooled_keys: int, schedule: Schedule, arch: str, sms: int) -> int:
-    """So many that the tasks of a chunk go round all teams a whole number of times."""
-    tiles = ceil_div(pooled_keys, TILE)
-    if arch != HOPPER or rows < schedule.listed_rows or not 0 < tiles <= _MOST_STRIPED_TILES:
+def _stripe_rows(rows: int, means: int, schedule: Schedule, arch: str, sms: int) -> int:
+    """The rows of a stripe, chosen so that a chunk's work items make whole waves of the teams."""
+    tiles = ceil_div(means, TILE)
+    if arch != HOPPER or rows < schedule.min_listed_rows or not 0 < tiles <= _MAX_STRIPED_TILES:
         return 0
     stripes = max(_STRIPE_TEAMS_PER_SM * sms // tiles, 1)
     return ceil_div(even_share(rows, stripes * MAX_STRIPE_ROWS), stripes)
 
 
-def _part_lists(lines: int, settings: Settings, arch: str) -> Part:
-    return (lines, shapes.part_list_words(settings.topk_tokens, arch)), torch.int32
+def _split_lists(count: int, settings: Settings, arch: str) -> Part:
+    return (count, split_list_words(settings.topk_tokens, arch)), torch.int32
 
 
-# A kernel takes no empty tensor.
-_NO_LISTS = ((1, COUNTER_STRIDE), torch.int32), None
+def _row_counters(count: int) -> Part:
+    return (1, count * COUNTER_STRIDE), torch.int32
 
 
 class _Lists(NamedTuple):
-    """The room that `work_queue` needs. `route` says how lists are numbered and placed."""
+    """The memory of the work queues. `score.route` says how lists are numbered and placed."""
 
     sizes: Sizes
     blocks: int
-    kept: int
+    kept: int  # blocks of a row
     schedule: Schedule
 
     @property
-    def columns(self) -> int:
+    def regions(self) -> int:
         return self.blocks + (0 if self.sizes.paged else self.sizes.offsets)
 
-    def parts(self, groups: int, rows: int) -> tuple[Part, Part]:
-        """Counters and slots. Any row may land in every list, which may end in a short piece."""
-        requests = min(self.sizes.offsets, ceil_div(rows, self.schedule.listed_rows) + 1)
-        lists = self.columns * (requests if self.sizes.paged else 1)
-        pieces = rows * ceil_div(self.kept, self.schedule.piece_rows) + lists
-        return (
-            ((groups, COUNTER_HEADER + lists * COUNTER_STRIDE), torch.int32),
-            ((groups, rows * self.columns + pieces), torch.int32),
-        )
+    def counters(self, queues: int, queue_rows: int) -> Part:
+        return (queues, COUNTER_HEADER + self._count(queue_rows) * COUNTER_STRIDE), torch.int32
+
+    def entries(self, queues: int, queue_rows: int) -> Part:
+        """Any row may land in any list, and every list may end in a short work item."""
+        items = queue_rows * ceil_div(self.kept, self.schedule.item_rows) + self._count(queue_rows)
+        return (queues, queue_rows * self.regions + items), torch.int32
+
+    def _count(self, queue_rows: int) -> int:
+        """The most lists in one queue."""
+        requests = min(self.sizes.offsets, ceil_div(queue_rows, self.schedule.min_listed_rows) + 1)
+        return self.regions * (requests if self.sizes.paged else 1)
 
 
-def _workspace(sizes: Sizes, widths: Widths, chunk_rows: int, *parts: Part | None) -> Workspace:
-    every: Any = (
-        ((TABLE_LINES, BAND_ROWS * ceil_div(chunk_rows, BAND_ROWS)), torch.int32),
-        ((1 if sizes.paged else max(sizes.offsets, 1),), torch.int32),
-        *parts,
-        *widths.key_copies(sizes.keys),
-        *widths.query_copies(chunk_rows),
+def _workspace(
+    sizes: Sizes,
+    widths: Widths,
+    chunk_rows: int,
+    *,
+    split_lists: Part,
+    counters: Part,
+    chosen: Part,
+    scores: Part,
+    queue_entries: Part | None = None,
+    pooled_blocks: int = 0,
+) -> Workspace[Scratch]:
+    """A kernel takes no empty tensor, so a part that it is given but does not use has one row."""
+    k_copy, scale_copy = widths.key_copies(sizes.keys)
+    q_copy, weights_copy = widths.query_copies(chunk_rows)
+    return Workspace(
+        Scratch,
+        limit=_WORKSPACE_BYTES,
+        table=((TABLE_LINES, SEGMENT_ROWS * ceil_div(chunk_rows, SEGMENT_ROWS)), torch.int32),
+        boundaries=((1 if sizes.paged else max(sizes.offsets, 1),), torch.int32),
+        split_lists=split_lists,
+        counters=counters,
+        queue_entries=queue_entries,
+        chosen=chosen,
+        scores=scores,
+        means=((pooled_blocks, widths.dim), torch.float8_e4m3fn) if pooled_blocks else None,
+        mean_scales=((pooled_blocks,), torch.float32) if pooled_blocks else None,
+        k_copy=k_copy,
+        scale_copy=scale_copy,
+        q_copy=q_copy,
+        weights_copy=weights_copy,
     )
-    named = dict(zip(Scratch._fields, every, strict=True))
-    return Workspace(Scratch, limit=_WORKSPACE_BYTES, **named)

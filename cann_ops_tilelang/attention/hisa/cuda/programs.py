@@ -12,39 +12,44 @@ def indexer(
     heads: int, dim: int, settings: Settings, cached_dim: int | None, slots: bool, arch: str
 ) -> Programs:
     """`cached_dim` is the width of the keys in pages, or None if there are no pages."""
-    from .choose_blocks import choose_program
     from .keys import Storage
     from .plan_rows import plan_program
-    from .pool import pool_program
-    from .route import route_program
-    from .score_lists import lists_program
-    from .score_runs import decoding_program, runs_program
-    from .score_stripes import stripes_program
-    from .select_tokens import select_program
-    from .sift import sift_blocks_program, sift_tokens_program
+    from .score.decode import plan_and_score_program
+    from .score.lists import lists_program
+    from .score.pool import pool_program
+    from .score.route import route_program
+    from .score.row_groups import row_groups_program
+    from .score.stripes import stripes_program
+    from .select.blocks import choose_program
+    from .select.streaming_blocks import stream_blocks_program
+    from .select.streaming_tokens import stream_tokens_program
+    from .select.tokens import select_program
 
     size, paged = settings.block_size, cached_dim is not None
     keys = Storage(dim) if cached_dim is None else Storage(cached_dim, size)
-    runs = partial(runs_program, heads, dim)
+    means = keys._replace(page_size=1) if paged else keys
+    query_major = partial(row_groups_program, heads, dim)
+    stream_tokens = partial(stream_tokens_program, settings, slots, arch)
     common: Programs = {
         "plan_rows": partial(plan_program, settings, STEP_HEADS // heads, paged, arch),
-        "score_tokens": partial(runs, keys, settings, arch, "hisa_score_tokens"),
-        "sift_few_rows": partial(sift_tokens_program, settings, slots, True, arch),
+        "score_tokens": partial(query_major, keys, settings, arch, "hisa_score_tokens"),
+        "stream_few_rows": partial(stream_tokens, few_rows=True),
     }
-    means = keys._replace(page_size=1) if paged else keys
     if paged and is_data_centre(arch):
         first = keys if settings.block_topk is None else means
-        common["plan_and_score"] = partial(decoding_program, heads, dim, first, settings, arch)
+        common["plan_and_score"] = partial(
+            plan_and_score_program, heads, dim, first, settings, arch
+        )
     if settings.block_topk is None:
-        return common | {"sift_tokens": partial(sift_tokens_program, settings, slots, False, arch)}
+        return common | {"stream_tokens": partial(stream_tokens, few_rows=False)}
     if not paged:
         common["pool_keys"] = partial(pool_program, dim, size, arch)
         if arch == HOPPER:
             common["score_stripes"] = partial(stripes_program, heads, dim, settings, arch)
     return {
         **common,
-        "score_blocks": partial(runs, means, settings, arch, "hisa_score_blocks"),
-        "sift_blocks": partial(sift_blocks_program, settings, arch),
+        "score_blocks": partial(query_major, means, settings, arch, "hisa_score_blocks"),
+        "stream_blocks": partial(stream_blocks_program, settings, arch),
         "choose_blocks": partial(choose_program, settings),
         "route": partial(route_program, settings, paged, arch),
         "score_lists": partial(lists_program, heads, dim, keys, size, arch),

@@ -1,10 +1,10 @@
 """What `plan_rows` works out about a chunk's rows, and every later kernel reads.
 
-The table has a line for each field and a column for each row. Only `plan_rows` knows of sequences
-and requests: to the others, a row is a window on a grid of blocks.
+`table[line, row]` has a line for each field. Only `plan_rows` knows of sequences and requests: to
+the others, a row is a window on a grid of blocks.
 
-A *run* is some neighbouring rows that score the same tiles of keys. Its first row describes it. A
-*band* is the rows of one CTA of `plan_rows`, within which the runs' costs are summed.
+A *row group* is some neighbouring rows that score the same tiles of keys. Its first row describes
+it. A *segment* is the rows of one CTA of `plan_rows`, within which the groups' costs are summed.
 """
 
 from dataclasses import dataclass
@@ -13,36 +13,43 @@ import tilelang.language as T
 
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
 from cann_ops_tilelang.attention.hisa.cuda.shapes import (
-    BAND_ROWS,
-    MAX_BANDS,
+    MAX_SEGMENTS,
     ROW_FIELDS,
+    SEGMENT_ROWS,
     STAGE_FIELDS,
     TILE,
 )
 
-# The window, moved down by `SHIFT` so that its sequence begins on the grid. `SOURCE` is the
-# sequence or the request. `LISTED_FROM` is negative unless the row goes on the scorer's lists.
+# START, END: the window, moved down by SHIFT so that its sequence begins on the grid of blocks.
+# SOURCE: the sequence or the request.
+# LISTED_FROM: negative unless the row is scored key-major, from the lists of `score.work_queue`.
+#     With pages it is then the first row of its request in this chunk, and otherwise 0.
 START, END, SHIFT, SOURCE, LISTED_FROM = range(ROW_FIELDS)
-# For each stage. `ORIGIN` is the run's first key, or with pages its request. A `SCATTERED` run is
-# one row, which scores the blocks that it chose.
-COST_BEFORE, TILES, RUN_ROWS, ORIGIN, SCATTERED, BAND_COST, BAND_TILES = range(STAGE_FIELDS)
 
-# Memory brings an SM a tile in the time that three steps take to score it.
-_FEWEST_STEPS = 3
-# To drain one run and begin the next takes as long as this many steps.
-RUN_START_COST = 12
+# The block stage and the token stage each have these fields.
+# COST_BEFORE: the cost of the earlier row groups of the segment.
+# TILES, GROUP_ROWS: the size of the row group that begins at this row. Other rows have no tiles.
+# ORIGIN: the group's first key, or with pages its request.
+# SCATTERED: the group is a single row, which scores the blocks that it chose.
+# SEGMENT_COST, SEGMENT_TILES: by segment and not by row, its total cost and its longest row.
+COST_BEFORE, TILES, GROUP_ROWS, ORIGIN, SCATTERED, SEGMENT_COST, SEGMENT_TILES = range(STAGE_FIELDS)
+
+# Costs are counted in steps of the scorer. Memory brings an SM a tile in the time of three.
+_MIN_TILE_COST = 3
+# To drain one row group and begin the next takes as long as this many steps.
+GROUP_START_COST = 12
 
 
 def line(stage: Expr, field: int) -> Expr:
     return ROW_FIELDS + stage * STAGE_FIELDS + field
 
 
-def tile_cost(run_rows: Expr, step_rows: int) -> Expr:
-    return T.max(T.ceildiv(run_rows, step_rows), _FEWEST_STEPS)
+def tile_cost(group_rows: Expr, step_rows: int) -> Expr:
+    return T.max(T.ceildiv(group_rows, step_rows), _MIN_TILE_COST)
 
 
-def run_cost(tiles: Expr, run_rows: Expr, step_rows: int) -> Expr:
-    return T.Select(tiles > 0, RUN_START_COST + tiles * tile_cost(run_rows, step_rows), 0)
+def group_cost(tiles: Expr, group_rows: Expr, step_rows: int) -> Expr:
+    return T.Select(tiles > 0, GROUP_START_COST + tiles * tile_cost(group_rows, step_rows), 0)
 
 
 @dataclass(frozen=True)
@@ -59,34 +66,35 @@ class Round:
 
 @dataclass(frozen=True)
 class Rounds:
-    """How to cut a chunk into rounds: consecutive arguments of the kernels that take one.
+    """How a chunk is divided into rounds, whose scores fit the workspace, and which one this is.
 
-    The host launches as many as the widest possible rows would need. The real ones set the pitch,
-    so short rows fill the first rounds and leave the others empty.
+    The host does not know the windows, and launches as many rounds as the longest possible rows
+    would need. The real ones set the pitch, so short rows fill the first rounds and leave the
+    others empty.
     """
 
     rows: Expr
     stage: Expr
-    number: Expr
-    room: Expr  # in tiles
-    least_pitch: Expr  # in tiles
-    run_rows: Expr  # no run crosses a multiple of this
+    index: Expr
+    capacity: Expr  # of the workspace, in tiles of scores
+    min_pitch: Expr  # in tiles
+    group_rows: Expr  # no row group crosses a multiple of this
 
 
 @T.macro
-def load_bands(table: Buffer, rounds: Rounds, field: int) -> Expr:
-    """A band's figure in each lane, or 0."""
-    assert MAX_BANDS == 32
+def load_segments(table: Buffer, rounds: Rounds, field: int) -> Expr:
+    """Lane `i` gets the `field` of segment `i`, or 0."""
+    assert MAX_SEGMENTS == 32
     lane = T.get_thread_binding() % 32
-    exists = lane * BAND_ROWS < rounds.rows
+    exists = lane * SEGMENT_ROWS < rounds.rows
     return materialize(T.if_then_else(exists, table[line(rounds.stage, field), lane], 0))
 
 
 @T.macro
 def load_round(table: Buffer, rounds: Rounds) -> Round:
-    widest = T.warp_reduce_max(load_bands(table, rounds, BAND_TILES))
-    pitch = materialize(T.max(widest, rounds.least_pitch))
-    runs = T.truncdiv(rounds.room, pitch * rounds.run_rows)
-    count = materialize(T.min(runs * rounds.run_rows, rounds.rows))
-    first = materialize(T.min(rounds.number * count, rounds.rows))
+    widest = T.warp_reduce_max(load_segments(table, rounds, SEGMENT_TILES))
+    pitch = materialize(T.max(widest, rounds.min_pitch))
+    groups = T.truncdiv(rounds.capacity, pitch * rounds.group_rows)
+    count = materialize(T.min(groups * rounds.group_rows, rounds.rows))
+    first = materialize(T.min(rounds.index * count, rounds.rows))
     return Round(first, materialize(T.min(first + count, rounds.rows)), materialize(pitch * TILE))

@@ -1,12 +1,24 @@
-"""Runs the indexer's stages on a GPU, a chunk of rows at a time, wherever the keys lie."""
+"""Runs the indexer's stages on a GPU, a chunk of rows at a time, wherever the keys lie.
+
+    plan the rows -> score blocks -> choose blocks -> score tokens -> select tokens
+
+Only shapes decide what is launched: whatever depends on a window is in a kernel.
+"""
 
 from dataclasses import dataclass
-from types import SimpleNamespace
 
 from torch import Tensor
 
+from cann_ops_tilelang._jit.loader import Kernels
 from cann_ops_tilelang._torch.layouts import as_aligned
-from cann_ops_tilelang.attention.hisa.cuda.plan import Plan, Schedule, Scratch, Sizes
+from cann_ops_tilelang.attention.hisa.cuda.plan import (
+    Chunk,
+    Plan,
+    QueueShape,
+    Schedule,
+    Scratch,
+    Sizes,
+)
 from cann_ops_tilelang.attention.hisa.cuda.shapes import (
     AFTER_BLOCKS,
     AFTER_OTHER,
@@ -16,95 +28,297 @@ from cann_ops_tilelang.attention.hisa.cuda.shapes import (
 )
 from cann_ops_tilelang.attention.hisa.widening import Widths, widen
 
-_SIEVES_PER_SM = 2
+_STREAMING_CTAS_PER_SM = 2
+
+
+# These two are built for every call, and a dataclass is built faster than a NamedTuple.
+@dataclass(slots=True)
+class Call:
+    """A call's tensors. Any tensor of the right type stands for one that no kernel reads."""
+
+    out: Tensor
+    q: Tensor
+    weights: Tensor
+    window_start: Tensor  # not read with pages
+    window_end: Tensor
+    offsets: Tensor  # of the sequences in the keys, or with pages of the requests in the rows
+    k: Tensor
+    k_scale: Tensor
+    means: Tensor  # not read unless a row may drop blocks
+    mean_scales: Tensor
+    block_table: Tensor  # not read without pages
+    scratch: Scratch
+
+
+@dataclass(slots=True)
+class _Queries:
+    """A chunk's queries as the kernels take them: the call's own tensors, or widened copies."""
+
+    q: Tensor
+    weights: Tensor
+    first_row: int  # of the chunk, in these tensors
 
 
 @dataclass(frozen=True)
 class Stages:
-    """All that shapes and settings decide."""
+    """All that shapes and settings decide. A launcher caches it."""
 
-    kernels: SimpleNamespace
+    kernels: Kernels
     sms: int
     sizes: Sizes
     widths: Widths
     schedule: Schedule
     plan: Plan
 
-    def allocate(self, like: Tensor) -> Scratch:
-        return self.plan.workspace.allocate(like)
+    def run(self, call: Call) -> None:
+        """`after` tells each kernel which one it follows. `shapes` says what that allows it."""
+        plan = self.plan
+        if not (self.widths.q or self.widths.weights):
+            call.q, call.weights = as_aligned(call.q), as_aligned(call.weights)
 
-    def run(
-        self,
-        out: Tensor,
-        q: Tensor,
-        weights: Tensor,
-        windows: tuple[Tensor, Tensor, Tensor],
-        keys: tuple[Tensor, Tensor],
-        means: tuple[Tensor, Tensor],
-        block_table: Tensor,
-        scratch: Scratch,
-    ) -> None:
-        """`windows` is the starts, ends and offsets. `keys` and `means` have their factors."""
-        kernels, plan, sizes, sms = self.kernels, self.plan, self.sizes, self.sms
-        table, boundaries, part_lists, counters, slots, chosen, scores = scratch[:7]
-        as_given = (
-            None if self.widths.q or self.widths.weights else (as_aligned(q), as_aligned(weights))
-        )
-        listed_rows = self.schedule.listed_rows if plan.queue else 0
-        lengths = *windows, sizes.offsets, sizes.keys
-        planning = plan.run_rows, listed_rows, table, boundaries, counters
-        own_plan = *windows[1:], sizes.keys, counters, keys[0]
-        room = plan.room, plan.least_pitch, plan.run_rows
-        scoring = block_table, chosen, scores, sms
-        selection = block_table, keys[0].shape[0], chosen, scores
-
-        for first_row, rows, rounds in plan.chunks:
-            if as_given is None:
-                part = slice(first_row, first_row + rows)
-                queries = (
-                    widen(q[part], scratch.q_copy),
-                    widen(weights[part], scratch.weights_copy),
-                    0,
-                )
-            else:
-                queries = *as_given, first_row
-            chunk, after = (table, rows), AFTER_PLAN
-            if not plan.decodes:
-                kernels.plan_rows(*lengths, first_row, rows, *planning)
-
+        for chunk in plan.chunks:
+            queries, after = self._queries(call, chunk), AFTER_PLAN
+            if not plan.fuses_plan:
+                self._plan_rows(call, chunk)
             if plan.drops_blocks:
-                if first_row == 0 and not sizes.paged:
-                    kernels.pool_keys(*keys, boundaries, sizes.offsets, *means)
+                if chunk.first_row == 0 and not self.sizes.paged:
+                    self._pool_keys(call)
                     after = AFTER_OTHER
-                blocks = *queries, *means, *scoring, *chunk, BLOCK_STAGE, 0, *room
-                if plan.decodes:
-                    kernels.plan_and_score(*blocks, *own_plan)
-                elif plan.stripe_rows:
-                    kernels.score_stripes(*queries, *means, scores, sms, *chunk, plan.stripe_rows)
-                else:
-                    kernels.score_blocks(*blocks, after)
-                if plan.few_rows:
-                    after = AFTER_PLAN if plan.decodes else AFTER_OTHER
-                    kernels.sift_blocks(*chunk, scores, chosen, after)
-                else:
-                    kernels.choose_blocks(*chunk, scores, chosen)
+                self._score_blocks(call, chunk, queries, after)
+                self._choose_blocks(call, chunk)
                 after = AFTER_BLOCKS
-            if plan.queue:
-                queue = counters, slots, *plan.queue
-                kernels.route(*chunk, listed_rows, block_table, chosen, *queue)
-                kernels.score_lists(*queries, *keys, scores, sms, *queue)
-
-            for number in range(rounds):
-                this_round = *chunk, TOKEN_STAGE, number, *room
-                if plan.decodes and after == AFTER_PLAN:
-                    kernels.plan_and_score(*queries, *keys, *scoring, *this_round, *own_plan)
+            if plan.queues:
+                self._score_lists(call, chunk, queries, plan.queues)
+            for round_index in range(chunk.rounds):
+                if plan.fuses_plan and after == AFTER_PLAN:
+                    self._plan_and_score(call, chunk, queries, TOKEN_STAGE)
                 elif plan.drops_tokens:
-                    kernels.score_tokens(*queries, *keys, *scoring, *this_round, after)
+                    self._score_tokens(call, chunk, queries, round_index, after)
                     after = AFTER_OTHER
-                if plan.few_rows or plan.exact:
-                    sift = kernels.sift_few_rows if plan.few_rows else kernels.sift_tokens
-                    sifting = min(rows, _SIEVES_PER_SM * sms), *this_round, after
-                    sift(out, first_row, *selection, *sifting, plan.row_parts, counters, part_lists)
-                    after = AFTER_OTHER
-                else:
-                    kernels.select_tokens(out, first_row, *selection, *chunk)
+                self._select_tokens(call, chunk, round_index, after)
+                after = AFTER_OTHER
+
+    def _queries(self, call: Call, chunk: Chunk) -> _Queries:
+        if not (self.widths.q or self.widths.weights):
+            return _Queries(call.q, call.weights, chunk.first_row)
+        rows = slice(chunk.first_row, chunk.first_row + chunk.rows)
+        q = widen(call.q[rows], call.scratch.q_copy)
+        return _Queries(q, widen(call.weights[rows], call.scratch.weights_copy), first_row=0)
+
+    def _plan_rows(self, call: Call, chunk: Chunk) -> None:
+        self.kernels.plan_rows(
+            window_start=call.window_start,
+            window_end=call.window_end,
+            offsets=call.offsets,
+            offset_count=self.sizes.offsets,
+            max_keys=self.sizes.keys,
+            first_row=chunk.first_row,
+            rows=chunk.rows,
+            group_rows=self.plan.group_rows,
+            min_listed_rows=self.schedule.min_listed_rows if self.plan.queues else 0,
+            table=call.scratch.table,
+            boundaries=call.scratch.boundaries,
+            counters=call.scratch.counters,
+        )
+
+    def _plan_and_score(self, call: Call, chunk: Chunk, queries: _Queries, stage: int) -> None:
+        """`_plan_rows`, and the first round of the first stage that scores, in one launch."""
+        plan, scratch = self.plan, call.scratch
+        self.kernels.plan_and_score(
+            q=queries.q,
+            weights=queries.weights,
+            first_row=queries.first_row,
+            k=call.means if stage == BLOCK_STAGE else call.k,
+            k_scale=call.mean_scales if stage == BLOCK_STAGE else call.k_scale,
+            block_table=call.block_table,
+            chosen=scratch.chosen,
+            scores=scratch.scores,
+            ctas=self.sms,
+            table=scratch.table,
+            rows=chunk.rows,
+            stage=stage,
+            round_index=0,
+            capacity=plan.capacity,
+            min_pitch=plan.min_pitch,
+            group_rows=plan.group_rows,
+            context_lens=call.window_end,
+            cu_seqlens_q=call.offsets,
+            max_keys=self.sizes.keys,
+            counters=scratch.counters,
+            cache=call.k,
+        )
+
+    def _pool_keys(self, call: Call) -> None:
+        self.kernels.pool_keys(
+            k=call.k,
+            k_scale=call.k_scale,
+            boundaries=call.scratch.boundaries,
+            boundary_count=self.sizes.offsets,
+            means=call.means,
+            mean_scales=call.mean_scales,
+        )
+
+    def _score_blocks(self, call: Call, chunk: Chunk, queries: _Queries, after: int) -> None:
+        plan, scratch = self.plan, call.scratch
+        if plan.fuses_plan:
+            self._plan_and_score(call, chunk, queries, BLOCK_STAGE)
+        elif plan.stripe_rows:
+            self.kernels.score_stripes(
+                q=queries.q,
+                weights=queries.weights,
+                first_row=queries.first_row,
+                means=call.means,
+                mean_scales=call.mean_scales,
+                scores=scratch.scores,
+                sms=self.sms,
+                table=scratch.table,
+                rows=chunk.rows,
+                stripe_rows=plan.stripe_rows,
+            )
+        else:
+            self.kernels.score_blocks(
+                q=queries.q,
+                weights=queries.weights,
+                first_row=queries.first_row,
+                k=call.means,
+                k_scale=call.mean_scales,
+                block_table=call.block_table,
+                chosen=scratch.chosen,
+                scores=scratch.scores,
+                ctas=self.sms,
+                table=scratch.table,
+                rows=chunk.rows,
+                stage=BLOCK_STAGE,
+                round_index=0,
+                capacity=plan.capacity,
+                min_pitch=plan.min_pitch,
+                group_rows=plan.group_rows,
+                after=after,
+            )
+
+    def _choose_blocks(self, call: Call, chunk: Chunk) -> None:
+        scratch = call.scratch
+        if self.plan.few_rows:
+            self.kernels.stream_blocks(
+                table=scratch.table,
+                rows=chunk.rows,
+                scores=scratch.scores,
+                chosen=scratch.chosen,
+                after=AFTER_PLAN if self.plan.fuses_plan else AFTER_OTHER,
+            )
+        else:
+            self.kernels.choose_blocks(
+                table=scratch.table, rows=chunk.rows, scores=scratch.scores, chosen=scratch.chosen
+            )
+
+    def _score_lists(self, call: Call, chunk: Chunk, queries: _Queries, queues: QueueShape) -> None:
+        """The token scores of the rows that have their keys in common with many others."""
+        scratch = call.scratch
+        self.kernels.route(
+            table=scratch.table,
+            rows=chunk.rows,
+            min_listed_rows=self.schedule.min_listed_rows,
+            block_table=call.block_table,
+            chosen=scratch.chosen,
+            counters=scratch.counters,
+            entries=scratch.queue_entries,
+            queue_rows=queues.queue_rows,
+            item_rows=queues.item_rows,
+            regions=queues.regions,
+        )
+        self.kernels.score_lists(
+            q=queries.q,
+            weights=queries.weights,
+            first_row=queries.first_row,
+            k=call.k,
+            k_scale=call.k_scale,
+            scores=scratch.scores,
+            sms=self.sms,
+            counters=scratch.counters,
+            entries=scratch.queue_entries,
+            queue_rows=queues.queue_rows,
+            item_rows=queues.item_rows,
+            regions=queues.regions,
+        )
+
+    def _score_tokens(
+        self, call: Call, chunk: Chunk, queries: _Queries, round_index: int, after: int
+    ) -> None:
+        """The token scores of the rows that `_score_lists` does not take."""
+        plan, scratch = self.plan, call.scratch
+        self.kernels.score_tokens(
+            q=queries.q,
+            weights=queries.weights,
+            first_row=queries.first_row,
+            k=call.k,
+            k_scale=call.k_scale,
+            block_table=call.block_table,
+            chosen=scratch.chosen,
+            scores=scratch.scores,
+            ctas=self.sms,
+            table=scratch.table,
+            rows=chunk.rows,
+            stage=TOKEN_STAGE,
+            round_index=round_index,
+            capacity=plan.capacity,
+            min_pitch=plan.min_pitch,
+            group_rows=plan.group_rows,
+            after=after,
+        )
+
+    def _select_tokens(self, call: Call, chunk: Chunk, round_index: int, after: int) -> None:
+        """The two streaming kernels are one program, built with a large CTA and a small one."""
+        plan, scratch = self.plan, call.scratch
+        if plan.few_rows:
+            self.kernels.stream_few_rows(
+                out=call.out,
+                first_row=chunk.first_row,
+                block_table=call.block_table,
+                pages=call.k.shape[0],
+                chosen=scratch.chosen,
+                scores=scratch.scores,
+                ctas=chunk.rows,
+                table=scratch.table,
+                rows=chunk.rows,
+                stage=TOKEN_STAGE,
+                round_index=round_index,
+                capacity=plan.capacity,
+                min_pitch=plan.min_pitch,
+                group_rows=plan.group_rows,
+                after=after,
+                splits=plan.splits,
+                counters=scratch.counters,
+                split_lists=scratch.split_lists,
+            )
+        elif plan.exact:
+            self.kernels.stream_tokens(
+                out=call.out,
+                first_row=chunk.first_row,
+                block_table=call.block_table,
+                pages=call.k.shape[0],
+                chosen=scratch.chosen,
+                scores=scratch.scores,
+                ctas=min(chunk.rows, _STREAMING_CTAS_PER_SM * self.sms),
+                table=scratch.table,
+                rows=chunk.rows,
+                stage=TOKEN_STAGE,
+                round_index=round_index,
+                capacity=plan.capacity,
+                min_pitch=plan.min_pitch,
+                group_rows=plan.group_rows,
+                after=after,
+                splits=plan.splits,
+                counters=scratch.counters,
+                split_lists=scratch.split_lists,
+            )
+        else:
+            self.kernels.select_tokens(
+                out=call.out,
+                first_row=chunk.first_row,
+                block_table=call.block_table,
+                pages=call.k.shape[0],
+                chosen=scratch.chosen,
+                scores=scratch.scores,
+                table=scratch.table,
+                rows=chunk.rows,
+            )

@@ -64,7 +64,9 @@ def test_there_is_no_other_scale_format():
             call(scale_format=torch.float32)
 
 
-@pytest.mark.parametrize(("block_topk", "kernel"), [(6, "sift_blocks"), (None, "sift_few_rows")])
+@pytest.mark.parametrize(
+    ("block_topk", "kernel"), [(6, "stream_blocks"), (None, "stream_few_rows")]
+)
 def test_the_row_table_is_read_only_after_its_writer_was_waited_for(record, block_topk, kernel):
     batch = Batch(SMALL._replace(block_topk=block_topk), "packed", "cpu", [[900], [1300]])
     launches = record(HOPPER)

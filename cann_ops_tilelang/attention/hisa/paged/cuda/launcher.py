@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from cann_ops_tilelang._cuda.gpu import Gpu, gpu_of
-from cann_ops_tilelang._jit.launch import Kernel
+from cann_ops_tilelang._jit.loader import Kernels
 from cann_ops_tilelang._sizes import ceil_div
 from cann_ops_tilelang._torch.arguments import dtype_name
 from cann_ops_tilelang._torch.layouts import ALIGNMENT, as_aligned
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda.plan import Schedule, Sizes, make_plan
-from cann_ops_tilelang.attention.hisa.cuda.stages import Stages
+from cann_ops_tilelang.attention.hisa.cuda.programs import indexer
+from cann_ops_tilelang.attention.hisa.cuda.stages import Call, Stages
 from cann_ops_tilelang.attention.hisa.paged.cache import mean_views, sizes, views
 from cann_ops_tilelang.attention.hisa.paged.cuda import programs
 from cann_ops_tilelang.attention.hisa.widening import Widths
@@ -34,10 +35,16 @@ def store_index_keys(
     kernels = gpu.load(programs.writer, dim, page_size, dtype_name(k), dtype_name(slot_mapping))
     if not pages or not slot_mapping.shape[0]:
         return
-    keys, slots = views(cache, k_scale), slot_mapping.contiguous()
-    kernels.store_keys(as_aligned(k), slots, *keys, int(power_of_two))
+    (keys, scales), slots = views(cache, k_scale), slot_mapping.contiguous()
+    kernels.store_keys(
+        k=as_aligned(k),
+        slot_mapping=slots,
+        cache_keys=keys,
+        cache_scales=scales,
+        power_of_two=int(power_of_two),
+    )
     if page_means is not None:
-        _pool(gpu, kernels.pool_pages, slots, page_size, keys, page_means)
+        _pool(gpu, kernels, keys, scales, page_means, slots, indices_per_page=page_size)
 
 
 def pool_index_pages(
@@ -50,7 +57,8 @@ def pool_index_pages(
     gpu, (page_count, page_size, dim) = _gpu_for(cache, scale_format), sizes(cache)
     kernels = gpu.load(programs.pooler, dim, page_size, dtype_name(pages))
     if page_count and pages.shape[0]:
-        _pool(gpu, kernels.pool_pages, pages.contiguous(), 1, views(cache, k_scale), page_means)
+        keys, scales = views(cache, k_scale)
+        _pool(gpu, kernels, keys, scales, page_means, pages.contiguous(), indices_per_page=1)
 
 
 def _gpu_for(cache: Tensor, scale_format: str | None) -> Gpu:
@@ -66,14 +74,24 @@ def _gpu_for(cache: Tensor, scale_format: str | None) -> Gpu:
 
 def _pool(
     gpu: Gpu,
-    kernel: Kernel,
-    numbers: Tensor,
-    per_page: int,
-    keys: tuple[Tensor, Tensor],
+    kernels: Kernels,
+    keys: Tensor,
+    scales: Tensor,
     page_means: Tensor,
+    indices: Tensor,
+    indices_per_page: int,
 ) -> None:
-    share = min(ceil_div(numbers.shape[0], _POOLING_CTAS_PER_SM * gpu.sms), 32)
-    kernel(numbers, per_page.bit_length() - 1, share, *keys, *mean_views(page_means))
+    """`indices` are slots or pages."""
+    means, mean_scales = mean_views(page_means)
+    kernels.pool_pages(
+        indices=indices,
+        page_shift=indices_per_page.bit_length() - 1,
+        cta_entries=min(ceil_div(indices.shape[0], _POOLING_CTAS_PER_SM * gpu.sms), 32),
+        cache_keys=keys,
+        cache_scales=scales,
+        means=means,
+        mean_scales=mean_scales,
+    )
 
 
 def hisa_indexer_paged(
@@ -93,19 +111,42 @@ def hisa_indexer_paged(
     schedule: Schedule = _DEFAULT_SCHEDULE,
 ) -> None:
     gpu, (pages, page_size, _) = _gpu_for(cache, scale_format), sizes(cache)
-    shapes, settings = (q.shape, block_table.shape), (page_size, block_topk, topk_tokens)
-    stages = _prepare(gpu, *shapes, weights.dtype, settings, slots, schedule)
+    stages = _prepare(
+        gpu,
+        q.shape,
+        block_table.shape,
+        weights.dtype,
+        page_size,
+        block_topk,
+        topk_tokens,
+        slots,
+        schedule,
+    )
     if stages is None or not pages:
         out.fill_(-1)
         return
 
     in_place = out.is_contiguous() and out.data_ptr() % ALIGNMENT == 0
     result = out if in_place else out.new_empty(out.shape)
-    keys, lengths = views(cache, k_scale), context_lens.contiguous()
-    means = mean_views(page_means) if page_means is not None and stages.plan.drops_blocks else keys
-    windows = lengths, lengths, cu_seqlens_q.contiguous()
-    table, scratch = block_table.contiguous(), stages.allocate(result)
-    stages.run(result, q, weights, windows, keys, means, table, scratch)
+    (keys, scales), lengths = views(cache, k_scale), context_lens.contiguous()
+    means, mean_scales = keys, scales
+    if page_means is not None and stages.plan.drops_blocks:
+        means, mean_scales = mean_views(page_means)
+    call = Call(
+        out=result,
+        q=q,
+        weights=weights,
+        window_start=lengths,
+        window_end=lengths,
+        offsets=cu_seqlens_q.contiguous(),
+        k=keys,
+        k_scale=scales,
+        means=means,
+        mean_scales=mean_scales,
+        block_table=block_table.contiguous(),
+        scratch=stages.plan.workspace.allocate(result),
+    )
+    stages.run(call)
     if not in_place:
         out.copy_(result)
 
@@ -119,17 +160,20 @@ def _prepare(
     q_shape: torch.Size,
     table_shape: torch.Size,
     weights_dtype: torch.dtype,
-    values: tuple[int, int | None, int],
+    page_size: int,
+    block_topk: int | None,
+    topk_tokens: int,
     slots: bool,
     schedule: Schedule,
 ) -> Stages | None:
     """Loads the kernels, even for a call with no rows or an empty table, which has no stages."""
-    (rows, heads, dim), (requests, width), settings = q_shape, table_shape, Settings(*values)
+    (rows, heads, dim), (requests, width) = q_shape, table_shape
+    settings = Settings(page_size, block_topk, topk_tokens)
     # Narrow keys are widened as they are read.
     widths = Widths.of(heads, dim, torch.float32, weights_dtype)._replace(k=False)
-    kernels = gpu.load(programs.indexer, widths.heads, widths.dim, settings, dim, slots)
+    kernels = gpu.load(indexer, widths.heads, widths.dim, settings, dim, slots)
     if not (rows and requests and width):
         return None
-    lengths = Sizes(rows, width * settings.block_size, requests + 1, paged=True)
+    lengths = Sizes(rows, width * page_size, requests + 1, paged=True)
     plan = make_plan(lengths, widths, settings, schedule, gpu.arch, gpu.sms)
     return Stages(kernels, gpu.sms, lengths, widths, schedule, plan)

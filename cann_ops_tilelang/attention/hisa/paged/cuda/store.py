@@ -1,4 +1,11 @@
-"""Quantises new keys into their slots of the cache."""
+"""Quantises new keys into their slots of the cache.
+
+    page, offset               = divmod(slot_mapping[t], page_size)
+    cache_scales[page, offset] = the scale that `quantize_fp8` gives k[t]
+    cache_keys[page, offset]   = e4m3(k[t] / that scale)
+
+A token whose slot lies outside the cache is skipped.
+"""
 
 import tilelang.language as T
 
@@ -19,8 +26,8 @@ def store_program(dim: int, page_size: int, dtype: str, index_dtype: str, arch: 
     def hisa_store_keys(
         k: T.Tensor((k_rows, dim), dtype),
         slot_mapping: T.Tensor((tokens,), index_dtype),
-        values: values_type(),
-        scales: scales_type(),
+        cache_keys: values_type(),
+        cache_scales: scales_type(),
         power_of_two: T.int32,
     ) -> None:
         with T.Kernel(
@@ -34,7 +41,7 @@ def store_program(dim: int, page_size: int, dtype: str, index_dtype: str, arch: 
             thread = T.get_thread_binding()
             token = materialize(T.cast(cta, T.int64) * cta_tokens + thread // lanes)
             column = thread % lanes * vector
-            T.assume(values.strides[0] % ALIGNMENT == 0)
+            T.assume(cache_keys.strides[0] % ALIGNMENT == 0)
             pdl_wait(arch)
 
             if token < tokens:
@@ -43,11 +50,11 @@ def store_program(dim: int, page_size: int, dtype: str, index_dtype: str, arch: 
                 fp8_rows.raise_absmax(absmax, held)
             scale = fp8_rows.scale_of(absmax, lanes, power_of_two)
             page, offset = slot // page_size, slot % page_size
-            if slot >= 0 and page < scales.shape[0]:
+            if slot >= 0 and page < cache_scales.shape[0]:
                 fp8_rows.divide(packed, held, scale, power_of_two)
                 for i in T.vectorized(vector):
-                    values[page, offset, column + i] = as_bytes[i]
+                    cache_keys[page, offset, column + i] = as_bytes[i]
                 if column == 0:
-                    scales[page, offset] = scale
+                    cache_scales[page, offset] = scale
 
     return hisa_store_keys

@@ -1,4 +1,4 @@
-"""Turns the slots that a row keeps into what the caller gets."""
+"""Turns the columns that a row keeps into what the caller gets: positions, or cache slots."""
 
 import math
 from dataclasses import dataclass
@@ -7,8 +7,8 @@ import tilelang.language as T
 
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
 from cann_ops_tilelang.attention.hisa.cuda import row_table
-from cann_ops_tilelang.attention.hisa.cuda.geometry import Window
 from cann_ops_tilelang.attention.hisa.cuda.keys import is_page
+from cann_ops_tilelang.attention.hisa.cuda.window import Window
 
 
 @dataclass(frozen=True)
@@ -16,10 +16,10 @@ class Output:
     """One row of the result. It holds positions, or cache slots if there is a `block_table`."""
 
     out: Buffer
-    out_row: Expr
+    out_row: Expr  # in the call
     window: Window
     table: Buffer
-    row: Expr
+    row: Expr  # in the chunk
     chosen: Buffer
     block_table: Buffer
     pages: Expr
@@ -29,16 +29,19 @@ class Output:
         return math.gcd(self.window.settings.topk_tokens, 4)
 
     def final(self, value: Expr) -> Expr:
-        """What is written for a result of `value_of`."""
+        """What is written for a result of `value_of`: a token in no page has the slot -1."""
         return value if self.block_table is None else T.max(value, -1)
 
 
 @T.macro
-def value_of(output: Output, slot: Expr) -> Expr:
-    """Consecutive within a block. In a page that does not exist, they are all negative."""
+def value_of(output: Output, column: Expr) -> Expr:
+    """A column's position, or its cache slot.
+
+    Values are consecutive within a block. In a page that does not exist, they are all negative.
+    """
     size = output.window.settings.block_size
     value = T.alloc_var(T.int32)
-    value = output.window.position(output.chosen, output.row, slot)
+    value = output.window.position(output.chosen, output.row, column)
     if output.block_table is not None:
         request = output.table[row_table.SOURCE, output.row]
         page = materialize(output.block_table[request, value // size])
@@ -48,7 +51,7 @@ def value_of(output: Output, slot: Expr) -> Expr:
 
 @T.macro
 def keep_all(output: Output, threads: int) -> None:
-    """For a row whose candidates all fit."""
+    """Write a row that keeps all its candidates, and so needs no scores."""
     window, vector = output.window, output.vector
     topk = window.settings.topk_tokens
     values = T.alloc_local((vector,), T.int32)
@@ -62,6 +65,6 @@ def keep_all(output: Output, threads: int) -> None:
             if output.block_table is not None or window.drops_blocks:
                 for i in T.unroll(vector):
                     if first + i < count:
-                        values[i] = output.final(value_of(output, window.first_slot + first + i))
+                        values[i] = output.final(value_of(output, window.first_column + first + i))
             for i in T.vectorized(vector):
                 output.out[output.out_row, first + i] = values[i]

@@ -14,8 +14,9 @@ from cann_ops_tilelang.attention.hisa.cuda.shapes import TILE
 class Window:
     """One row's clamped window, `start <= end`.
 
-    The row's token scores lie kept block after kept block, and a *slot* is an index into them.
-    Its block scores begin at the tile of pooled keys that holds its first inner block.
+    The row's token scores lie kept block after kept block, and a *column* is an index into them.
+    The first and the last block are always kept, so only the *inner* blocks between them need a
+    score. The row's block scores begin at the tile of means that holds its first inner block.
     """
 
     start: Expr
@@ -47,6 +48,7 @@ class Window:
 
     @property
     def candidates(self) -> Expr:
+        """The number of visible tokens in the kept blocks."""
         dropped = self.visible_blocks - self.kept_blocks
         return self.end - self.start - dropped * self.settings.block_size
 
@@ -55,31 +57,34 @@ class Window:
         return self.candidates > self.settings.topk_tokens
 
     @property
-    def first_slot(self) -> Expr:
+    def first_column(self) -> Expr:
         return self.start - self.first_block * self.settings.block_size
 
     @property
-    def end_slot(self) -> Expr:
-        return self.first_slot + self.candidates
+    def end_column(self) -> Expr:
+        return self.first_column + self.candidates
 
     @property
     def first_scored_block(self) -> Expr:
         return (self.first_block + 1) // TILE * TILE
 
     @property
-    def inner_blocks(self) -> tuple[Expr, Expr]:
-        """The range of block scores to choose from. The first and last block are kept without."""
-        origin = self.first_scored_block
-        return self.first_block + 1 - origin, self.last_block - origin
+    def first_block_column(self) -> Expr:
+        """Where the inner blocks begin among the row's block scores."""
+        return self.first_block + 1 - self.first_scored_block
+
+    @property
+    def end_block_column(self) -> Expr:
+        return self.last_block - self.first_scored_block
 
     def kept_block(self, chosen: Buffer, row: Expr, index: Expr) -> Expr:
         """The row's `index`-th kept block. Only rows that drop blocks have a row in `chosen`."""
         return T.if_then_else(self.drops_blocks, chosen[row, index], self.first_block + index)
 
-    def position(self, chosen: Buffer, row: Expr, slot: Expr) -> Expr:
-        """A slot's position, relative to the start of the window."""
+    def position(self, chosen: Buffer, row: Expr, column: Expr) -> Expr:
+        """The position of a column's token, relative to the start of the window."""
         size = self.settings.block_size
-        return self.kept_block(chosen, row, slot // size) * size + slot % size - self.start
+        return self.kept_block(chosen, row, column // size) * size + column % size - self.start
 
 
 @T.macro

@@ -1,10 +1,19 @@
 """The key-major scorer: a team holds a tile of keys in registers, and streams queries past it.
 
+    scores[offsets[e] + j] = score(rows[e], key j of the tile)    for each entry e of a list
+
+    keys      global -cp.async-> ring -ldmatrix-> registers, the A operand    once for a tile
+    queries   global ----TMA---> ring, the B operand                          stages ahead
+
+    tensor cores   |  GEMM of step i       |               |  GEMM of step i + 1   |
+    threads        |  refill, store i - 1  |  weigh heads  |  refill, store i      |  weigh heads
+
+That is Hopper's pipeline. Other GPUs use `cp.async` and `mma.sync`, which follows the store. A GEMM
+hides only the store of the previous scores, and not their sum over heads, so several teams run on
+an SM and fill each other's gaps.
+
 A query is half the bytes of 128 keys, so this moves half as much through L2 as gathering each
 row's blocks would, and only one GEMM operand comes from shared memory.
-
-A team's GEMM hides only the store of its previous scores, and not their sum over heads. Several
-teams share an SM and fill each other's gaps.
 """
 
 from dataclasses import dataclass
@@ -15,14 +24,14 @@ import tilelang.language as T
 from cann_ops_tilelang._cuda import HOPPER, tiles
 from cann_ops_tilelang._cuda.barriers import Team, join_team
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
-from cann_ops_tilelang.attention.hisa.cuda import dots, query_ring
 from cann_ops_tilelang.attention.hisa.cuda.keys import Keys
-from cann_ops_tilelang.attention.hisa.cuda.query_ring import Ring, RingShape
-from cann_ops_tilelang.attention.hisa.cuda.shapes import MAX_PIECE_ROWS, STEP_HEADS
+from cann_ops_tilelang.attention.hisa.cuda.score import dots, query_ring
+from cann_ops_tilelang.attention.hisa.cuda.score.query_ring import Ring, RingShape
+from cann_ops_tilelang.attention.hisa.cuda.shapes import MAX_ITEM_ROWS, STEP_HEADS
 
-# As many as can have 128 registers each.
+# So many threads can have 128 registers each.
 _THREADS_PER_SM = 512
-# With one slab, Hopper needs only 80.
+# With one slab, a thread on Hopper needs only 80.
 _ONE_SLAB_THREADS = 768
 
 
@@ -40,15 +49,15 @@ class Shape(NamedTuple):
     @classmethod
     def of(cls, heads: int, tile: int, arch: str) -> "Shape":
         slab, slabs = max(64, tile // 2), 2 if tile >= 128 else 1
-        key_slots = slab * slabs // STEP_HEADS
+        key_substages = slab * slabs // STEP_HEADS
         if arch != HOPPER:
             ctas = _THREADS_PER_SM // (2 * slab)
-            return cls(tile, slab, slabs, 1, ctas, RingShape(2, 1, key_slots), arch)
+            return cls(tile, slab, slabs, 1, ctas, RingShape(2, 1, key_substages), arch)
         # Hopper overlaps the GEMMs and epilogues of one CTA's teams better than those of several.
         teams = (_ONE_SLAB_THREADS if slabs == 1 else _THREADS_PER_SM) // (2 * slab)
-        # Stages of two steps halve the barriers. Six teams have no room for them.
+        # Stages of two steps halve the barriers. With six teams they would not fit.
         stages, stage_steps = (3, 2) if slabs == 2 and heads == STEP_HEADS else (4, 1)
-        return cls(tile, slab, slabs, teams, 1, RingShape(stages, stage_steps, key_slots), arch)
+        return cls(tile, slab, slabs, teams, 1, RingShape(stages, stage_steps, key_substages), arch)
 
     @property
     def threads(self) -> int:
@@ -63,7 +72,7 @@ class Scorer:
     scores: Buffer  # flat
     offsets: Buffer  # [teams, entries]: where each row's scores of the tile begin
     slab_keys: list[Buffer]
-    products: list[Buffer]
+    accumulators: list[Buffer]
     own_key: Expr  # the key of the tile whose score this thread ends with
     exchange: dots.Exchange | None
 
@@ -79,55 +88,58 @@ def allocate(scores: Buffer, q: Buffer, weights: Buffer, keys: Keys, shape: Shap
     team = join_team(2 * shape.slab, shape.teams)
     ring = query_ring.allocate(q, weights, team, shape.ring, shape.arch)
     flat_scores = T.reshape(scores, (scores.shape[0] * scores.shape[1],))
-    offsets = T.alloc_shared((shape.teams, MAX_PIECE_ROWS), T.int32)
+    offsets = T.alloc_shared((shape.teams, MAX_ITEM_ROWS), T.int32)
     # Each team has its own rows of these, and multiplies them by its own queries.
     rows = shape.teams * shape.slab
     slab_keys = [dots.allocate_slab(rows, int(q.shape[2])) for _ in range(shape.slabs)]
-    products = [tiles.accumulator(rows, STEP_HEADS) for _ in range(shape.slabs)]
+    accumulators = [tiles.accumulator(rows, STEP_HEADS) for _ in range(shape.slabs)]
     own_slab, own_row = dots.row_of_lane(team.thread % 32)
     # After a shuffle, ptxas keeps it in a register.
     own_key = materialize(T.shfl_xor(own_slab * shape.slab + team.thread // 32 * 16 + own_row, 0))
     exchange = dots.allocate_exchange(shape.threads, shape.slabs, shape.arch)
-    return Scorer(shape, ring, keys, flat_scores, offsets, slab_keys, products, own_key, exchange)
+    return Scorer(
+        shape, ring, keys, flat_scores, offsets, slab_keys, accumulators, own_key, exchange
+    )
 
 
 @T.macro
 def fetch_keys(scorer: Scorer, base: Expr) -> Expr:
-    """Start to copy the team's tile, 16 bytes a thread. Returns the factor of the own key."""
+    """Start to copy the team's tile, 16 bytes a thread. Returns the scale of `own_key`."""
     shape, ring, team = scorer.shape, scorer.ring, scorer.team
     across = int(ring.queries.shape[2]) // 16
     sweep_keys = team.threads // across
     for first in tuple(range(0, shape.slabs * shape.slab, sweep_keys)):
-        slot, first_row = divmod(first, STEP_HEADS)
+        substage, first_row = divmod(first, STEP_HEADS)
         index = scorer.keys.index(base, first + team.thread // across)
-        place = first_row + team.thread // across, team.thread % across * 16
-        scorer.keys.fetch(index, ring.queries, (_key_slot(ring, slot), *place))
+        target = first_row + team.thread // across, team.thread % across * 16
+        scorer.keys.fetch(index, ring.queries, (_key_substage(ring, substage), *target))
     T.ptx_commit_group()
     return materialize(scorer.keys.scale(base, scorer.own_key % shape.tile))
 
 
-def _key_slot(ring: Ring, number: Expr) -> Expr:
-    return ring.slot(ring.shape.first_key_slot + number)
+def _key_substage(ring: Ring, number: Expr) -> Expr:
+    return ring.substage(ring.shape.first_key_substage + number)
 
 
 @T.macro
-def enter(scorer: Scorer, place: Expr, row: Expr, offset: Expr) -> None:
-    """Name the row of `q` that is scored in this place, and the offset of its scores."""
-    scorer.ring.rows[scorer.team.index, place] = row
-    scorer.offsets[scorer.team.index, place] = offset
+def set_entry(scorer: Scorer, entry: Expr, row: Expr, offset: Expr) -> None:
+    """Put a row of `q`, and the offset of its scores, in the team's list of rows to score."""
+    scorer.ring.rows[scorer.team.index, entry] = row
+    scorer.offsets[scorer.team.index, entry] = offset
 
 
 @T.macro
-def repeat_first(scorer: Scorer, place: Expr) -> None:
+def repeat_first_entry(scorer: Scorer, entry: Expr) -> None:
     team = scorer.team.index
-    enter(scorer, place, scorer.ring.rows[team, 0], scorer.offsets[team, 0])
+    set_entry(scorer, entry, scorer.ring.rows[team, 0], scorer.offsets[team, 0])
 
 
 @T.macro
 def score(scorer: Scorer, count: Expr, scale: Expr) -> None:
-    """After `fetch_keys` and `enter`. Repeats must fill the last stage of the `count` entries.
+    """Score the first `count` rows of the team's list, after `fetch_keys` and `set_entry`.
 
-    The team must meet again before it begins another tile.
+    Stages are loaded whole, so the list must be padded with repeats to the end of the last one. The
+    team must meet at its barrier before it begins another tile.
     """
     shape, ring, team = scorer.shape, scorer.ring, scorer.team
     stages, stage_steps, _ = shape.ring
@@ -141,7 +153,7 @@ def score(scorer: Scorer, count: Expr, scale: Expr) -> None:
     team.sync()
     for number, slab in enumerate(scorer.slab_keys):
         key = number * shape.slab + team.thread // 32 * 16
-        dots.load_slab(slab, ring.queries, _key_slot(ring, key // STEP_HEADS), key % STEP_HEADS)
+        dots.load_slab(slab, ring.queries, _key_substage(ring, key // STEP_HEADS), key % STEP_HEADS)
 
     first = 0
     while first < steps:
@@ -154,8 +166,8 @@ def score(scorer: Scorer, count: Expr, scale: Expr) -> None:
                     _store(scorer, sums, (first + number) * len(ring.members) + member - 1, scale)
                 if member == 0:
                     _finish_step(scorer, number)
-                weights_row = ring.head_weights, ring.slot(number), member
-                dots.weigh_heads(sums, scorer.products, weights_row, ring.heads, member)
+                weights_row = ring.head_weights, ring.substage(number), member
+                dots.weigh_heads(sums, scorer.accumulators, weights_row, ring.heads, member)
         first += stages * stage_steps
     _store(scorer, sums, steps * len(ring.members) - 1, scale)
 
@@ -163,21 +175,23 @@ def score(scorer: Scorer, count: Expr, scale: Expr) -> None:
 @T.macro
 def _store(scorer: Scorer, sums: Buffer, entry: Expr, scale: Expr) -> None:
     offset = materialize(scorer.offsets[scorer.team.index, entry])
-    total = dots.join_lanes(sums, scorer.exchange)
+    total = dots.sum_over_quad(sums, scorer.exchange)
     if scorer.shape.tile >= 128 or scorer.own_key < scorer.shape.tile:
         scorer.scores[materialize(offset + scorer.own_key)] = total * scale
 
 
 @T.macro
 def _start_step(scorer: Scorer, number: int, step: Expr, steps: Expr) -> None:
-    """Hopper starts a slot's GEMMs here. A stage's first step refills the previous stage."""
+    """Hopper starts the step's GEMMs here. A stage's first step refills the previous stage."""
     ring, arch = scorer.ring, scorer.shape.arch
     stages, stage_steps, _ = ring.shape
     stage, turn = divmod(number, stage_steps)
     if turn == 0:
         query_ring.wait(ring, stage)
     if arch == HOPPER:
-        dots.start(scorer.slab_keys, ring.queries, ring.slot(number), scorer.products, arch)
+        dots.start_gemms(
+            scorer.slab_keys, ring.queries, ring.substage(number), scorer.accumulators, arch
+        )
     if turn == 0:
         if arch == HOPPER:
             ring.team.sync()
@@ -188,5 +202,7 @@ def _start_step(scorer: Scorer, number: int, step: Expr, steps: Expr) -> None:
 def _finish_step(scorer: Scorer, number: int) -> None:
     ring, arch = scorer.ring, scorer.shape.arch
     if arch != HOPPER:
-        dots.start(scorer.slab_keys, ring.queries, ring.slot(number), scorer.products, arch)
-    tiles.finish_gemms(arch, *scorer.products)
+        dots.start_gemms(
+            scorer.slab_keys, ring.queries, ring.substage(number), scorer.accumulators, arch
+        )
+    tiles.finish_gemms(arch, *scorer.accumulators)

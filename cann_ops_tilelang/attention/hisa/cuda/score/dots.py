@@ -1,7 +1,10 @@
 """A score, from the GEMM to the sum over heads. Both scorers use it, so they give the same bits.
 
-Keys lie on the GEMM's M axis and heads on N, which keeps the sum over heads within four lanes. A
-*slab* is the keys of one GEMM, of which a warp has 16.
+    score(m, n) = k_scale[n] * sum over h of weights[m, h] * relu(q[m, h] . k[n])
+
+The caller multiplies by `k_scale`. Keys lie on the GEMM's M axis and heads on N, which keeps the
+sum over heads within a *quad* of four lanes. A *slab* is the keys of one GEMM, of which a warp has
+16. A *step* is the 64 heads of one GEMM, and its *members* are the queries that they belong to.
 """
 
 from collections.abc import Sequence
@@ -12,7 +15,7 @@ import tilelang.language as T
 from cann_ops_tilelang._cuda import HOPPER, tiles
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, fold, materialize
 
-# In TileLang's own words, the store would bring a proxy fence before the next GEMM.
+# The store is in PTX because TileLang, if it saw one, would put a proxy fence before the next GEMM.
 PRELUDE = """
 __device__ __forceinline__ unsigned held_address(const void* pointer) {
   // The shuffle changes nothing. Without it, ptxas works the address out again at each use.
@@ -34,7 +37,10 @@ class Exchange(NamedTuple):
 
 
 def allocate_exchange(threads: int, slabs: int, arch: str) -> Exchange | None:
-    """It takes 5 instructions where shuffles take 12. Only Hopper is sure to have the room."""
+    """Transposing through shared memory takes 5 instructions where shuffles take 12.
+
+    Only Hopper is sure to have the shared memory to spare. With None, shuffles are used.
+    """
     if arch != HOPPER or slabs != 2:
         return None
     vectors = T.alloc_shared((threads, 4), T.float32)
@@ -67,12 +73,14 @@ def _byte(row: Expr, column: Expr) -> Expr:
 
 
 @T.macro
-def load_slab(slab: Buffer, staged: Buffer, slot: Expr, first_key: Expr) -> None:
+def load_slab(slab: Buffer, staged: Buffer, buffer_index: Expr, first_key: Expr) -> None:
     """The warp's 16 keys, by `ldmatrix`. `T.copy` would load them four bytes at a time."""
     matrices = T.alloc_local((16,), T.float8_e4m3fn)
     lane = T.get_thread_binding() % 32
     for first in tuple(range(0, int(slab.shape[1]), 32)):
-        _load_matrices(matrices, staged, (slot, first_key + lane % 16, first + lane // 16 * 16))
+        _load_matrices(
+            matrices, staged, (buffer_index, first_key + lane % 16, first + lane // 16 * 16)
+        )
         for matrix in T.unroll(4):
             for i in T.vectorized(4):
                 column = first + matrix // 2 * 16 + lane % 4 * 4 + i
@@ -85,15 +93,15 @@ def _load_matrices(target: Buffer, source: Buffer, index: tiles.Index) -> Expr:
 
 
 @T.macro
-def start(
-    slabs: Sequence[Buffer], queries: Buffer, slot: Expr, dots: Sequence[Buffer], arch: str
+def start_gemms(
+    slabs: Sequence[Buffer], queries: Buffer, buffer_index: Expr, dots: Sequence[Buffer], arch: str
 ) -> None:
-    for keys, product in zip(slabs, dots, strict=True):
-        tiles.start_dots(keys, queries[slot, :, :], product, arch)
+    for keys, accumulator in zip(slabs, dots, strict=True):
+        tiles.start_dots(keys, queries[buffer_index, :, :], accumulator, arch)
 
 
 def row_of_lane(lane: Expr) -> tuple[Expr, Expr]:
-    """The slab, and the warp's row in it, whose score `join_lanes` leaves with a lane.
+    """The slab, and the warp's row in it, whose score `sum_over_quad` leaves with a lane.
 
     A quad has two rows of each slab's accumulator, and each of its lanes gets one of them.
     """
@@ -119,18 +127,21 @@ def weigh_heads(
     for octet in T.unroll(heads // 8):
         for i in T.vectorized(2):
             pair[i] = weights[0][(*weights[1:], octet * 8 + quad * 2 + i)]
-        for s, product in enumerate(dots):
+        for s, accumulator in enumerate(dots):
             for key in T.unroll(2):
                 for i in T.unroll(2):
                     # Every thread has its own element in the register of this one.
-                    dot = product[key * 8, member * heads + octet * 8 + i]
+                    dot = accumulator[key * 8, member * heads + octet * 8 + i]
                     # Twice the ReLU. Hopper adds at twice the rate at which it takes a maximum.
                     sums[s, key] = T.fma(pair[i], dot + T.abs(dot), sums[s, key])
 
 
 @T.macro
-def join_lanes(sums: Buffer, exchange: Exchange | None) -> Expr:
-    """Completes `weigh_heads`, a key a thread. It mostly waits, so it belongs behind a GEMM."""
+def sum_over_quad(sums: Buffer, exchange: Exchange | None) -> Expr:
+    """Completes `weigh_heads`, and leaves each thread with one key's sum.
+
+    It mostly waits for shuffles or shared memory, so it is best called while a GEMM runs.
+    """
     slabs, quad = int(sums.shape[0]), T.get_thread_binding() % 4
     if exchange is None:
         for s in T.unroll(slabs):

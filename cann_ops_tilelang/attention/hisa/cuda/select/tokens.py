@@ -1,6 +1,8 @@
 """The best tokens of each row's kept blocks, for many rows. One CTA takes one row.
 
-A row whose candidates all fit needs no scores. Any other runs the radix-4 search with its scores in
+    out[m] = the topk_tokens candidates of row m with the best scores, ascending, then -1
+
+A row whose candidates all fit needs no scores. Any other runs the radix select with its scores in
 registers: four warps hold the default 8,192, and other settings get as many warps as they need.
 """
 
@@ -9,19 +11,19 @@ from functools import partial
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
+from cann_ops_tilelang._cuda.topk import radix, radix_select
 from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang._sizes import ceil_div
 from cann_ops_tilelang.attention.hisa.contract import Settings
-from cann_ops_tilelang.attention.hisa.cuda import cut, radix
-from cann_ops_tilelang.attention.hisa.cuda.geometry import load_window
-from cann_ops_tilelang.attention.hisa.cuda.picks import Output, keep_all, value_of
+from cann_ops_tilelang.attention.hisa.cuda.select.output import Output, keep_all, value_of
 from cann_ops_tilelang.attention.hisa.cuda.shapes import SCORE_SPAN, TABLE_LINES
+from cann_ops_tilelang.attention.hisa.cuda.window import load_window
 
-_RUNS = SCORE_SPAN // cut.SPAN
-_WARP_SLOTS = 4 * SCORE_SPAN
-# Leaves each 96 registers, of which the bit planes take 64.
+_PACKS = SCORE_SPAN // radix_select.SPAN
+_WARP_COLUMNS = 4 * SCORE_SPAN
+# This leaves each thread 96 registers, of which the bit planes take 64.
 _THREADS_PER_SM = 640
-_LINE_SLOTS = 32
+_LINE_COLUMNS = 32  # the scores in a cache line
 
 _PRELUDE = f"""{radix.PRELUDE}
 __device__ __forceinline__ void l2_discard(const void* line) {{
@@ -32,7 +34,7 @@ __device__ __forceinline__ void l2_discard(const void* line) {{
 
 def select_program(settings: Settings, slots: bool) -> Program:
     """Without `slots`, `block_table` is not read."""
-    all_rows, chunk_rows, spans, columns = T.dynamic("all_rows, chunk_rows, spans, columns")
+    all_rows, chunk_rows, spans, table_rows = T.dynamic("all_rows, chunk_rows, spans, table_rows")
     requests, table_width = T.dynamic("requests, table_width")
     threads = 32 * _warps(settings)
 
@@ -44,7 +46,7 @@ def select_program(settings: Settings, slots: bool) -> Program:
         pages: T.int32,
         chosen: T.Tensor((chunk_rows, settings.block_topk), T.int32),
         scores: T.Tensor((chunk_rows, spans * SCORE_SPAN), T.float32),
-        table: T.Tensor((TABLE_LINES, columns), T.int32),
+        table: T.Tensor((TABLE_LINES, table_rows), T.int32),
         rows: T.int32,
     ) -> None:
         with T.Kernel(rows, threads=threads, prelude=_PRELUDE, name="hisa_select_tokens") as cta:
@@ -52,8 +54,16 @@ def select_program(settings: Settings, slots: bool) -> Program:
             # Last rows first: their scores are the ones still in L2.
             row = materialize(rows - 1 - cta)
             window = load_window(table, row, settings)
-            paging = block_table if slots else None, pages
-            output = Output(out, first_row + row, window, table, row, chosen, *paging)
+            output = Output(
+                out=out,
+                out_row=first_row + row,
+                window=window,
+                table=table,
+                row=row,
+                chosen=chosen,
+                block_table=block_table if slots else None,
+                pages=pages,
+            )
             if window.drops_tokens:
                 _keep_best(output, scores)
             else:
@@ -63,26 +73,34 @@ def select_program(settings: Settings, slots: bool) -> Program:
 
 
 def _warps(settings: Settings) -> int:
-    return ceil_div(settings.candidates, _WARP_SLOTS)
+    return ceil_div(settings.candidates, _WARP_COLUMNS)
 
 
 @T.macro
 def _keep_best(output: Output, scores: Buffer) -> None:
     window, vector = output.window, output.vector
     topk = window.settings.topk_tokens
-    planes = T.alloc_local((_RUNS, 32), T.uint32)
+    planes = T.alloc_local((_PACKS, 32), T.uint32)
     picks = T.alloc_shared((1, topk), T.int32)
     cursor = T.alloc_var(T.int32)
     thread = T.get_thread_binding()
-    end = materialize(window.end_slot)
-    live_warps = materialize(T.ceildiv(end, _WARP_SLOTS))
+    end = materialize(window.end_column)
+    live_warps = materialize(T.ceildiv(end, _WARP_COLUMNS))
 
     if thread // 32 < live_warps:
-        cut.load(planes, lambda slot: scores[output.row, slot], end, cut.FP32_DIGITS)
-        discard = partial(_discard, scores, output.row, end)
-        warps = _warps(window.settings), live_warps
-        search = cut.Search(topk, cut.FP32_DIGITS, *warps, after_loads=discard)
-        cut.keep_best(picks, planes, window.first_slot, end, partial(value_of, output), search)
+        radix_select.load(
+            planes, lambda column: scores[output.row, column], end, radix_select.FP32_DIGITS
+        )
+        selection = radix_select.Selection(
+            topk=topk,
+            digits=radix_select.FP32_DIGITS,
+            warps=_warps(window.settings),
+            live_warps=live_warps,
+            after_loads=partial(_discard, scores, output.row, end),
+        )
+        radix_select.select(
+            picks, planes, window.first_column, end, partial(value_of, output), selection
+        )
         cursor = thread
         while cursor < topk // vector:
             number = cursor
@@ -97,7 +115,9 @@ def _keep_best(output: Output, scores: Buffer) -> None:
 def _discard(scores: Buffer, row: Expr, end: Expr) -> None:
     """The scores are dead once loaded. L2 need not write back those that it still holds."""
     warp, lane = T.get_thread_binding() // 32, T.get_thread_binding() % 32
-    for first in tuple(range(0, _WARP_SLOTS, 32 * _LINE_SLOTS)):
-        slot = materialize(warp * _WARP_SLOTS + first + lane * _LINE_SLOTS)
-        if slot < end:
-            T.call_extern("handle", "l2_discard", T.access_ptr(scores[row, slot], "r", _LINE_SLOTS))
+    for first in tuple(range(0, _WARP_COLUMNS, 32 * _LINE_COLUMNS)):
+        column = materialize(warp * _WARP_COLUMNS + first + lane * _LINE_COLUMNS)
+        if column < end:
+            T.call_extern(
+                "handle", "l2_discard", T.access_ptr(scores[row, column], "r", _LINE_COLUMNS)
+            )

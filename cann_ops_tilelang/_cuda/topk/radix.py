@@ -1,10 +1,13 @@
-"""Bit-sliced radix-4 selection, for blocks and for tokens.
+"""Bit-sliced radix-4 select: the steps that one thread takes.
 
-A thread transposes a *run* of 32 scores into bit planes: plane `b` holds bit `b` of each. A set of
-those scores is then one word, and a pass, which settles two bits of the cut, is three popcounts
+A radix select finds the *pivot*, which is the k-th best score of a row, a digit at a time.
+
+A thread transposes a *pack* of 32 scores into bit planes: plane `b` holds bit `b` of each. A set of
+those scores is then one word, and a pass, which settles two bits of the pivot, is three popcounts
 summed over the row. There is no histogram, so no input can overflow a bucket or contend for one.
 
-Two sets are tracked: `above`, already known to beat the cut, and `level`, still equal to it.
+Two sets are tracked: `greater`, already known to beat the pivot, and `equal`, which match it in
+every digit so far.
 """
 
 import tilelang.language as T
@@ -28,14 +31,16 @@ def order_key(score: Expr) -> Expr:
     return T.reinterpret(T.ieee_sub(T.float32(0), score), T.uint32)
 
 
-def digit_planes(planes: Buffer, run: int, digit: int) -> tuple[Expr, Expr]:
-    """The two planes of a digit, 0 being the first, turned so that a set bit is the better one.
+def digit_planes(planes: Buffer, pack: int, digit: int) -> tuple[Expr, Expr]:
+    """The two planes of a digit, inverted where needed so that a set bit is the better one.
+
+    Digit 0 is the most significant.
 
     A positive score has the sign bit of its key set, and gains by magnitude. Any other score
     loses by magnitude, which puts NaN last.
     """
-    sign = planes[run, 31]
-    high, low = planes[run, 31 - 2 * digit], planes[run, 30 - 2 * digit]
+    sign = planes[pack, 31]
+    high, low = planes[pack, 31 - 2 * digit], planes[pack, 30 - 2 * digit]
     return sign if digit == 0 else ~(high ^ sign), ~(low ^ sign)
 
 
@@ -72,45 +77,46 @@ __device__ __forceinline__ unsigned rounded_keys(unsigned low, unsigned high) {
 
 
 @T.macro
-def _transpose_step(planes: Buffer, run: int, span: int, first: int, count: int) -> None:
+def _transpose_step(planes: Buffer, pack: int, span: int, first: int, count: int) -> None:
     for pair in T.unroll(count // 2):
         index = first + pair // span * 2 * span + pair % span
-        low = planes[run, index]
-        high = planes[run, index + span]
-        planes[run, index], planes[run, index + span] = _exchange(low, high, span)
+        low = planes[pack, index]
+        high = planes[pack, index + span]
+        planes[pack, index], planes[pack, index + span] = _exchange(low, high, span)
 
 
 @T.macro
-def gather_bytes(planes: Buffer, run: int) -> None:
+def gather_bytes(planes: Buffer, pack: int) -> None:
     """The first half of the transposition: byte `b` of all 32 keys goes to words `8b` to `8b+7`."""
     for span in (16, 8):
-        _transpose_step(planes, run, span, 0, 32)
+        _transpose_step(planes, pack, span, 0, 32)
 
 
 @T.macro
-def slice_byte(planes: Buffer, run: int, byte: int) -> None:
+def slice_byte(planes: Buffer, pack: int, byte: int) -> None:
     """The second half, for one byte. A search that ends early never needs the low bytes."""
     for span in (4, 2, 1):
-        _transpose_step(planes, run, span, 8 * byte, 8)
+        _transpose_step(planes, pack, span, 8 * byte, 8)
 
 
 @T.macro
-def slice_rounded(planes: Buffer, run: int) -> None:
+def slice_rounded(planes: Buffer, pack: int) -> None:
     """From the bits of 32 scores, the upper 16 planes of the keys of their BF16 values."""
     for i in T.unroll(16):
-        pair = planes[run, i], planes[run, 16 + i]
-        planes[run, 16 + i] = T.call_extern(T.uint32, "rounded_keys", *pair)
-    _transpose_step(planes, run, 8, 16, 16)
+        pair = planes[pack, i], planes[pack, 16 + i]
+        planes[pack, 16 + i] = T.call_extern(T.uint32, "rounded_keys", *pair)
+    _transpose_step(planes, pack, 8, 16, 16)
     for byte in (2, 3):
-        slice_byte(planes, run, byte)
+        slice_byte(planes, pack, byte)
 
 
 @T.macro
 def regroup(mask: Expr) -> Expr:
-    """Convert a set between slot order and load order, either way.
+    """Convert a set between column order and load order, either way.
 
-    In slot order a lane has 32 consecutive scores. For loads to coalesce, 8 lanes share each such
-    run instead: in load order, nibble `j` of lane `i` is nibble `i` of lane `j` in slot order.
+    In column order a lane's pack is 32 consecutive scores. For loads to coalesce, 8 lanes load each
+    such pack together: in load order, nibble `j` of lane `i` is nibble `i` of lane `j` in column
+    order.
     """
     result = T.alloc_var(T.uint32)
     result = mask
@@ -124,45 +130,50 @@ def regroup(mask: Expr) -> Expr:
     return result
 
 
-def slot_range(first_slot: Expr, begin: Expr, end: Expr) -> Expr:
-    """Which of the 32 slots from `first_slot` lie in `[begin, end)`."""
-    return bits_below(end - first_slot) & ~bits_below(begin - first_slot)
+def column_range(first_column: Expr, begin: Expr, end: Expr) -> Expr:
+    """Which of the 32 columns from `first_column` lie in `[begin, end)`."""
+    return bits_below(end - first_column) & ~bits_below(begin - first_column)
 
 
 @T.macro
-def count_digits(counts: Buffer, level: Expr, high: Expr, low: Expr) -> None:
-    """Add to `counts[d]` the members of `level` whose digit is greater than `d`."""
-    counts[0] += popcount(level & (high | low))
-    counts[1] += popcount(level & high)
-    counts[2] += popcount(level & high & low)
+def count_digits(counts: Buffer, equal: Expr, high: Expr, low: Expr) -> None:
+    """Add to `counts[d]` the members of `equal` whose digit is greater than `d`."""
+    counts[0] += popcount(equal & (high | low))
+    counts[1] += popcount(equal & high)
+    counts[2] += popcount(equal & high & low)
 
 
 @T.macro
 def settle_digit(counts: Buffer, wanted: T.Ref) -> tuple[Expr, Expr]:
-    """The cut's digit as two planes, from the row's counts. What beats it is no longer `wanted`."""
+    """The pivot's next digit, as two planes, from the whole row's counts.
+
+    `wanted` is the number of picks that must still come from `equal`. It falls by the number of
+    scores whose digit is greater than the pivot's.
+    """
     high = counts[1] >= wanted
     low = T.Select(high, counts[2], counts[0]) >= wanted
     wanted -= T.Select(high, T.Select(low, 0, counts[2]), T.Select(low, counts[1], counts[0]))
-    cut_high = T.Select(high, ALL_BITS, T.uint32(0))
-    cut_low = T.Select(low, ALL_BITS, T.uint32(0))
-    return cut_high, cut_low
+    pivot_high = T.Select(high, ALL_BITS, T.uint32(0))
+    pivot_low = T.Select(low, ALL_BITS, T.uint32(0))
+    return pivot_high, pivot_low
 
 
 @T.macro
 def narrow(
-    above: T.Ref, level: T.Ref, high: Expr, low: Expr, cut_high: Expr, cut_low: Expr
+    greater: T.Ref, equal: T.Ref, high: Expr, low: Expr, pivot_high: Expr, pivot_low: Expr
 ) -> None:
-    for plane, cut in ((high, cut_high), (low, cut_low)):
-        above |= level & plane & ~cut
-        level &= ~(plane ^ cut)
+    """Keep in `equal` the scores with the pivot's digit, and move the better ones to `greater`."""
+    for plane, pivot in ((high, pivot_high), (low, pivot_low)):
+        greater |= equal & plane & ~pivot
+        equal &= ~(plane ^ pivot)
 
 
-def tally(above: Expr, level: Expr) -> Expr:
+def set_sizes(greater: Expr, equal: Expr) -> Expr:
     """Both sets' sizes in one word, so that one scan serves both."""
-    return T.cast(popcount(above) << 16 | popcount(level), T.uint32)
+    return T.cast(popcount(greater) << 16 | popcount(equal), T.uint32)
 
 
-def untally(packed: Expr) -> tuple[Expr, Expr]:
+def unpack_sizes(packed: Expr) -> tuple[Expr, Expr]:
     return T.cast(packed >> 16, T.int32), T.cast(packed & 0xFFFF, T.int32)
 
 
@@ -170,37 +181,37 @@ def untally(packed: Expr) -> tuple[Expr, Expr]:
 def emit(
     out: Buffer,
     row: Expr,
-    above: Expr,
-    level: Expr,
-    above_before: Expr,
-    level_before: Expr,
+    greater: Expr,
+    equal: Expr,
+    greater_before: Expr,
+    equal_before: Expr,
     wanted: Expr,
     first_value: Expr,
     unrolled: bool = False,
 ) -> None:
-    """Write one run's picks to their places in the ascending list `out`.
+    """Write one pack's picks to their positions in the ascending list `out[row]`.
 
-    The picks are `above`, and the row's first `wanted` members of `level`. The `*_before`
-    arguments count the members in lower slots. Bit `i` stands for the value `first_value + i`.
+    The picks are `greater`, and the row's first `wanted` members of `equal`. The `*_before`
+    arguments count the members in lower columns. Bit `i` stands for the value `first_value + i`.
     `unrolled` takes more instructions than a loop over the picks, but none waits for another.
     """
     picks = T.alloc_var(T.uint32)
-    place = T.alloc_var(T.int32)
-    quota = wanted - level_before
-    picks = T.Select(quota > 0, level, T.uint32(0))
+    position = T.alloc_var(T.int32)
+    quota = wanted - equal_before
+    picks = T.Select(quota > 0, equal, T.uint32(0))
     while popcount(picks) > T.max(quota, 0):
         picks ^= bit(highest_bit(picks))
-    picks |= above
-    place = above_before + T.min(level_before, wanted)
+    picks |= greater
+    position = greater_before + T.min(equal_before, wanted)
     if unrolled:
         for i in T.unroll(32):
             if picks >> i & 1 != 0:
-                out[row, place] = first_value + i
-                place += 1
+                out[row, position] = first_value + i
+                position += 1
     else:
-        place += popcount(picks)
+        position += popcount(picks)
         while picks != 0:
             top = highest_bit(picks)
             picks ^= bit(top)
-            place -= 1
-            out[row, place] = first_value + top
+            position -= 1
+            out[row, position] = first_value + top

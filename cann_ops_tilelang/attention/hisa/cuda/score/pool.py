@@ -1,4 +1,9 @@
-"""Each block's mean key, quantised again to E4M3."""
+"""Each block's mean key, quantised again to E4M3. One CTA takes one block.
+
+mean           = sum(k[n] * k_scale[n] for n in block b) / block_size
+mean_scales[b] = max(max(abs(mean)) / 448, MIN_POOLED_SCALE)
+means[b]       = e4m3(mean / mean_scales[b])
+"""
 
 import tilelang.language as T
 
@@ -35,12 +40,12 @@ def pool_program(dim: int, block_size: int, arch: str) -> Program:
         k_scale: scales_type(),
         boundaries: T.Tensor((boundaries_size,), T.int32),
         boundary_count: T.int32,
-        pooled: T.Tensor((blocks, dim), T.float8_e4m3fn),
-        pooled_scale: T.Tensor((blocks,), T.float32),
+        means: T.Tensor((blocks, dim), T.float8_e4m3fn),
+        mean_scales: T.Tensor((blocks,), T.float32),
     ) -> None:
         with T.Kernel(blocks, threads=THREADS) as block:
             # Only the boundaries come from `plan_rows`, which has waited for the keys. One CTA
-            # always follows it, so that kernels end in their order.
+            # always waits, so that this kernel can't end before that one.
             if boundary_count > 0 or block == 0:
                 pdl_wait(arch)
             else:
@@ -49,7 +54,7 @@ def pool_program(dim: int, block_size: int, arch: str) -> Program:
             passed = search(boundary_count + 1, lambda number: boundaries[number - 1], last_key)
             shift = T.if_then_else(passed > 0, boundaries[passed - 1] % block_size, 0)
             first = materialize(T.min(block * block_size + shift, k.shape[0] - block_size))
-            pool(k, k_scale, (first,), block_size, pooled, pooled_scale, (block,))
+            pool(k, k_scale, (first,), block_size, means, mean_scales, (block,))
 
     return hisa_pool_keys
 
@@ -60,53 +65,57 @@ def pool(
     k_scale: Buffer,
     first: Index,
     block_size: int,
-    pooled: Buffer,
-    pooled_scale: Buffer,
+    means: Buffer,
+    mean_scales: Buffer,
     target: Index,
 ) -> None:
-    """A whole CTA pools one block. Narrow keys are summed in the order of the widened ones."""
+    """A whole CTA pools one block.
+
+    Keys narrower than `KERNEL_DIMS` are summed in the same order as their widened copies would be,
+    so that both give the same bits.
+    """
     dim = int(k.shape[-1])
-    columns = max(dim, KERNEL_DIMS[0]) // _VECTOR
-    stripes = THREADS // columns
+    vectors = max(dim, KERNEL_DIMS[0]) // _VECTOR
+    subsets = THREADS // vectors
     packed = T.alloc_local((_VECTOR,), k.dtype)
     values = T.alloc_local((_VECTOR,), T.float32)
     total = T.alloc_local((_VECTOR,), T.float32)
-    partial = T.alloc_shared((stripes, columns * _VECTOR), T.float32)
+    partial = T.alloc_shared((subsets, vectors * _VECTOR), T.float32)
     mean = T.alloc_local((dim // 32,), T.float32)
-    peak = T.alloc_var(T.float32)
-    narrow = T.view(packed, dtype=T.float8_e4m3fn)
+    absmax = T.alloc_var(T.float32)
+    as_fp8 = T.view(packed, dtype=T.float8_e4m3fn)
     thread = T.get_thread_binding()
-    stripe = thread // columns
-    column = thread % columns * _VECTOR
+    subset = thread // vectors
+    column = thread % vectors * _VECTOR
 
-    # Each thread sums 16 columns over a stripe of the block's keys.
+    # Each thread sums 16 columns over a subset of the block's keys.
     for i in T.unroll(_VECTOR):
         total[i] = 0
-    for step in T.unroll(block_size // stripes):
-        key = *first[:-1], first[-1] + step * stripes + stripe
+    for step in T.unroll(block_size // subsets):
+        key = *first[:-1], first[-1] + step * subsets + subset
         scale = k_scale[key]
         for i in T.vectorized(_VECTOR):
             packed[i] = k[(*key, column % dim + i)]
         for i in T.vectorized(_VECTOR):
-            values[i] = narrow[i]
+            values[i] = as_fp8[i]
         for i in T.unroll(_VECTOR):
             total[i] = T.fma(values[i], scale, total[i])
     for i in T.vectorized(_VECTOR):
-        partial[stripe, column + i] = total[i]
+        partial[subset, column + i] = total[i]
     T.sync_threads()
 
-    # One warp sums the stripes and quantises.
+    # One warp adds up the partial sums and quantises.
     if thread < 32:
-        peak = 0
+        absmax = 0
         for i in T.unroll(dim // 32):
             mean[i] = 0
-            for other in T.unroll(stripes):
+            for other in T.unroll(subsets):
                 mean[i] += partial[other, i * 32 + thread]
             mean[i] /= block_size
-            peak = T.max(peak, T.abs(mean[i]))
-        factor = T.max(T.warp_reduce_max(peak) / E4M3_MAX, MIN_POOLED_SCALE)
+            absmax = T.max(absmax, T.abs(mean[i]))
+        mean_scale = T.max(T.warp_reduce_max(absmax) / E4M3_MAX, MIN_POOLED_SCALE)
         for i in T.unroll(dim // 32):
-            narrow[i] = mean[i] / factor
-            pooled[(*target, i * 32 + thread)] = packed[i]
+            as_fp8[i] = mean[i] / mean_scale
+            means[(*target, i * 32 + thread)] = packed[i]
         if thread == 0:
-            pooled_scale[target] = factor
+            mean_scales[target] = mean_scale

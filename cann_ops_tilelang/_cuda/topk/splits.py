@@ -1,0 +1,105 @@
+"""Splits one long row over several CTAs, for a call with too few rows to fill the GPU.
+
+    shortlist of the row = the shortlists of its splits, end to end
+
+Every CTA samples the whole row, so all filter by the same threshold. Each writes its shortlist to
+global memory and adds one to the row's counter. The last to arrive combines the lists.
+"""
+
+from dataclasses import dataclass
+
+import tilelang.language as T
+
+from cann_ops_tilelang._cuda import tiles
+from cann_ops_tilelang._cuda.primitives import NAN, Buffer, Expr, materialize, warp_prefix_sum
+from cann_ops_tilelang._cuda.topk.shapes import SPLIT_HEADER, WARP_COLUMNS
+from cann_ops_tilelang._cuda.topk.shortlist import ScoreRow, Shortlist, await_all_fetches
+
+
+@dataclass(frozen=True)
+class Split:
+    """This CTA's place among the CTAs of one row."""
+
+    index: Expr
+    count: Expr  # at most 32
+    lists: Buffer  # [lists, `split_list_words`]
+    first_list: Expr  # that of the row's first split
+    counters: Buffer
+    counter: tuple[Expr, Expr]  # the index of the row's counter, which starts at zero
+
+
+@T.macro
+def take_columns(row: ScoreRow, split: Split, begin: T.Ref, end: T.Ref) -> None:
+    """Set `[begin, end)` to the columns of this split."""
+    size = materialize(T.ceildiv(T.truncdiv(row.end, split.count) + 1, WARP_COLUMNS) * WARP_COLUMNS)
+    begin = T.clamp(split.index * size, row.begin, row.end)  # noqa: F841, these are references
+    end = T.min((split.index + 1) * size, row.end)  # noqa: F841
+
+
+@T.macro
+def write_list(shortlist: Shortlist, split: Split, length: Expr, complete: Expr) -> Expr:
+    """Write this split's shortlist to global memory. Returns whether this CTA is the last to.
+
+    The list is padded with NaN to whole sectors, as L2 would fetch the rest of a partial one. One
+    that is not `complete`, because it overflowed, gets a length that `combine` will refuse.
+    """
+    own, arrived = T.alloc_var(T.int32), T.alloc_var(T.int32)
+    thread = T.get_thread_binding()
+    own_list = materialize(split.first_list + split.index)
+    if thread < 7 and length + thread < shortlist.capacity:
+        shortlist.scores[length + thread] = NAN
+    T.sync_threads()
+    own = thread
+    while own // 2 * 8 < length:
+        vector = own
+        for half, source in enumerate((T.view(shortlist.scores, dtype=T.int32), shortlist.columns)):
+            first_word = SPLIT_HEADER + half * shortlist.capacity
+            for i in T.vectorized(4):
+                split.lists[own_list, first_word + vector * 4 + i] = source[vector * 4 + i]
+        own += shortlist.threads
+    if thread < 8:
+        split.lists[own_list, thread] = T.Select(complete, length, shortlist.capacity + 1)
+    T.sync_threads()
+    arrived = 0
+    if thread == 0:
+        arrived = T.atomic_add(split.counters[split.counter], 1, "acq_rel", return_prev=True)
+    return materialize(T.syncthreads_or(arrived == split.count - 1) != 0)
+
+
+@T.macro
+def combine(
+    shortlist: Shortlist, row: ScoreRow, split: Split, cursor: T.Ref, length: T.Ref
+) -> None:
+    """Load the lists of all splits, as if this CTA had filtered the row up to its end.
+
+    If together they are too short, or do not fit, the shortlist is left empty and `cursor` at the
+    row's beginning.
+    """
+    other, vector = T.alloc_var(T.int32), T.alloc_var(T.int32)
+    lane, warp = T.get_thread_binding() % 32, T.get_thread_binding() // 32
+    count = materialize(
+        T.if_then_else(lane < split.count, split.lists[split.first_list + lane, 0], 0)
+    )
+    vectors = materialize(T.ceildiv(count, 4))
+    prefix = warp_prefix_sum(vectors)
+    padded_total = materialize(4 * T.shfl_sync(prefix, 31))
+    total = materialize(T.warp_reduce_sum(count))
+    cursor = row.begin
+    length = 0
+    if total >= shortlist.topk and padded_total <= shortlist.capacity:
+        other = warp
+        while other < split.count:
+            other_list = materialize(split.first_list + other)
+            size = materialize(T.shfl_sync(vectors, other))
+            first = materialize(T.shfl_sync(prefix, other) - size)
+            vector = lane
+            while vector < size:
+                entry = ((first + vector) * 4,)
+                for half, target in enumerate((shortlist.scores, shortlist.columns)):
+                    index = other_list, SPLIT_HEADER + half * shortlist.capacity + vector * 4
+                    tiles.fetch_elements(split.lists, index, target, entry, 4, None)
+                vector += 32
+            other += shortlist.threads // 32
+        await_all_fetches()
+        cursor = row.end  # noqa: F841, these are references
+        length = padded_total  # noqa: F841

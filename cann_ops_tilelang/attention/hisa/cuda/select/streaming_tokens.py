@@ -1,0 +1,117 @@
+"""The best tokens of each row, for few rows or for the exact mode, whose rows have any length.
+
+    out[m] = the topk_tokens candidates of row m with the best scores, ascending, then -1
+
+The CTAs take the rows of a round in turn, and run the streaming top-k on each. With few rows, the
+grid's second axis splits each row over several CTAs.
+"""
+
+from functools import partial
+
+import tilelang.language as T
+
+from cann_ops_tilelang._cuda import tiles
+from cann_ops_tilelang._cuda.primitives import materialize, pdl_wait
+from cann_ops_tilelang._cuda.topk import radix, streaming
+from cann_ops_tilelang._cuda.topk.radix_select import FP32_DIGITS
+from cann_ops_tilelang._cuda.topk.shapes import ShortlistShape, split_list_words
+from cann_ops_tilelang._cuda.topk.shortlist import ScoreRow, allocate_shortlist
+from cann_ops_tilelang._cuda.topk.splits import Split
+from cann_ops_tilelang._jit.programs import Program
+from cann_ops_tilelang.attention.hisa.contract import Settings
+from cann_ops_tilelang.attention.hisa.cuda import row_table
+from cann_ops_tilelang.attention.hisa.cuda.select.output import Output, keep_all, value_of
+from cann_ops_tilelang.attention.hisa.cuda.shapes import AFTER_PLAN, COUNTER_STRIDE, TABLE_LINES
+from cann_ops_tilelang.attention.hisa.cuda.window import Window
+
+
+def stream_tokens_program(settings: Settings, slots: bool, arch: str, few_rows: bool) -> Program:
+    """Without `slots`, `block_table` is not read. Without `few_rows`, `splits` must be 1."""
+    table_rows, chunk_rows, all_rows = T.dynamic("table_rows, chunk_rows, all_rows")
+    score_rows, width, requests, table_width = T.dynamic("score_rows, width, requests, table_width")
+    queue_count, counter_count, list_count = T.dynamic("queue_count, counter_count, list_count")
+    topk = settings.topk_tokens
+    shape = ShortlistShape.of(topk, few_rows, arch)
+    threads, list_words = shape.threads, split_list_words(topk, arch)
+
+    @T.prim_func
+    def hisa_stream_tokens(
+        out: T.Tensor((all_rows, topk), T.int32),
+        first_row: T.int32,
+        block_table: T.Tensor((requests, table_width), T.int32),
+        pages: T.int32,
+        chosen: T.Tensor((chunk_rows, settings.block_topk or 1), T.int32),
+        scores: T.Tensor((score_rows, width), T.float32),
+        ctas: T.int32,
+        table: T.Tensor((TABLE_LINES, table_rows), T.int32),
+        rows: T.int32,
+        stage: T.int32,
+        round_index: T.int32,
+        capacity: T.int32,
+        min_pitch: T.int32,
+        group_rows: T.int32,
+        after: T.int32,
+        splits: T.int32,
+        counters: T.Tensor((queue_count, counter_count), T.int32),
+        split_lists: T.Tensor((list_count, list_words), T.int32),
+    ) -> None:
+        with T.Kernel(ctas, splits, threads=threads, prelude=radix.PRELUDE) as (cta, split_index):
+            tiles.set_passes()
+            T.annotate_min_blocks_per_sm(1 if shape.capacity > 8192 else 2)
+            shortlist = allocate_shortlist(topk, shape)
+            flat_scores = T.reshape(scores, (score_rows * width,))
+            next_row, start, end = (T.alloc_var(T.int32) for _ in range(3))
+            if after == AFTER_PLAN:
+                pdl_wait(arch)
+            rounds = row_table.Rounds(rows, stage, round_index, capacity, min_pitch, group_rows)
+            # In the first round this CTA begins with row `cta`. Its window is loaded now, so that
+            # the load does not have to wait for `load_round`.
+            start = table[row_table.START, cta]
+            end = table[row_table.END, cta]
+            current = row_table.load_round(table, rounds)
+            next_row = current.first + cta
+            while next_row < current.end:
+                row = materialize(next_row)
+                if row != cta:
+                    start = table[row_table.START, row]
+                    end = table[row_table.END, row]
+                window = Window(start, end, settings)
+                output = Output(
+                    out=out,
+                    out_row=first_row + row,
+                    window=window,
+                    table=table,
+                    row=row,
+                    chosen=chosen,
+                    block_table=block_table if slots else None,
+                    pages=pages,
+                )
+                pdl_wait(arch)
+                if window.drops_tokens:
+                    scored = ScoreRow(
+                        flat_scores,
+                        offset=materialize(current.offset(row) // 4),
+                        begin=materialize(window.first_column),
+                        end=materialize(window.end_column),
+                        digits=FP32_DIGITS,
+                    )
+                    split = Split(
+                        index=split_index,
+                        count=splits,
+                        lists=split_lists,
+                        first_list=row * splits,
+                        counters=counters,
+                        counter=(0, row * COUNTER_STRIDE),
+                    )
+                    picks, owns_row = streaming.select(
+                        shortlist, scored, partial(value_of, output), split if few_rows else None
+                    )
+                    for position, own in streaming.own_positions(shortlist):
+                        if owns_row and own:
+                            out[output.out_row, position] = output.final(picks[0, position])
+                elif split_index == 0:
+                    keep_all(output, threads)
+                next_row += ctas
+            pdl_wait(arch)
+
+    return hisa_stream_tokens
