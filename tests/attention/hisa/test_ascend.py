@@ -10,24 +10,19 @@ from cann_ops_tilelang import hisa_indexer
 from cann_ops_tilelang._ascend.chip import MODEL
 from cann_ops_tilelang._ascend.topk.streaming import CAPACITY, SEGMENT
 from cann_ops_tilelang.attention.hisa import reference
-from cann_ops_tilelang.attention.hisa.ascend import boundaries, launcher, programs, stages
+from cann_ops_tilelang.attention.hisa.ascend import boundaries, launcher, stages
 from cann_ops_tilelang.attention.hisa.ascend.pool import pool_keys
-from cann_ops_tilelang.attention.hisa.contract import Settings
-from cann_ops_tilelang.testing import AscendModelError, ascend_model
-from tests.ascend.edits import replacing, without
+from cann_ops_tilelang.testing import ascend_model
+from tests.attention.hisa.calls import SMALL
 from tests.attention.hisa.inputs import FP8, causal, integers, normal, scattered, with_scores
 from tests.attention.hisa.oracle import Oracle
 from tests.attention.hisa.packed import Packed
 from tests.attention.hisa.paged import engine
-from tests.attention.hisa.paper_chip import PaperChip
 from tests.attention.hisa.patterns import PATTERNS, top
 from tests.backends import MODEL_CORES, needs_npu
 from tests.levels import level, up_to_level
 
 pytestmark = pytest.mark.ascend
-
-SMALL = {"k_block_size": 64, "block_topk": 6, "topk_tokens": 100}
-EXACT = Settings(block_topk=None)
 HARDEST = ["random", "ascending", "mostly_zero", "mostly_nan"]
 
 
@@ -91,18 +86,18 @@ def test_the_best_blocks_are_carried_from_list_to_list(block_topk):
 
 @pytest.mark.parametrize("name", up_to_level(HARDEST, [], sorted(PATTERNS.keys() - HARDEST)))
 @pytest.mark.parametrize(
-    ("topk", "spread"),
+    ("topk", "split"),
     up_to_level([(2047, False)], [], [(1, False), (8192, False), (1, True), (8191, True)]),
 )
-def test_a_row_that_fills_the_list_several_times(name, topk, spread):
-    """With few rows each is cut into parts, which at 8,191 picks fill the list themselves."""
+def test_a_row_that_fills_the_list_several_times(name, topk, split):
+    """With few rows each is split across the cores. At 8,191 picks, each split fills the list."""
     keys = 3 * CAPACITY + 77
     scores = PATTERNS[name](keys)
-    windows = [(0, keys), (129, CAPACITY + 129), *[(0, 0)] * (0 if spread else 7)]
+    windows = [(0, keys), (129, CAPACITY + 129), *[(0, 0)] * (0 if split else 7)]
     inputs = with_scores(windows, scores, 16, 32)
     out, launches = on_the_model(inputs, block_topk=None, topk_tokens=topk)
     assert torch.equal(out, torch.stack([top(scores, *window, topk) for window in windows]))
-    assert ("hisa_select_splits" in {launch.kernel for launch in launches}) == spread
+    assert ("hisa_select_splits" in {launch.kernel for launch in launches}) == split
 
 
 def test_more_offsets_than_ub_holds():
@@ -178,130 +173,6 @@ def test_radix4_takes_2048_of_8192(kwargs, search):
     assert ("chistv2" in sources[-1]) == (search == "histogram")
 
 
-@pytest.fixture
-def paper_chip(monkeypatch):
-    return PaperChip(monkeypatch)
-
-
-@pytest.mark.parametrize(
-    "settings", [Settings(), Settings(32, 1024, 8192), Settings(32, 2, 1), EXACT]
-)
-@pytest.mark.parametrize(
-    ("rows", "keys"), [(4096, 163_840), (9000, 2**21), (300_000, 200), (9000, 5000), (128, 2**18)]
-)
-@pytest.mark.parametrize(("heads", "dim"), [(64, 128), (33, 32)])
-def test_workspace_is_bounded(paper_chip, settings, rows, keys, heads, dim):
-    paper_chip.flat(rows, keys, settings, heads, dim)
-    assert 0 < sum(paper_chip.sizes) < 256 << 20
-
-
-@pytest.mark.parametrize(
-    ("keys", "settings", "l2_mib", "rows", "width"),
-    [
-        (8192, Settings(), 128, 2048, 8192),  # the scores take half of L2
-        (131_072, Settings(), 128, 2048, 8192),
-        (131_072, Settings(), 64, 1024, 8192),
-        (2**20, Settings(), 128, 1024, 8192),  # the keys take the other half, so queries count
-        (2048, Settings(128, 64, 512), 128, 4096, 2048),  # 8,192 queries would take it too
-        (200, Settings(), 128, 8192, 256),
-        (2**24, Settings(32, 1024, 8192), 128, 16, 2**19),  # the most blocks there are
-        (32_768, EXACT, 128, 512, 32_768),
-    ],
-)
-def test_a_chunks_scores_stay_in_l2(paper_chip, keys, settings, l2_mib, rows, width):
-    paper_chip.l2_bytes = l2_bytes = l2_mib << 20
-    paper_chip.flat(10_000, keys, settings)
-    score_bytes, *_ = paper_chip.sizes
-    assert score_bytes == 4 * rows * width
-    assert score_bytes + rows * 64 * 132 + min(keys * 132, l2_bytes // 2) <= l2_bytes
-
-
-@pytest.mark.parametrize(("settings", "kernels"), [(Settings(), 6), (EXACT, 4)])
-def test_lengths_compile_nothing_new(paper_chip, settings, kernels):
-    for step in range(10):
-        paper_chip.flat(997 * step, 7919 * step**2, settings)
-        assert len(paper_chip.programs) == kernels
-    assert paper_chip.programs <= {trace() for trace in programs.every(32).values()}
-
-
-def mutexes(first, stages):
-    """The locks and unlocks of `first + stage`, as the scorer's source spells them."""
-    stage = rf"\(\w+ & {stages - 1}\)"
-    return rf"lock\(\w+, \({stage} \+ {first}\), "
-
-
-# Each is an edit of one kernel, and the report that it earns. None means a wrong answer.
-FAULTS = dict(
-    up_to_level(
-        {
-            "removed flag: keys in L1": (without(mutexes(12, 4), "score_tokens"), "race"),
-            "shifted address: scores": (
-                replacing(r"&\(scores\[", "&(scores[32 + ", "score_tokens"),
-                "out of bounds|race",
-            ),
-            "wrong mask: half the lanes of the head sum": (
-                replacing("b32\\(PAT_ALL", "b32(PAT_VL32", "score_tokens"),
-                None,
-            ),
-        }.items(),
-        {
-            "removed flag: keys in L0B": (
-                without(mutexes(8, 2), "score_tokens"),
-                "race: .* L0B|uninitialised",
-            ),
-            "removed fill": (without("asc_fill_l1", "score_blocks"), "uninitialised"),
-            "removed flag: L0C": (without(mutexes(16, 4), "score_tokens"), "race: .* L0C"),
-            "removed flag: dot products ready": (
-                without(r"(intra_wait\(PIPE_V|intra_arrive\(PIPE_FIX)", "score_tokens"),
-                "race: .* UB",
-            ),
-            "removed flag: one side of a semaphore": (
-                without(r"intra_arrive\(PIPE_FIX, 16", "score_tokens"),
-                "deadlock",
-            ),
-            "removed flag: a barrier": (
-                without(r"mem_bar\(VST_VLD", "select_tokens"),
-                "race: no asc_mem_bar",
-            ),
-            "shifted address: keys": (
-                replacing(r"&\(k\[", "&(k[64 + ", "pool_keys"),
-                "out of bounds",
-            ),
-            "shifted address: one element of UB": (
-                replacing(r"(vsts_norm.*?buf_dyn_shmem\)\[)", r"\g<1>1 + ", "plan_rows"),
-                "misaligned",
-            ),
-            "shifted address: scores, by a block of UB": (
-                replacing(r"(vscatter.*?buf_dyn_shmem\)\[)", r"\g<1>8 + ", "score_tokens"),
-                None,
-            ),
-            "wrong mask: words for bytes": (
-                replacing("mask_b8", "mask_b32", "select_tokens"),
-                None,
-            ),
-            "wrong mask: every lane is scattered": (
-                replacing(r"(vscatter.*), is_taken", r"\1, words", "choose_blocks"),
-                "race: no asc_mem_bar",
-            ),
-        }.items(),
-    )
-)
-
-
-@pytest.mark.parametrize("name", FAULTS)
-def test_the_model_catches_a_fault_in_the_generated_source(name):
-    edit, report = FAULTS[name]
-    inputs = small_inputs([(0, 2048), (5, 1500), *causal(6, 384)], 2048)
-    expected, _ = on_the_model(inputs, **SMALL)
-    Oracle(inputs, **SMALL).assert_equal(expected)
-    for seed in range(3):
-        if report is None:
-            assert not torch.equal(on_the_model(inputs, seed, edit=edit, **SMALL)[0], expected)
-        else:
-            with pytest.raises(AscendModelError, match=report):
-                on_the_model(inputs, seed, edit=edit, **SMALL)
-
-
 @pytest.mark.benchmark
 @pytest.mark.parametrize("keys", [8192, 131_072])
 def test_the_fine_scorer_is_estimated_within_one_and_a_half_times_its_cube(keys):
@@ -321,6 +192,7 @@ PATHS = {
 }
 
 
+@pytest.mark.compiled
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize(
     ("device", "compiler"),

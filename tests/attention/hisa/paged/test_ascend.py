@@ -8,7 +8,6 @@ import torch
 from cann_ops_tilelang import hisa_indexer_paged
 from cann_ops_tilelang._ascend.topk.streaming import CAPACITY
 from cann_ops_tilelang.attention.hisa.ascend import stages
-from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.paged.ascend import launcher
 from cann_ops_tilelang.testing import AscendModelError, ascend_model
 from cann_ops_tilelang.testing._model.l2 import CYCLES_PER_SECOND
@@ -21,7 +20,6 @@ from tests.attention.hisa.paged.engine import (
     Batch,
     last_rows,
 )
-from tests.attention.hisa.paper_chip import PaperChip
 from tests.backends import MODEL_CORES, needs_npu
 from tests.levels import up_to_level
 
@@ -101,7 +99,7 @@ def test_one_long_request_among_short_ones_is_shared_by_all_cores(cores):
 
 @BOTH_MODES
 def test_requests_cross_batches_and_chunks(monkeypatch, setting):
-    """There is room for the means of five requests, and there are nine."""
+    """The workspace holds the means of five requests, and there are nine."""
     monkeypatch.setattr(launcher, "MAX_BATCH", 7)
     monkeypatch.setattr(launcher, "_MEAN_BYTES", 5 * 40 * (setting.dim + 4))
     monkeypatch.setattr(stages, "_chunk_rows", lambda *_: 2)
@@ -117,35 +115,6 @@ def test_slots_of_more_pages_than_ub_holds():
     launches_of(Batch(setting, "packed", "cpu", [[(CAPACITY + 2000) * setting.page + 9]]))
 
 
-@pytest.mark.parametrize(
-    "settings", [Settings(64, None), Settings(64, 128), Settings(128, 256, 8192)], ids=str
-)
-@pytest.mark.parametrize(
-    ("rows", "requests", "keys"),
-    [
-        (9000, 3, 4096),
-        (9000, 1024, 163_840),
-        (9000, 9000, 32_768),
-        (128, 128, 2**18),
-        (128, 128, 2**20),
-        (40, 40, 2**24),
-        (600, 2, 2**24),
-    ],
-)
-def test_workspace_stays_under_256_mib(monkeypatch, settings, rows, requests, keys):
-    chip = PaperChip(monkeypatch)
-    chip.paged(rows, requests, keys // settings.block_size, settings, heads=33)
-    assert 0 < sum(chip.sizes) < 256 << 20
-
-
-@pytest.mark.parametrize(("block_topk", "kernels"), [(None, 4), (128, 6)])
-def test_lengths_compile_nothing_new(monkeypatch, block_topk, kernels):
-    chip = PaperChip(monkeypatch)
-    for step in range(10):
-        chip.paged(97 * step, 1 + 5 * step, 31 * step**3, Settings(64, block_topk))
-        assert len(chip.programs) == kernels
-
-
 @pytest.mark.benchmark
 def test_exact_decoding_is_estimated_within_one_and_a_half_times_its_bytes():
     batch = Batch(EXACT, "packed", "cpu", [[32_768]] * 32, width=2560)
@@ -158,6 +127,7 @@ def test_exact_decoding_is_estimated_within_one_and_a_half_times_its_bytes():
     assert 1 < seconds / (32 * 32_768 * 132 / ASCEND_950PR.gm_bytes_per_second) < 1.5
 
 
+@pytest.mark.compiled
 @pytest.mark.parametrize("setting", up_to_level([ODD_EXACT], [], [SMALL]), ids=str)
 @pytest.mark.parametrize(
     ("device", "compiler"),

@@ -1,4 +1,4 @@
-"""What the CUDA launcher asks of a GPU. A recorder stands in for it, so none is needed."""
+"""What the launchers ask of a GPU or an NPU. A recorder stands in for it, so none is needed."""
 
 import re
 
@@ -7,8 +7,10 @@ import torch
 
 from cann_ops_tilelang import hisa_indexer_paged, pool_index_pages, store_index_keys
 from cann_ops_tilelang._cuda import ADA, HOPPER, compiler
+from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda.shapes import AFTER_PLAN
 from tests.attention.hisa.paged.engine import SMALL, Batch
+from tests.attention.hisa.paper_chip import PaperChip
 from tests.cuda.recorder import Recorder
 
 OPS = torch.ops.cann_ops_tilelang
@@ -77,3 +79,34 @@ def test_the_row_table_is_read_only_after_its_writer_was_waited_for(record, bloc
     source = compiler.source(reader.program, HOPPER)
     wait = re.search(rf"if \(after == {AFTER_PLAN}\) {{\s*cudaGridDependencySynchronize", source)
     assert wait.end() < source.index("table[")
+
+
+@pytest.mark.ascend
+@pytest.mark.parametrize(
+    "settings", [Settings(64, None), Settings(64, 128), Settings(128, 256, 8192)], ids=str
+)
+@pytest.mark.parametrize(
+    ("rows", "requests", "keys"),
+    [
+        (9000, 3, 4096),
+        (9000, 1024, 163_840),
+        (9000, 9000, 32_768),
+        (128, 128, 2**18),
+        (128, 128, 2**20),
+        (40, 40, 2**24),
+        (600, 2, 2**24),
+    ],
+)
+def test_workspace_stays_under_256_mib(monkeypatch, settings, rows, requests, keys):
+    chip = PaperChip(monkeypatch)
+    chip.paged(rows, requests, keys // settings.block_size, settings, heads=33)
+    assert 0 < sum(chip.sizes) < 256 << 20
+
+
+@pytest.mark.ascend
+@pytest.mark.parametrize(("block_topk", "kernels"), [(None, 4), (128, 6)])
+def test_lengths_compile_nothing_new(monkeypatch, block_topk, kernels):
+    chip = PaperChip(monkeypatch)
+    for step in range(10):
+        chip.paged(97 * step, 1 + 5 * step, 31 * step**3, Settings(64, block_topk))
+        assert len(chip.programs) == kernels
