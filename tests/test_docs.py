@@ -10,8 +10,8 @@ from tests.integrations.models import build
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-NOT_ABOUT_AN_OP = {"architecture.md", "benchmarks.md"}
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+NOT_ABOUT_AN_OP = {"architecture.md", "benchmarking.md"}
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*/*.md"))]
 RELEASED = sorted(ROOT.glob("tests/release/*/examples/*.txt"))
 
 

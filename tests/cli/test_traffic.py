@@ -31,7 +31,7 @@ def traffic(capsys, tmp_path, monkeypatch):
 
 
 def test_the_manual_shows_what_the_command_prints(traffic):
-    manual = (Path(__file__).parents[2] / "docs/traffic.md").read_text("utf-8")
+    manual = (Path(__file__).parents[2] / "docs/guides/traffic.md").read_text("utf-8")
     session = manual.split("```console\n$ cann-ops-tilelang traffic ")[1].split("```")[0]
     arguments, shown = session.replace("\\\n", "").split("\n", 1)
     assert traffic(*arguments.split()) == shown
