@@ -1,4 +1,4 @@
-"""Print the estimates of docs/ascend.md, with each stage's cost on each pipe of an Ascend 950PR.
+"""Print the Ascend 950PR estimates of docs/performance.md, with each stage's cost on each pipe.
 
 It runs the generated AscendC on the model, which takes a few minutes. Each workload starts with an
 empty L2. To add one, write a function that returns a `Workload`, and list it in `main`.
