@@ -16,8 +16,8 @@ from cann_ops_tilelang._ascend import chip
 from cann_ops_tilelang._torch import library
 from tests.attention.hisa.inputs import causal, normal
 from tests.attention.hisa.paged.engine import ODD, ODD_EXACT, SMALL, Batch, Cache, last_rows
+from tests.attention.mla.caches import distinct_slots, new_cache, tokens_of
 from tests.attention.mla.inputs import ROWS, draw
-from tests.attention.mla.test_store import distinct_slots, new_cache, tokens_of
 from tests.levels import level, up_to_level
 from tests.mhc.post import oracle
 from tests.mhc.post.inputs import make

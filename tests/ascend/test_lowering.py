@@ -16,6 +16,7 @@ from cann_ops_tilelang.attention.hisa.paged.ascend import programs as paged
 from cann_ops_tilelang.attention.hisa.paged.cache import PAGE_SIZES
 from cann_ops_tilelang.attention.hisa.widening import KERNEL_HEADS
 from cann_ops_tilelang.attention.mla.ascend import programs as mla
+from cann_ops_tilelang.attention.mla.formats import BF16, FP8_DS_MLA
 from cann_ops_tilelang.mhc.post.ascend import programs as mhc
 from cann_ops_tilelang.mhc.post.form import Form
 from tests.levels import up_to_level
@@ -63,9 +64,9 @@ def test_paged_hisa_lowers_and_fits(heads, dim, page_size):
 @pytest.mark.slow_on_model
 @pytest.mark.parametrize("group", [16, 32, 64])
 @pytest.mark.parametrize("dim", [512, 576])
-@pytest.mark.parametrize("quantized", [False, True], ids=["bf16", "fp8"])
-def test_sparse_mla_lowers_and_fits(group, dim, quantized):
-    assert_lower_and_fit(mla.forward(group, dim, quantized, 32))
+@pytest.mark.parametrize("cache_format", [BF16, FP8_DS_MLA], ids=["bf16", "fp8"])
+def test_sparse_mla_lowers_and_fits(group, dim, cache_format):
+    assert_lower_and_fit(mla.forward(group, dim, cache_format, 32))
 
 
 @pytest.mark.parametrize("streams", up_to_level([4], [8], [1, 2, 3, 5, 6, 7]))

@@ -1,8 +1,7 @@
-"""How MLA's keys lie in memory. They are used in place, and never copied.
+"""How the rows of MLA's cache lie in a tensor. They are used in place, and never copied.
 
-A token has one row: 512 latent values, then 64 RoPE values unless the model has none. Rows stand
-in ``[N, row]``, ``[pages, page, row]`` or ``[pages, page, 1, row]``. In a uint8 cache a row is 656
-bytes: the latent values in E4M3, an FP32 scale for each 128 of them, and the RoPE values in BF16.
+A token has one row, in one of the formats of `formats.py`. The tensor is ``[N, row]``,
+``[pages, page, row]`` or ``[pages, page, 1, row]``, and a token's *slot* is the number of its row.
 """
 
 import functools
@@ -13,29 +12,18 @@ from torch import Tensor
 
 from cann_ops_tilelang._ascend.chip import MODEL
 from cann_ops_tilelang._torch.arguments import require_one_of, require_range
-from cann_ops_tilelang._torch.fp8 import E4M3_MAX
 from cann_ops_tilelang._torch.layouts import describe_layout, require_aligned, stride_of
+from cann_ops_tilelang.attention.mla.formats import FP8_DS_MLA, format_of
 
-LATENT_DIM, ROPE_DIM = 512, 64
-KEY_DIM = LATENT_DIM + ROPE_DIM
 MAX_SLOTS = 2**31 - 1
-
-# The latent values that share a scale, and the bytes at which a quantised row's parts start.
-GROUP = 128
-SCALES_AT = LATENT_DIM
-ROPE_AT = SCALES_AT + 4 * (LATENT_DIM // GROUP)
-ROW_BYTES = ROPE_AT + 2 * ROPE_DIM
-
-# The format's scale is at least 1e-4. Once rounded up, that is the scale of this magnitude.
-MIN_ABSMAX = E4M3_MAX * 1e-4
-
-
-def is_quantized(cache: Tensor) -> bool:
-    return cache.dtype == torch.uint8
 
 
 def has_kernel_limits(tensor: Tensor) -> bool:
-    """The CPU takes FP32, any widths and any strides too. A meta tensor may stand for either."""
+    """Whether a kernel will get the tensor, so that its dtype, widths and strides are limited.
+
+    The CPU takes FP32, any widths and any strides too. A meta tensor may stand for one on the CPU,
+    so it is not limited either.
+    """
     return MODEL.get() is not None if tensor.is_cpu else not tensor.is_meta
 
 
@@ -58,23 +46,24 @@ def as_pages(cache: Tensor) -> Tensor:
 
 @functools.cache
 def divider(size: int) -> tuple[int, int]:
-    """`n // size` is `n * factor >> shift` for every int32 `n >= 0`. The factor has 32 bits."""
+    """A 32-bit factor and a shift: `n // size` is `n * factor >> shift` for any int32 `n >= 0`."""
     shift = 31 + (size - 1).bit_length()
     return 2**shift // size + 1, shift
 
 
 def refuse_other_byte_order(name: str, cache: Tensor) -> None:
-    """Comes before the check of its dtype, whose message would suggest a view of the bytes."""
-    if cache.itemsize == 1 and not is_quantized(cache) and cache.shape[-1:] == (ROW_BYTES,):
+    """Call this before the check of the dtype, whose message would suggest a view as uint8."""
+    row_bytes = FP8_DS_MLA.row_bytes
+    if cache.itemsize == 1 and cache.dtype != torch.uint8 and cache.shape[-1:] == (row_bytes,):
         raise TypeError(
             f"{name} must be in bfloat16 or in the format of store_mla_kv, got {cache.dtype} rows "
-            f"of {ROW_BYTES} bytes, as in vllm-ascend's cache. Its bytes lie in another order "
+            f"of {row_bytes} bytes, as in vllm-ascend's cache. Its bytes lie in another order "
             "(latent, RoPE, scales, in place of latent, scales, RoPE), so no view of it can be used"
         )
 
 
 def check_shape(name: str, cache: Tensor) -> None:
-    """All but the width of a row that is not quantised, which the other arguments decide."""
+    """The caller checks the width of an unquantised row, which depends on other arguments."""
     if cache.dim() not in (2, 3) and (cache.dim() != 4 or cache.shape[2] != 1):
         raise ValueError(
             f"{name} must have shape [N, row], [pages, page, row] or [pages, page, 1, row], "
@@ -82,8 +71,10 @@ def check_shape(name: str, cache: Tensor) -> None:
         )
     why = " (a slot's number is an int32)"
     require_range(f"the number of rows in {name}", slot_count(cache), 0, MAX_SLOTS, why)
-    if is_quantized(cache):
-        require_one_of(f"the last size of a uint8 {name}", cache.shape[-1], [ROW_BYTES])
+    if (cache_format := format_of(cache)).quantized:
+        require_one_of(
+            f"the last size of a uint8 {name}", cache.shape[-1], [cache_format.row_bytes]
+        )
 
 
 def check_layout(name: str, cache: Tensor) -> None:

@@ -16,22 +16,20 @@ from cann_ops_tilelang._torch.arguments import (
 )
 from cann_ops_tilelang._torch.layouts import describe_layout, require_aligned
 from cann_ops_tilelang.attention.mla.cache import (
-    KEY_DIM,
-    LATENT_DIM,
-    ROPE_DIM,
     check_layout,
     check_rows_apart,
     check_shape,
     has_kernel_limits,
-    is_quantized,
     refuse_other_byte_order,
 )
+from cann_ops_tilelang.attention.mla.formats import KEY_DIM, LATENT_DIM, format_of
 
 MAX_HEADS = 128
 MAX_INDICES = 8192
 
-# The planes of `statistics`, FP32 [PLANES, T, H]. A back end keeps in the others what its backward
-# pass needs: at logits of 1e8, the log-sum-exp has rounded away the logarithm of the sum.
+# `statistics` is FP32 [PLANES, T, H], and its plane LSE is the log-sum-exp. A back end keeps in the
+# other planes what its backward pass needs. The log-sum-exp alone would not do: at logits of 1e8,
+# it has rounded away the logarithm of the softmax's sum.
 LSE, PLANES = 0, 3
 
 
@@ -67,10 +65,11 @@ def sparse_mla_into(
     sinks: Tensor | None,
     value_dim: int,
 ) -> None:
-    results = out, statistics
-    _check_attention(q, kv, indices, softmax_scale, rope, offsets, sinks, value_dim, *results)
+    _check_attention(
+        q, kv, indices, softmax_scale, rope, offsets, sinks, value_dim, out, statistics
+    )
     _check_layouts(kv, rope)
-    _check_result_layouts(*results)
+    _check_result_layouts(out, statistics)
 
 
 def sparse_mla_backward(
@@ -89,10 +88,12 @@ def sparse_mla_backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The gradients of `q`, `kv`, `rope` and `sinks`. One that is not wanted has no elements."""
     require_rank("out", out, "T", "H", "value_dim")
-    results, value_dim = (out, statistics), out.shape[2]
-    _check_attention(q, kv, indices, softmax_scale, rope, offsets, sinks, value_dim, *results)
+    value_dim = out.shape[2]
+    _check_attention(
+        q, kv, indices, softmax_scale, rope, offsets, sinks, value_dim, out, statistics
+    )
     _check_layouts(kv, rope)
-    _check_result_layouts(*results)
+    _check_result_layouts(out, statistics)
     require_dtype("kv", kv, q.dtype)
     require_dtype("grad_out", grad_out, q.dtype)
     require_device("q", q, grad_out=grad_out, grad_lse=grad_lse)
@@ -128,7 +129,7 @@ def _check_attention(
     require_rank("q", q, "T", "H", "D")
     tokens, heads, dim = q.shape
     require_range("H, the second size of q,", heads, 1, MAX_HEADS)
-    if has_kernel_limits(q) or is_quantized(kv):
+    if has_kernel_limits(q) or format_of(kv).quantized:
         require_one_of("D, the last size of q,", dim, (LATENT_DIM, KEY_DIM))
     if has_kernel_limits(q):
         require_one_of("value_dim", value_dim, [LATENT_DIM])
@@ -160,7 +161,7 @@ def _check_attention(
 
 def _check_keys(q: Tensor, kv: Tensor, rope: Tensor | None) -> None:
     check_shape("kv", kv)
-    if is_quantized(kv):
+    if format_of(kv).quantized:
         if rope is not None:
             raise ValueError("rope must be None with a uint8 kv, which holds its own RoPE values")
         return
@@ -220,14 +221,15 @@ def _check_store(latent: Tensor, rope: Tensor | None, cache: Tensor, slot_mappin
     tokens, dim = latent.shape
     why = " (the rows of latent)"
     require_range("the size of slot_mapping", slot_mapping.shape[0], 0, tokens, why)
-    standard_widths = has_kernel_limits(latent) or is_quantized(cache)
+    cache_format = format_of(cache)
+    standard_widths = has_kernel_limits(latent) or cache_format.quantized
     if standard_widths:
-        require_one_of("the last size of latent", dim, [LATENT_DIM])
+        require_one_of("the last size of latent", dim, [cache_format.latent_dim])
     if rope is not None:
         require_dtype("rope", rope, latent.dtype)
         require_rank("rope", rope, "T", "RoPE")
-        rope_dim = ROPE_DIM if standard_widths else rope.shape[1]
+        rope_dim = cache_format.rope_dim if standard_widths else rope.shape[1]
         require_shape("rope", rope, "[T, RoPE]", tokens, rope_dim)
-    if not is_quantized(cache):
+    if not cache_format.quantized:
         widths = _row_widths(dim) if rope is None else [dim + rope.shape[1]]
         require_one_of("the last size of cache", cache.shape[-1], widths)

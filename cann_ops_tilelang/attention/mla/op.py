@@ -19,7 +19,7 @@ from cann_ops_tilelang._torch.autograd import define_backward, refusal
 from cann_ops_tilelang._torch.library import define, define_composite
 from cann_ops_tilelang._torch.written_views import check_written_views
 from cann_ops_tilelang.attention.mla import contract, reference
-from cann_ops_tilelang.attention.mla.cache import LATENT_DIM, is_quantized
+from cann_ops_tilelang.attention.mla.formats import LATENT_DIM, format_of
 
 
 def sparse_mla(
@@ -73,13 +73,12 @@ def sparse_mla(
     scale = require_number("softmax_scale", softmax_scale)
     (value_dim,) = require_integers(value_dim=value_dim)
     (return_lse,) = require_flags(return_lse=return_lse)
-    arguments = q, kv, indices, scale, rope, offsets, sinks, value_dim
     if out is None:
-        out, statistics = _FORWARD(*arguments)
+        out, statistics = _FORWARD(q, kv, indices, scale, rope, offsets, sinks, value_dim)
     else:
         require_no_gradient("sparse_mla with out=", q=q, kv=kv, rope=rope, sinks=sinks, out=out)
         statistics = contract.new_statistics(q)
-        _INTO(out, statistics, *arguments)
+        _INTO(out, statistics, q, kv, indices, scale, rope, offsets, sinks, value_dim)
     return (out, statistics[contract.LSE]) if return_lse else out
 
 
@@ -121,7 +120,7 @@ def _with_log_sum_exp(
     *,
     value_dim: int = LATENT_DIM,
 ) -> tuple[Tensor, Tensor]:
-    """The public op."""
+    """The public op, ``torch.ops.cann_ops_tilelang.sparse_mla``, which always returns both."""
     out, statistics = _FORWARD(q, kv, indices, softmax_scale, rope, offsets, sinks, value_dim)
     return out, statistics[contract.LSE]
 
@@ -129,7 +128,7 @@ def _with_log_sum_exp(
 def _autocast(
     q: Tensor, kv: Tensor, indices: Tensor, scale: float, rope: Tensor | None, *others: Any
 ) -> tuple[Any, ...]:
-    """To BF16 whatever the region's dtype, as there are no other kernels. Pages are not copied."""
+    """Lower to BF16 whatever autocast's dtype, since no kernel takes another. Never copy pages."""
     if kv.dim() == 2:
         kv = lower(kv, torch.bfloat16)
         rope = None if rope is None else lower(rope, torch.bfloat16)
@@ -139,9 +138,10 @@ def _autocast(
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     q, kv, indices, ctx.scale, rope, offsets, sinks, _ = inputs
-    # An engine goes on writing its cache, and autograd's complaint would hide the real one.
+    # A quantised cache is not saved. An engine goes on writing it, and autograd's error about that
+    # would hide ours, which says that such a cache is forward only.
     ctx.save_for_backward(
-        q, None if is_quantized(kv) else kv, indices, rope, offsets, sinks, *output
+        q, None if format_of(kv).quantized else kv, indices, rope, offsets, sinks, *output
     )
     ctx.set_materialize_grads(False)
     ctx.key_gradients = kv.requires_grad or (rope is not None and rope.requires_grad)
@@ -161,9 +161,19 @@ def _backward(
         grad_q, grad_kv, grad_rope = never.expand_as(q).to(q.dtype), None, None
         grad_sinks = never.expand(q.shape[1])
     else:
-        arguments = q, kv, indices, ctx.scale, rope, offsets, sinks
         grad_q, grad_kv, grad_rope, grad_sinks = _BACKWARD(
-            grad_out, grad_lse, *arguments, out, statistics, ctx.key_gradients
+            grad_out,
+            grad_lse,
+            q,
+            kv,
+            indices,
+            ctx.scale,
+            rope,
+            offsets,
+            sinks,
+            out,
+            statistics,
+            ctx.key_gradients,
         )
     grad_kv = grad_kv if ctx.key_gradients else None
     grad_rope = grad_rope if ctx.key_gradients and rope is not None else None

@@ -7,17 +7,9 @@ import torch
 from torch import Tensor
 
 from cann_ops_tilelang._sizes import chunks
-from cann_ops_tilelang.attention.mla.cache import (
-    GROUP,
-    MAX_SLOTS,
-    MIN_ABSMAX,
-    ROPE_AT,
-    SCALES_AT,
-    as_pages,
-    is_quantized,
-    slot_count,
-)
+from cann_ops_tilelang.attention.mla.cache import MAX_SLOTS, as_pages, slot_count
 from cann_ops_tilelang.attention.mla.contract import LSE
+from cann_ops_tilelang.attention.mla.formats import CacheFormat, format_of
 from cann_ops_tilelang.quantize.reference import quantize_fp8
 
 # The most elements in a chunk's keys or scores, unless one query has more.
@@ -36,7 +28,7 @@ class _Chunk(NamedTuple):
 
 class _Softmax(NamedTuple):
     among_keys: Tensor  # [t, H, k], as if there were no sink
-    keys_share: Tensor  # [t, H]
+    keys_share: Tensor  # [t, H], the fraction of the softmax's mass that the sink leaves
     sink_share: Tensor
     lse: Tensor
 
@@ -58,7 +50,7 @@ def sparse_mla_forward(
     value_dim: int,
 ) -> None:
     out.zero_()
-    statistics.zero_()[LSE] = -torch.inf  # the backward pass computes its own
+    statistics.zero_()[LSE] = -torch.inf  # this back end's backward pass reads no plane
     for chunk in _chunks(q, kv, indices, rope, offsets):
         softmax = _softmax(chunk, softmax_scale, sinks)
         statistics[LSE, chunk.rows] = softmax.lse
@@ -83,7 +75,7 @@ def sparse_mla_backward(
     offsets: Tensor | None,
     sinks: Tensor | None,
     out: Tensor,
-    statistics: Tensor,
+    _statistics: Tensor,
     key_gradients: bool,
 ) -> None:
     dim, value_dim = q.shape[2], out.shape[2]
@@ -95,14 +87,14 @@ def sparse_mla_backward(
         softmax = _softmax(chunk, softmax_scale, sinks)
         probabilities, grad = softmax.probabilities, grad_out[chunk.rows].float()
         grad_probabilities = grad @ chunk.keys[..., :value_dim].mT
-        mean = (probabilities * grad_probabilities).sum(2)
-        grad_scores = probabilities * (grad_probabilities - mean[..., None]) * softmax_scale
+        delta = (probabilities * grad_probabilities).sum(2)
+        grad_scores = probabilities * (grad_probabilities - delta[..., None]) * softmax_scale
         if grad_lse is not None:
             through_lse = softmax.among_keys * (grad_lse[chunk.rows, :, None] * softmax_scale)
             grad_scores += through_lse.where(chunk.valid[:, None], 0)
         grad_q[chunk.rows] = grad_scores @ chunk.keys
         if sinks is not None:
-            grad_sinks -= (softmax.sink_share * mean).sum(0)
+            grad_sinks -= (softmax.sink_share * delta).sum(0)
         if key_gradients:
             grad_listed = grad_scores.mT @ chunk.q
             grad_listed[..., :value_dim] += probabilities.mT @ grad
@@ -117,7 +109,7 @@ def sparse_mla_backward(
 def _chunks(
     q: Tensor, kv: Tensor, indices: Tensor, rope: Tensor | None, offsets: Tensor | None
 ) -> Iterator[_Chunk]:
-    """Lists are cut after the last valid entry of any in the chunk. One with none is left out."""
+    """A chunk's lists end at the last valid entry of any. A chunk with none is left out."""
     (tokens, heads, dim), indices = q.shape, indices.flatten(1)
     step = max(_CHUNK_ELEMENTS // (max(indices.shape[1], heads) * max(dim, heads)), 1)
     for first, count in chunks(tokens, step):
@@ -139,24 +131,26 @@ def _softmax(chunk: _Chunk, scale: float, sinks: Tensor | None) -> _Softmax:
     skipped = ~chunk.valid[:, None]
     empty = skipped.all(2)
     scores = (chunk.q @ chunk.keys.mT).masked_fill_(skipped, -torch.inf)
-    peak = scores.amax(2).masked_fill_(empty, 0)
-    weights = ((scores - peak[..., None]) * scale).exp_()
-    total = weights.sum(2).masked_fill_(empty, 1)
-    # In FP32, a large peak would round away the total, and with it the sink's share.
-    lse = peak.double() * scale + total.log()
+    row_max = scores.amax(2).masked_fill_(empty, 0)
+    among_keys = ((scores - row_max[..., None]) * scale).exp_()
+    row_sum = among_keys.sum(2).masked_fill_(empty, 1)
+    # In FP32, a large maximum would round away the sum, and with it the sink's share.
+    lse = row_max.double() * scale + row_sum.log()
     lead = lse - (-torch.inf if sinks is None else sinks)
-    of_keys, of_sink = (each.sigmoid().float().masked_fill_(empty, 0) for each in (lead, -lead))
-    weights /= total[..., None]
-    return _Softmax(weights, of_keys, of_sink, lse.float().masked_fill_(empty, -torch.inf))
+    keys_share, sink_share = (
+        each.sigmoid().float().masked_fill_(empty, 0) for each in (lead, -lead)
+    )
+    among_keys /= row_sum[..., None]
+    return _Softmax(among_keys, keys_share, sink_share, lse.float().masked_fill_(empty, -torch.inf))
 
 
 def _read_keys(kv: Tensor, rope: Tensor | None, slots: Tensor) -> Tensor:
-    rows = as_pages(kv)[_places(kv, slots)]
-    if is_quantized(kv):
-        values, scales, rotary = _parts(rows.contiguous())
+    rows = as_pages(kv)[_pages_and_offsets(kv, slots)]
+    if (cache_format := format_of(kv)).quantized:
+        values, scales, rotary = _fields(rows.contiguous(), cache_format)
         return torch.cat(((values.float() * scales[..., None]).flatten(1), rotary), 1)
     if rope is not None:
-        rows = torch.cat((rows, as_pages(rope)[_places(rope, slots)]), 1)
+        rows = torch.cat((rows, as_pages(rope)[_pages_and_offsets(rope, slots)]), 1)
     return rows.float()
 
 
@@ -167,24 +161,25 @@ def store_mla_kv(latent: Tensor, rope: Tensor | None, cache: Tensor, slot_mappin
     if not len(tokens):
         return
     rows = cache.new_zeros((len(tokens), cache.shape[-1]))
-    if is_quantized(cache):
-        values, scales, rotary = _parts(rows)
-        quantize_fp8(values, scales, latent[tokens].unflatten(1, (-1, GROUP)), True, MIN_ABSMAX)
+    if (cache_format := format_of(cache)).quantized:
+        values, scales, rotary = _fields(rows, cache_format)
+        groups = latent[tokens].unflatten(1, (-1, cache_format.scale_group))
+        quantize_fp8(values, scales, groups, True, cache_format.min_absmax)
     else:
         values, rotary = rows.tensor_split([latent.shape[1]], 1)
         values.copy_(latent[tokens])
     if rope is not None:
         rotary.copy_(rope[tokens])
-    as_pages(cache)[_places(cache, slots[tokens])] = rows
+    as_pages(cache)[_pages_and_offsets(cache, slots[tokens])] = rows
 
 
-def _places(cache: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+def _pages_and_offsets(cache: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
     page_size = as_pages(cache).shape[1]
     return slots // page_size, slots % page_size
 
 
-def _parts(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _fields(rows: Tensor, cache_format: CacheFormat) -> tuple[Tensor, Tensor, Tensor]:
     """Views of quantised rows: the groups of latent values, their scales, and the RoPE values."""
-    values, scales, rotary = rows.tensor_split([SCALES_AT, ROPE_AT], 1)
-    groups = values.view(torch.float8_e4m3fn).unflatten(1, (-1, GROUP))
+    values, scales, rotary = rows.tensor_split([cache_format.scales_at, cache_format.rope_at], 1)
+    groups = values.view(torch.float8_e4m3fn).unflatten(1, (-1, cache_format.scale_group))
     return groups, scales.view(torch.float32), rotary.view(torch.bfloat16)

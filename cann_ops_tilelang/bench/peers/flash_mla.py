@@ -7,7 +7,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang.attention.mla.cache import KEY_DIM, LATENT_DIM, is_quantized
+from cann_ops_tilelang.attention.mla.formats import KEY_DIM, LATENT_DIM, format_of
 
 # It takes only multiples of these.
 _HEADS, _PICKS = 64, 128
@@ -53,4 +53,4 @@ def attention(
         )
         return out.flatten(0, 1)[:, :heads]
 
-    return decode if is_quantized(kv) else prefill
+    return decode if format_of(kv).quantized else prefill

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from cann_ops_tilelang.attention.hisa.paged.cache import views
-from cann_ops_tilelang.attention.mla.cache import LATENT_DIM, ROPE_DIM, is_quantized
+from cann_ops_tilelang.attention.mla.formats import LATENT_DIM, ROPE_DIM, format_of
 from cann_ops_tilelang.bench.peers import pytorch_mla
 
 INDEXER, ATTENTION = "npu_quant_lightning_indexer", "npu_sparse_flash_attention"
@@ -61,7 +61,7 @@ def attention(
     q: Tensor, kv: Tensor, positions: Tensor, block_table: Tensor, keys: int, softmax_scale: float
 ) -> Callable[[], Tensor]:
     """Each request has `keys` keys, and as many queries as any other. It reads only BF16."""
-    rows = pytorch_mla.dequantize(kv) if is_quantized(kv) else kv
+    rows = pytorch_mla.dequantize(kv) if format_of(kv).quantized else kv
     (q_latent, q_rope), (latent, rope) = (
         [part.contiguous() for part in whole.split([LATENT_DIM, ROPE_DIM], -1)]
         for whole in (q, rows.unsqueeze(2))

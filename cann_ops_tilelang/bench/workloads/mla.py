@@ -17,7 +17,8 @@ from cann_ops_tilelang._torch.arguments import (
     require_range,
 )
 from cann_ops_tilelang.attention.mla import contract
-from cann_ops_tilelang.attention.mla.cache import KEY_DIM, LATENT_DIM, MAX_SLOTS
+from cann_ops_tilelang.attention.mla.cache import MAX_SLOTS
+from cann_ops_tilelang.attention.mla.formats import KEY_DIM, LATENT_DIM
 from cann_ops_tilelang.bench.peers import flash_mla, pytorch_mla, torch_npu
 from cann_ops_tilelang.bench.workload import (
     Call,

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from cann_ops_tilelang import store_mla_kv
 from cann_ops_tilelang._sizes import chunks
-from cann_ops_tilelang.attention.mla.cache import KEY_DIM, LATENT_DIM, ROPE_DIM, ROW_BYTES
+from cann_ops_tilelang.attention.mla.formats import BF16, FP8_DS_MLA, LATENT_DIM, ROPE_DIM
 
 PAGE_SIZE = 64
 
@@ -13,7 +13,7 @@ _ROWS_AT_A_TIME = 2**18
 
 
 def row_bytes(quantized: bool) -> int:
-    return ROW_BYTES if quantized else 2 * KEY_DIM
+    return (FP8_DS_MLA if quantized else BF16).row_bytes
 
 
 def random_tokens(count: int, rng: torch.Generator) -> tuple[Tensor, Tensor]:

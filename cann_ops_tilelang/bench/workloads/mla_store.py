@@ -9,7 +9,8 @@ from torch import Tensor
 from cann_ops_tilelang import store_mla_kv
 from cann_ops_tilelang._sizes import ceil_div
 from cann_ops_tilelang._torch.arguments import require_flags, require_integers, require_range
-from cann_ops_tilelang.attention.mla.cache import KEY_DIM, LATENT_DIM, MAX_SLOTS
+from cann_ops_tilelang.attention.mla.cache import MAX_SLOTS
+from cann_ops_tilelang.attention.mla.formats import KEY_DIM, LATENT_DIM
 from cann_ops_tilelang.bench.peers import pytorch_mla
 from cann_ops_tilelang.bench.workload import Call, Untuned, replayed
 from cann_ops_tilelang.bench.workloads.mla_cache import (

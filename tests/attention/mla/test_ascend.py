@@ -43,14 +43,14 @@ def test_one_list_is_split_and_some_splits_are_empty(model, heads, form):
     for length in (1100, 100, 0):
         case.indices[0, length:] = -1
         case.check()
-    assert launched(model) == ["lists", "attend", "merge"] * 3
+    assert launched(model) == ["lists", "attend", "combine"] * 3
 
 
 @pytest.mark.parametrize(("splits", "count"), [(3, 900), (MAX_SPLITS, 4200)])
 def test_any_number_of_splits(model, monkeypatch, splits, count):
     monkeypatch.setattr(launcher, "best_splits", lambda *_: splits)
     draw("cpu", 3, 9, count, "fp8").check()
-    assert launched(model)[-1] == "merge"
+    assert launched(model)[-1] == "combine"
 
 
 def test_chunks_give_the_same_bits(model, monkeypatch):
@@ -95,7 +95,7 @@ def test_a_cache_whose_places_int32_cannot_number_is_refused():
     kv = torch.empty_strided((2, 64, 656), (2**35 + 16, 656, 1), dtype=torch.uint8, device="meta")
     message = "the span of kv on Ascend, in its strides' common divisor of 16 bytes, must be from"
     with pytest.raises(ValueError, match=message):
-        plan.Rows.of("kv", kv)
+        plan.CacheRows.of("kv", kv)
 
 
 @pytest.mark.parametrize("name", ["q", "kv", "sinks"])

@@ -1,6 +1,6 @@
-"""`torch.compile`, `opcheck` and autocast. None of them may copy a cache."""
+"""`torch.compile`, `opcheck` and captured graphs. None of them may copy a cache."""
 
-import importlib
+import contextlib
 import re
 
 import pytest
@@ -10,31 +10,14 @@ from torch._inductor.utils import run_and_get_code
 from cann_ops_tilelang import sparse_mla, store_mla_kv
 from tests.attention.hisa.paged.test_compiled import no_stored_graphs  # noqa: F401
 from tests.attention.mla import oracle
-from tests.attention.mla.inputs import ROWS, Case, Random, draw, same_bits
-from tests.attention.mla.test_store import distinct_slots, expected_rows, new_cache, tokens_of
-from tests.backends import on_ascend, quick_compiler
+from tests.attention.mla.caches import distinct_slots, expected_rows, new_cache, tokens_of
+from tests.attention.mla.inputs import EACH_KERNEL, ROWS, Case, Random, draw, same_bits
+from tests.backends import quick_compiler
 from tests.levels import slow_on_cpu, up_to_level
 
+pytestmark = pytest.mark.compiled
+
 OPS = torch.ops.cann_ops_tilelang
-
-
-@pytest.fixture
-def addresses(device, monkeypatch):
-    """Those of all the tensors that each call of a back end gets."""
-    name = "cuda.launcher" if device == "cuda" else "reference"
-    name = "ascend.launcher" if on_ascend(torch.empty(0, device=device)) else name
-    module, calls = importlib.import_module(f"cann_ops_tilelang.attention.mla.{name}"), []
-
-    def spy_on(function):
-        def spy(*args):
-            calls.append({arg.data_ptr() for arg in args if isinstance(arg, torch.Tensor)})
-            function(*args)
-
-        return spy
-
-    for name in ("store_mla_kv", "sparse_mla_forward", "sparse_mla_into"):
-        monkeypatch.setattr(module, name, spy_on(getattr(module, name)))
-    return calls
 
 
 def step(keys, slots, q, indices, cache, out, cut):
@@ -180,33 +163,46 @@ def test_the_public_schemas():
     )
 
 
-def under_autocast(dtype):
-    def attend(q, **arguments):
-        with torch.autocast(q.device.type, dtype):
-            return sparse_mla(q, **arguments)
+@pytest.mark.cuda
+@EACH_KERNEL
+@pytest.mark.parametrize("tokens", [3, 140])
+def test_mla_compile_graph_replays_other_contents(device, heads, form, tokens):
+    def drawn(seed):
+        offsets = Random(device, seed).integers(-9, 9, tokens)
+        return draw(device, tokens, heads, 1100, form, seed=seed, offsets=offsets)
 
-    return attend
+    # The warm-up is too short for most kernels, whose first launch is then in the capture.
+    draw(device, 1, heads, 1, form).check()
+    static, graph = drawn(0), torch.cuda.CUDAGraph()
+    grad_out = static.grad_out()
+    with torch.cuda.graph(graph):
+        out, lse, grads = static.with_gradients(grad_out)
 
-
-@pytest.mark.no_ascend
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_autocast_lowers_queries_and_unpaged_keys_to_bf16(device, dtype):
-    case = draw(device, 4, 8, 70, "split")
-    wide = case.but(q=case.q.float(), kv=case.kv.float(), rope=case.rope.float())
-    out, lse, grads = wide.with_gradients(case.grad_out(), under_autocast(dtype))
-    assert {grad.dtype for grad in grads.values()} == {torch.float32}
-    grads = {name: grad.to(getattr(case, name).dtype) for name, grad in grads.items()}
-    oracle.check(case, out, lse, case.grad_out(), grads)
-
-
-@pytest.mark.parametrize("form", ["flat", "strided", "fp8"])
-def test_autocast_does_not_copy_a_cache(device, form, addresses):
-    case = draw(device, 4, 16, 70, form)
-    oracle.check(case, *case.but(q=case.q.float()).run(under_autocast(torch.float16)))
-    assert case.kv.data_ptr() in addresses[0]
+    for seed, length in enumerate([1100, 0, 70, 1100], 1):
+        case = drawn(seed)
+        case.indices[:, length:] = -1
+        for name, source in case.tensors().items():
+            getattr(static, name).copy_(source)
+        graph.replay()
+        oracle.check(case, out, lse, grad_out, grads)
 
 
-def test_autocast_leaves_fp32_pages_on_the_cpu_and_their_queries_alone():
-    case = draw("cpu", 4, 8, 70, "paged")
-    case = case.but(q=case.q.float(), kv=case.kv.float())
-    oracle.check(case, *case.run(under_autocast(torch.bfloat16)))
+@pytest.mark.cuda
+@pytest.mark.parametrize("form", ["paged", "fp8"])
+def test_mla_compile_graph_replays_a_write_and_the_read_that_follows(device, form):
+    random, cache, graph = Random(device), new_cache(device, form), torch.cuda.CUDAGraph()
+    keys, slots = random.normal(70, 576), distinct_slots(device, 70)
+    indices = slots.int().repeat(2, 1)
+    case = Case(random.normal(2, 16, 576), cache, indices)
+    for context in (contextlib.nullcontext(), torch.cuda.graph(graph)):
+        with context:
+            store_mla_kv(*keys.split([512, 64], 1), cache, slots)
+            results = case.run()
+
+    for _ in range(3):
+        keys.copy_(random.normal(70, 576))
+        indices.copy_(slots.copy_(random.uniform(ROWS).argsort()[:70]))
+        graph.replay()
+        written = expected_rows(*keys.split([512, 64], 1), cache)
+        assert same_bits(oracle.rows_of(cache, slots), written)
+        oracle.check(case, *results)

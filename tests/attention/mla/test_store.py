@@ -7,6 +7,13 @@ from cann_ops_tilelang import store_mla_kv
 from cann_ops_tilelang._cuda import ADA, AMPERE
 from cann_ops_tilelang.attention.mla import reference
 from tests.attention.mla import oracle
+from tests.attention.mla.caches import (
+    check_store,
+    distinct_slots,
+    expected_rows,
+    new_cache,
+    tokens_of,
+)
 from tests.attention.mla.inputs import (
     INT32,
     INT64,
@@ -14,52 +21,12 @@ from tests.attention.mla.inputs import (
     Case,
     Random,
     large,
-    lay_out,
-    poison,
     same_bits,
 )
 from tests.levels import slow_on_model
 from tests.tensors import strided, transposed, unaligned
 
 BOTH_DTYPES = pytest.mark.parametrize("form", ["strided", "fp8-strided"])
-
-
-def new_cache(device, form, rows=ROWS, width=576):
-    dtype, width = (torch.uint8, 656) if "fp8" in form else (torch.bfloat16, width)
-    return lay_out(poison(torch.empty(rows, width, dtype=dtype, device=device)), form)[0]
-
-
-def tokens_of(device, count, seed=0):
-    """Slices of one projection. The groups' magnitudes lie on both sides of the scale's floor."""
-    random = Random(device, seed)
-    projection = random.normal(count, 17, 128) * (9 * random.uniform(count, 17, 1) - 6).exp()
-    return projection.bfloat16().flatten(1)[:, 1536:2112].split([512, 64], 1)
-
-
-def expected_rows(latent, rope, cache):
-    if cache.dtype == torch.uint8:
-        return oracle.quantized_rows(latent, rope)
-    rows = latent if rope is None else torch.cat((latent, rope), 1)
-    return torch.nn.functional.pad(rows, (0, cache.shape[-1] - rows.shape[1]))
-
-
-def memory_of(tensor):
-    return tensor.new_empty(0).set_(tensor.untyped_storage())
-
-
-def check_store(latent, rope, cache, slots, store=store_mla_kv):
-    """Looks at all the memory under the cache, with its gaps."""
-    memory = memory_of(cache).clone()
-    expected = memory.as_strided(cache.shape, cache.stride(), cache.storage_offset())
-    (tokens,) = torch.where((slots >= 0) & (slots < cache.shape[:-1].numel()))
-    rows = expected_rows(latent, rope, cache)[tokens]
-    expected[torch.unravel_index(slots[tokens].long(), cache.shape[:-1])] = rows
-    assert store(latent, rope, cache, slots) is None
-    assert same_bits(memory_of(cache), memory)
-
-
-def distinct_slots(device, count, rows=ROWS):
-    return Random(device, count).uniform(rows).argsort()[:count]
 
 
 @pytest.mark.parametrize("form", ["flat", "paged", "strided", "fp8", "fp8-strided"])
@@ -72,7 +39,7 @@ def test_the_bytes_of_each_form(backend, form, dtype, count):
 
 
 @pytest.mark.parametrize("form", ["flat", "paged", "strided", "fp8", "fp8-strided"])
-def test_runs_of_consecutive_slots_that_cross_pages(backend, form):
+def test_ranges_of_consecutive_slots_that_cross_pages(backend, form):
     device = backend.device
     slots = torch.tensor([*range(200, 331), -1, *range(37, 170), 171], device=device)
     check_store(*tokens_of(device, len(slots)), new_cache(device, form, 2 * ROWS), slots)
@@ -150,7 +117,7 @@ def test_byte_offsets_past_32_bits(backend, form):
 
 
 @pytest.mark.slow_on_model
-def test_every_finite_value_as_a_groups_peak_and_beside_one(backend):
+def test_every_finite_value_as_a_groups_maximum_and_beside_one(backend):
     """That has each scale at its threshold, the floor, and each tie of the rounding."""
     device = backend.device
     every = torch.arange(2**16, device=device).short().view(torch.bfloat16)

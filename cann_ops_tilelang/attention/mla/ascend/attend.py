@@ -1,11 +1,17 @@
-"""The forward pass. Every pipe of an AI core works on a different tile of keys:
+"""The forward pass. Every pipe of an AI core works on a different tile of keys.
 
-    keys     GM -MTE2-> UB -V-> UB -MTE3-> L1                  `keys.py`
-    scores   L1 -MTE1-> L0 -M-> L0C -FIX-> UB                  `cube.py`
-    weights  UB -V-> UB -MTE3-> L1                             `softmax.py`
-    sums     L1 -MTE1-> L0 -M-> L0C -FIX-> UB -V-> UB          `cube.py`, `output.py`
+    S = Q K^T        P = softmax(scale * S)        out = P V
+
+Q is a group of one query's heads, K has the rows that the query lists, and V is K's first 512
+columns.
+
+    K      GM -MTE2-> UB -V-> UB -MTE3-> L1                  `keys.py`
+    S      L1 -MTE1-> L0 -M-> L0C -FIX-> UB                  `cube.py`
+    P      UB -V-> UB -MTE3-> L1                             `softmax.py`
+    P V    L1 -MTE1-> L0 -M-> L0C -FIX-> UB -V-> UB          `cube.py`, `output.py`
 
 The tiles of all of a core's queries form one stream, so the pipeline fills and drains only once.
+With split-KV, each split leaves a row of `partial_out` and of `statistics` for `combine.py`.
 """
 
 import functools
@@ -15,14 +21,14 @@ import tilelang.ascend.language as T
 
 from cann_ops_tilelang._ascend.dialect import schedule_by_hand
 from cann_ops_tilelang._jit.programs import Program
-from cann_ops_tilelang.attention.mla.cache import LATENT_DIM
 from cann_ops_tilelang.attention.mla.contract import PLANES
+from cann_ops_tilelang.attention.mla.formats import LATENT_DIM, CacheFormat
 
 from .cube import CubeCore
 from .keys import Cache, KeyLoader
 from .output import Output
 from .softmax import Heads, Softmax
-from .steps import Exchange, Items, Step, walk
+from .steps import Exchange, Step, WorkItems, walk
 
 
 @dataclass(frozen=True)
@@ -33,17 +39,16 @@ class _VectorCore:
     depth: int = 6
 
     def visit(self, *steps: Step) -> None:
-        """The cube waits for the weights, so they come first. It has the next keys already."""
-        listed, fetched, sent, _in_l1, weighed, added = steps
+        """The softmax comes first: the cube core is waiting for P, and has its next keys."""
+        listed, fetched, sent, _in_l1, scored, summed = steps
         self.loader.fetch_places(listed)
-        self.softmax.visit(weighed)
-        self.output.visit(added)
+        self.softmax.visit(scored)
+        self.output.visit(summed)
         self.loader.pass_on(fetched, sent)
 
 
 @functools.cache
-def attend_program(group: int, dim: int, quantized: bool, cores: int) -> Program:
-    """With several splits, each leaves a row of `partials` and of `statistics` for the merge."""
+def attend_program(group: int, dim: int, cache_format: CacheFormat, cores: int) -> Program:
     queries, heads, parts, width = T.dynamic("queries, heads, parts, width")
     rows, split_rows, sink_count = T.dynamic("rows, split_rows, sink_count")
     plane_stride = T.dynamic("plane_stride", "int64")
@@ -55,7 +60,7 @@ def attend_program(group: int, dim: int, quantized: bool, cores: int) -> Program
     @T.prim_func
     def mla_attend(
         out: T.Tensor((queries, heads, LATENT_DIM), "bfloat16"),
-        partials: T.Tensor((split_rows, heads, LATENT_DIM), "float32"),
+        partial_out: T.Tensor((split_rows, heads, LATENT_DIM), "float32"),
         statistics: T.StridedTensor((PLANES, rows, heads), (plane_stride, heads, 1), "float32"),
         q: T.Tensor((queries, heads, dim), "bfloat16"),
         latent: by_place("latent"),
@@ -69,7 +74,7 @@ def attend_program(group: int, dim: int, quantized: bool, cores: int) -> Program
     ) -> None:
         schedule_by_hand()
         with T.Kernel(cores) as core:
-            exchange, items = Exchange(group), Items(lengths, T.ceildiv(heads, group), splits)
+            exchange, items = Exchange(group), WorkItems(lengths, T.ceildiv(heads, group), splits)
             cube = CubeCore(q, exchange, group)
 
             with T.Cube():
@@ -78,9 +83,10 @@ def attend_program(group: int, dim: int, quantized: bool, cores: int) -> Program
                 cube.end()
 
             with T.Vector() as half:
-                loader = KeyLoader(half, Cache(latent, rope, places), dim, quantized, exchange)
+                cache = Cache(latent, rope, places)
+                loader = KeyLoader(half, cache, dim, cache_format, exchange)
                 softmax = Softmax(Heads(half, group, heads), exchange, statistics, scale)
-                output = Output(softmax, loader.outbox, out, partials)
+                output = Output(softmax, loader.outbox, out, partial_out)
                 softmax.start(sinks, has_sinks)
                 output.start()
                 walk(items, core, cores, _VectorCore(loader, softmax, output))

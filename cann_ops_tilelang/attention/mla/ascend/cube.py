@@ -1,4 +1,4 @@
-"""The cube core scores one tile, and then sums the values of the tile before it."""
+"""The cube core's two GEMMs: `S = Q K^T` for one tile, and then `P V` for the tile before it."""
 
 import tilelang.ascend.language as T
 from tilelang.language.meta import inline
@@ -9,33 +9,33 @@ from tilelang.layout import (
 )
 
 from cann_ops_tilelang._ascend.dialect import Buffer, Scalar, materialize, on_pipe
-from cann_ops_tilelang.attention.mla.cache import LATENT_DIM, ROPE_DIM
+from cann_ops_tilelang.attention.mla.formats import LATENT_DIM, ROPE_DIM
 
 from .plan import PANEL, TILE
 from .steps import (
     KEYS_READY,
     PANELS,
+    PROBS_READY,
     SCORES_FREE,
     SCORES_READY,
     SUM_STAGES,
     SUMS_FREE,
     SUMS_READY,
-    WEIGHTS_READY,
     Exchange,
     Step,
 )
 
 _L0_STAGES = 2
 # Mutexes: one for each panel of the queries and of the sums, and each stage of L0A and L0B.
-_QUERIES, _SUMS, _OPERANDS, _WEIGHTS, _SCORES = range(0, 25, PANELS + 1)
+_QUERIES, _SUMS, _OPERANDS, _PROBS, _SCORES = range(0, 25, PANELS + 1)
 
 _FRACTAL = 16
-# A product of fewer elements can overtake the one that it adds to.
-_LEAST_ORDERED = 10 * _FRACTAL**2
+# A GEMM with a smaller result can overtake the one that it accumulates onto.
+_MIN_ORDERED = 10 * _FRACTAL**2
 
 
-class _Products:
-    """In L0C, which holds a matrix as strips of columns, and so as squares side by side too."""
+class _Accumulators:
+    """L0C holds a matrix as strips of columns, so it can also be viewed as a row of squares."""
 
     def __init__(self, count: int, heads: int, columns: int) -> None:
         self.side, self.across = heads, columns // heads
@@ -60,20 +60,20 @@ class CubeCore:
         self.q_latent = T.alloc_l1((PANELS, group, PANEL), "bfloat16")
         self.q_rope = T.alloc_l1((1, group, ROPE_DIM), "bfloat16")
         self.queries = T.alloc_l0a((_L0_STAGES, group, PANEL), "bfloat16")
-        self.weights = T.alloc_l0a((group, TILE), "bfloat16")
+        self.probs = T.alloc_l0a((group, TILE), "bfloat16")
         self.keys = T.alloc_l0b((_L0_STAGES, TILE, PANEL), "bfloat16")
         self.values = T.view(self.keys, (_L0_STAGES, TILE, PANEL))
-        self.scores = _Products(1, group, TILE)
-        self.sums = _Products(PANELS, group, PANEL)
-        self.products = T.alloc_var("int32")  # so far
-        by_depth = self.q_latent, self.q_rope, self.queries, self.weights, self.keys
+        self.scores = _Accumulators(1, group, TILE)
+        self.sums = _Accumulators(PANELS, group, PANEL)
+        self.gemms = T.alloc_var("int32")  # how many have been issued
+        by_depth = self.q_latent, self.q_rope, self.queries, self.probs, self.keys
         layouts = {each: make_ascend_major_k_layout(each) for each in by_depth}
         T.annotate_layout(layouts | {self.values: make_ascend_major_mn_layout(self.values)})
 
     @inline
     def start(self) -> None:
         """Rows past the last head are multiplied too, and must not hold another kernel's NaN."""
-        self.products[0] = 0
+        self.gemms[0] = 0
         for panel in T.serial(PANELS):
             T.clear(self.q_latent[panel, :, :])
         T.clear(self.q_rope[0, :, :])
@@ -110,8 +110,8 @@ class CubeCore:
 
     @property
     def _stage(self) -> Scalar:
-        """Of L0A and L0B, for the product at hand."""
-        return self.products[0] % _L0_STAGES
+        """The stage of L0A and L0B that the next GEMM uses."""
+        return self.gemms[0] % _L0_STAGES
 
     @inline
     def _score(self, step: Step) -> None:
@@ -129,7 +129,7 @@ class CubeCore:
     def _add_scores(
         self, step: Step, queries: Buffer, keys: Buffer, panel: Scalar, earlier: Scalar
     ) -> None:
-        """Those of one panel of these buffers, to those of the `earlier` panels."""
+        """Accumulate one panel's share of the scores. `earlier` panels have added theirs."""
         depth = int(queries.shape[2])
         with on_pipe("MTE1", _OPERANDS + self._stage, _QUERIES + earlier):
             T.copy(
@@ -137,7 +137,7 @@ class CubeCore:
             )
             T.copy(queries[panel, :, :], self.queries[self._stage, :, :depth])
         with on_pipe("M", _OPERANDS + self._stage, _SCORES):
-            if self.group * TILE < _LEAST_ORDERED:
+            if self.group * TILE < _MIN_ORDERED:
                 T.ascend_pipe_barrier("PIPE_M")
             T.gemm(
                 self.queries[self._stage, :, :depth],
@@ -146,25 +146,25 @@ class CubeCore:
                 transpose_B=True,
                 clear_accum=earlier == 0,
             )
-        self.products[0] += 1
+        self.gemms[0] += 1
 
     @inline
     def _sum(self, step: Step) -> None:
         latent, values = self.exchange.latent, self.values
-        with on_pipe("MTE1", _WEIGHTS):
-            WEIGHTS_READY.wait()
-            T.copy(self.exchange.weights[step.key_stage, : self.group, :], self.weights)
+        with on_pipe("MTE1", _PROBS):
+            PROBS_READY.wait()
+            T.copy(self.exchange.probs[step.key_stage, : self.group, :], self.probs)
         for panel in T.serial(PANELS):
             with on_pipe("MTE1", _OPERANDS + self._stage):
                 T.copy(latent[step.key_stage, :, _columns(panel)], values[self._stage, :, :])
-            with on_pipe("M", _OPERANDS + self._stage, _WEIGHTS, _SUMS + panel):
+            with on_pipe("M", _OPERANDS + self._stage, _PROBS, _SUMS + panel):
                 T.gemm(
-                    self.weights,
+                    self.probs,
                     values[self._stage, :, :],
                     self.sums.whole[panel, :, :],
                     clear_accum=True,
                 )
-            self.products[0] += 1
+            self.gemms[0] += 1
             with on_pipe("FIX", _SUMS + panel):
                 SUMS_FREE.wait()
                 self.sums.deal_out(panel, self.exchange.sums, panel % SUM_STAGES)

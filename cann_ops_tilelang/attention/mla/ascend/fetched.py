@@ -7,24 +7,27 @@ from tilelang.language.meta import inline
 from cann_ops_tilelang._ascend.dialect import LANES, Buffer, Scalar, Vector, as_type, hardware_loop
 from cann_ops_tilelang._ascend.narrowing import high_halves
 from cann_ops_tilelang._sizes import ceil_div
-from cann_ops_tilelang.attention.mla.cache import GROUP, LATENT_DIM, ROPE_AT, ROPE_DIM, SCALES_AT
+from cann_ops_tilelang.attention.mla.formats import LATENT_DIM, ROPE_DIM, CacheFormat
 
 from .strips import STRIP, Strips
 
-_GROUPS = LATENT_DIM // GROUP
+# The latent values that one BF16 register holds. In a quantised row they share a scale.
+_GROUP = 2 * LANES
+_GROUPS = LATENT_DIM // _GROUP
 # Keys that are laid out at once, while others are fetched. Their scales fill a register.
 BATCH = LANES // _GROUPS
 _BLOCK_WORDS = 8  # of the 32 bytes to which loads and copies are aligned
 
 
 class Fetched:
-    def __init__(self, keys: int, dim: int, quantized: bool) -> None:
-        self.quantized, self.has_rope = quantized, dim > LATENT_DIM
-        self.rope_at = ROPE_AT if quantized else 2 * LATENT_DIM
+    def __init__(self, keys: int, dim: int, cache_format: CacheFormat) -> None:
+        assert cache_format.scale_group in (0, _GROUP)
+        self.quantized, self.has_rope = cache_format.quantized, dim > LATENT_DIM
+        self.rope_at, self.scales_at = cache_format.rope_at, cache_format.scales_at
         self.row_bytes = self.rope_at + 2 * (dim - LATENT_DIM)  # of those that are read
         self.row_words = ceil_div(self.row_bytes, 4 * _BLOCK_WORDS) * _BLOCK_WORDS
         self.rows = T.alloc_shared((keys, 4 * self.row_words), "uint8")
-        if quantized:  # for each scale of a batch, two BF16 that add up to it
+        if self.quantized:  # each scale of a batch, as two BF16 values that add up to it
             self.scales = T.alloc_shared((BATCH, _GROUPS, 2), "bfloat16")
 
     @inline
@@ -33,7 +36,7 @@ class Fetched:
             self._split_scales(first)
         for key in hardware_loop(BATCH):
             for group in tuple(range(_GROUPS)):
-                strips.store(self._latent(first, key, group), stage, key, group * GROUP)
+                strips.store(self._latent(first, key, group), stage, key, group * _GROUP)
         if self.has_rope:
             self._lay_out_rope(first, strips, stage)
 
@@ -54,7 +57,7 @@ class Fetched:
 
     @inline
     def _split_scales(self, first: Scalar) -> None:
-        scales = self._gather(first, SCALES_AT, self._starts_of_rows(_GROUPS))
+        scales = self._gather(first, self.scales_at, self._starts_of_rows(_GROUPS))
         head = S.vshls(S.vshrs(scales, 16), 16)
         rest = S.vcvt(S.vsub(as_type(scales, "float32"), as_type(head, "float32")), "bfloat16")
         both = S.vor(head, as_type(rest, "uint32"))
@@ -63,15 +66,18 @@ class Fetched:
 
     @inline
     def _latent(self, first: Scalar, key: Scalar, group: int) -> Vector:
-        """A code is exact in BF16. Two products there cost half of one in FP32 and its rounding."""
+        """An E4M3 value is exact in BF16, and is multiplied by both halves of its scale there.
+
+        That costs half as much as one multiplication in FP32 and the rounding after it.
+        """
         values = S.alloc_var("bfloat16")
         if self.quantized:
-            codes = high_halves(*(self._codes(first + key, group * GROUP + i) for i in (0, LANES)))
+            codes = high_halves(*(self._codes(first + key, group * _GROUP + i) for i in (0, LANES)))
             rest, head = (S.vld(self.scales[key, group, i], "BRC_B16") for i in (0, 1))
             values = S.vmul(codes, rest)
             S.vmula(values, codes, head)
         else:
-            values = S.vld(self._as("bfloat16")[first + key, group * GROUP])
+            values = S.vld(self._as("bfloat16")[first + key, group * _GROUP])
         return values
 
     def _codes(self, row: Scalar, column: int) -> Vector:

@@ -15,11 +15,7 @@ from cann_ops_tilelang._ascend.dialect import (
     on_pipe,
     short,
 )
-from cann_ops_tilelang.attention.mla.cache import (
-    KEY_DIM,
-    LATENT_DIM,
-    ROPE_DIM,
-)
+from cann_ops_tilelang.attention.mla.formats import KEY_DIM, LATENT_DIM, ROPE_DIM, CacheFormat
 
 from .fetched import BATCH, Fetched
 from .plan import TILE
@@ -37,7 +33,7 @@ FREE_MUTEX = _FETCHED + _BATCHES
 
 @dataclass(frozen=True)
 class Cache:
-    """`latent` and `rope` are `Rows.by_place`. With one part to the lists, `rope` is not read."""
+    """Two `CacheRows.by_place`, and the lists. `rope` is read only if `places` has two parts."""
 
     latent: Buffer
     rope: Buffer
@@ -65,11 +61,11 @@ class _Part:
 
 class KeyLoader:
     def __init__(
-        self, half: Scalar, cache: Cache, dim: int, quantized: bool, exchange: Exchange
+        self, half: Scalar, cache: Cache, dim: int, cache_format: CacheFormat, exchange: Exchange
     ) -> None:
         self.half, self.cache, self.exchange = half, cache, exchange
         self.places = T.alloc_shared((2, 2, _HALF), "uint32")  # [stages, parts, keys]
-        self.fetched = Fetched(_HALF, dim, quantized)
+        self.fetched = Fetched(_HALF, dim, cache_format)
         self.outbox = Strips.allocate(OUTBOX_STAGES, BATCH, KEY_DIM)
 
     @inline
@@ -86,7 +82,7 @@ class KeyLoader:
 
     @inline
     def pass_on(self, fetched: Step, sent: Step) -> None:
-        """As each batch of one step leaves, that of the next takes its place."""
+        """Send one step's keys to L1. As each batch leaves UB, fetch the next step's over it."""
         for batch in T.serial(_BATCHES):
             if sent.has_keys:
                 self._send(sent, batch)

@@ -8,18 +8,13 @@ from torch import Tensor
 from cann_ops_tilelang._ascend.chip import chip_of
 from cann_ops_tilelang._sizes import ceil_div, chunks, even_share
 from cann_ops_tilelang._torch.layouts import as_aligned
-from cann_ops_tilelang.attention.mla.cache import (
-    LATENT_DIM,
-    as_pages,
-    divider,
-    is_quantized,
-    slot_count,
-)
+from cann_ops_tilelang.attention.mla.cache import as_pages, divider, slot_count
 from cann_ops_tilelang.attention.mla.contract import LSE, PLANES
+from cann_ops_tilelang.attention.mla.formats import LATENT_DIM, format_of
 from cann_ops_tilelang.attention.mla.splitting import best_splits
 
 from . import plan, programs
-from .plan import TILE, Rows
+from .plan import TILE, CacheRows
 from .writer import store_mla_kv
 
 __all__ = ["sparse_mla_forward", "sparse_mla_into", "store_mla_kv"]
@@ -39,45 +34,83 @@ def sparse_mla_forward(
 ) -> None:
     chip, (tokens, heads, dim) = chip_of(q.device), q.shape
     group = plan.head_group(heads)
-    kernels = chip.load(programs.forward, group, dim, is_quantized(kv))
+    kernels = chip.load(programs.forward, group, dim, format_of(kv))
     if not indices.numel() or not kv.numel():
         out.zero_()
         statistics.zero_()[LSE].fill_(-math.inf)
         return
 
-    latent = Rows.of("kv", kv)
-    rotary = latent if rope is None else Rows.of("rope", rope)
-    addressing = slot_count(kv), *divider(as_pages(kv).shape[1]), *latent[1:], *rotary[1:]
+    latent = CacheRows.of("kv", kv)
+    rotary = latent if rope is None else CacheRows.of("rope", rope)
+    page_factor, page_shift = divider(as_pages(kv).shape[1])
     parts, tiles = 1 if rope is None else 2, ceil_div(indices.shape[-1], TILE)
-    chunk = even_share(tokens, plan.most_queries(parts * tiles * TILE))
+    chunk = even_share(tokens, plan.max_queries(parts * tiles * TILE))
     splits = best_splits(tokens * ceil_div(heads, group), tiles, chip.cube_cores)
+    is_split = splits > 1  # only if the call is one chunk
     all_places = chip.empty((chunk, parts, tiles * TILE), torch.uint32)
     all_lengths = chip.empty((chunk,), torch.int32)
-    # Lists are split only if they make one chunk. Otherwise the kernel is still handed the buffer.
-    partials = chip.empty((tokens * splits if splits > 1 else 1, heads, LATENT_DIM), torch.float32)
-    sinks_or_any = partials[0, 0] if sinks is None else as_aligned(sinks)
-    ends = sinks_or_any, int(sinks is not None), softmax_scale
+    # A kernel can't take None, so it gets some tensor for the partial results and for the sinks.
+    partial_out = chip.empty((tokens * splits if is_split else 1, heads, LATENT_DIM), torch.float32)
+    has_sinks = int(sinks is not None)
+    sinks = partial_out[0, 0] if sinks is None else as_aligned(sinks)
 
     for first, count in chunks(tokens, chunk):
-        part, lists = slice(first, first + count), (all_places[:count], all_lengths[:count])
-        listed = as_aligned(indices[part].flatten(1))
-        kernels.lists(*lists, listed, *_words(offsets, part, listed), *addressing)
-        inputs = as_aligned(q[part]), latent.by_place, rotary.by_place, *lists
-        if splits == 1:
-            kernels.attend(out[part], partials, statistics[:, part], *inputs, *ends, 1)
-        else:
-            states = chip.empty((PLANES, tokens * splits, heads), torch.float32)
-            kernels.attend(out, partials, states, *inputs, sinks_or_any, 0, softmax_scale, splits)
-            by_split = partials.unflatten(0, (tokens, -1)), states.unflatten(1, (tokens, -1))
-            kernels.merge(out, statistics, *by_split, *ends)
+        queries = slice(first, first + count)
+        places, lengths = all_places[:count], all_lengths[:count]
+        listed = as_aligned(indices[queries].flatten(1))
+        words, words_per_offset = _as_words(offsets, queries, listed)
+        kernels.lists(
+            places=places,
+            lengths=lengths,
+            indices=listed,
+            offsets=words,
+            words_per_offset=words_per_offset,
+            slot_count=slot_count(kv),
+            page_factor=page_factor,
+            page_shift=page_shift,
+            step=latent.step,
+            gap=latent.gap,
+            rope_step=rotary.step,
+            rope_gap=rotary.gap,
+        )
+        q_chunk = as_aligned(q[queries])
+        stats = (
+            chip.empty((PLANES, tokens * splits, heads), torch.float32)
+            if is_split
+            else statistics[:, queries]
+        )
+        kernels.attend(
+            out=out[queries],
+            partial_out=partial_out,
+            statistics=stats,
+            q=q_chunk,
+            latent=latent.by_place,
+            rope=rotary.by_place,
+            places=places,
+            lengths=lengths,
+            sinks=sinks,
+            has_sinks=0 if is_split else has_sinks,
+            scale=softmax_scale,
+            splits=splits,
+        )
+        if is_split:
+            kernels.combine(
+                out=out,
+                statistics=statistics,
+                partial_out=partial_out.unflatten(0, (tokens, -1)),
+                partial_stats=stats.unflatten(1, (tokens, -1)),
+                sinks=sinks,
+                has_sinks=has_sinks,
+                scale=softmax_scale,
+            )
 
 
 sparse_mla_into = sparse_mla_forward
 
 
-def _words(offsets: Tensor | None, part: slice, otherwise: Tensor) -> tuple[Tensor, int]:
-    """Some offsets as int32, and how many of those make one."""
+def _as_words(offsets: Tensor | None, queries: slice, stand_in: Tensor) -> tuple[Tensor, int]:
+    """Some queries' offsets as int32 words, and how many words make one. 0 means no offsets."""
     if offsets is None:
-        return otherwise[0], 0
-    own = as_aligned(offsets[part])
+        return stand_in[0], 0
+    own = as_aligned(offsets[queries])
     return own.as_strided(own.shape, (1,)).view(torch.int32), offsets.itemsize // 4

@@ -1,5 +1,8 @@
 """Turns each query's indices into the places of its keys, with no holes.
 
+    slot = index + offset, kept if index >= 0 and 0 <= slot < slot_count
+    place = slot * step + slot // page_size * gap                          (`plan.CacheRows`)
+
 So the attention knows how many tiles a list has, and masks only the last. That one is filled up
 with the list's last key: a row that no query lists may hold NaN, which must not reach the cube.
 """
@@ -83,7 +86,7 @@ def _place_of(slot: Vector, divider: tuple[Vector, Vector], step: Scalar, gap: S
 def lists_program(cores: int) -> Program:
     """`places` has a part for `kv`, and one for `rope` if that is a tensor of its own.
 
-    The offsets come as words, of which `offset_words` make one. With 0 there are none.
+    The offsets come as words, of which `words_per_offset` make one. With 0 there are none.
     """
     queries, picks, parts, width, size = T.dynamic("queries, picks, parts, width, size")
 
@@ -93,7 +96,7 @@ def lists_program(cores: int) -> Program:
         lengths: T.Tensor((queries,), "int32"),
         indices: T.Tensor((queries, picks), "int32"),
         offsets: T.Tensor((size,), "int32"),
-        offset_words: T.int32,
+        words_per_offset: T.int32,
         slot_count: T.uint32,
         page_factor: T.uint32,
         page_shift: T.int32,
@@ -113,7 +116,7 @@ def lists_program(cores: int) -> Program:
                 query, stage = materialize(turn * cores + core), turn % _STAGES
                 with on_pipe("MTE2", _INDICES + stage):
                     T.copy(indices[query, :], indices_ub[stage, :picks])
-                offset = _offset_of(offsets, offset_words, query)
+                offset = _offset_of(offsets, words_per_offset, query)
                 with on_pipe("V", _INDICES + stage, _LENGTH + stage), T.SimdVF():
                     count = _compact(indices_ub, stage, picks, offset, slot_count, slots_ub)
                     S.vsts(length_ub[stage, 0], count, dist="ONEPT_B32")

@@ -1,7 +1,9 @@
-"""Adds up a vector core's heads of the output, tile by tile, and writes them.
+"""Accumulates a vector core's heads of the output, tile by tile, and writes them.
 
-The cube could keep the sums for as long as no peak rises. This way no branch depends on a score,
-and the cube never waits for a vector core's decision.
+    O = rescale * O + P V
+
+The cube core could keep O for as long as no row's maximum rises. With O here, no branch depends on
+a score, and the cube core never waits for a vector core's decision.
 """
 
 import tilelang.ascend.language as T
@@ -20,7 +22,7 @@ from cann_ops_tilelang._ascend.dialect import (
     short,
 )
 from cann_ops_tilelang._ascend.narrowing import narrowed_pair
-from cann_ops_tilelang.attention.mla.cache import LATENT_DIM
+from cann_ops_tilelang.attention.mla.formats import LATENT_DIM
 
 from .keys import OUTBOX, OUTBOX_STAGES
 from .plan import PANEL
@@ -32,9 +34,9 @@ from .strips import Strips
 class Output:
     """UB is full, so results leave through the keys' outbox, a panel at a time."""
 
-    def __init__(self, softmax: Softmax, outbox: Strips, out: Buffer, partials: Buffer) -> None:
+    def __init__(self, softmax: Softmax, outbox: Strips, out: Buffer, partial_out: Buffer) -> None:
         self.softmax, self.heads, self.outbox = softmax, softmax.heads, outbox
-        self.out, self.partials = out, partials
+        self.out, self.partial_out = out, partial_out
         self.values = T.alloc_shared((self.heads.rows, LATENT_DIM), "float32")
 
     def start(self) -> None:
@@ -48,7 +50,7 @@ class Output:
             if step.items.splits == 1:
                 self._finish(step, stage % 2, self.out)
             else:
-                self._finish(step, stage % 2, self.partials)
+                self._finish(step, stage % 2, self.partial_out)
         elif step.has_keys:
             for panel in T.serial(PANELS):
                 SUMS_READY.wait()
@@ -60,12 +62,12 @@ class Output:
 
     @inline
     def _updated(self, stage: Scalar, panel: Scalar, head: Scalar) -> list[Vector]:
-        """A decay of 0 drops what the item before has left, even NaN."""
-        decay = S.vld(self.softmax.decay[stage, head], "BRC_B32")
-        is_kept, sums = S.vcmps(decay, 0.0, op="ne"), self.softmax.exchange.sums
+        """A `rescale` of 0 drops what the previous work item has left, even NaN."""
+        rescale = S.vld(self.softmax.rescale[stage, head], "BRC_B32")
+        is_kept, sums = S.vcmps(rescale, 0.0, op="ne"), self.softmax.exchange.sums
         return [
             S.vadd(
-                S.vmul(S.vld(self.values[head, panel * PANEL + first]), decay, is_kept),
+                S.vmul(S.vld(self.values[head, panel * PANEL + first]), rescale, is_kept),
                 S.vld(sums[panel % SUM_STAGES, head, first]),
             )
             for first in range(0, PANEL, LANES)

@@ -10,13 +10,14 @@ from cann_ops_tilelang._torch.arguments import require_range
 from cann_ops_tilelang._torch.layouts import ALIGNMENT
 from cann_ops_tilelang.attention.mla.cache import as_pages
 
-# Keys. Their sums leave the cube after every tile, which with fewer would bind the vector cores.
+# The keys of a tile. P V goes to the vector cores after every tile, so with smaller tiles they
+# would be the bottleneck.
 TILE = 128
-# Columns of one product. Two panels of a tile fill L0B.
+# The columns of one GEMM. Two panels of a tile fill L0B.
 PANEL = 128
 
-# Of a chunk of queries: its lists stay in L2, and int32 numbers the elements of its queries.
-_LIST_BYTES, _MOST_QUERIES = 32 * 2**20, 8192
+# These bound a chunk of queries, so that its lists stay in L2 and int32 can index its elements.
+_LIST_BYTES, _MAX_QUERIES = 32 * 2**20, 8192
 
 
 def head_group(heads: int) -> int:
@@ -24,12 +25,12 @@ def head_group(heads: int) -> int:
     return 16 if heads <= 16 else 32 if heads <= 32 else 64
 
 
-def most_queries(list_words: int) -> int:
-    return min(_LIST_BYTES // (4 * list_words), _MOST_QUERIES)
+def max_queries(list_words: int) -> int:
+    return min(_LIST_BYTES // (4 * list_words), _MAX_QUERIES)
 
 
-class Rows(NamedTuple):
-    """A cache's rows by *place*: their distance from the first, in the largest unit that will do.
+class CacheRows(NamedTuple):
+    """A row's *place* is its distance from the first row, in the largest unit that divides all.
 
     Slot `s` of page `p` is at `s * step + p * gap`, modulo 2^32.
     """
@@ -39,7 +40,7 @@ class Rows(NamedTuple):
     gap: int
 
     @classmethod
-    def of(cls, name: str, cache: Tensor) -> "Rows":
+    def of(cls, name: str, cache: Tensor) -> "CacheRows":
         paged = as_pages(cache).view(torch.uint8)
         (pages, page_size, row), (page_stride, row_stride, _) = paged.shape, paged.stride()
         unit = math.gcd(page_stride * (pages > 1), row_stride * (page_size > 1)) or ALIGNMENT

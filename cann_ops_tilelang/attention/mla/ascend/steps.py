@@ -1,7 +1,7 @@
 """The order in which an AI core visits its work, and what its three cores share.
 
-An *item* is a query, a group of heads, and every `splits`-th tile of the query's list. A *step* is
-one of its tiles. An item without keys has one step too, which only writes its result.
+A *work item* is a query, a group of heads, and every `splits`-th tile of the query's list. A *step*
+is one of its tiles. A work item without keys has one step too, which only writes its result.
 """
 
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from tilelang.layout import make_ascend_major_k_layout
 
 from cann_ops_tilelang._ascend.dialect import Buffer, Scalar
 from cann_ops_tilelang._ascend.semaphores import Semaphore
-from cann_ops_tilelang.attention.mla.cache import LATENT_DIM, ROPE_DIM
+from cann_ops_tilelang.attention.mla.formats import LATENT_DIM, ROPE_DIM
 
 from .plan import PANEL, TILE
 
@@ -22,7 +22,7 @@ PANELS = LATENT_DIM // PANEL
 KEY_STAGES = 3
 SUM_STAGES = 2
 
-KEYS_READY, WEIGHTS_READY = Semaphore(0, "MTE3", "MTE1"), Semaphore(1, "MTE3", "MTE1")
+KEYS_READY, PROBS_READY = Semaphore(0, "MTE3", "MTE1"), Semaphore(1, "MTE3", "MTE1")
 SCORES_READY, SCORES_FREE = Semaphore(2, "FIX", "V"), Semaphore(3, "V", "FIX")
 SUMS_READY, SUMS_FREE = Semaphore(4, "FIX", "V"), Semaphore(5, "V", "FIX")
 
@@ -31,22 +31,22 @@ class Exchange:
     """The buffers that one kind of core writes for the other. Each vector core has half the heads.
 
     Those in L1 need no semaphore to free them: a vector core writes one only after it has received
-    a product that read it last.
+    the result of the GEMM that read it last.
     """
 
     def __init__(self, group: int) -> None:
         self.latent = T.alloc_l1((KEY_STAGES, TILE, LATENT_DIM), "bfloat16")
         self.rope = T.alloc_l1((KEY_STAGES, TILE, ROPE_DIM), "bfloat16")
         # L1 is full, so a scored tile's probabilities take the place of its RoPE values.
-        self.weights = T.view(self.rope, (KEY_STAGES, ROPE_DIM, TILE))
-        operands = self.latent, self.rope, self.weights
+        self.probs = T.view(self.rope, (KEY_STAGES, ROPE_DIM, TILE))
+        operands = self.latent, self.rope, self.probs
         T.annotate_layout({each: make_ascend_major_k_layout(each) for each in operands})
         self.scores = T.alloc_shared((1, group // 2, TILE), "float32")
         self.sums = T.alloc_shared((SUM_STAGES, group // 2, PANEL), "float32")
 
 
 @dataclass(frozen=True)
-class Items:
+class WorkItems:
     """Neighbouring cores get the head groups of one list, so that L2 answers both."""
 
     lengths: Buffer
@@ -58,7 +58,7 @@ class Items:
         return self.lengths.shape[0] * self.groups * self.splits
 
     def row(self, item: Scalar) -> Scalar:
-        """Of the results: `query * splits + split`."""
+        """The row of the results, which is `query * splits + split`."""
         return T.truncdiv(item, self.groups)
 
     def query(self, item: Scalar) -> Scalar:
@@ -74,7 +74,7 @@ class Items:
 class Step:
     """Before the first step and after the last, `item` is out of range and there are no keys."""
 
-    def __init__(self, items: Items, number: Scalar) -> None:
+    def __init__(self, items: WorkItems, number: Scalar) -> None:
         self.items, self.number = items, number
         self._item, self._keys_left = T.alloc_var("int32"), T.alloc_var("int32")
 
@@ -84,12 +84,12 @@ class Step:
 
     @property
     def keys_left(self) -> Scalar:
-        """From the tile's start to the list's end."""
+        """The number of keys from the tile's start to the list's end."""
         return self._keys_left[0]
 
     @property
     def key_stage(self) -> Scalar:
-        """Use it where it stands: TileLang forgets the range of what is given a name."""
+        """Use it inline: TileLang forgets the range of a value that is bound to a name."""
         return self.number % KEY_STAGES
 
     @property
@@ -115,7 +115,7 @@ class Visitor(Protocol):
 
 
 @T.macro
-def walk(items: Items, core: Scalar, cores: int, visitor: Visitor) -> None:
+def walk(items: WorkItems, core: Scalar, cores: int, visitor: Visitor) -> None:
     """An AI core's three cores all walk here, so they agree on the steps."""
     number = T.alloc_var("int32", init=visitor.depth)
     steps = [Step(items, number - visitor.depth + 1 - lag) for lag in range(visitor.depth)]

@@ -1,8 +1,25 @@
-"""The backward pass: a CTA has one query, and a group of its heads.
+"""The backward pass. A CTA has one query and a group of its heads, and walks the query's list.
 
-For each tile of keys, its two teams of four warps find the scores' gradients (`slopes.py`). Then
-each takes half of the columns of the query's gradient, which stays in registers, and of the keys'
-(`key_gradient.py`).
+    P = softmax(scale * Q K^T)        dS = scale * P * (dO V^T - delta)
+    dQ = dS K                         dK += dS^T Q + P^T dO
+
+`delta` is `O . dO`. V is K's first 512 columns, so its gradient `P^T dO` is added to those of dK.
+`grad_scores.py` has the terms that a sink and the log-sum-exp's gradient add.
+
+Two teams of four warps work on each tile of keys:
+
+            team 0                           team 1
+    ----------------- __syncthreads: the tile has arrived -----------------
+    S = Q K^T                        start to fetch the next tile
+    P, from the statistics ---.      dO V^T                                 `grad_scores.py`
+                              '----> dS
+    P to shared memory               dS to shared memory
+    ---------------------------- __syncthreads ----------------------------
+    dQ += dS K, first half           dQ += dS K, second half                in registers
+    dK by atomics, first half        dK by atomics, second half             `key_gradient.py`
+
+The halves are those of the columns. Where shared memory holds only one stage, a tile is fetched at
+the start of its own step.
 """
 
 from dataclasses import dataclass
@@ -14,18 +31,26 @@ from cann_ops_tilelang._cuda.barriers import join_team
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
 from cann_ops_tilelang._cuda.tiles import HALVES
 from cann_ops_tilelang._jit.programs import Program
-from cann_ops_tilelang.attention.mla.cache import LATENT_DIM, ROPE_DIM
-from cann_ops_tilelang.attention.mla.cuda import key_gradient, keys, plan, rows, slopes
-from cann_ops_tilelang.attention.mla.cuda.keys import Cache, Share
+from cann_ops_tilelang.attention.mla.cuda import grad_scores, key_gradient, keys, plan, row_stats
+from cann_ops_tilelang.attention.mla.cuda.backward_cta import (
+    TEAM_THREADS,
+    THREADS,
+    Shared,
+    Work,
+    allocate_shared,
+)
+from cann_ops_tilelang.attention.mla.cuda.keys import ALL_PANELS, Cache
 from cann_ops_tilelang.attention.mla.cuda.lists import Slot
-from cann_ops_tilelang.attention.mla.cuda.slopes import TEAM, THREADS, Shared, Work
+from cann_ops_tilelang.attention.mla.formats import BF16, LATENT_DIM, ROPE_DIM
 
 
-def gradients_program(group: int, dim: int, arch: str) -> Program:
-    shape = plan.backward_shape(group, arch)
+def gradients_program(group_heads: int, dim: int, arch: str) -> Program:
+    """A launch takes a chunk of the queries. `ordered` and `lengths` come from `order.py`."""
+    shape = plan.backward_shape(group_heads, arch)
     tokens, chunk, slots = T.dynamic("tokens, chunk, slots", T.int64)
-    heads, picks = T.dynamic("heads, picks")
-    latent_type, rope_type = keys.cache_parameters(quantized=False)
+    heads, entries = T.dynamic("heads, entries")
+    latent_type, rope_type = keys.cache_parameters(BF16)
+    prelude = l2.PRELUDE + panels.PRELUDE
 
     @T.prim_func
     def mla_gradients(
@@ -38,128 +63,128 @@ def gradients_program(group: int, dim: int, arch: str) -> Program:
         grad_out: keys.heads_parameter("grad_out", tokens, heads, LATENT_DIM),
         grad_lse: T.Tensor((tokens, heads), T.float32),
         has_grad_lse: T.int32,
-        sinks: rows.sinks_parameter(),
+        sinks: row_stats.sinks_parameter(),
         has_sinks: T.int32,
         grad_q: T.Tensor((tokens, heads, dim), T.bfloat16),
         grad_keys: T.Tensor((slots, dim), T.float32),
-        wants_keys: T.int32,
-        ordered: T.Tensor((chunk, picks), T.int32),
+        key_gradients: T.int32,
+        ordered: T.Tensor((chunk, entries), T.int32),
         lengths: T.Tensor((chunk,), T.int32),
-        statistics: rows.statistics_parameter(tokens, heads),
+        statistics: row_stats.statistics_parameter(tokens, heads),
         deltas: T.Tensor((chunk, heads), T.float32),
         scale: T.float32,
-        first: T.int32,
-        count: T.int32,
+        first_query: T.int32,
+        query_count: T.int32,
     ) -> None:
-        groups, prelude = T.ceildiv(heads, group), l2.PRELUDE + panels.PRELUDE
-        with T.Kernel(groups, count, threads=THREADS, prelude=prelude) as (block, own):
+        groups = T.ceildiv(heads, group_heads)
+        with T.Kernel(groups, query_count, threads=THREADS, prelude=prelude) as (group, in_chunk):
             softmax.fast_exponentials()
-            team, query = join_team(TEAM, 2), materialize(first + own)
-            cache = Cache(latent, rope, dim, (page_factor, page_shift))
-            work = Work(shape, team, cache, query, block * group, scale)
-            shared = slopes.allocate(work)
+            team, query = join_team(TEAM_THREADS, 2), materialize(first_query + in_chunk)
+            cache = Cache(BF16, latent, rope, dim, page_factor, page_shift)
+            work = Work(shape, team, cache, query, group * group_heads, scale)
+            shared = allocate_shared(work)
             for source, tile in ((q, shared.q), (grad_out, shared.grad_out)):
-                keys.fetch_heads(source, query, work.first_head, tile, group, THREADS, Share())
-            reader = _start_reader(work, ordered, own, materialize(lengths[own]))
-            ends = rows.Rows(statistics, sinks, has_sinks, scale)
-            slopes.read_heads(work, shared, ends, grad_lse, has_grad_lse)
-            slopes.find_deltas(work, shared, out, deltas, own)
-            _walk(work, shared, reader, statistics, grad_q, grad_keys, wants_keys)
+                keys.fetch_heads(
+                    source, query, work.first_head, tile, group_heads, THREADS, ALL_PANELS
+                )
+            key_list = _open_list(work, ordered, in_chunk, materialize(lengths[in_chunk]))
+            params = row_stats.SoftmaxParams(statistics, sinks, has_sinks, scale)
+            grad_scores.load_head_terms(work, shared, params, grad_lse, has_grad_lse)
+            grad_scores.compute_deltas(work, shared, out, deltas, in_chunk)
+            _walk(work, shared, key_list, statistics, grad_q, grad_keys, key_gradients)
 
     return mla_gradients
 
 
 @dataclass(frozen=True)
-class _Reader:
-    """The second team fetches the keys."""
+class _OrderedList:
+    """The query's row of `ordered`, and this thread's position in it."""
 
     ordered: Buffer
-    own: Expr
+    in_chunk: Expr
     length: Expr
-    rows: tuple[Expr, ...]
-    slots: Buffer  # of the next step
+    rows: tuple[Expr, ...]  # those of a tile that this thread helps to copy
+    next_slots: Buffer  # of those rows in the next tile, which are read a step ahead
 
     def slot(self, position: Expr) -> Expr:
-        return T.if_then_else(position < self.length, self.ordered[self.own, position], -1)
+        return T.if_then_else(position < self.length, self.ordered[self.in_chunk, position], -1)
 
 
 @T.macro
-def _start_reader(work: Work, ordered: Buffer, own: Expr, length: Expr) -> _Reader:
-    own_rows = keys.rows_of_thread(work.shape.keys, TEAM)
-    reader = _Reader(ordered, own, length, own_rows, T.alloc_local((len(own_rows),), T.int32))
-    for i, row in enumerate(own_rows):
-        reader.slots[i] = reader.slot(row)
-    return reader
+def _open_list(work: Work, ordered: Buffer, in_chunk: Expr, length: Expr) -> _OrderedList:
+    rows = keys.rows_of_thread(work.shape.keys, TEAM_THREADS)
+    key_list = _OrderedList(ordered, in_chunk, length, rows, T.alloc_local((len(rows),), T.int32))
+    for i, row in enumerate(rows):
+        key_list.next_slots[i] = key_list.slot(row)
+    return key_list
 
 
 @T.macro
-def _fetch_keys(work: Work, shared: Shared, reader: _Reader, step: Expr) -> None:
+def _fetch_keys(work: Work, shared: Shared, key_list: _OrderedList, step: Expr) -> None:
     stage = step % work.shape.stages
-    if step * work.shape.keys < reader.length:
-        slots = [materialize(reader.slots[i]) for i in range(len(reader.rows))]
-        for i, row in enumerate(reader.rows):
-            reader.slots[i] = reader.slot((step + 1) * work.shape.keys + row)
+    if step * work.shape.keys < key_list.length:
+        slots = [materialize(key_list.next_slots[i]) for i in range(len(key_list.rows))]
+        for i, row in enumerate(key_list.rows):
+            key_list.next_slots[i] = key_list.slot((step + 1) * work.shape.keys + row)
             panels.store_shared_unfenced(shared.slots, (stage, row), slots[i])
-        listed = [Slot(slot, slot >= 0) for slot in slots]
-        keys.fetch(work.cache, listed, shared.stage(stage, work.cache.dim), reader.rows, Share())
+        listed, tile = [Slot(slot, slot >= 0) for slot in slots], shared.tile(stage, work.cache.dim)
+        keys.fetch(work.cache, listed, tile, key_list.rows, ALL_PANELS)
 
 
 @T.macro
 def _walk(
     work: Work,
     shared: Shared,
-    reader: _Reader,
+    key_list: _OrderedList,
     statistics: Buffer,
     grad_q: Buffer,
     grad_keys: Buffer,
-    wants_keys: Expr,
+    key_gradients: Expr,
 ) -> None:
-    shape, cores, dim, fetches = work.shape, work.cores, work.cache.dim, work.team.index == 1
-    latent = T.alloc_local((work.columns(LATENT_DIM)[1] // 2,), T.float32)
-    rope = T.alloc_local((work.columns(ROPE_DIM)[1] // 2,), T.float32)
-    mma.clear(latent)
-    mma.clear(rope)
-    softmaxes = [slopes.read_softmax(work, statistics, half) for half in HALVES]
-    factors = key_gradient.Factors(
-        cores, shared.q, shared.grad_out, shared.slopes, shared.probabilities
-    )
-    if shape.stages == 2 and fetches:
-        _fetch_keys(work, shared, reader, 0)
+    shape, cores, dim, is_producer = work.shape, work.cores, work.cache.dim, work.team.index == 1
+    dq_latent = T.alloc_local((work.column_count(LATENT_DIM) // 2,), T.float32)
+    dq_rope = T.alloc_local((work.column_count(ROPE_DIM) // 2,), T.float32)
+    mma.clear(dq_latent)
+    mma.clear(dq_rope)
+    softmaxes = [grad_scores.load_softmax(work, statistics, half) for half in HALVES]
+    if shape.stages == 2 and is_producer:
+        _fetch_keys(work, shared, key_list, 0)
     step = T.alloc_var(T.int32)
     step = 0
-    while step * shape.keys < reader.length:
+    while step * shape.keys < key_list.length:
         if shape.stages == 1:
             T.sync_threads()
-            if fetches:
-                _fetch_keys(work, shared, reader, step)
+            if is_producer:
+                _fetch_keys(work, shared, key_list, step)
         T.ptx_commit_group()
         T.ptx_wait_group(0)
         cores.fence()
         T.sync_threads()
         stage = step % shape.stages
-        if fetches:
-            # Meanwhile the scores have the tensor cores to themselves.
+        if is_producer:
+            # While this team fetches, the other team's Q K^T has the tensor cores to itself.
             if shape.stages == 2:
-                _fetch_keys(work, shared, reader, step + 1)
-            slopes.find_slopes(work, shared, stage)
+                _fetch_keys(work, shared, key_list, step + 1)
+            grad_scores.compute_grad_scores(work, shared, stage)
         else:
-            slopes.find_probabilities(work, shared, stage, softmaxes)
+            grad_scores.recompute_probabilities(work, shared, stage, softmaxes)
         cores.fence()
         T.sync_threads()
-        tile, own_slopes = shared.stage(stage, dim), shared.slopes.from_row(work.head)
-        cores.gemm(own_slopes, work.latent_part(tile).transpose(), latent, shape.keys, add=True)
+        tile, ds = shared.tile(stage, dim), shared.grad_scores.from_row(work.warp_head)
+        cores.gemm(ds, work.latent_part(tile).transpose(), dq_latent, shape.keys, add=True)
         if dim > LATENT_DIM:
-            cores.gemm(own_slopes, work.rope_part(tile).transpose(), rope, shape.keys, add=True)
-        slots = [materialize(shared.slots[stage, row]) for row in reader.rows]
-        cores.wait(latent, rope)
-        if wants_keys != 0:
-            key_gradient.add(factors, work.team, tile, slots, grad_keys)
+            cores.gemm(ds, work.rope_part(tile).transpose(), dq_rope, shape.keys, add=True)
+        slots = [materialize(shared.slots[stage, row]) for row in key_list.rows]
+        cores.wait(dq_latent, dq_rope)
+        if key_gradients != 0:
+            key_gradient.add(work, shared, tile, slots, grad_keys)
         step += 1
 
+    # The queries are no longer needed, so their gradient leaves by way of their tile.
     T.sync_threads()
-    staged, head = shared.q.from_row(work.head), work.first_head + work.head
-    corner = work.query, head, work.columns(LATENT_DIM)[0]
-    mma.store_global(cores, latent, work.latent_part(staged), grad_q, corner)
+    staged, head = shared.q.from_row(work.warp_head), work.first_head + work.warp_head
+    corner = work.query, head, work.first_column(LATENT_DIM)
+    mma.store_global(cores, dq_latent, work.latent_part(staged), grad_q, corner)
     if dim > LATENT_DIM:
-        corner = work.query, head, LATENT_DIM + work.columns(ROPE_DIM)[0]
-        mma.store_global(cores, rope, work.rope_part(staged), grad_q, corner)
+        corner = work.query, head, LATENT_DIM + work.first_column(ROPE_DIM)
+        mma.store_global(cores, dq_rope, work.rope_part(staged), grad_q, corner)

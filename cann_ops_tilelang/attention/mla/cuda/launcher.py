@@ -10,15 +10,10 @@ from cann_ops_tilelang._sizes import chunks
 from cann_ops_tilelang._torch.arguments import dtype_name
 from cann_ops_tilelang._torch.autograd import refuse_if_deterministic
 from cann_ops_tilelang._torch.layouts import as_aligned
-from cann_ops_tilelang.attention.mla.cache import (
-    LATENT_DIM,
-    as_pages,
-    divider,
-    is_quantized,
-    slot_count,
-)
+from cann_ops_tilelang.attention.mla.cache import as_pages, divider, slot_count
 from cann_ops_tilelang.attention.mla.contract import LSE
 from cann_ops_tilelang.attention.mla.cuda import plan, programs
+from cann_ops_tilelang.attention.mla.formats import LATENT_DIM, format_of
 
 
 def sparse_mla_forward(
@@ -33,20 +28,50 @@ def sparse_mla_forward(
     sinks: Tensor | None,
     _value_dim: int,
 ) -> None:
-    quantized, (tokens, heads, dim) = is_quantized(kv), q.shape
-    gpu = gpu_of(q, "FP8" if quantized else "BF16")
-    kernels = gpu.load(programs.forward, plan.head_group(heads, gpu.arch), dim, quantized)
+    cache_format, (tokens, heads, dim) = format_of(kv), q.shape
+    gpu = gpu_of(q, "FP8" if cache_format.quantized else "BF16")
+    kernels = gpu.load(programs.forward, plan.group_heads(heads, gpu.arch), dim, cache_format)
     if not indices.numel() or not kv.numel():
         out.zero_()
         statistics.zero_()[LSE].fill_(-math.inf)
         return
+
     work = plan.forward(tokens, heads, indices.shape[-1], gpu.arch, gpu.sms)
-    partials, states = work.workspace.allocate(q)
-    results = *_optional(sinks, states.view(-1)), softmax_scale, out, statistics, partials, states
-    inputs = *_cache(kv, rope), *_lists(indices, offsets)
-    kernels.attend(as_aligned(q, strided=True), *inputs, *results, work.ctas, int(work.read_once))
+    scratch = work.workspace.allocate(q)
+    sinks, has_sinks = _optional(sinks, scratch.partial_stats.view(-1))
+    latent = as_pages(kv)
+    page_factor, page_shift = divider(latent.shape[1])
+    indices = _as_matrix(indices)
+    offsets, words_per_offset = _as_words(offsets, indices)
+    kernels.attend(
+        q=as_aligned(q, strided=True),
+        latent=latent,
+        rope=latent if rope is None else as_pages(rope),
+        page_factor=page_factor,
+        page_shift=page_shift,
+        indices=indices,
+        offsets=offsets,
+        words_per_offset=words_per_offset,
+        sinks=sinks,
+        has_sinks=has_sinks,
+        scale=softmax_scale,
+        out=out,
+        statistics=statistics,
+        partial_out=scratch.partial_out,
+        partial_stats=scratch.partial_stats,
+        ctas=work.ctas,
+        read_once=int(work.read_once),
+    )
     if work.splits > 1:
-        kernels.merge(*results)
+        kernels.combine(
+            sinks=sinks,
+            has_sinks=has_sinks,
+            scale=softmax_scale,
+            out=out,
+            statistics=statistics,
+            partial_out=scratch.partial_out,
+            partial_stats=scratch.partial_stats,
+        )
 
 
 sparse_mla_into = sparse_mla_forward
@@ -73,32 +98,91 @@ def sparse_mla_backward(
     if key_gradients:
         refuse_if_deterministic("the gradient of sparse_mla's keys")
     gpu, (tokens, heads, dim) = gpu_of(q), q.shape
-    kernels = gpu.load(programs.backward, plan.head_group(heads, gpu.arch), dim)
+    kernels = gpu.load(programs.backward, plan.group_heads(heads, gpu.arch), dim)
     if not indices.numel() or not kv.numel():
         for gradient in (grad_q, grad_kv, grad_rope, grad_sinks):
             gradient.zero_()
         return
-    work = plan.backward(tokens, heads, indices.shape[-1])
-    ordered, lengths, deltas = work.workspace.allocate(q)
-    grad_keys = q.new_zeros((slot_count(kv) if key_gradients else 1, dim), dtype=torch.float32)
-    lists = *_lists(indices, offsets), slot_count(kv)
-    inputs = as_aligned(q, strided=True), *_cache(kv, rope), out, as_aligned(grad_out, strided=True)
-    of_heads = *_optional(grad_lse, statistics[LSE]), *_optional(sinks, deltas.view(-1))
-    gradients = grad_q, grad_keys, int(key_gradients)
+
+    work, slots = plan.backward(tokens, heads, indices.shape[-1]), slot_count(kv)
+    scratch = work.workspace.allocate(q)
+    grad_keys = q.new_zeros((slots if key_gradients else 1, dim), dtype=torch.float32)
+    indices = _as_matrix(indices)
+    offsets, words_per_offset = _as_words(offsets, indices)
+    q, grad_out = as_aligned(q, strided=True), as_aligned(grad_out, strided=True)
+    latent = as_pages(kv)
+    rope_pages = latent if rope is None else as_pages(rope)
+    page_factor, page_shift = divider(latent.shape[1])
+    grad_lse, has_grad_lse = _optional(grad_lse, statistics[LSE])
+    sinks, has_sinks = _optional(sinks, scratch.deltas.view(-1))
     grad_sinks.zero_()
-    for chunk in chunks(tokens, work.chunk):
-        rows = statistics, deltas, softmax_scale, *chunk
-        kernels.order(*lists, ordered, lengths, *chunk)
-        kernels.gradients(*inputs, *of_heads, *gradients, ordered, lengths, *rows)
-        if sinks is not None:
-            kernels.sink_gradient(sinks.contiguous(), grad_sinks, *rows)
+    for first_query, query_count in chunks(tokens, work.chunk):
+        kernels.order(
+            indices=indices,
+            offsets=offsets,
+            words_per_offset=words_per_offset,
+            slot_count=slots,
+            ordered=scratch.ordered,
+            lengths=scratch.lengths,
+            first_query=first_query,
+            query_count=query_count,
+        )
+        kernels.gradients(
+            q=q,
+            latent=latent,
+            rope=rope_pages,
+            page_factor=page_factor,
+            page_shift=page_shift,
+            out=out,
+            grad_out=grad_out,
+            grad_lse=grad_lse,
+            has_grad_lse=has_grad_lse,
+            sinks=sinks,
+            has_sinks=has_sinks,
+            grad_q=grad_q,
+            grad_keys=grad_keys,
+            key_gradients=int(key_gradients),
+            ordered=scratch.ordered,
+            lengths=scratch.lengths,
+            statistics=statistics,
+            deltas=scratch.deltas,
+            scale=softmax_scale,
+            first_query=first_query,
+            query_count=query_count,
+        )
+        if has_sinks:
+            kernels.sink_gradient(
+                sinks=sinks,
+                grad_sinks=grad_sinks,
+                statistics=statistics,
+                deltas=scratch.deltas,
+                scale=softmax_scale,
+                first_query=first_query,
+                query_count=query_count,
+            )
     if key_gradients:
         rope_rows = None if rope is None else grad_rope.flatten(0, -2)
         _round_gradient(grad_keys, grad_kv.flatten(0, -2), rope_rows)
 
 
+def store_mla_kv(latent: Tensor, rope: Tensor | None, cache: Tensor, slot_mapping: Tensor) -> None:
+    cache_format = format_of(cache)
+    gpu = gpu_of(cache, "FP8" if cache_format.quantized else "BF16")
+    kernels = gpu.load(programs.writer, cache_format, dtype_name(slot_mapping))
+    if not cache.numel() or not slot_mapping.shape[0]:
+        return
+    latent = as_aligned(latent, strided=True)
+    kernels.store(
+        latent=latent,
+        rope=latent if rope is None else as_aligned(rope, strided=True),
+        cache=as_pages(cache),
+        slot_mapping=slot_mapping.contiguous(),
+        has_rope=int(rope is not None),
+    )
+
+
 def _round_gradient(grad_keys: Tensor, grad_kv: Tensor, grad_rope: Tensor | None) -> None:
-    """Queries without RoPE may leave the ends of the rows of `kv` unread."""
+    """Round the FP32 sums to BF16. Columns of `kv` that the queries lack get a gradient of 0."""
     used = min(grad_keys.shape[1], grad_kv.shape[1])
     grad_kv[:, :used].copy_(grad_keys[:, :used])
     grad_kv[:, used:].zero_()
@@ -107,33 +191,18 @@ def _round_gradient(grad_keys: Tensor, grad_kv: Tensor, grad_rope: Tensor | None
 
 
 def _optional(tensor: Tensor | None, stand_in: Tensor) -> tuple[Tensor, int]:
-    """A kernel takes a tensor of the right rank either way, and whether to read it."""
+    """A kernel can't take None. It gets a tensor of the right rank, and whether to read it."""
     return (stand_in, 0) if tensor is None else (tensor.contiguous(), 1)
 
 
-def _cache(kv: Tensor, rope: Tensor | None) -> tuple[Tensor, Tensor, int, int]:
-    """The arguments of `keys.Cache`."""
-    pages = as_pages(kv)
-    return pages, pages if rope is None else as_pages(rope), *divider(pages.shape[1])
-
-
-def _lists(indices: Tensor, offsets: Tensor | None) -> tuple[Tensor, Tensor, int]:
-    """The arguments of `lists.Lists`."""
+def _as_matrix(indices: Tensor) -> Tensor:
     indices = indices.contiguous()
-    if indices.dim() == 3:
-        indices = indices.squeeze(1)
+    return indices.squeeze(1) if indices.dim() == 3 else indices
+
+
+def _as_words(offsets: Tensor | None, stand_in: Tensor) -> tuple[Tensor, int]:
+    """The offsets as int32 words, and how many words make one. That is 0 if there are none."""
     if offsets is None:
-        return indices, indices.view(-1), 0
+        return stand_in.view(-1), 0
     words = as_aligned(offsets).as_strided(offsets.shape, (1,)).view(torch.int32)
-    return indices, words, offsets.itemsize // 4
-
-
-def store_mla_kv(latent: Tensor, rope: Tensor | None, cache: Tensor, slot_mapping: Tensor) -> None:
-    quantized = is_quantized(cache)
-    gpu = gpu_of(cache, "FP8" if quantized else "BF16")
-    kernels = gpu.load(programs.writer, quantized, dtype_name(slot_mapping))
-    if not cache.numel() or not slot_mapping.shape[0]:
-        return
-    latent = as_aligned(latent, strided=True)
-    inputs = latent, latent if rope is None else as_aligned(rope, strided=True)
-    kernels.store(*inputs, as_pages(cache), slot_mapping.contiguous(), int(rope is not None))
+    return words, offsets.itemsize // 4

@@ -1,7 +1,10 @@
-"""Puts each list's slots in ascending order, with the skipped ones last.
+"""Sorts each list's slots for the backward pass. A CTA takes one query.
 
-CTAs that walk such lists side by side sweep the keys together, so that their atomic adds find the
-gradient's rows in L2. On lists in random order those take half as long again.
+    ordered[t] = sort(the valid slots among indices[t] + offsets[t]), and then -1
+    lengths[t] = the number of valid slots
+
+CTAs that walk sorted lists at the same time sweep the keys together, so their atomic adds find the
+gradient's rows in L2. On lists in random order, those adds take 1.5 times as long.
 """
 
 import tilelang.language as T
@@ -16,58 +19,62 @@ _THREADS = 512
 
 def order_program() -> Program:
     tokens, chunk = T.dynamic("tokens, chunk", T.int64)
-    picks = T.dynamic("picks")
+    entries = T.dynamic("entries")
 
     @T.prim_func
     def mla_order(
-        indices: T.Tensor((tokens, picks), T.int32),
+        indices: T.Tensor((tokens, entries), T.int32),
         offsets: lists.offsets_parameter(),
-        offset_words: T.int32,
-        slots: T.int32,
-        ordered: T.Tensor((chunk, picks), T.int32),
+        words_per_offset: T.int32,
+        slot_count: T.int32,
+        ordered: T.Tensor((chunk, entries), T.int32),
         lengths: T.Tensor((chunk,), T.int32),
-        first: T.int32,
-        count: T.int32,
+        first_query: T.int32,
+        query_count: T.int32,
     ) -> None:
-        with T.Kernel(count, threads=_THREADS) as own:
-            source = lists.Lists(indices, offsets, offset_words, slots)
-            # Unsigned, so that -1 is the largest.
+        with T.Kernel(query_count, threads=_THREADS) as in_chunk:
+            source = lists.Lists(indices, offsets, words_per_offset, slot_count)
+            # The slots are sorted as unsigned numbers, so that -1 comes last.
             table = T.alloc_shared((MAX_INDICES,), T.uint32)
-            offset, descends = lists.offset_of(source, first + own), T.alloc_var(T.int32)
-            for position in T.serial(T.get_thread_binding(), picks, _THREADS):
-                listed = source.slot(materialize(indices[first + own, position]), offset)
+            offset, descends = lists.offset_of(source, first_query + in_chunk), T.alloc_var(T.int32)
+            for position in T.serial(T.get_thread_binding(), entries, _THREADS):
+                listed = source.slot(materialize(indices[first_query + in_chunk, position]), offset)
                 table[position] = T.Select(listed.exists, listed.number, ALL_BITS)
             T.sync_threads()
+            # A list that is in order already skips the sort.
             descends = 0
-            for position in T.serial(T.get_thread_binding(), picks - 1, _THREADS):
+            for position in T.serial(T.get_thread_binding(), entries - 1, _THREADS):
                 descends |= T.cast(table[position] > table[position + 1], T.int32)
             any_descends = materialize(T.syncthreads_or(descends))
             if any_descends != 0:
-                _sort(table, picks)
-            for position in T.serial(T.get_thread_binding(), picks, _THREADS):
+                _sort(table, entries)
+            for position in T.serial(T.get_thread_binding(), entries, _THREADS):
                 slot = materialize(T.cast(table[position], T.int32))
-                ordered[own, position] = slot
-                after = T.cast(table[T.min(position + 1, picks - 1)], T.int32)
-                if (slot >= 0) & ((position == picks - 1) | (after < 0)):
-                    lengths[own] = position + 1
+                ordered[in_chunk, position] = slot
+                after = T.cast(table[T.min(position + 1, entries - 1)], T.int32)
+                if (slot >= 0) & ((position == entries - 1) | (after < 0)):
+                    lengths[in_chunk] = position + 1
                 if (slot < 0) & (position == 0):
-                    lengths[own] = 0
+                    lengths[in_chunk] = 0
 
     return mla_order
 
 
 @T.macro
 def _sort(table: Buffer, size: Expr) -> None:
-    """A bitonic network whose comparisons all point one way, so that any size will do."""
-    run, distance, pair = T.alloc_var(T.int32), T.alloc_var(T.int32), T.alloc_var(T.int32)
-    run = 1
-    while run < size:
-        distance = run
+    """A bitonic sort whose comparisons all point one way, so `size` need not be a power of two.
+
+    Each round of the outer loop joins sorted blocks of `block` entries in pairs.
+    """
+    block, distance, pair = T.alloc_var(T.int32), T.alloc_var(T.int32), T.alloc_var(T.int32)
+    block = 1
+    while block < size:
+        distance = block
         while distance > 0:
             pair = T.get_thread_binding()
             while 2 * pair - (pair & (distance - 1)) < size:
                 low = materialize(2 * pair - (pair & (distance - 1)))
-                high = materialize(low ^ T.Select(distance == run, 2 * run - 1, distance))
+                high = materialize(low ^ T.Select(distance == block, 2 * block - 1, distance))
                 if high < size:
                     values = materialize(table[low]), materialize(table[high])
                     table[low] = T.min(*values)
@@ -75,4 +82,4 @@ def _sort(table: Buffer, size: Expr) -> None:
                 pair += _THREADS
             T.sync_threads()
             distance >>= 1
-        run <<= 1
+        block <<= 1

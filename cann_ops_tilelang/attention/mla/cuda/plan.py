@@ -9,19 +9,20 @@ from torch import Tensor
 from cann_ops_tilelang._cuda import HOPPER, is_data_centre
 from cann_ops_tilelang._cuda.workspace import Workspace, bytes_of
 from cann_ops_tilelang._sizes import ceil_div, even_share
-from cann_ops_tilelang.attention.mla.cache import LATENT_DIM
+from cann_ops_tilelang.attention.mla.formats import LATENT_DIM
 from cann_ops_tilelang.attention.mla.splitting import best_splits
 
-# Of the backward pass. The forward one stays below it, as only few lists are split.
+# The limit on the backward pass's workspace. The forward pass needs no limit to stay below it,
+# because it splits lists only when there are few.
 WORKSPACE_BYTES = 128 * 2**20
-# Up to so many queries are taken for a decoding step, in which no two read the same key.
+# A call of up to this many queries is taken for a decoding step, in which no two read the same key.
 _DECODING_QUERIES = 256
-# CTAs on the second axis of a grid.
+# The most CTAs that a grid can have on its second axis.
 _MAX_GRID = 2**16 - 1
 
 
-def head_group(heads: int, arch: str) -> int:
-    """The heads that share one reading of a list.
+def group_heads(heads: int, arch: str) -> int:
+    """The size of a *group*: the heads of a query that share one reading of its keys.
 
     On Hopper, WGMMA on 64 rows is faster than `mma.sync` on 32, even when half of them are empty.
     """
@@ -31,11 +32,11 @@ def head_group(heads: int, arch: str) -> int:
 
 
 class Shape(NamedTuple):
-    """Of a CTA that streams tiles of keys past a group of heads."""
+    """The sizes of a CTA, which streams tiles of keys past a group of heads."""
 
-    heads: int
-    keys: int
-    stages: int
+    heads: int  # in a group
+    keys: int  # in a tile
+    stages: int  # tiles in shared memory
 
     @property
     def uses_wgmma(self) -> bool:
@@ -47,61 +48,68 @@ class Shape(NamedTuple):
         return self.heads // 16
 
 
-def forward_shape(group: int, arch: str) -> Shape:
-    return Shape(group, 64 if arch == HOPPER else 32, 3 if is_data_centre(arch) else 2)
+def forward_shape(group_heads: int, arch: str) -> Shape:
+    keys = 64 if arch == HOPPER else 32
+    return Shape(group_heads, keys, stages=3 if is_data_centre(arch) else 2)
 
 
-def backward_shape(group: int, arch: str) -> Shape:
-    return Shape(group, 32, 2 if is_data_centre(arch) else 1)
+def backward_shape(group_heads: int, arch: str) -> Shape:
+    return Shape(group_heads, keys=32, stages=2 if is_data_centre(arch) else 1)
 
 
 class ForwardScratch(NamedTuple):
-    partials: Tensor
-    states: Tensor
+    """What each split leaves for the combine kernel, with a row for each head of each query."""
+
+    partial_out: Tensor  # not normalised
+    partial_stats: Tensor  # the softmax's maximum and sum
 
 
 class Forward(NamedTuple):
-    """An *item* is a query, a group of heads, and every `splits`-th tile of the query's list."""
-
     splits: int
     ctas: int
-    read_once: bool
-    workspace: Workspace
+    read_once: bool  # whether L2 should evict the keys first
+    workspace: Workspace[ForwardScratch]
 
 
 @functools.lru_cache(4096)
-def forward(tokens: int, heads: int, picks: int, arch: str, sms: int) -> Forward:
-    shape = forward_shape(head_group(heads, arch), arch)
-    lists, tiles = tokens * ceil_div(heads, shape.heads), ceil_div(picks, shape.keys)
+def forward(tokens: int, heads: int, entries: int, arch: str, sms: int) -> Forward:
+    """`entries` is the length of each query's list."""
+    shape = forward_shape(group_heads(heads, arch), arch)
+    lists, tiles = tokens * ceil_div(heads, shape.heads), ceil_div(entries, shape.keys)
     splits = best_splits(lists, tiles, sms)
-    # Unsplit, the kernel is still handed the parts.
+    # Without splits the kernel does not touch the scratch, but still takes it as arguments.
     rows = tokens * heads if splits > 1 else 1
     workspace = Workspace(
         ForwardScratch,
-        partials=((rows, splits, LATENT_DIM), torch.float32),
-        states=((rows, splits, 2), torch.float32),
+        partial_out=((rows, splits, LATENT_DIM), torch.float32),
+        partial_stats=((rows, splits, 2), torch.float32),
     )
-    return Forward(splits, min(lists * splits, sms), tokens <= _DECODING_QUERIES, workspace)
+    ctas, read_once = min(lists * splits, sms), tokens <= _DECODING_QUERIES
+    return Forward(splits, ctas, read_once, workspace)
 
 
 class BackwardScratch(NamedTuple):
-    ordered: Tensor
-    lengths: Tensor
-    deltas: Tensor
+    """Each part has a row for each query of a chunk."""
+
+    ordered: Tensor  # the slots of its list, in ascending order
+    lengths: Tensor  # how many of those are valid
+    deltas: Tensor  # `out . grad_out`, for each head
 
 
 class Backward(NamedTuple):
-    chunk: int  # of queries
-    workspace: Workspace
+    chunk: int  # the queries of one launch
+    workspace: Workspace[BackwardScratch]
 
 
 @functools.lru_cache(4096)
-def backward(tokens: int, heads: int, picks: int) -> Backward:
-    # For each query: its ordered slots, their number, and each head's delta.
-    parts = ((picks,), torch.int32), ((), torch.int32), ((heads,), torch.float32)
-    chunk = even_share(tokens, min(WORKSPACE_BYTES // bytes_of(*parts), _MAX_GRID))
-    ordered, lengths, deltas = (((chunk, *shape), dtype) for shape, dtype in parts)
+def backward(tokens: int, heads: int, entries: int) -> Backward:
+    query_bytes = bytes_of(((entries,), torch.int32), ((), torch.int32), ((heads,), torch.float32))
+    chunk = even_share(tokens, min(WORKSPACE_BYTES // query_bytes, _MAX_GRID))
     workspace = Workspace(
-        BackwardScratch, ordered=ordered, lengths=lengths, deltas=deltas, limit=WORKSPACE_BYTES
+        BackwardScratch,
+        ordered=((chunk, entries), torch.int32),
+        lengths=((chunk,), torch.int32),
+        deltas=((chunk, heads), torch.float32),
+        limit=WORKSPACE_BYTES,
     )
     return Backward(chunk, workspace)

@@ -1,14 +1,19 @@
-"""Adds a chunk's share to the sinks' gradient, always in the same order."""
+"""Adds what a chunk of queries contributes to the sinks' gradient. A warp takes one head.
+
+    grad_sinks[h] -= sum_t sink_probability[t, h] * delta[t, h]
+
+This is the gradient of any logit whose value is 0. The sum always runs in the same order, so the
+result is deterministic.
+"""
 
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda.primitives import materialize, sum_over_lanes
 from cann_ops_tilelang._jit.programs import Program
-from cann_ops_tilelang.attention.mla.cuda import rows
+from cann_ops_tilelang.attention.mla.cuda.row_stats import share, sink_lead, statistics_parameter
 
 
 def sink_gradient_program() -> Program:
-    """A sink has no value, so its gradient is its probability times minus the head's delta."""
     tokens, chunk = T.dynamic("tokens, chunk", T.int64)
     heads = T.dynamic("heads")
 
@@ -16,22 +21,22 @@ def sink_gradient_program() -> Program:
     def mla_sink_gradient(
         sinks: T.Tensor((heads,), T.float32),
         grad_sinks: T.Tensor((heads,), T.float32),
-        statistics: rows.statistics_parameter(tokens, heads),
+        statistics: statistics_parameter(tokens, heads),
         deltas: T.Tensor((chunk, heads), T.float32),
         scale: T.float32,
-        first: T.int32,
-        count: T.int32,
+        first_query: T.int32,
+        query_count: T.int32,
     ) -> None:
         with T.Kernel(heads, threads=32) as head:
-            total, own = T.alloc_var(T.float32), T.alloc_var(T.int32)
+            total, in_chunk = T.alloc_var(T.float32), T.alloc_var(T.int32)
             total = 0
-            own = T.get_thread_binding()
-            while own < count:
+            in_chunk = T.get_thread_binding()
+            while in_chunk < query_count:
                 lead = materialize(
-                    rows.sink_lead(sinks[head], statistics, first + own, head, scale)
+                    sink_lead(sinks[head], statistics, first_query + in_chunk, head, scale)
                 )
-                total -= rows.share(-lead) * deltas[own, head]
-                own += 32
+                total -= share(-lead) * deltas[in_chunk, head]
+                in_chunk += 32
             sum_over_lanes(total, 32)
             if T.get_thread_binding() == 0:
                 grad_sinks[head] += total

@@ -1,7 +1,10 @@
-"""The ring of stages in which a forward CTA's loaders and scorers meet.
+"""The forward pass's ring of stages in shared memory, and the barriers that guard it.
 
-Each of the CTA's items is one *step* of queries, and then one for each tile of keys. A stage holds
-a step. It goes from the loaders to the scorers, and back to each team of loaders.
+A *work item* is a query, a group of its heads, and every `splits`-th tile of the query's list. It
+passes through the ring as *steps*, one to a stage: first its queries, and then each tile of keys.
+
+The PV warps are the producer of a stage (`producer.py`), and the QK warps are its consumer
+(`consumer.py`). These hand it back with the probabilities in it, for the PV warps to multiply.
 """
 
 from dataclasses import dataclass
@@ -13,28 +16,29 @@ from cann_ops_tilelang._cuda.barriers import FIRST_FREE_BARRIER, NamedBarrier
 from cann_ops_tilelang._cuda.mma import TensorCores
 from cann_ops_tilelang._cuda.panels import PANEL, ROW_LANES, Tile
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr
-from cann_ops_tilelang.attention.mla.cache import KEY_DIM
 from cann_ops_tilelang.attention.mla.cuda.keys import ROPE_PANEL
 from cann_ops_tilelang.attention.mla.cuda.plan import Shape
+from cann_ops_tilelang.attention.mla.formats import KEY_DIM, CacheFormat
 
-SCORER_THREADS = 128
-# Any other step is the number of the item whose queries it holds. One past the items ends the CTA.
+QK_THREADS = 128
+# `Ring.steps` holds this for a tile of keys, and for a step of queries the number of their work
+# item. A number past the last work item tells the CTA to end.
 KEYS = -1
 
 
-def loader_threads(shape: Shape) -> int:
-    """They come first in the CTA."""
+def pv_threads(shape: Shape) -> int:
+    """The PV warps come first in the CTA."""
     return 4 * shape.keys
 
 
-def loader_teams(shape: Shape) -> int:
-    """Two warpgroups each keep their own columns, so that one can fetch while one multiplies."""
+def pv_teams(shape: Shape) -> int:
+    """With WGMMA, each of two warpgroups has its own columns, so one fetches as one multiplies."""
     return 2 if shape.uses_wgmma else 1
 
 
 @dataclass(frozen=True)
-class Items:
-    """Neighbouring CTAs get the head groups of one list, so that L2 answers both at once."""
+class WorkItems:
+    """Neighbouring CTAs get the head groups of one list, so that L2 serves all from one read."""
 
     tokens: Expr
     groups: Expr
@@ -45,10 +49,10 @@ class Items:
         return self.tokens * self.groups * self.splits
 
     def decode(self, item: Expr) -> tuple[Expr, Expr, Expr]:
-        """Its query, split and group."""
+        """A work item's query, split and group."""
         number, groups, splits = (T.cast(x, T.uint32) for x in (item, self.groups, self.splits))
-        parts = number // groups // splits, number // groups % splits, number % groups
-        query, split, group = (T.cast(part, T.int32) for part in parts)
+        unsigned = number // groups // splits, number // groups % splits, number % groups
+        query, split, group = (T.cast(each, T.int32) for each in unsigned)
         return query, split, group
 
 
@@ -56,19 +60,24 @@ class Items:
 class Ring:
     shape: Shape
     tiles: Tile
-    steps: Buffer  # [teams, stages]
-    exists: Buffer  # a bit for each key, in a byte for the rows of each eight loaders
-    factors: Buffer  # [stages, heads], from the scorers
-    landed: Buffer  # only if it `alternates`, in the place of `filled`
+    steps: Buffer  # [teams, stages]: what each stage holds
+    exists: Buffer  # a bit for each key, in a byte for each eight threads that fetch the same rows
+    rescale: Buffer  # [stages, heads]: the QK warps' factor for the output so far
+    filled_mbarriers: Buffer  # [stages] with `ping_pong`, where they replace `filled`; else None
 
     @property
-    def alternates(self) -> bool:
-        """Whether the scores' product and the values' take turns on the tensor cores.
+    def ping_pong(self) -> bool:
+        """Whether the QK and the PV GEMMs are made to take turns on the tensor cores.
 
-        For that a stage is released late, and its next fetch announces its own end. It pays only
-        where those cores are the limit: with WGMMA, and keys that need no expanding.
+        The consumer then keeps a scored stage until it has issued the next stage's QK GEMM, so
+        that the PV GEMMs run during its softmax. That delays the producer, which otherwise waits
+        for a stage's copies and signals `filled` as part of its next refill. So here the cp.async
+        copies arrive on an mbarrier by themselves when they complete.
+
+        It pays only where the tensor cores are the limit: with WGMMA, and keys that need no
+        dequantising.
         """
-        return self.landed is not None
+        return self.filled_mbarriers is not None
 
     @property
     def cores(self) -> TensorCores:
@@ -76,13 +85,13 @@ class Ring:
 
     @property
     def teams(self) -> int:
-        return loader_teams(self.shape)
+        return pv_teams(self.shape)
 
     def tile(self, stage: Expr) -> Tile:
         return self.tiles.panel(stage * (KEY_DIM // PANEL))
 
-    def weights(self, stage: Expr) -> Tile:
-        """Once a tile is scored, its probabilities take the place of its RoPE values."""
+    def probabilities(self, stage: Expr) -> Tile:
+        """Once a tile is scored, its probabilities overwrite its RoPE values."""
         return self.tile(stage).panel(ROPE_PANEL)
 
     def is_skipped(self, stage: Expr, key: Expr) -> Expr:
@@ -96,102 +105,36 @@ class Ring:
         return T.Select(stage == 0, self.shape.stages - 1, stage - 1)
 
     @property
-    def scorers(self) -> NamedBarrier:
-        """It follows those of the teams."""
-        return NamedBarrier(FIRST_FREE_BARRIER + self.teams, SCORER_THREADS)
+    def qk_barrier(self) -> NamedBarrier:
+        """Synchronises the QK warps. Its number follows those of the PV teams' own barriers."""
+        return NamedBarrier(FIRST_FREE_BARRIER + self.teams, QK_THREADS)
 
     def filled(self, stage: Expr) -> NamedBarrier:
-        return self._barrier(0, stage, loader_threads(self.shape) + SCORER_THREADS)
+        """The producer arrives when the step is in the stage, and the consumer waits."""
+        return self._barrier(0, stage, pv_threads(self.shape) + QK_THREADS)
 
     def scored(self, team: Expr, stage: Expr) -> NamedBarrier:
-        threads = loader_threads(self.shape) // self.teams + SCORER_THREADS
+        """The consumer arrives when it has finished with the stage, and one PV team waits."""
+        threads = pv_threads(self.shape) // self.teams + QK_THREADS
         return self._barrier(1 + team, stage, threads)
 
-    def weights_used(self, stage: Expr) -> NamedBarrier:
-        return self._barrier(1 + self.teams, stage, loader_threads(self.shape))
+    def probabilities_read(self, stage: Expr) -> NamedBarrier:
+        """Opens when both PV teams have read the probabilities, which may then be overwritten."""
+        return self._barrier(1 + self.teams, stage, pv_threads(self.shape))
 
     def _barrier(self, kind: Expr, stage: Expr, threads: int) -> NamedBarrier:
-        return NamedBarrier(self.scorers.number + 1 + kind * self.shape.stages + stage, threads)
+        return NamedBarrier(self.qk_barrier.number + 1 + kind * self.shape.stages + stage, threads)
 
 
 @T.macro
-def allocate(shape: Shape, quantized: bool) -> Ring:
-    loaders, teams = loader_threads(shape), loader_teams(shape)
+def allocate(shape: Shape, cache_format: CacheFormat) -> Ring:
+    threads, teams = pv_threads(shape), pv_teams(shape)
     tiles = panels.allocate(shape.keys, shape.stages * KEY_DIM)
     steps = panels.table((teams, shape.stages), T.int32)
-    exists = panels.table((shape.stages, loaders // teams // ROW_LANES), T.uint8)
-    factors = panels.table((shape.stages, shape.heads), T.float32)
-    alternates = shape.uses_wgmma and not quantized
-    # Each thread's copies arrive by themselves, and each warp for what it has noted.
-    landed = T.alloc_barrier([loaders + loaders // 32] * shape.stages) if alternates else None
-    return Ring(shape, tiles, steps, exists, factors, landed)
-
-
-# The registers of `Reader.cursor`.
-_STAGE, _PHASE, _STEP, _FLAGS = range(4)
-
-
-@dataclass(frozen=True)
-class Reader:
-    """The scorers' place in the ring."""
-
-    ring: Ring
-    cursor: Buffer
-
-    @property
-    def stage(self) -> Expr:
-        return self.cursor[_STAGE]
-
-    @property
-    def step(self) -> Expr:
-        return self.cursor[_STEP]
-
-    def none_skipped(self) -> Expr:
-        bits = self.ring.shape.keys // int(self.ring.exists.shape[1])
-        return T.all_sync(self.cursor[_FLAGS] == 2**bits - 1)
-
-
-@T.macro
-def start_reader(ring: Ring) -> Reader:
-    reader = Reader(ring, T.alloc_local((4,), T.int32))
-    reader.cursor[_STAGE] = ring.shape.stages - 1
-    reader.cursor[_PHASE] = 1
-    _await_next(reader)
-    return reader
-
-
-@T.macro
-def advance(reader: Reader) -> None:
-    """If the ring alternates, `release_previous` must follow for each team."""
-    if reader.ring.alternates:
-        _await_next(reader)
-        reader.ring.cores.fence()
-    else:
-        release(reader)
-        _await_next(reader)
-
-
-@T.macro
-def release(reader: Reader) -> None:
-    reader.ring.cores.fence()
-    for team in tuple(range(reader.ring.teams)):
-        reader.ring.scored(team, reader.stage).arrive()
-
-
-@T.macro
-def release_previous(reader: Reader, team: int) -> None:
-    if reader.ring.alternates:
-        reader.ring.scored(team, reader.ring.before(reader.stage)).arrive()
-
-
-@T.macro
-def _await_next(reader: Reader) -> None:
-    ring, cursor = reader.ring, reader.cursor
-    cursor[_STAGE] = ring.after(cursor[_STAGE])
-    if ring.alternates:
-        cursor[_PHASE] ^= T.cast(cursor[_STAGE] == 0, T.int32)
-        T.barrier_wait(ring.landed[cursor[_STAGE]], cursor[_PHASE])
-    else:
-        ring.filled(cursor[_STAGE]).sync()
-    cursor[_STEP] = ring.steps[0, cursor[_STAGE]]
-    cursor[_FLAGS] = ring.exists[cursor[_STAGE], panels.lane() % ring.exists.shape[1]]
+    exists = panels.table((shape.stages, threads // teams // ROW_LANES), T.uint8)
+    rescale = panels.table((shape.stages, shape.heads), T.float32)
+    ping_pong = shape.uses_wgmma and not cache_format.quantized
+    # An mbarrier counts an arrival for the copies of each producer thread, and one for each warp's
+    # plain stores to `steps` and `exists`.
+    mbarriers = T.alloc_barrier([threads + threads // 32] * shape.stages) if ping_pong else None
+    return Ring(shape, tiles, steps, exists, rescale, mbarriers)

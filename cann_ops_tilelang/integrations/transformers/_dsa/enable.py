@@ -18,7 +18,8 @@ from cann_ops_tilelang._torch.arguments import (
 )
 from cann_ops_tilelang.attention.hisa import contract as hisa
 from cann_ops_tilelang.attention.mla import contract as mla
-from cann_ops_tilelang.attention.mla.cache import LATENT_DIM, ROPE_DIM, has_kernel_limits
+from cann_ops_tilelang.attention.mla.cache import has_kernel_limits
+from cann_ops_tilelang.attention.mla.formats import LATENT_DIM, ROPE_DIM
 from cann_ops_tilelang.integrations.transformers._dsa.attention import (
     CALL,
     DeepseekV32SparseAttention,

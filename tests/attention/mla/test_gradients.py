@@ -1,4 +1,4 @@
-"""Gradients that flow through `sparse_mla`'s log-sum-exp."""
+"""Gradients that `test_results` does not check: those through the log-sum-exp, and single ones."""
 
 import pytest
 import torch
@@ -6,7 +6,11 @@ import torch
 from cann_ops_tilelang import sparse_mla
 from cann_ops_tilelang._cuda import ADA, AMPERE
 from tests.attention.mla import oracle
-from tests.attention.mla.inputs import Random, by_device, draw
+from tests.attention.mla.inputs import (
+    Random,
+    by_device,
+    draw,
+)
 from tests.backends import quick_compiler
 
 pytestmark = pytest.mark.no_ascend
@@ -37,6 +41,7 @@ def test_lse_alone(device):
     check(draw(device, 6, 16, 70), through_out=False)
 
 
+@pytest.mark.compiled
 @pytest.mark.usefixtures("fresh_compiler")
 def test_mla_compile_keeps_it(device):
     check(draw(device, 6, 16, 70), torch.compile(sparse_mla, backend=quick_compiler(device)))
@@ -73,3 +78,16 @@ def test_a_quantised_cache_refuses_it(device):
     case.q.requires_grad_()
     with pytest.raises(NotImplementedError, match="sparse_mla on a uint8 cache is forward only"):
         case.run()[1].sum().backward()
+
+
+@pytest.mark.parametrize("name", ["q", "kv", "rope", "sinks"])
+def test_one_gradient_alone(device, name):
+    _, _, grads = draw(device, 4, 8, 70, "split").check(names=[name])
+    assert list(grads) == [name]
+
+
+def test_the_gradient_of_a_sum_is_broadcast(device):
+    case = draw(device, 4, 8, 70)
+    grad_out = case.q.new_ones(()).expand(4, 8, 512)
+    out, lse, grads = case.with_gradients(grad_out)
+    oracle.check(case, out, lse, grad_out, grads)

@@ -145,13 +145,6 @@ def test_the_same_bits_twice(device, heads, form, tokens):
     assert all(map(same_bits, first, second))
 
 
-@pytest.mark.no_ascend
-@pytest.mark.parametrize("name", ["q", "kv", "rope", "sinks"])
-def test_one_gradient_alone(device, name):
-    _, _, grads = draw(device, 4, 8, 70, "split").check(names=[name])
-    assert list(grads) == [name]
-
-
 @pytest.mark.parametrize("layout", [strided, unaligned, transposed])
 @pytest.mark.parametrize("form", ["split-strided", "fp8-strided"])
 def test_any_layout_of_the_other_inputs_and_none_is_modified(device, form, layout):
@@ -166,14 +159,6 @@ def test_any_layout_of_the_other_inputs_and_none_is_modified(device, form, layou
     assert all(map(same_bits, inputs, before))
     assert out.is_contiguous()
     oracle.check(case, out, lse, grad_out if grads else None, grads)
-
-
-@pytest.mark.no_ascend
-def test_the_gradient_of_a_sum_is_broadcast(device):
-    case = draw(device, 4, 8, 70)
-    grad_out = case.q.new_ones(()).expand(4, 8, 512)
-    out, lse, grads = case.with_gradients(grad_out)
-    oracle.check(case, out, lse, grad_out, grads)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""What sparse MLA promises on a GPU: graphs, streams, memory, large caches and no new kernels."""
+"""What sparse MLA promises on a GPU: streams, memory, large caches and no new kernels."""
 
 import contextlib
 import warnings
@@ -10,62 +10,19 @@ from cann_ops_tilelang import store_mla_kv
 from cann_ops_tilelang._cuda import ADA, AMPERE
 from cann_ops_tilelang.attention.mla.cuda import plan
 from tests.attention.mla import oracle
-from tests.attention.mla.inputs import EACH_KERNEL, ROWS, SCALE, Case, Random, draw, same_bits
-from tests.attention.mla.test_store import (
+from tests.attention.mla.caches import (
     check_store,
     distinct_slots,
     expected_rows,
     new_cache,
     tokens_of,
 )
+from tests.attention.mla.inputs import EACH_KERNEL, ROWS, SCALE, Case, Random, draw, same_bits
 from tests.levels import up_to_level
 
 pytestmark = pytest.mark.cuda
 
 MIB = 2**20
-
-
-@EACH_KERNEL
-@pytest.mark.parametrize("tokens", [3, 140])
-def test_mla_compile_graph_replays_other_contents(device, heads, form, tokens):
-    def drawn(seed):
-        offsets = Random(device, seed).integers(-9, 9, tokens)
-        return draw(device, tokens, heads, 1100, form, seed=seed, offsets=offsets)
-
-    # The warm-up is too short for most kernels, whose first launch is then in the capture.
-    draw(device, 1, heads, 1, form).check()
-    static, graph = drawn(0), torch.cuda.CUDAGraph()
-    grad_out = static.grad_out()
-    with torch.cuda.graph(graph):
-        out, lse, grads = static.with_gradients(grad_out)
-
-    for seed, length in enumerate([1100, 0, 70, 1100], 1):
-        case = drawn(seed)
-        case.indices[:, length:] = -1
-        for name, source in case.tensors().items():
-            getattr(static, name).copy_(source)
-        graph.replay()
-        oracle.check(case, out, lse, grad_out, grads)
-
-
-@pytest.mark.parametrize("form", ["paged", "fp8"])
-def test_mla_compile_graph_replays_a_write_and_the_read_that_follows(device, form):
-    random, cache, graph = Random(device), new_cache(device, form), torch.cuda.CUDAGraph()
-    keys, slots = random.normal(70, 576), distinct_slots(device, 70)
-    indices = slots.int().repeat(2, 1)
-    case = Case(random.normal(2, 16, 576), cache, indices)
-    for context in (contextlib.nullcontext(), torch.cuda.graph(graph)):
-        with context:
-            store_mla_kv(*keys.split([512, 64], 1), cache, slots)
-            results = case.run()
-
-    for _ in range(3):
-        keys.copy_(random.normal(70, 576))
-        indices.copy_(slots.copy_(random.uniform(ROWS).argsort()[:70]))
-        graph.replay()
-        written = expected_rows(*keys.split([512, 64], 1), cache)
-        assert same_bits(oracle.rows_of(cache, slots), written)
-        oracle.check(case, *results)
 
 
 @pytest.mark.parametrize(("heads", "form"), [(16, "fp8"), (64, "flat")])

@@ -1,4 +1,10 @@
-"""Joins the splits of each list, a head at a time."""
+"""Split-KV's second kernel, which combines a list's splits `s`, a head at a time.
+
+    weight[s] = row_sum[s] * exp((row_max[s] - max_s row_max[s]) * scale)
+    out = sum_s weight[s] * partial_out[s] / sum_s weight[s]
+
+Each split has normalised its own `partial_out`. A sink adds its term to the denominator here.
+"""
 
 import functools
 import math
@@ -19,12 +25,12 @@ from cann_ops_tilelang._ascend.dialect import (
 )
 from cann_ops_tilelang._ascend.narrowing import narrowed_pair
 from cann_ops_tilelang._jit.programs import Program
-from cann_ops_tilelang.attention.mla.cache import LATENT_DIM
 from cann_ops_tilelang.attention.mla.contract import LSE, PLANES
+from cann_ops_tilelang.attention.mla.formats import LATENT_DIM
 from cann_ops_tilelang.attention.mla.splitting import MAX_SPLITS
 
-from . import rows
-from .rows import LOWEST, PEAK, TOTAL
+from . import row_stats
+from .row_stats import LOWEST, ROW_MAX, ROW_SUM
 
 _STAGES = 2
 _INPUTS, _OUTPUTS = 0, _STAGES  # mutexes
@@ -34,44 +40,51 @@ _BLOCK = 8  # a copy gives each FP32 that it takes from a row a block of its own
 
 @T.macro
 def _add_splits(
-    partials: Buffer, states: Buffer, stage: Scalar, splits: Scalar, scale: Scalar, values: Buffer
+    partial_out: Buffer,
+    partial_stats: Buffer,
+    stage: Scalar,
+    splits: Scalar,
+    scale: Scalar,
+    values: Buffer,
 ) -> tuple[Vector, Vector]:
-    """The whole list's peak and total, in every lane. `values` are not yet normalised."""
-    peak, total = S.alloc_var("float32"), S.alloc_var("float32")
-    peak = S.vdup(LOWEST, "float32")
-    total = S.vdup(0.0, "float32")
+    """The whole list's `row_max` and `row_sum`, in every lane. `values` are not yet normalised."""
+    row_max, row_sum = S.alloc_var("float32"), S.alloc_var("float32")
+    row_max = S.vdup(LOWEST, "float32")
+    row_sum = S.vdup(0.0, "float32")
     for i in tuple(range(_REGISTERS)):
         values[i] = S.vdup(0.0, "float32")
     for split in hardware_loop(splits):
-        peak = S.vmax(peak, S.vld(states[stage, PEAK, split, 0], "BRC_B32"))
+        row_max = S.vmax(row_max, S.vld(partial_stats[stage, ROW_MAX, split, 0], "BRC_B32"))
     for split in hardware_loop(splits):
-        own_peak, own_total = (S.vld(states[stage, n, split, 0], "BRC_B32") for n in (PEAK, TOTAL))
-        weight = S.vmul(own_total, rows.exponential(own_peak, peak, scale))
-        total = S.vadd(total, weight)
+        split_max, split_sum = (
+            S.vld(partial_stats[stage, n, split, 0], "BRC_B32") for n in (ROW_MAX, ROW_SUM)
+        )
+        weight = S.vmul(split_sum, row_stats.exponential(split_max, row_max, scale))
+        row_sum = S.vadd(row_sum, weight)
         for i in tuple(range(_REGISTERS)):
-            S.vmula(values[i], S.vld(partials[stage, split, i * LANES]), weight)
-    return peak, total
+            S.vmula(values[i], S.vld(partial_out[stage, split, i * LANES]), weight)
+    return row_max, row_sum
 
 
 @functools.cache
-def merge_program(cores: int) -> Program:
+def combine_program(cores: int) -> Program:
     queries, heads, splits, sink_count = T.dynamic("queries, heads, splits, sink_count")
     plane_stride = T.dynamic("plane_stride", "int64")
 
     @T.prim_func
-    def mla_merge(
+    def mla_combine(
         out: T.Tensor((queries, heads, LATENT_DIM), "bfloat16"),
         statistics: T.StridedTensor((PLANES, queries, heads), (plane_stride, heads, 1), "float32"),
-        partials: T.Tensor((queries, splits, heads, LATENT_DIM), "float32"),
-        states: T.Tensor((PLANES, queries, splits, heads), "float32"),
+        partial_out: T.Tensor((queries, splits, heads, LATENT_DIM), "float32"),
+        partial_stats: T.Tensor((PLANES, queries, splits, heads), "float32"),
         sinks: T.Tensor((sink_count,), "float32"),
         has_sinks: T.int32,
         scale: T.float32,
     ) -> None:
         schedule_by_hand()
         with T.Kernel(cores) as core:
-            partials_ub = T.alloc_shared((_STAGES, MAX_SPLITS, LATENT_DIM), "float32")
-            states_ub = T.alloc_shared((_STAGES, PLANES, MAX_SPLITS, _BLOCK), "float32")
+            partial_out_ub = T.alloc_shared((_STAGES, MAX_SPLITS, LATENT_DIM), "float32")
+            stats_ub = T.alloc_shared((_STAGES, PLANES, MAX_SPLITS, _BLOCK), "float32")
             out_ub = T.alloc_shared((_STAGES, LATENT_DIM), "bfloat16")
             statistics_ub = T.alloc_shared((_STAGES, PLANES, _BLOCK), "float32")
 
@@ -82,26 +95,28 @@ def merge_program(cores: int) -> Program:
                     materialize(T.truncmod(row, heads)),
                 )
                 with on_pipe("MTE2", _INPUTS + stage):
-                    T.copy(partials[query, :, head, :], partials_ub[stage, :splits, :])
-                    for plane in (PEAK, TOTAL):
+                    T.copy(partial_out[query, :, head, :], partial_out_ub[stage, :splits, :])
+                    for plane in (ROW_MAX, ROW_SUM):
                         T.copy(
-                            states[plane, query, :, head : head + 1],
-                            states_ub[stage, plane, :splits, :1],
+                            partial_stats[plane, query, :, head : head + 1],
+                            stats_ub[stage, plane, :splits, :1],
                         )
                 sink = materialize(T.if_then_else(has_sinks != 0, sinks[head], -math.inf))
 
                 with on_pipe("V", _INPUTS + stage, _OUTPUTS + stage), T.SimdVF():
                     values = S.alloc_local((_REGISTERS,), "float32")
-                    peak, total = _add_splits(partials_ub, states_ub, stage, splits, scale, values)
-                    lse, norm = rows.finish(peak, total, S.vdup(sink, "float32"), scale)
+                    row_max, row_sum = _add_splits(
+                        partial_out_ub, stats_ub, stage, splits, scale, values
+                    )
+                    lse, norm = row_stats.finish(row_max, row_sum, S.vdup(sink, "float32"), scale)
                     for i in tuple(range(0, _REGISTERS, 2)):
                         both = narrowed_pair(S.vmul(values[i], norm), S.vmul(values[i + 1], norm))
                         S.vsts(out_ub[stage, i * LANES], both, dist="NORM_B16")
-                    for plane, value in ((LSE, lse), (PEAK, peak), (TOTAL, total)):
+                    for plane, value in ((LSE, lse), (ROW_MAX, row_max), (ROW_SUM, row_sum)):
                         S.vsts(statistics_ub[stage, plane, 0], value, dist="ONEPT_B32")
 
                 with on_pipe("MTE3", _OUTPUTS + stage):
                     T.copy(out_ub[stage, :], out[query, head, :])
                     T.copy(statistics_ub[stage, :, :1], statistics[:, query, head : head + 1])
 
-    return mla_merge
+    return mla_combine

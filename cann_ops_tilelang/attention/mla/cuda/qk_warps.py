@@ -1,0 +1,253 @@
+"""The forward pass's four QK warps, which hold the queries and run the online softmax.
+
+    S = Q K^T        P = exp2((S - row_max) * scale * LOG2_E)        row_sum += sum(P)
+
+With 64 heads each warp has 16. With fewer, the warps that have the same heads divide a tile's keys
+into *parts*. Beside `P`, they leave in each stage a factor for each head's output so far. That is
+the rescale for a new `row_max`, or at the end of a work item the factor that normalises.
+"""
+
+from dataclasses import dataclass
+
+import tilelang.language as T
+
+from cann_ops_tilelang._cuda import LOG2_E, VECTOR, mma, panels, softmax, tiles
+from cann_ops_tilelang._cuda.mma import WARP_ROWS
+from cann_ops_tilelang._cuda.panels import PANEL, Tile
+from cann_ops_tilelang._cuda.primitives import (
+    Buffer,
+    Expr,
+    materialize,
+    max_over_lanes,
+    sum_over_lanes,
+)
+from cann_ops_tilelang._cuda.softmax import INFINITY, Softmax
+from cann_ops_tilelang._cuda.tiles import HALVES, register
+from cann_ops_tilelang.attention.mla.cuda import row_stats
+from cann_ops_tilelang.attention.mla.cuda.consumer import (
+    Consumer,
+    advance,
+    release,
+    release_previous,
+    start_consumer,
+)
+from cann_ops_tilelang.attention.mla.cuda.row_stats import ROW_MAX, ROW_SUM, SoftmaxParams
+from cann_ops_tilelang.attention.mla.cuda.stages import KEYS, QK_THREADS, Ring, WorkItems
+from cann_ops_tilelang.attention.mla.formats import LATENT_DIM
+
+# WGMMA can't use a thread's first 24 registers, so beside the scores there are registers for this
+# many of a query's columns. The other columns take the last 10 KiB of shared memory.
+_WGMMA_REGISTER_COLUMNS = 496
+
+
+@dataclass(frozen=True)
+class _Warp:
+    ring: Ring
+    exchange: Buffer  # shared memory through which the warps with the same heads reduce a row
+
+    @property
+    def parts(self) -> int:
+        return QK_THREADS // 32 // self.ring.shape.head_blocks
+
+    @property
+    def keys(self) -> int:
+        return self.ring.shape.keys // self.parts
+
+    @property
+    def part(self) -> Expr:
+        return T.get_thread_binding() // 32 % 4 // self.ring.shape.head_blocks
+
+    @property
+    def first_head(self) -> Expr:
+        return T.get_thread_binding() // 32 % self.ring.shape.head_blocks * WARP_ROWS
+
+    def head(self, half: int) -> Expr:
+        return self.first_head + mma.own_row(half)
+
+
+@dataclass(frozen=True)
+class _Queries:
+    registers: Buffer
+    rest: Tile | None  # the other columns, transposed, because they would not fill their panels
+
+    @property
+    def register_columns(self) -> int:
+        return 2 * int(self.registers.shape[0])
+
+
+@T.macro
+def run(
+    ring: Ring, items: WorkItems, params: SoftmaxParams, partial_stats: Buffer, dim: int
+) -> None:
+    warp = _Warp(ring, panels.table((ring.shape.stages, ring.shape.heads, 4), T.float32))
+    queries, item = _allocate_queries(ring, dim), T.alloc_var(T.int32)
+    consumer = start_consumer(ring)
+    while consumer.step < items.count:
+        item = consumer.step
+        _load_queries(warp, queries, ring.tile(consumer.stage))
+        state = softmax.start(params.scale * LOG2_E)
+        advance(consumer)
+        if ring.ping_pong:
+            # Every warp must have written `queries.rest`. An mbarrier's wait does not ensure that.
+            ring.qk_barrier.sync()
+        while consumer.step == KEYS:
+            _score(warp, queries, state, consumer)
+            advance(consumer)
+        for team in tuple(range(ring.teams)):
+            release_previous(consumer, team)
+        _finish(warp, state, consumer.stage, items, item, params, partial_stats)
+    release(consumer)
+
+
+def _allocate_queries(ring: Ring, dim: int) -> _Queries:
+    if not ring.shape.uses_wgmma:
+        return _Queries(T.alloc_local((dim // 2,), T.bfloat16), None)
+    rest = panels.allocate(dim - _WGMMA_REGISTER_COLUMNS, PANEL).transpose()
+    return _Queries(T.alloc_local((_WGMMA_REGISTER_COLUMNS // 2,), T.bfloat16), rest)
+
+
+@T.macro
+def _load_queries(warp: _Warp, queries: _Queries, tile: Tile) -> None:
+    """Move them out of their stage, which can then take keys."""
+    mma.ldmatrix_a(tile.from_row(warp.first_head), queries.registers)
+    if queries.rest is not None:
+        head, rest = T.get_thread_binding() % PANEL, queries.rest
+        vector = T.alloc_local((VECTOR,), T.bfloat16)
+        for pair in T.unroll(rest.rows // (2 * VECTOR)):
+            first = (2 * pair + T.get_thread_binding() // PANEL % 2) * VECTOR
+            source = tile.from_column(queries.register_columns + first)
+            for i in T.vectorized(VECTOR):
+                vector[i] = tile.vectors[source.vector(head, 0), i]
+            for i in T.unroll(VECTOR):
+                target = rest.from_row(first).vector(i, head // VECTOR)
+                rest.vectors[target, head % VECTOR] = vector[i]
+
+
+@T.macro
+def _score(warp: _Warp, queries: _Queries, state: Softmax, consumer: Consumer) -> None:
+    """Turn a tile of keys into probabilities.
+
+    With `Ring.ping_pong`, the two PV teams get the previous stage at two points, which are chosen
+    so that both teams' GEMMs run during this softmax.
+    """
+    ring, in_registers, rest = warp.ring, queries.register_columns, queries.rest
+    scores = T.alloc_local((warp.keys // 2,), T.float32)
+    keys = ring.tile(consumer.stage).from_row(warp.part * warp.keys)
+    ring.cores.gemm(queries.registers, keys, scores, in_registers)
+    release_previous(consumer, 0)
+    if rest is not None:
+        # A view of the keys that starts inside a panel must end in it, so this takes two GEMMs.
+        for start, end in ((in_registers, LATENT_DIM), (LATENT_DIM, in_registers + rest.rows)):
+            if end > start:
+                a, b = rest.from_row(start - in_registers), keys.from_column(start)
+                ring.cores.gemm(a, b, scores, end - start, add=True)
+    none_skipped = materialize(consumer.none_skipped())
+    ring.cores.wait(scores)
+    if none_skipped == 0:
+        _mask_skipped(warp, scores, consumer.stage)
+    tile_max = _tile_max(warp, scores, consumer.stage)
+    release_previous(consumer, 1)
+    _update_softmax(warp, state, scores, tile_max, consumer.stage)
+
+
+@T.macro
+def _mask_skipped(warp: _Warp, scores: Buffer, stage: Expr) -> None:
+    for octet in T.unroll(warp.keys // 8):
+        for i in T.unroll(2):
+            if warp.ring.is_skipped(stage, warp.part * warp.keys + tiles.own_column(octet, i)):
+                for half in HALVES:
+                    scores[register(half, octet, i)] = -INFINITY
+
+
+@T.macro
+def _tile_max(warp: _Warp, scores: Buffer, stage: Expr) -> Buffer:
+    """For each of a thread's two rows, a value whose maximum over the quad is that of the tile.
+
+    It includes a barrier, after which no QK warp still reads the stage's RoPE values.
+    """
+    tile_max = T.alloc_local((2,), T.float32)
+    for half in HALVES:
+        own = T.alloc_var(T.float32)
+        own = -INFINITY
+        for octet in T.unroll(warp.keys // 8):
+            for i in T.unroll(2):
+                own = T.max(own, scores[register(half, octet, i)])
+        if warp.parts > 1:
+            max_over_lanes(own, 4)
+        tile_max[half] = own
+    _exchange(warp, tile_max, stage)
+    return tile_max
+
+
+@T.macro
+def _exchange(warp: _Warp, values: Buffer, stage: Expr) -> None:
+    """Synchronise the QK warps. If a tile has parts, each lane of a quad gets one's `values`."""
+    if warp.parts > 1 and tiles.is_first_in_quad():
+        for half in HALVES:
+            warp.exchange[stage, warp.head(half), warp.part] = values[half]
+    warp.ring.qk_barrier.sync()
+    if warp.parts > 1:
+        for half in HALVES:
+            values[half] = warp.exchange[stage, warp.head(half), panels.lane() % warp.parts]
+
+
+@T.macro
+def _update_softmax(
+    warp: _Warp, state: Softmax, scores: Buffer, tile_max: Buffer, stage: Expr
+) -> None:
+    """Take a tile into the online softmax, and leave its probabilities and rescale in the stage."""
+    ring = warp.ring
+    rises = [softmax.would_rise(state, half, tile_max[half]) for half in HALVES]
+    any_rises = materialize(T.any_sync(rises[0] | rises[1]))
+    for half in HALVES:
+        state.rescale[half] = 1
+    if any_rises != 0:
+        for half in HALVES:
+            softmax.raise_row_max(state, half, tile_max[half], T.bool(True))
+    for half in HALVES:
+        if warp.part == 0:
+            ring.rescale[stage, warp.head(half)] = state.rescale[half]
+        origin = materialize(row_stats.origin_of(state.row_max[half]))
+        for octet in T.unroll(warp.keys // 8):
+            for i in T.unroll(2):
+                own = register(half, octet, i)
+                scores[own] = T.exp2((scores[own] - origin) * state.scale)
+                state.partial_sum[half] += scores[own]
+    corner = ring.probabilities(stage).from_row(warp.first_head).within(warp.part * warp.keys)
+    ring.cores.store_shared(corner, scores)
+
+
+@T.macro
+def _finish(
+    warp: _Warp,
+    state: Softmax,
+    stage: Expr,
+    items: WorkItems,
+    item: Expr,
+    params: SoftmaxParams,
+    partial_stats: Buffer,
+) -> None:
+    """Write a work item's statistics, and leave the factor that normalises its output in `stage`.
+
+    For a split that factor is 1, and the statistics go to `combine.py`.
+    """
+    row_max, row_sum, heads = state.row_max, state.partial_sum, params.statistics.shape[2]
+    for half in HALVES:
+        sum_over_lanes(row_sum[half], 4)
+    _exchange(warp, row_sum, stage)
+    query, split, group = map(materialize, items.decode(item))
+    is_writer = (warp.part == 0) & tiles.is_first_in_quad()
+    for half in HALVES:
+        sum_over_lanes(row_sum[half], warp.parts)
+        head, factor = group * warp.ring.shape.heads + warp.head(half), T.alloc_var(T.float32)
+        factor = 1
+        if head < heads:
+            if items.splits == 1:
+                factor = row_stats.finish(
+                    params, query, head, row_max[half], row_sum[half], is_writer
+                )
+            elif is_writer:
+                partial_stats[query * heads + head, split, ROW_MAX] = row_max[half]
+                partial_stats[query * heads + head, split, ROW_SUM] = row_sum[half]
+        if warp.part == 0:
+            warp.ring.rescale[stage, warp.head(half)] = factor
