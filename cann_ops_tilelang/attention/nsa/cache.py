@@ -16,6 +16,7 @@ from cann_ops_tilelang._torch.arguments import (
     require_types,
 )
 from cann_ops_tilelang.attention.nsa.contract import MAX_SEQUENCES, MAX_TOKENS, Settings
+from cann_ops_tilelang.attention.nsa.decode.contract import Contents
 
 
 class NSACache:
@@ -70,9 +71,9 @@ class NSACache:
             for index in indices:
                 self.lengths[index].zero_()
 
-    def _contents(self, cu_seqlens: Tensor, v: Tensor, kernel: tuple[int, int]) -> list[Tensor]:
-        """The fields of `Contents`, if this cache suits a call."""
-        keys = self._rows[0]
+    def _contents(self, cu_seqlens: Tensor, v: Tensor, kernel: tuple[int, int]) -> Contents:
+        """The cache's tensors, once it is checked that they suit a call."""
+        keys, values, k_compressed, v_compressed, recent_keys = self._rows
         require_shape("cu_seqlens", cu_seqlens, "[cache's sequences + 1]", keys.shape[0] + 1)
         require_device("x", v, cache=keys)
         require_dtype("cache", keys, v.dtype)
@@ -82,4 +83,4 @@ class NSACache:
                 "cache must have this layer's (num_kv_heads, head_dim, kernel_size, kernel_stride)"
                 f" = {needed}, got {made_for}"
             )
-        return [*self._rows, self.lengths]
+        return Contents(keys, values, k_compressed, v_compressed, recent_keys, self.lengths)

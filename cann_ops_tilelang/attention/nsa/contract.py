@@ -1,20 +1,20 @@
-"""What the NSA ops accept, and the shapes of their results."""
+"""What the NSA ops share: their limits, settings, layouts and checks.
+
+A *row* is one query head of one token. A *group* is the query heads that read one KV head, and a
+*member* is one of them. A token's *position* counts from the start of its sequence. An *entry* is
+a compressed key or value, and stands for `kernel_size` tokens.
+"""
 
 import collections
 import itertools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang._cuda import LOG2_E
-from cann_ops_tilelang._cuda.workspace import new_rounded
 from cann_ops_tilelang._torch.arguments import (
     FLOAT_DTYPES,
-    INDEX_DTYPES,
     attention_dtypes,
-    remembered,
     require_device,
     require_dtype,
     require_factor,
@@ -46,16 +46,12 @@ COMPRESSED, SELECTED, SLIDING = range(BRANCHES)  # the order of the gates
 STATISTICS = 2
 ORIGIN, LSE = range(STATISTICS)
 
-# The table of sequences, which an op makes from its offsets, has a column for each. Two more hold
-# the tokens before and after them all, which see no keys, and a last one only marks the end.
+# Each op first turns its offsets into a table, `sequences`, with a column for each sequence. The
+# first column is for the tokens before all sequences, and the last but one for those after them.
+# Those tokens see no keys. The last column only marks the end of the tokens.
 # Offsets are clamped to their tensor and raised to the one before, so every token is in one column.
 FIELDS, EXTRA_COLUMNS = 3, 3
 FIRST_TOKEN, FIRST_KEY, KEY_COUNT = range(FIELDS)
-
-# What `nsa_extend` notes for each token: its sequence, or -1; its position, or -1 if it has none or
-# did not fit; and how many of its sequence's tokens follow it.
-NOTES = 3
-SEQUENCE, PLACE, LATER = range(NOTES)
 
 
 class Settings(NamedTuple):
@@ -68,8 +64,16 @@ class Settings(NamedTuple):
     window_size: int = 512
 
     @property
+    def stride_bits(self) -> int:
+        """The base-2 logarithm of `kernel_stride`."""
+        return self.kernel_stride.bit_length() - 1
+
+    @property
     def pooling(self) -> dict[int, int]:
-        """A block's score: the weight of each entry, by its offset from the block's first."""
+        """The weight of each entry in a block's score, by its offset from the block's first entry.
+
+        It is the number of strides of tokens that the entry and the block have in common.
+        """
         overlap = range(1 - self.kernel_size // self.kernel_stride, 1)
         inside = range(self.block_size // self.kernel_stride)
         return collections.Counter(map(sum, itertools.product(overlap, inside)))
@@ -78,223 +82,12 @@ class Settings(NamedTuple):
 DEFAULTS = Settings()
 
 
-class Compression(NamedTuple):
-    k_weight: Tensor
-    v_weight: Tensor
-    k_position: Tensor
-
-
-class Contents(NamedTuple):
-    """A cache's tensors. The first axis of each is that of the sequences."""
-
-    k: Tensor
-    v: Tensor
-    k_compressed: Tensor
-    v_compressed: Tensor
-    # Compression comes before RoPE, so it needs the last `kernel_size` keys as they were. That of
-    # position t is in row t % kernel_size.
-    recent_keys: Tensor
-    lengths: Tensor
-
-    def as_arguments(
-        self, q: Tensor, gates: Tensor, cu_seqlens: Tensor, max_length: int
-    ) -> tuple[Tensor, ...]:
-        """The tensors with which `nsa_attention` attends to it."""
-        starts = torch.arange(len(self.k) + 1, dtype=torch.int32, device=q.device) * self.k.shape[1]
-        ends = starts[:-1] + self.lengths.clamp(0, max_length)
-        return q, *(each.flatten(0, 1) for each in self[:4]), gates, cu_seqlens, starts, ends
-
-
-def selected_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    block_indices: Tensor,
-    block_size: int,
-    cu_seqlens: Tensor,
-    softmax_scale: float | None,
-    schedule: str,
-    cu_seqlens_k: Tensor | None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The output, its rows' statistics, and the table of sequences."""
-    _check_selected(
-        q, k, v, block_indices, block_size, cu_seqlens, cu_seqlens_k, softmax_scale, schedule
-    )
-    tokens, heads, _ = q.shape
-    statistics = q.new_empty((tokens, heads, STATISTICS), dtype=torch.float32)
-    return q.new_empty(q.shape), statistics, new_table(cu_seqlens)
-
-
-def selected_attention_backward(
-    grad_out: Tensor,
-    grad_statistics: Tensor | None,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    block_indices: Tensor,
-    out: Tensor,
-    statistics: Tensor,
-    sequences: Tensor,
-    block_size: int,
-    softmax_scale: float | None,
-    schedule: str,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Of the statistics, the origin counts as a constant. So does all of a row without keys, to
-    which a merge may give a NaN gradient."""
-    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
-
-
-def nsa_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    k_compressed: Tensor,
-    v_compressed: Tensor,
-    gates: Tensor,
-    cu_seqlens: Tensor,
-    cu_seqlens_k: Tensor | None,
-    key_ends: Tensor | None,
-    settings: Sequence[int],
-    softmax_scale: float | None,
-    schedule: str,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """The output, the three branches, their statistics, the chosen blocks, and the table.
-
-    With `key_ends`, a sequence's keys may stop before those of the next start, as in a cache.
-    """
-    _check_attention(q, k, v, cu_seqlens, cu_seqlens_k, softmax_scale, schedule)
-    checked = Settings(*map(int, settings))
-    check_settings(checked)
-    require_device("q", q, k_compressed=k_compressed, v_compressed=v_compressed, gates=gates)
-    for name, entries in (("k_compressed", k_compressed), ("v_compressed", v_compressed)):
-        require_dtype(name, entries, q.dtype)
-        axes = "[Tk // kernel_stride, Hkv, D]"
-        require_shape(name, entries, axes, k.shape[0] // checked.kernel_stride, *k.shape[1:])
-    require_dtype("gates", gates, *dict.fromkeys((q.dtype, torch.float32)))
-    require_shape("gates", gates, "[T, Hq, 3]", q.shape[0], q.shape[1], BRANCHES)
-    if key_ends is not None:
-        require_shape("key_ends", key_ends, "[sequences]", cu_seqlens.shape[0] - 1)
-    return (
-        q.new_empty(q.shape),
-        new_rounded(q, BRANCHES, *q.shape),
-        q.new_empty(BRANCHES, *q.shape[:2], STATISTICS, dtype=torch.float32),
-        q.new_empty(k.shape[1], q.shape[0], checked.topk, dtype=torch.int32),
-        new_table(cu_seqlens),
-    )
-
-
-def nsa_gate_gradient(grad_out: Tensor, branches: Tensor) -> Tensor:
-    """In FP32, whatever the gates are. It is all that the other gradients need of `branches`."""
-    return grad_out.new_empty((*grad_out.shape[:2], BRANCHES), dtype=torch.float32)
-
-
-def nsa_branch_gradients(
-    grad_out: Tensor,
-    grad_gates: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    k_compressed: Tensor,
-    v_compressed: Tensor,
-    gates: Tensor,
-    statistics: Tensor,
-    block_indices: Tensor,
-    sequences: Tensor,
-    settings: Sequence[int],
-    softmax_scale: float | None,
-    schedule: str,
-) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in (q, k, v, k_compressed, v_compressed)]
-
-
-def nsa_extend(
-    out: Tensor,
-    notes: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    gates: Tensor,
-    cu_seqlens: Tensor,
-    k_weight: Tensor,
-    v_weight: Tensor,
-    k_position: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    k_compressed: Tensor,
-    v_compressed: Tensor,
-    recent_keys: Tensor,
-    lengths: Tensor,
-    max_length: int,
-    settings: Sequence[int],
-    rope_theta: float | None,
-    softmax_scale: float | None,
-    schedule: str,
-) -> None:
-    """Write the tokens past the ends of a cache's sequences, and attend. RoPE is still to come.
-
-    The cache does not count them until `nsa_commit`, which takes the int32 `[T, NOTES]` `notes`.
-    """
-    _check_extension(q, k, v, gates, cu_seqlens, softmax_scale, schedule)
-    require_range("the cache's max_length", max_length, 1, keys.shape[1])
-
-
-def nsa_commit(
-    out: Tensor, notes: Tensor, k: Tensor, recent_keys: Tensor, lengths: Tensor, max_length: int
-) -> None:
-    """Make the tokens of `nsa_extend` part of the cache. `out`, the layer's result, gets NaN for
-    those that did not fit.
-
-    It comes last and allocates nothing, so a call that raises leaves the cache as it was. As it
-    writes `out`, a compiler can't move it ahead of the work that might raise.
-    """
-    _check_commit(out, k)
-
-
-@remembered
-def _check_commit(out: Tensor, k: Tensor) -> None:
-    name = "the result of o_proj"
-    require_dtype(name, out, *FLOAT_DTYPES)
-    require_device("x", k, **{name: out})
-    require_rank(name, out, "T", "hidden_size")
-    require_shape(name, out, "[T, hidden_size]", k.shape[0], out.shape[1])
-
-
-@remembered
-def _check_extension(
-    q: Tensor, k: Tensor, v: Tensor, gates: Tensor, cu_seqlens: Tensor, *options: Any
-) -> None:
-    _check_attention(q, k, v, cu_seqlens, None, *options)
-    require_dtype("gates", gates, q.dtype)
-
-
-def nsa_unfold(x: Tensor, starts: Tensor, size: int, stride: int) -> Tensor:
-    return x.new_empty(starts.shape[0], x.shape[1], size, x.shape[2])
-
-
-def nsa_fold(windows: Tensor, starts: Tensor, tokens: int, stride: int) -> Tensor:
-    return windows.new_empty(tokens, windows.shape[1], windows.shape[3])
-
-
-def nsa_locate(cu_seqlens: Tensor, tokens: int, size: int, stride: int) -> Tensor:
-    """The fields of `Places`, end to end."""
-    return cu_seqlens.new_empty(tokens + 2 * (tokens // stride))
-
-
-def nsa_rotate(x: Tensor, positions: Tensor, theta: float, backwards: bool) -> Tensor:
-    return x.new_empty(x.shape)
-
-
 def new_table(cu_seqlens: Tensor) -> Tensor:
     return cu_seqlens.new_empty((FIELDS, cu_seqlens.shape[0] - 1 + EXTRA_COLUMNS))
 
 
 def scale_of(q: Tensor, softmax_scale: float | None) -> float:
     return q.shape[2] ** -0.5 if softmax_scale is None else softmax_scale
-
-
-def log_sum_exp(statistics: Tensor, q: Tensor, softmax_scale: float | None) -> Tensor:
-    """In base 2."""
-    return statistics[..., ORIGIN] * (scale_of(q, softmax_scale) * LOG2_E) + statistics[..., LSE]
 
 
 def autocasts(x: Tensor) -> bool:
@@ -367,21 +160,7 @@ def check_bounds(cu_seqlens: Tensor) -> None:
     require_range("cu_seqlens' length", cu_seqlens.shape[0], 2, MAX_SEQUENCES + 1)
 
 
-@remembered
-def _check_selected(
-    q: Tensor, k: Tensor, v: Tensor, block_indices: Tensor, block_size: int, *rest: Any
-) -> None:
-    _check_attention(q, k, v, *rest)
-    require_one_of("block_size", block_size, BLOCK_SIZES)
-    require_device("q", q, block_indices=block_indices)
-    require_dtype("block_indices", block_indices, *INDEX_DTYPES)
-    require_rank("block_indices", block_indices, "Hkv", "T", "n")
-    tokens, topk = q.shape[0], block_indices.shape[2]
-    require_shape("block_indices", block_indices, "[Hkv, T, n]", k.shape[1], tokens, topk)
-    require_range("block_indices' last dimension", topk, 1, MAX_TOPK)
-
-
-def _check_attention(
+def check_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -409,29 +188,3 @@ def _check_attention(
     require_dtype("k", k, q.dtype)
     require_dtype("v", v, q.dtype)
     check_options(softmax_scale, schedule)
-
-
-def check_compression(
-    x: Tensor,
-    cu_seqlens: Tensor,
-    weight: Tensor | None,
-    position: Tensor | None,
-    kernel_size: int,
-    kernel_stride: int,
-) -> None:
-    autocast = autocasts(x)
-    check_kernel(kernel_size, kernel_stride)
-    check_packed("x", x, "T", "Hkv", "D", autocast=autocast)
-    require_range("x's head count", x.shape[1], 1, MAX_HEADS)
-    require_device("x", x, cu_seqlens=cu_seqlens)
-    check_bounds(cu_seqlens)
-    _, heads, dim = x.shape
-    for name, tensor, axes, rows in (
-        ("weight", weight, "[Hkv, kernel_size * D, D]", kernel_size * dim),
-        ("position", position, "[Hkv, kernel_size, D]", kernel_size),
-    ):
-        if tensor is not None:
-            require_device("x", x, **{name: tensor})
-            require_shape(name, tensor, axes, heads, rows, dim)
-            lowered = FLOAT_DTYPES if autocast else (x.dtype,)
-            require_dtype(name, tensor, *lowered)

@@ -20,9 +20,12 @@ from cann_ops_tilelang._torch.arguments import (
 )
 from cann_ops_tilelang.attention.nsa import contract
 from cann_ops_tilelang.attention.nsa.cache import NSACache
+from cann_ops_tilelang.attention.nsa.compression import positions
+from cann_ops_tilelang.attention.nsa.compression.op import compress_windows
 from cann_ops_tilelang.attention.nsa.contract import BRANCHES, DEFAULTS, Settings
-from cann_ops_tilelang.attention.nsa.ops import cached, native, positions
-from cann_ops_tilelang.attention.nsa.ops.compression import compress_windows
+from cann_ops_tilelang.attention.nsa.decode import op as decode
+from cann_ops_tilelang.attention.nsa.decode.contract import INFO_COLUMNS
+from cann_ops_tilelang.attention.nsa.native import op as native
 from cann_ops_tilelang.attention.nsa.projections import project
 
 
@@ -137,27 +140,58 @@ class NativeSparseAttention(nn.Module):
 
     def _attend(self, x: Tensor, cu_seqlens: Tensor) -> Tensor:
         q, k, v, gates = self._project(x)
-        position, starts, entry_positions = positions.locate(cu_seqlens, x.shape[0], *self._kernel)
-        key_map = self.k_compress_weight, self.k_compress_position
-        k_entries = compress_windows(k, starts, *key_map, *self._kernel)
-        v_entries = compress_windows(v, starts, self.v_compress_weight, None, *self._kernel)
+        size, stride = self._kernel
+        position, starts, entry_positions = positions.locate(cu_seqlens, x.shape[0], size, stride)
+        k_entries = compress_windows(
+            k, starts, self.k_compress_weight, self.k_compress_position, size, stride
+        )
+        v_entries = compress_windows(v, starts, self.v_compress_weight, None, size, stride)
         q, k = self._rotate(q, position), self._rotate(k, position)
-        tensors = q, k, v, self._rotate(k_entries, entry_positions), v_entries, gates, cu_seqlens
-        options = list(self._settings), self._softmax_scale, self.schedule
-        return self.o_proj(native.FORWARD(*tensors, None, None, *options)[0].flatten(1))
+        out = native.attend(
+            q=q,
+            k=k,
+            v=v,
+            k_compressed=self._rotate(k_entries, entry_positions),
+            v_compressed=v_entries,
+            gates=gates,
+            cu_seqlens=cu_seqlens,
+            settings=list(self._settings),
+            softmax_scale=self._softmax_scale,
+            schedule=self.schedule,
+        )
+        return self.o_proj(out.flatten(1))
 
     def _attend_with_cache(self, x: Tensor, cu_seqlens: Tensor, cache: NSACache) -> Tensor:
         q, k, v, gates = self._project(x)
         contents = cache._contents(cu_seqlens, v, self._kernel)
-        out, notes = q.new_empty(q.shape), cu_seqlens.new_empty(q.shape[0], contract.NOTES)
-        cached.EXTEND(
-            *(out, notes, q, k, v, gates.to(q.dtype), cu_seqlens),
-            *(self.k_compress_weight, self.v_compress_weight, self.k_compress_position),
-            *(*contents, cache.max_length, list(self._settings)),
-            *(self._rope_theta, self._softmax_scale, self.schedule),
+        out, token_info = q.new_empty(q.shape), cu_seqlens.new_empty(q.shape[0], INFO_COLUMNS)
+        decode.EXTEND(
+            out,
+            token_info,
+            q,
+            k,
+            v,
+            gates.to(q.dtype),
+            cu_seqlens,
+            self.k_compress_weight,
+            self.v_compress_weight,
+            self.k_compress_position,
+            contents.k,
+            contents.v,
+            contents.k_compressed,
+            contents.v_compressed,
+            contents.recent_keys,
+            contents.lengths,
+            cache.max_length,
+            list(self._settings),
+            self._rope_theta,
+            self._softmax_scale,
+            self.schedule,
         )
         result = self.o_proj(out.flatten(1)).contiguous()
-        cached.COMMIT(result, notes, k, *contents[-2:], cache.max_length)
+        decode.COMMIT(
+            result, token_info, k, contents.recent_keys, contents.lengths, cache.max_length
+        )
         return result
 
     @property

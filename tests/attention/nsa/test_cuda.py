@@ -4,14 +4,14 @@ import re
 
 import pytest
 import torch
-
-from cann_ops_tilelang._cuda import ADA, AMPERE
-from cann_ops_tilelang.attention.nsa.contract import DEFAULTS
-from cann_ops_tilelang.attention.nsa.cuda import programs
 from cann_ops_tilelang.attention.nsa.cuda.plan import (
     Blocks,
     Heads,
 )
+
+from cann_ops_tilelang._cuda import ADA, AMPERE
+from cann_ops_tilelang.attention.nsa.contract import DEFAULTS
+from cann_ops_tilelang.attention.nsa.cuda import programs
 from cann_ops_tilelang.bench import timing
 from cann_ops_tilelang.bench.workloads.nsa import Layer
 from tests.attention.nsa.decode.inputs import Cache

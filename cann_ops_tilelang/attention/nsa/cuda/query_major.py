@@ -13,16 +13,16 @@ from cann_ops_tilelang._cuda.tiles import HALVES, own_row
 from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.nsa.contract import BRANCHES, FIELDS, STATISTICS
 from cann_ops_tilelang.attention.nsa.cuda import row_statistics
-from cann_ops_tilelang.attention.nsa.cuda.gates import mix
-from cann_ops_tilelang.attention.nsa.cuda.geometry import (
-    Band,
-    Packing,
-    Unrouted,
-    find_query_tile,
-)
-from cann_ops_tilelang.attention.nsa.cuda.plan import TILE, Blocks, Heads, forward_rows
-from cann_ops_tilelang.attention.nsa.cuda.query_tiles import Keys, Rows, key_stages
-from cann_ops_tilelang.attention.nsa.cuda.walks import DONE, walk_band, walk_union
+from cann_ops_tilelang.attention.nsa.cuda.band import Band
+from cann_ops_tilelang.attention.nsa.cuda.packing import Packing, find_query_tile
+from cann_ops_tilelang.attention.nsa.cuda.query_tiles import KeyStream, QueryRows, key_stages
+from cann_ops_tilelang.attention.nsa.cuda.shapes import TILE, Heads
+from cann_ops_tilelang.attention.nsa.cuda.walk import DONE
+from cann_ops_tilelang.attention.nsa.native.cuda.band_walk import walk_band
+from cann_ops_tilelang.attention.nsa.native.cuda.gated_sum import store_gated_sum
+from cann_ops_tilelang.attention.nsa.selected.cuda.picks import Unrouted
+from cann_ops_tilelang.attention.nsa.selected.cuda.plan import Blocks, forward_rows
+from cann_ops_tilelang.attention.nsa.selected.cuda.union_walk import walk_union
 
 
 def forward_program(heads: Heads, blocks: Blocks | None, arch: str) -> Program:
@@ -34,7 +34,7 @@ def forward_program(heads: Heads, blocks: Blocks | None, arch: str) -> Program:
     rows = min(
         2 * TILE if blocks is None else forward_rows(heads.group), TILE * tiles.stage_count(arch)
     )
-    span, topk = (blocks.span, blocks.topk) if blocks is not None else (TILE, 1)
+    span, topk = (blocks.tile_keys, blocks.topk) if blocks is not None else (TILE, 1)
     update = softmax.update_lazily if blocks is None else softmax.update
 
     @T.prim_func
@@ -61,7 +61,7 @@ def forward_program(heads: Heads, blocks: Blocks | None, arch: str) -> Program:
         band = Band() if blocks is not None else Band(size, stride_bits, window)
         packing = Packing(sequences, tokens, band)
         unrouted = Unrouted(first_tiles, reach, first_positions)
-        grid = packing.slots(rows // heads.group), heads.kv
+        grid = packing.max_tiles(rows // heads.group), heads.kv
         name = f"nsa_{'blocks' if blocks is not None else 'band'}_forward"
         with T.Kernel(*grid, threads=2 * rows, name=name) as (cta, kv_head):
             softmax.fast_exponentials()
@@ -73,7 +73,7 @@ def forward_program(heads: Heads, blocks: Blocks | None, arch: str) -> Program:
             pdl_wait(arch)
             queries = find_query_tile(packing, cta, rows // heads.group)
             if queries.tokens > 0:
-                tile = Rows(queries, heads, kv_head, rows)
+                tile = QueryRows(queries, heads, kv_head, rows)
                 tiles.fetch(q, tile.locate, q_tile, 0, tile.threads)
                 walk = (
                     walk_union(
@@ -82,7 +82,7 @@ def forward_program(heads: Heads, blocks: Blocks | None, arch: str) -> Program:
                     if blocks is not None
                     else walk_band(band, queries, heads)
                 )
-                keys = Keys(tile, walk, k, v, *key_stages(heads, span, arch))
+                keys = KeyStream(tile, walk, k, v, *key_stages(heads, span, arch))
                 pipeline = tiles.start_pipeline(arch, keys.k, keys.fetch_upcoming)
                 state = softmax.start(materialize(scale * LOG2_E))
                 T.clear(values)
@@ -112,6 +112,6 @@ def forward_program(heads: Heads, blocks: Blocks | None, arch: str) -> Program:
                 )
                 if blocks is None:  # noqa: SIM102, known when tracing
                     if mixes != 0:
-                        mix(q_tile, tile, branches, gates, mixed)
+                        store_gated_sum(q_tile, tile, branches, gates, mixed)
 
     return nsa_forward

@@ -7,14 +7,14 @@ from tilelang.language.meta import inline
 
 from cann_ops_tilelang._cuda import tiles
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
-from cann_ops_tilelang.attention.nsa.cuda.geometry import QueryTile, locate_keys
-from cann_ops_tilelang.attention.nsa.cuda.plan import Heads
-from cann_ops_tilelang.attention.nsa.cuda.walks import DONE, BandWalk, UnionWalk
+from cann_ops_tilelang.attention.nsa.cuda.packing import QueryTile, locate_keys
+from cann_ops_tilelang.attention.nsa.cuda.shapes import Heads
+from cann_ops_tilelang.attention.nsa.cuda.walk import DONE, Walk
 
 
 @dataclass(frozen=True)
-class Rows:
-    """Every head of one group, for as many tokens as fit."""
+class QueryRows:
+    """The rows of a CTA's GEMMs: every head of one group, for as many tokens as fit."""
 
     queries: QueryTile
     heads: Heads
@@ -32,10 +32,12 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class Keys:
-    rows: Rows
-    walk: BandWalk | UnionWalk
-    all_k: Buffer
+class KeyStream:
+    """Copies the tiles of a walk from K and V into shared memory."""
+
+    rows: QueryRows
+    walk: Walk
+    all_k: Buffer  # in global memory
     all_v: Buffer
     k: Buffer  # the pipeline's stages
     v: Buffer
@@ -54,7 +56,7 @@ class Keys:
 
 
 @T.macro
-def key_stages(heads: Heads, span: int, arch: str) -> tuple[Buffer, Buffer]:
-    shape = tiles.stage_count(arch), span, heads.dim
+def key_stages(heads: Heads, tile_keys: int, arch: str) -> tuple[Buffer, Buffer]:
+    shape = tiles.stage_count(arch), tile_keys, heads.dim
     k_tiles, v_tiles = tiles.operand(*shape, heads.dtype), tiles.operand(*shape, heads.dtype)
     return k_tiles, v_tiles

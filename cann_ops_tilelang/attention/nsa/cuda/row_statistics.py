@@ -1,4 +1,4 @@
-"""Moves a row's two statistics in one access."""
+"""Loads and stores a row's two softmax statistics in one access."""
 
 import tilelang.language as T
 

@@ -1,12 +1,12 @@
 """Which calls with a cache run the decoding kernels. No GPU is needed."""
 
 import pytest
-
-from cann_ops_tilelang.attention.nsa.contract import Settings
 from cann_ops_tilelang.attention.nsa.cuda.plan import (
     Heads,
 )
 from cann_ops_tilelang.attention.nsa.cuda.step_plan import MAX_SPLITS, make_step_plan
+
+from cann_ops_tilelang.attention.nsa.contract import Settings
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """How the compressed keys' gradients are split. No GPU is needed."""
 
 import pytest
-
 from cann_ops_tilelang.attention.nsa.cuda.plan import (
     Blocks,
     Heads,

@@ -2,9 +2,6 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
-
 from cann_ops_tilelang.attention.nsa.cuda.plan import (
     Blocks,
     Heads,
@@ -13,6 +10,8 @@ from cann_ops_tilelang.attention.nsa.cuda.plan import (
     make_chunking,
 )
 from cann_ops_tilelang.attention.nsa.cuda.schedule import first_key_major_position
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 HEADS, WIDE, BLOCKS = Heads(8, 4, 128, "bfloat16"), Heads(4, 16, 128, "bfloat16"), Blocks(64, 16)
 

@@ -1,0 +1,1 @@
+"""Calls with a cache on NVIDIA GPUs: the kernels that append tokens, and split-KV decoding."""

@@ -1,0 +1,1 @@
+"""`native_sparse_attention`: the three branches, the choice of blocks and the gated sum."""
