@@ -13,6 +13,15 @@ ALL_BITS = T.uint32(0xFFFFFFFF)
 NAN = T.reinterpret(T.uint32(0x7FFFFFFF), T.float32)
 
 
+def lane_index() -> Expr:
+    """Our CTAs have one axis. `T.get_lane_idx` can't assume that, and reads all three."""
+    return T.get_thread_binding() % 32
+
+
+def warp_index() -> Expr:
+    return T.get_thread_binding() // 32
+
+
 @T.macro
 def pdl_wait(arch: str) -> None:
     """Programmatic dependent launch (PDL): wait for the kernel before, then trigger the next.
@@ -109,7 +118,7 @@ def _warp_scan(value: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:
     result = value
     for distance in (1, 2, 4, 8, 16):
         lower = T.shfl_up(result, distance)
-        if T.get_thread_binding() % 32 >= distance:
+        if lane_index() >= distance:
             result = combine(result, lower)
     return result
 
@@ -122,16 +131,16 @@ def share_among_warps(
 
     `tables` is shared, and `[turns, warps]`. Another barrier must come before a turn's next use.
     """
-    lane = T.get_thread_binding() % 32
+    lane = lane_index()
     if lane == 31:
-        tables[turn, T.get_thread_binding() // 32] = value
+        tables[turn, warp_index()] = value
     sync()
     return materialize(T.if_then_else(lane < tables.shape[1], tables[turn, lane], 0))
 
 
 def of_lower_warps(shared: Expr) -> Expr:
     """What `share_among_warps` gave, in the lanes that stand for the warps below this one."""
-    return T.Select(T.get_thread_binding() % 32 < T.get_thread_binding() // 32, shared, 0)
+    return T.Select(lane_index() < warp_index(), shared, 0)
 
 
 @T.macro

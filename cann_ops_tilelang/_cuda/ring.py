@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, lane_index, materialize
 
 # `setmaxnreg` hands registers over by warpgroup, so the producer warp comes with three idle ones.
 PRODUCER_THREADS = 128
@@ -69,7 +69,7 @@ def consumer_wait(ring: Ring) -> Expr:
 @T.macro
 def consumer_release(ring: Ring, age: int = 0) -> None:
     """Give back the stage that was waited for last, or the one `age` waits before it."""
-    if T.get_thread_binding() % 32 == 0:
+    if lane_index() == 0:
         T.barrier_arrive(ring.empty[(ring.waits[0] - 1 - age) % ring.stages])
 
 

@@ -14,7 +14,7 @@ from tilelang.language.meta import inline
 from tilelang.layout import make_swizzled_layout
 
 from cann_ops_tilelang._cuda import HOPPER, VECTOR, is_data_centre
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, lane_index, warp_index
 
 Index = tuple[Expr, ...]
 # For a row of a tile: its index in a global tensor, less the last axis, and whether it exists.
@@ -106,7 +106,7 @@ def own_vectors(
 
 def stored_vectors(columns: int) -> list[tuple[Expr, Expr]]:
     """Those that this thread reads back in `store`. They lie in its own warp's 16 rows."""
-    warp, lane = T.get_thread_binding() // 32, T.get_thread_binding() % 32
+    warp, lane = warp_index(), lane_index()
     return [(warp * 16 + row, column) for row, column in own_vectors(16, columns, 32, lane)]
 
 

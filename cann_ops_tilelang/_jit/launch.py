@@ -1,6 +1,6 @@
 """Launching by name.
 
-A launch reads `kernels.merge(out=out, partials=partials, scale=scale)`, with the names of the
+A launch reads `kernels.combine(out=out, partials=partials, scale=scale)`, with the names of the
 program's own parameters. They are put in order once, when the kernel is loaded.
 """
 
@@ -45,7 +45,7 @@ def parameters_of(program: Program) -> tuple[str, ...]:
 def by_name(name: str, entry_point: EntryPoint) -> Kernel:
     """The function is generated, as `namedtuple`'s are. A lookup for each name would be slower."""
     parameters = ", ".join(entry_point.parameters)
-    kernel = eval(f"lambda {parameters}: __call({parameters})", {"__call": entry_point.call})
+    kernel = eval(f"lambda *, {parameters}: __call({parameters})", {"__call": entry_point.call})
     kernel.__qualname__ = name
     return kernel
 
@@ -53,7 +53,7 @@ def by_name(name: str, entry_point: EntryPoint) -> Kernel:
 def check_launches(folder: Path, entry_points: Mapping[str, EntryPoint]) -> None:
     """Check each launch of these kernels in a folder, even one that only a rare shape reaches."""
     for launch in launches_in(folder):
-        if launch.kernel in entry_points and any(launch.keywords):
+        if launch.kernel in entry_points:
             _check(launch, entry_points[launch.kernel].parameters)
 
 
@@ -79,7 +79,9 @@ def launches_in(folder: Path) -> list[Launch]:
         for node in ast.walk(ast.parse(source)) if b"kernels." in source else ():
             match node:
                 case ast.Call(
-                    ast.Attribute(ast.Name("kernels") | ast.Attribute(attr="kernels"), kernel)
+                    ast.Attribute(
+                        ast.Name("kernels") | ast.Attribute(attr="kernels" | "_kernels"), kernel
+                    )
                 ):
                     keywords = *[None] * len(node.args), *(each.arg for each in node.keywords)
                     found.append(Launch(f"{path}:{node.lineno}", kernel, keywords))

@@ -12,7 +12,14 @@ from dataclasses import dataclass
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda.barriers import FIRST_FREE_BARRIER, NamedBarrier
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize, warp_prefix_sum
+from cann_ops_tilelang._cuda.primitives import (
+    Buffer,
+    Expr,
+    lane_index,
+    materialize,
+    warp_index,
+    warp_prefix_sum,
+)
 from cann_ops_tilelang._cuda.topk import radix
 
 # Eight threads load this many scores together, for each pack that a thread holds.
@@ -101,7 +108,7 @@ def _find_pivot(
     warp_counts = T.alloc_shared((selection.digits, selection.warps, 2), T.int32)
     pair = T.alloc_local((2,), T.int32)
     searching = T.alloc_var(T.bool, init=True)
-    lane, warp = T.get_thread_binding() % 32, T.get_thread_binding() // 32
+    lane, warp = lane_index(), warp_index()
     for digit in tuple(range(selection.digits)):
         if searching:
             for i in T.unroll(3):
@@ -149,7 +156,7 @@ def _write_picks(
     """Each thread counts the picks in lower columns, then writes its own after them."""
     warp_sizes = T.alloc_shared((selection.warps,), T.uint32)
     sizes = T.alloc_var(T.uint32, init=0)
-    lane, warp = T.get_thread_binding() % 32, T.get_thread_binding() // 32
+    lane, warp = lane_index(), warp_index()
     for pack in _packs(equal):
         greater[pack] = radix.regroup(greater[pack])
         equal[pack] = radix.regroup(equal[pack])

@@ -11,7 +11,15 @@ from dataclasses import dataclass
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import tiles
-from cann_ops_tilelang._cuda.primitives import NAN, Buffer, Expr, materialize, warp_prefix_sum
+from cann_ops_tilelang._cuda.primitives import (
+    NAN,
+    Buffer,
+    Expr,
+    lane_index,
+    materialize,
+    warp_index,
+    warp_prefix_sum,
+)
 from cann_ops_tilelang._cuda.topk.shapes import SPLIT_HEADER, WARP_COLUMNS
 from cann_ops_tilelang._cuda.topk.shortlist import ScoreRow, Shortlist, await_all_fetches
 
@@ -76,7 +84,7 @@ def combine(
     row's beginning.
     """
     other, vector = T.alloc_var(T.int32), T.alloc_var(T.int32)
-    lane, warp = T.get_thread_binding() % 32, T.get_thread_binding() // 32
+    lane, warp = lane_index(), warp_index()
     count = materialize(
         T.if_then_else(lane < split.count, split.lists[split.first_list + lane, 0], 0)
     )

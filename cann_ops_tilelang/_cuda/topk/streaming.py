@@ -27,7 +27,7 @@ from collections.abc import Callable
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda.primitives import NAN, Buffer, Expr, materialize
+from cann_ops_tilelang._cuda.primitives import NAN, Buffer, Expr, materialize, warp_index
 from cann_ops_tilelang._cuda.topk import radix_select, splits, threshold_filter, thresholds
 from cann_ops_tilelang._cuda.topk.shapes import MAX_UNSPLIT_COLUMNS, WARP_COLUMNS
 from cann_ops_tilelang._cuda.topk.shortlist import ScoreRow, Shortlist
@@ -133,7 +133,7 @@ def _radix_select(
         materialize(T.Select(long, length, row.end)),
     )
     live_warps = materialize(T.ceildiv(end, packs * WARP_COLUMNS))
-    if T.get_thread_binding() // 32 < live_warps:
+    if warp_index() < live_warps:
         if long:
             radix_select.load(planes, lambda entry: shortlist.scores[entry], end, row.digits)
         else:

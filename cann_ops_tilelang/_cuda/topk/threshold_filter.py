@@ -17,10 +17,12 @@ from cann_ops_tilelang._cuda.primitives import (
     ALL_BITS,
     Buffer,
     Expr,
+    lane_index,
     materialize,
     of_lower_warps,
     popcount,
     share_among_warps,
+    warp_index,
     warp_prefix_sum,
 )
 from cann_ops_tilelang._cuda.topk import radix
@@ -37,7 +39,7 @@ from cann_ops_tilelang._cuda.topk.shortlist import (
 @T.macro
 def prefetch(shortlist: Shortlist, row: ScoreRow, begin: Expr, end: Expr) -> None:
     """Start to copy a step, from the pack that holds `begin`. Each warp copies its own scores."""
-    lane, warp = T.get_thread_binding() % 32, T.get_thread_binding() // 32
+    lane, warp = lane_index(), warp_index()
     first = materialize(begin // 32 * 8 + warp * (WARP_COLUMNS // 4) + lane)
     for sweep in T.unroll(8):
         if (first + sweep * 32) * 4 < end:

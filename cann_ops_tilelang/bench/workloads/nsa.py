@@ -14,14 +14,15 @@ from torch.nn.functional import scaled_dot_product_attention
 from cann_ops_tilelang import NativeSparseAttention, selected_attention
 from cann_ops_tilelang._torch.arguments import require_integers, require_one_of, require_range
 from cann_ops_tilelang.attention.nsa import contract
+from cann_ops_tilelang.attention.nsa.compression import positions
 from cann_ops_tilelang.attention.nsa.contract import BRANCHES, DEFAULTS
-from cann_ops_tilelang.attention.nsa.cuda.plan import Blocks, Heads, Shape
-from cann_ops_tilelang.attention.nsa.cuda.schedule import (
+from cann_ops_tilelang.attention.nsa.cuda.shapes import Heads
+from cann_ops_tilelang.attention.nsa.projections import project
+from cann_ops_tilelang.attention.nsa.selected.cuda.plan import Blocks, Shape
+from cann_ops_tilelang.attention.nsa.selected.cuda.schedule import (
     first_key_major_position,
     prefers_key_major_backward,
 )
-from cann_ops_tilelang.attention.nsa.ops import positions
-from cann_ops_tilelang.attention.nsa.projections import project
 from cann_ops_tilelang.bench.workload import Call, Untuned, in_passes, passes_of, require_passes
 
 _ROPE_THETA = 10_000.0

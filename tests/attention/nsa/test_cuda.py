@@ -4,14 +4,13 @@ import re
 
 import pytest
 import torch
-from cann_ops_tilelang.attention.nsa.cuda.plan import (
-    Blocks,
-    Heads,
-)
 
 from cann_ops_tilelang._cuda import ADA, AMPERE
 from cann_ops_tilelang.attention.nsa.contract import DEFAULTS
-from cann_ops_tilelang.attention.nsa.cuda import programs
+from cann_ops_tilelang.attention.nsa.cuda.shapes import Heads
+from cann_ops_tilelang.attention.nsa.native.cuda import programs as native
+from cann_ops_tilelang.attention.nsa.selected.cuda import programs as selected
+from cann_ops_tilelang.attention.nsa.selected.cuda.plan import Blocks
 from cann_ops_tilelang.bench import timing
 from cann_ops_tilelang.bench.workloads.nsa import Layer
 from tests.attention.nsa.decode.inputs import Cache
@@ -42,8 +41,10 @@ def shared_bytes(program):
 @pytest.mark.parametrize("group", [1, 32])
 def test_the_largest_settings_fit_in_shared_memory(arch, kibibytes, group):
     heads, largest = Heads(1, group, 128, "float16"), DEFAULTS._replace(block_size=128, topk=64)
-    listed = programs.native_forward(heads, largest, arch)
-    listed |= programs.native_backward(heads, Blocks(128, 64), arch)
+    blocks = Blocks(largest.block_size, largest.topk)
+    listed = native.forward(heads, largest, arch) | native.backward(heads, blocks, arch)
+    listed |= selected.forward(heads, blocks, arch)
+    listed |= selected.backward_beside_window(heads, blocks, arch)
     assert 64 * 1024 < max(shared_bytes(trace()) for trace in listed.values()) <= kibibytes * 1024
 
 

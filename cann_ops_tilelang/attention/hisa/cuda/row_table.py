@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, lane_index, materialize
 from cann_ops_tilelang.attention.hisa.cuda.shapes import (
     MAX_SEGMENTS,
     ROW_FIELDS,
@@ -85,7 +85,7 @@ class Rounds:
 def load_segments(table: Buffer, rounds: Rounds, field: int) -> Expr:
     """Lane `i` gets the `field` of segment `i`, or 0."""
     assert MAX_SEGMENTS == 32
-    lane = T.get_thread_binding() % 32
+    lane = lane_index()
     exists = lane * SEGMENT_ROWS < rounds.rows
     return materialize(T.if_then_else(exists, table[line(rounds.stage, field), lane], 0))
 

@@ -14,7 +14,7 @@ import tilelang.language as T
 from cann_ops_tilelang._cuda import mma, tiles
 from cann_ops_tilelang._cuda.mma import WARP_ROWS
 from cann_ops_tilelang._cuda.panels import PANEL, Tile
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize, warp_index
 from cann_ops_tilelang._cuda.tiles import HALVES, register
 from cann_ops_tilelang.attention.mla.cuda.producer import Producer, refill
 from cann_ops_tilelang.attention.mla.cuda.stages import KEYS
@@ -30,7 +30,7 @@ class _Warp:
 
     @property
     def first_head(self) -> Expr:
-        return T.get_thread_binding() // 32 % self.producer.ring.shape.head_blocks * WARP_ROWS
+        return warp_index() % self.producer.ring.shape.head_blocks * WARP_ROWS
 
     @property
     def panels(self) -> int:

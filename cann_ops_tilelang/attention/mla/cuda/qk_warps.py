@@ -20,6 +20,7 @@ from cann_ops_tilelang._cuda.primitives import (
     materialize,
     max_over_lanes,
     sum_over_lanes,
+    warp_index,
 )
 from cann_ops_tilelang._cuda.softmax import INFINITY, Softmax
 from cann_ops_tilelang._cuda.tiles import HALVES, register
@@ -55,11 +56,11 @@ class _Warp:
 
     @property
     def part(self) -> Expr:
-        return T.get_thread_binding() // 32 % 4 // self.ring.shape.head_blocks
+        return warp_index() % 4 // self.ring.shape.head_blocks
 
     @property
     def first_head(self) -> Expr:
-        return T.get_thread_binding() // 32 % self.ring.shape.head_blocks * WARP_ROWS
+        return warp_index() % self.ring.shape.head_blocks * WARP_ROWS
 
     def head(self, half: int) -> Expr:
         return self.first_head + mma.own_row(half)

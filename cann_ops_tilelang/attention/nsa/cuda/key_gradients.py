@@ -23,7 +23,7 @@ from dataclasses import dataclass
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import LOG2_E, softmax, tiles
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, lane_index, materialize
 from cann_ops_tilelang._cuda.tiles import HALVES, Index, Locate, own, own_column, own_row
 from cann_ops_tilelang.attention.nsa.cuda.band import Band
 from cann_ops_tilelang.attention.nsa.cuda.query_stream import QueryStream, fetch_step
@@ -179,7 +179,7 @@ def _has_origin_or_sign(staged: _Stages, stage: Expr) -> Expr:
     origins, signs = T.alloc_local((2,), T.float32), T.alloc_local((2,), T.float32)
     for held, constant in ((origins, ORIGIN), (signs, SIGN)):
         for i in T.vectorized(2):
-            held[i] = staged.constants[stage, constant, T.get_thread_binding() % 32 * 2 + i]
+            held[i] = staged.constants[stage, constant, lane_index() * 2 + i]
     has_origin = (origins[0] != 0) | (origins[1] != 0)
     return materialize(T.any_sync(has_origin | (T.min(signs[0], signs[1]) < 0)))
 

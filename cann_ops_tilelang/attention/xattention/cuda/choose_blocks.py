@@ -21,9 +21,11 @@ from cann_ops_tilelang._cuda.primitives import (
     Buffer,
     Expr,
     bits_below,
+    lane_index,
     materialize,
     popcount,
     sum_over_lanes,
+    warp_index,
 )
 from cann_ops_tilelang._jit.programs import Program
 
@@ -69,7 +71,7 @@ def choose_program() -> Program:
         keep_recent: T.int32,
     ) -> None:
         with T.Kernel(T.ceildiv(all_rows, _WARPS), threads=_THREADS) as cta:
-            index = materialize(cta * _WARPS + T.get_thread_binding() // 32)
+            index = materialize(cta * _WARPS + warp_index())
             if index < all_rows:
                 diagonal = materialize(first_diagonal + T.truncmod(index, head_rows))
                 end = materialize(T.Select(causal != 0, T.min(diagonal, blocks), blocks))
@@ -104,7 +106,7 @@ def _sum(sums: Buffer, index: Expr, first: Expr, end: Expr) -> Expr:
     total = T.alloc_var(T.float64)
     block = T.alloc_var(T.int32)
     total = 0
-    block = first + T.get_thread_binding() % 32
+    block = first + lane_index()
     while block < end:
         total += T.cast(sums[index, block], T.float64)
         block += 32
@@ -116,7 +118,7 @@ def _weight_below(row: _Row, cutoff: Expr) -> Expr:
     total = T.alloc_var(T.float64)
     block = T.alloc_var(T.int32)
     total = 0
-    block = row.first + T.get_thread_binding() % 32
+    block = row.first + lane_index()
     while block < row.end:
         sort_key = materialize(row.sort_key(block))
         if sort_key < cutoff:
@@ -153,7 +155,7 @@ def _write(
             dropped = lighter
 
     # Walk from the end of the row, since the later of equal blocks is dropped first.
-    lane = T.get_thread_binding() % 32
+    lane = lane_index()
     last = T.alloc_var(T.int32)
     sort_key = T.alloc_var(T.int32)
     later_ties = T.alloc_var(T.int32)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, lane_index, materialize
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def start(mask: Buffer, row: Expr, block_tiles: int, end: Expr) -> Cursor:
 def advance(cursor: Cursor) -> None:
     unread, pending = cursor.unread, cursor.pending
     while pending[0] == 0 and unread[0] < cursor.end:
-        tile = materialize(unread[0] + T.get_thread_binding() % 32)
+        tile = materialize(unread[0] + lane_index())
         block = materialize(T.min(tile, cursor.end - 1) // cursor.block_tiles)
         kept = materialize(cursor.mask[cursor.row, block])
         pending[0] = T.cast(T.ballot_sync(kept != 0 and tile < cursor.end), T.uint32)

@@ -14,7 +14,7 @@
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import softmax
-from cann_ops_tilelang._cuda.primitives import materialize
+from cann_ops_tilelang._cuda.primitives import lane_index, materialize, warp_index
 from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.xattention.cuda import weights
 
@@ -44,8 +44,8 @@ def partial_stats_program() -> Program:
             total = T.alloc_var(T.float32)
             batch_total = T.alloc_var(T.float32)
             column = T.alloc_var(T.int32)
-            lane = T.get_thread_binding() % 32
-            row = materialize(cta * _WARPS + T.get_thread_binding() // 32)
+            lane = lane_index()
+            row = materialize(cta * _WARPS + warp_index())
             if row < all_rows:
                 seen = materialize(T.min(diagonal + T.truncmod(row, head_rows) + 1, columns))
                 lane_max = weights.MASKED

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from cann_ops_tilelang.attention.nsa.ops import positions
 
+from cann_ops_tilelang.attention.nsa.compression import positions
 from tests.attention.nsa import oracle
 from tests.attention.nsa.inputs import (
     DEFAULT,

@@ -5,7 +5,8 @@ import math
 
 import torch
 
-from cann_ops_tilelang.attention.nsa.contract import NOTES, Contents, Settings
+from cann_ops_tilelang.attention.nsa.contract import Settings
+from cann_ops_tilelang.attention.nsa.decode.contract import INFO_COLUMNS, Contents
 from tests.attention.nsa import oracle
 from tests.attention.nsa.inputs import (
     normal,
@@ -43,15 +44,15 @@ class Cache:
 
     def arguments(self, q, k, v, counts):
         gates = self.normal(*q.shape[:2], 3, seed=9)
-        results = torch.empty_like(q), q.new_empty(len(q), NOTES, dtype=torch.int32)
+        results = torch.empty_like(q), q.new_empty(len(q), INFO_COLUMNS, dtype=torch.int32)
         return (
             *(*results, q, k, v, gates, offsets(counts, q.device), *self.compression),
             *(*self.contents, self.max_length, list(Settings(**self.options))),
             *(self.theta, self.scale, "auto"),
         )
 
-    def commit_arguments(self, out, notes, _, k, *others):
-        return out.flatten(1), notes, k, *self.contents[-2:], self.max_length
+    def commit_arguments(self, out, token_info, _, k, *others):
+        return out.flatten(1), token_info, k, *self.contents[-2:], self.max_length
 
     def extend(self, arguments):
         EXTEND(*arguments)

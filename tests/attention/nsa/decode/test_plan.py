@@ -1,12 +1,10 @@
 """Which calls with a cache run the decoding kernels. No GPU is needed."""
 
 import pytest
-from cann_ops_tilelang.attention.nsa.cuda.plan import (
-    Heads,
-)
-from cann_ops_tilelang.attention.nsa.cuda.step_plan import MAX_SPLITS, make_step_plan
 
 from cann_ops_tilelang.attention.nsa.contract import Settings
+from cann_ops_tilelang.attention.nsa.cuda.shapes import Heads
+from cann_ops_tilelang.attention.nsa.decode.cuda.plan import MAX_SPLITS, make_step_plan
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import pytest
 
-from cann_ops_tilelang.attention.nsa.cuda import selected_launcher
+from cann_ops_tilelang.attention.nsa.selected.cuda import branch
 from tests.attention.nsa.inputs import (
     BUILDS,
     make_inputs,
@@ -25,7 +25,7 @@ def test_many_chunks(device, build, schedule):
 @pytest.mark.usefixtures("small_chunks")
 @pytest.mark.parametrize("build", BUILDS[:3], ids=str)
 def test_the_schedule_changes_within_a_sequence(device, monkeypatch, build):
-    monkeypatch.setattr(selected_launcher, "first_key_major_position", lambda _: 333)
+    monkeypatch.setattr(branch, "first_key_major_position", lambda _: 333)
     inputs = make_inputs(build, 2203, device)
     check(inputs, offsets((1500, 3, 700), device), settings_of(build))
     inputs, key_offsets = make_inputs(build, 300, device, 1900), offsets((400, 1500), device)

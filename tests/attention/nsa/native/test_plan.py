@@ -1,13 +1,10 @@
 """How the compressed keys' gradients are split. No GPU is needed."""
 
 import pytest
-from cann_ops_tilelang.attention.nsa.cuda.plan import (
-    Blocks,
-    Heads,
-    Limits,
-    Shape,
-    band_splits,
-)
+
+from cann_ops_tilelang.attention.nsa.cuda.shapes import Heads
+from cann_ops_tilelang.attention.nsa.native.cuda.plan import band_splits
+from cann_ops_tilelang.attention.nsa.selected.cuda.plan import Blocks, Limits, Shape
 
 HEADS = Heads(8, 4, 128, "bfloat16")
 

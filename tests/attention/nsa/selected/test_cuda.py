@@ -2,13 +2,11 @@
 
 import pytest
 import torch
-from cann_ops_tilelang.attention.nsa.cuda.plan import (
-    Heads,
-)
 
 from cann_ops_tilelang.attention.nsa import (
     selected_attention,
 )
+from cann_ops_tilelang.attention.nsa.cuda.shapes import Heads
 from tests.attention.nsa import oracle
 from tests.attention.nsa.inputs import (
     BUILDS,

@@ -2,16 +2,12 @@
 
 import pytest
 import torch
-from cann_ops_tilelang.attention.nsa.cuda.plan import (
-    Blocks,
-    Heads,
-    Limits,
-    Shape,
-    make_chunking,
-)
-from cann_ops_tilelang.attention.nsa.cuda.schedule import first_key_major_position
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
+from cann_ops_tilelang.attention.nsa.cuda.shapes import Heads
+from cann_ops_tilelang.attention.nsa.selected.cuda.plan import Blocks, Limits, Shape, make_chunking
+from cann_ops_tilelang.attention.nsa.selected.cuda.schedule import first_key_major_position
 
 HEADS, WIDE, BLOCKS = Heads(8, 4, 128, "bfloat16"), Heads(4, 16, 128, "bfloat16"), Blocks(64, 16)
 
@@ -29,13 +25,13 @@ HEADS, WIDE, BLOCKS = Heads(8, 4, 128, "bfloat16"), Heads(4, 16, 128, "bfloat16"
 def test_property_the_workspace_is_bounded_and_large_enough(heads, blocks, tokens, sequences, kind):
     _, backward = kind
     plan = make_chunking(Shape(heads, blocks, tokens, tokens, sequences), 132, Limits(), *kind)
-    # The statistics, and the terms of a chunk's heads.
+    # The statistics, and the row constants of a chunk's heads.
     of_rows = tokens * (8 * heads.query + backward * 16 * plan.heads * heads.group)
     assert plan.workspace.nbytes + of_rows < (506 + 128 * (heads.query > 192)) * 2**20
-    *_, queue, _, _ = plan.workspace.allocate(torch.empty(0, device="meta"))
-    lists, entries = plan.heads * plan.head_tiles, plan.heads * plan.tokens * blocks.slots
-    assert 32 <= plan.piece_tokens <= 1024
-    assert len(queue) >= min(lists, entries) + (entries - min(lists, entries)) // plan.piece_tokens
+    queue = plan.workspace.allocate(torch.empty(0, device="meta")).queue
+    lists, entries = plan.heads * plan.head_tiles, plan.heads * plan.tokens * blocks.picks
+    assert 32 <= plan.item_tokens <= 1024
+    assert len(queue) >= min(lists, entries) + (entries - min(lists, entries)) // plan.item_tokens
 
 
 @pytest.mark.parametrize(

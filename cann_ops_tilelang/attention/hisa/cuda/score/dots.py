@@ -13,7 +13,14 @@ from typing import NamedTuple
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import HOPPER, tiles
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, fold, materialize
+from cann_ops_tilelang._cuda.primitives import (
+    Buffer,
+    Expr,
+    fold,
+    lane_index,
+    materialize,
+    warp_index,
+)
 
 # The store is in PTX because TileLang, if it saw one, would put a proxy fence before the next GEMM.
 PRELUDE = """
@@ -44,14 +51,14 @@ def allocate_exchange(threads: int, slabs: int, arch: str) -> Exchange | None:
     if arch != HOPPER or slabs != 2:
         return None
     vectors = T.alloc_shared((threads, 4), T.float32)
-    lane = T.get_thread_binding() % 32
+    lane = lane_index()
     put, get = _address(vectors, lane // 4, lane % 4), _address(vectors, lane % 8, lane // 8)
     return Exchange(materialize(put), materialize(get))
 
 
 def _address(vectors: Buffer, quad: Expr, member: Expr) -> Expr:
     """One member of each quad makes a matrix. They are skewed, so that no access conflicts."""
-    vector = T.get_thread_binding() // 32 * 32 + member * 8 + (quad + 2 * member) % 8
+    vector = warp_index() * 32 + member * 8 + (quad + 2 * member) % 8
     return T.call_extern(T.uint32, "held_address", T.access_ptr(vectors[vector, 0], "r", 4))
 
 
@@ -76,7 +83,7 @@ def _byte(row: Expr, column: Expr) -> Expr:
 def load_slab(slab: Buffer, staged: Buffer, buffer_index: Expr, first_key: Expr) -> None:
     """The warp's 16 keys, by `ldmatrix`. `T.copy` would load them four bytes at a time."""
     matrices = T.alloc_local((16,), T.float8_e4m3fn)
-    lane = T.get_thread_binding() % 32
+    lane = lane_index()
     for first in tuple(range(0, int(slab.shape[1]), 32)):
         _load_matrices(
             matrices, staged, (buffer_index, first_key + lane % 16, first + lane // 16 * 16)

@@ -25,7 +25,14 @@ import tilelang.language as T
 
 from cann_ops_tilelang._cuda import is_data_centre, l2, tiles
 from cann_ops_tilelang._cuda.barriers import Team, join_team
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize, pdl_wait
+from cann_ops_tilelang._cuda.primitives import (
+    Buffer,
+    Expr,
+    lane_index,
+    materialize,
+    pdl_wait,
+    warp_index,
+)
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda.keys import Keys, Storage
 from cann_ops_tilelang.attention.hisa.cuda.row_table import Rounds
@@ -196,7 +203,7 @@ def _look_up(source: KeySource, item: WorkItem, tile: Expr) -> Expr:
     position = T.alloc_var(T.int32)
     position = _warp_column(tile)
     if page_size == 1:
-        position += T.get_thread_binding() % 32
+        position += lane_index()
     elif block_topk is not None:  # noqa: SIM102, known when tracing
         if item.scattered:
             index = materialize(T.min(position // size, block_topk - 1))
@@ -217,7 +224,7 @@ def _fetch_keys(source: KeySource, base: Expr, staged: Buffer, policy: Expr) -> 
     """
     keys, page_size = source.keys, source.storage.page_size
     across = int(staged.shape[2]) // 16
-    lane, warp = T.get_thread_binding() % 32, T.get_thread_binding() // 32
+    lane, warp = lane_index(), warp_index()
     column = lane % across * 16
     first = 0 if page_size is None else _warp_column(0) % page_size
     for sweep in tuple(range(across)):
@@ -237,7 +244,7 @@ def _load_keys(staged: Buffer, slabs: Sequence[Buffer]) -> None:
     T.ptx_wait_group(0)
     T.sync_warp()
     for s, slab in enumerate(slabs):
-        dots.load_slab(slab, staged, s, T.get_thread_binding() // 32 * 16)
+        dots.load_slab(slab, staged, s, warp_index() * 16)
     T.sync_warp()
 
 

@@ -15,6 +15,7 @@ from cann_ops_tilelang._cuda.primitives import (
     Expr,
     bits_below,
     highest_bit,
+    lane_index,
     materialize,
     popcount,
 )
@@ -91,7 +92,7 @@ def append(queues: Queues, queue: Expr, target: List, row: Expr, index: Expr) ->
     atomic serves them all.
     """
     before = T.alloc_var(T.int32, init=0)
-    lane = T.get_thread_binding() % 32
+    lane = lane_index()
     peers = T.match_any_sync(target.number)
     leader = highest_bit(peers)
     if target.number >= 0 and lane == leader:

@@ -14,6 +14,7 @@ import tilelang.language as T
 from cann_ops_tilelang._cuda.primitives import (
     Buffer,
     Expr,
+    lane_index,
     materialize,
     warp_prefix_sum,
 )
@@ -82,7 +83,7 @@ def choose_program(settings: Settings) -> Program:
 
 def _first_column(step: Expr) -> Expr:
     """Where the 256 scores begin that this lane loads together with seven others."""
-    return step * _STEP_COLUMNS + T.get_thread_binding() % 32 // 8 * 256
+    return step * _STEP_COLUMNS + lane_index() // 8 * 256
 
 
 def _vector_column(step: Expr, vector: Expr) -> Expr:
@@ -99,7 +100,7 @@ def _load(planes: Buffer, bits: Buffer, row: Expr, step: Expr, vectors: tuple[in
 @T.macro
 def _load_planes(planes: Buffer, bits: Buffer, row: Expr, step: Expr, bounds: _Columns) -> Expr:
     """Load a step's scores, rounded to BF16, as bit planes. Returns the set of its inner blocks."""
-    first = step * _STEP_COLUMNS + T.get_thread_binding() % 32 * 32
+    first = step * _STEP_COLUMNS + lane_index() * 32
     for i in T.unroll(32):
         planes[0, i] = 0
     if _first_column(step) < bounds.end:
@@ -186,7 +187,7 @@ def _write_inner_blocks(
     sets = T.alloc_local((2,), T.uint32)
     greater_before = T.alloc_var(T.int32, init=1)  # the row's first block
     equal_before = T.alloc_var(T.int32, init=0)
-    lane = T.get_thread_binding() % 32
+    lane = lane_index()
     for step in T.serial(T.ceildiv(end_column, _STEP_COLUMNS)):
         sets[0], sets[1] = first_sets
         if step > 0:

@@ -10,7 +10,7 @@ from functools import partial
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, lane_index, materialize, warp_index
 from cann_ops_tilelang._cuda.topk import radix, radix_select
 from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang._sizes import ceil_div
@@ -114,7 +114,7 @@ def _keep_best(output: Output, scores: Buffer) -> None:
 @T.macro
 def _discard(scores: Buffer, row: Expr, end: Expr) -> None:
     """The scores are dead once loaded. L2 need not write back those that it still holds."""
-    warp, lane = T.get_thread_binding() // 32, T.get_thread_binding() % 32
+    warp, lane = warp_index(), lane_index()
     for first in tuple(range(0, _WARP_COLUMNS, 32 * _LINE_COLUMNS)):
         column = materialize(warp * _WARP_COLUMNS + first + lane * _LINE_COLUMNS)
         if column < end:

@@ -11,6 +11,7 @@ from cann_ops_tilelang._cuda.primitives import (
     Buffer,
     Expr,
     bit,
+    lane_index,
     lowest_bit,
     materialize,
     pdl_wait,
@@ -49,7 +50,7 @@ def pool_pages_program(dim: int, page_size: int, index_dtype: str, arch: str) ->
             T.assume(cache_keys.strides[0] % ALIGNMENT == 0)
             own = T.alloc_var(T.int32, init=-1)
             pending = T.alloc_var(T.uint32)
-            lane = T.get_thread_binding() % 32
+            lane = lane_index()
             entry = materialize(T.cast(cta, T.int64) * cta_entries + lane)
             # A list of slots was an input of `store_keys`, which has waited for it. A list of pages
             # may still be being written.

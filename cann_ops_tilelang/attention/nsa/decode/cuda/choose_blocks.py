@@ -11,7 +11,7 @@ that a warp has kept finds its rank, by counting the kept blocks that beat it.
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import LOG2_E, softmax, tiles
-from cann_ops_tilelang._cuda.primitives import materialize, pdl_wait
+from cann_ops_tilelang._cuda.primitives import lane_index, materialize, pdl_wait, warp_index
 from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.nsa.contract import Settings
 from cann_ops_tilelang.attention.nsa.cuda import streaming_topk
@@ -45,7 +45,7 @@ def choose_step_blocks_program(heads: Heads, settings: Settings, arch: str) -> P
             listed = T.alloc_shared((_WARPS * topk,), T.int64)
             first_block, index = T.alloc_var(T.int32), T.alloc_var(T.int32)
             score, of_head = T.alloc_var(T.float32), T.alloc_var(T.float32)
-            warp, lane = T.get_thread_binding() // 32, T.get_thread_binding() % 32
+            warp, lane = warp_index(), lane_index()
             first_head = kv_head * heads.group
 
             pdl_wait(arch)

@@ -13,10 +13,12 @@ from cann_ops_tilelang._cuda import LOG2_E, softmax, tiles
 from cann_ops_tilelang._cuda.primitives import (
     Buffer,
     Expr,
+    lane_index,
     materialize,
     max_over_lanes,
     pdl_wait,
     sum_over_lanes,
+    warp_index,
 )
 from cann_ops_tilelang._cuda.softmax import INFINITY
 from cann_ops_tilelang._cuda.tiles import Index
@@ -51,7 +53,7 @@ def combine_splits_program(dim: int, dtype: str, arch: str) -> Program:
             maxima = T.alloc_local((_BATCH,), T.float32)
             total = T.alloc_local((width,), T.float32)
             done = T.alloc_var(T.int32)
-            branch, column = T.get_thread_binding() // 32, T.get_thread_binding() % 32 * width
+            branch, column = warp_index(), lane_index() * width
             ends = compressed_splits, compressed_splits + selected_splits
             first = materialize(T.Select(branch == 0, 0, T.Select(branch == 1, *ends)))
             later = T.Select(branch == 1, selected_splits, sliding_splits)
@@ -100,7 +102,7 @@ def combine_split_stats(
     row_max, total = T.alloc_var(T.float32), T.alloc_var(T.float32)
     row_max = -INFINITY
     for i in T.unroll(MAX_SPLITS // 32):
-        split = 32 * i + T.get_thread_binding() % 32
+        split = 32 * i + lane_index()
         maxima[i] = T.if_then_else(
             split < count, split_stats[(*index, first + split, ROW_MAX)], -INFINITY
         )

@@ -15,7 +15,7 @@ def store_gated_sum(
 ) -> None:
     """The epilogue of the sliding branch, whose own rows are still in shared memory."""
     vectors = tiles.stored_vectors(rows.heads.dim)
-    # All loads come first, so that they overlap. QueryRows past the end repeat the last one's.
+    # All loads come first, so that they overlap. Rows past the end repeat the last row.
     last = materialize(rows.queries.tokens * rows.heads.group - 1)
     located = [(rows.locate(T.min(row, last))[0], column) for row, column in vectors]
     earlier = [

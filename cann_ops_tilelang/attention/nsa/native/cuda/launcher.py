@@ -100,20 +100,16 @@ def nsa_attention(
             k=k,
             v=v,
             sequences=sequences,
-            block_indices=None,
-            first_tiles=0,
-            reach=-1,
-            first_positions=0,
             size=band.size,
             stride_bits=band.stride_bits,
             window=band.window,
             scale=scale,
             out=out_of[branch],
             statistics=statistics_of[branch],
-            mixes=int(branch == SLIDING),
+            is_last=int(branch == SLIDING),
             branches=branches,
             gates=gates,
-            mixed=out,
+            gated_sum=out,
         )
 
     attend_to_band(COMPRESSED, k_compressed, v_compressed, BandArguments.of_entries(config))

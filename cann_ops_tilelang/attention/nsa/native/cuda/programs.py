@@ -9,12 +9,11 @@ from cann_ops_tilelang.attention.nsa.selected.cuda.plan import Blocks
 
 
 def forward(heads: Heads, settings: Settings, arch: str) -> Programs:
-    from cann_ops_tilelang.attention.nsa.cuda import query_major
-
+    from .band_forward import band_forward_program
     from .choose_blocks import choose_blocks_program
 
     return {
-        "band_forward": partial(query_major.forward_program, heads, None, arch),
+        "band_forward": partial(band_forward_program, heads, arch),
         "choose_blocks": partial(choose_blocks_program, heads, settings, arch),
     }
 

@@ -125,16 +125,9 @@ class SelectedBranch:
             first_tiles=unrouted.first_tiles,
             reach=unrouted.reach,
             first_positions=unrouted.first_positions,
-            size=1,
-            stride_bits=0,
-            window=MAX_TOKENS,
             scale=scale,
             out=out,
             statistics=statistics,
-            mixes=0,
-            branches=None,
-            gates=None,
-            mixed=None,
         )
         if not self.key_major:
             return

@@ -2,7 +2,7 @@
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, bit, materialize
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, bit, lane_index, materialize
 from cann_ops_tilelang.attention.nsa.cuda.shapes import TILE
 from cann_ops_tilelang.attention.nsa.cuda.walk import DONE
 from cann_ops_tilelang.attention.nsa.selected.cuda.plan import NEAR_TILES, Blocks, UnroutedArguments
@@ -41,7 +41,7 @@ def near_word(listed: Buffer, position: Expr, unrouted: Unrouted, blocks: Blocks
     word = T.alloc_var(T.uint32)
     word = 0
     for pick in T.serial(blocks.picks):
-        tile = materialize(listed[T.get_thread_binding() % 32, pick])
+        tile = materialize(listed[lane_index(), pick])
         behind = position // blocks.tile_keys - tile
         if (tile >= 0) & (behind >= 0) & unrouted.includes(blocks, tile, position):
             word |= bit(behind)

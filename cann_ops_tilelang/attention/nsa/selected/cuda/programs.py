@@ -10,12 +10,11 @@ from cann_ops_tilelang.attention.nsa.selected.cuda.plan import Blocks
 
 def forward(heads: Heads, blocks: Blocks, arch: str) -> Programs:
     from cann_ops_tilelang._cuda.clear import clear_program
-    from cann_ops_tilelang.attention.nsa.cuda import query_major
 
-    from . import combine, key_major, route
+    from . import combine, key_major, query_major, route
 
     return {
-        "blocks_forward": partial(query_major.forward_program, heads, blocks, arch),
+        "blocks_forward": partial(query_major.blocks_forward_program, heads, blocks, arch),
         "clear": partial(clear_program, arch),
         "route": partial(route.route_program, blocks),
         "partial_forward": partial(key_major.partial_forward_program, heads, blocks, arch),

@@ -17,7 +17,14 @@ key-major CTA takes one.
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda.primitives import bits_below, materialize, popcount, search
+from cann_ops_tilelang._cuda.primitives import (
+    bits_below,
+    lane_index,
+    materialize,
+    popcount,
+    search,
+    warp_index,
+)
 from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.nsa.contract import FIELDS
 from cann_ops_tilelang.attention.nsa.cuda.band import Band
@@ -56,7 +63,7 @@ def route_program(blocks: Blocks, *, writes_near: bool = False) -> Program:
         unrouted = Unrouted(first_tiles, reach, first_positions)
         # A CTA has the 32 tokens of one word of the bitmaps, and a warp one pick of each at a time.
         with T.Kernel(T.ceildiv(chunk_tokens, 32), chunk_heads, threads=32 * warps) as (word, head):
-            lane, warp = T.get_thread_binding() % 32, T.get_thread_binding() // 32
+            lane, warp = lane_index(), warp_index()
             in_chunk = word * 32 + lane < chunk_tokens
             token = materialize(first_token + T.min(word * 32 + lane, chunk_tokens - 1))
             s = search(packing.sequences, packing.first_token, token)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import tilelang.language as T
 from tilelang.language.meta import inline
 
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, fill_shared, materialize
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, fill_shared, lane_index, materialize
 from cann_ops_tilelang._cuda.tiles import own_row
 from cann_ops_tilelang._sizes import ceil_div
 from cann_ops_tilelang.attention.nsa.cuda.packing import QueryTile
@@ -69,7 +69,7 @@ class UnionWalk:
 
 
 def _lane_token(word: int) -> Expr:
-    return word * 32 + T.get_thread_binding() % 32
+    return word * 32 + lane_index()
 
 
 @T.macro
