@@ -154,7 +154,7 @@ def _write_picks(
     selection: Selection,
 ) -> None:
     """Each thread counts the picks in lower columns, then writes its own after them."""
-    warp_sizes = T.alloc_shared((selection.warps,), T.uint32)
+    warp_totals = T.alloc_shared((selection.warps,), T.uint32)
     sizes = T.alloc_var(T.uint32, init=0)
     lane, warp = lane_index(), warp_index()
     for pack in _packs(equal):
@@ -163,12 +163,12 @@ def _write_picks(
         sizes += radix.set_sizes(greater[pack], equal[pack])
     prefix = warp_prefix_sum(sizes)
     if lane == 31:
-        warp_sizes[warp] = prefix
+        warp_totals[warp] = prefix
     selection.sync()
     sizes = (
         prefix
         - sizes
-        + T.warp_reduce_sum(T.if_then_else(lane < warp, warp_sizes[lane], T.uint32(0)))
+        + T.warp_reduce_sum(T.if_then_else(lane < warp, warp_totals[lane], T.uint32(0)))
     )
     for pack in _packs(equal):
         radix.emit(

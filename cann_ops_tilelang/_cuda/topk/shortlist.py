@@ -47,13 +47,14 @@ class Shortlist:
 
 @T.macro
 def allocate_shortlist(topk: int, shape: ShortlistShape) -> Shortlist:
+    """TileLang sorts shared memory by name. These names keep the large buffers aligned."""
     threads, capacity = shape
     staged = T.alloc_shared((threads * 32,), T.float32)
     scores = T.alloc_shared((capacity,), T.float32)
-    columns = T.alloc_shared((capacity,), T.int32)
+    score_columns = T.alloc_shared((capacity,), T.int32)
     warp_tables = T.alloc_shared((2, threads // 32), T.int32)
-    overflow = T.alloc_shared((2,), T.int32)
-    return Shortlist(topk, threads, capacity, staged, scores, columns, warp_tables, overflow)
+    stopped = T.alloc_shared((2,), T.int32)
+    return Shortlist(topk, threads, capacity, staged, scores, score_columns, warp_tables, stopped)
 
 
 @T.macro

@@ -73,7 +73,7 @@ def choose_blocks_program(heads: Heads, settings: Settings, arch: str) -> Progra
             origins = T.alloc_shared((columns,), T.float32)
             has_origins = T.alloc_var(T.bool, init=False)
             sums = T.alloc_shared((tile, _RING + _RING_PADDING), T.float32)
-            chosen = T.alloc_shared((tile, settings.topk), T.int32)
+            own_blocks = T.alloc_shared((tile, settings.topk), T.int32)
             step = T.alloc_var(T.int32)
 
             queries = find_query_tile(packing, cta, tile)
@@ -116,7 +116,7 @@ def choose_blocks_program(heads: Heads, settings: Settings, arch: str) -> Progra
                     _offer_blocks(sums, best, step, step_blocks, queries, settings)
                     tiles.await_fetches(arch)
                     step += 1
-                _write_sorted(best, chosen, block_indices, kv_head, queries)
+                _write_sorted(best, own_blocks, block_indices, kv_head, queries)
 
     return nsa_choose_blocks
 
@@ -200,27 +200,27 @@ def _offer_blocks(
 @T.macro
 def _write_sorted(
     best: streaming_topk.TopK,
-    chosen: Buffer,
+    own_blocks: Buffer,
     block_indices: Buffer,
     kv_head: Expr,
     queries: QueryTile,
 ) -> None:
     """Write each token's blocks in ascending order, by counting the lower ones."""
-    topk = int(chosen.shape[1])
+    topk = int(own_blocks.shape[1])
     for i in tuple(range(best.per_lane)):
         rank = best.lane * best.per_lane + i
         if rank < topk:
-            chosen[best.token, rank] = best.blocks[i]
+            own_blocks[best.token, rank] = best.blocks[i]
     T.sync_threads()
     index, by_block = T.alloc_var(T.int32), T.alloc_var(T.int32)
     index = T.get_thread_binding()
     while index < queries.tokens * topk:
         token, by_score = index // topk, index % topk
-        block = materialize(chosen[token, by_score])
+        block = materialize(own_blocks[token, by_score])
         by_block = 0
         for other in T.serial(topk):
             by_block += T.cast(
-                (chosen[token, other] >= 0) & (chosen[token, other] < block), T.int32
+                (own_blocks[token, other] >= 0) & (own_blocks[token, other] < block), T.int32
             )
         # The ranks that are empty, and hold -1, are already at the end.
         block_indices[

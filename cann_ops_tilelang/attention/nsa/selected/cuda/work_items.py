@@ -80,13 +80,13 @@ def take_work_item(chunk: Chunk, cta: Expr) -> WorkItem:
     So when an item starts, the earlier ones of its list have started, and `await_turn` can't hang.
     """
     state = T.alloc_shared((1 + WARPGROUP // 32,), T.int32)
-    picks = T.alloc_shared((MAX_ITEM_TOKENS,), T.int32)
+    item_picks = T.alloc_shared((MAX_ITEM_TOKENS,), T.int32)
     list_row = materialize(chunk.queue[cta, 0])
     if T.get_thread_binding() == 0:
         state[0] = T.atomic_add(chunk.lists[list_row, _TAKEN], 1, return_prev=True)
     head = materialize(list_row // chunk.head_tiles)
     first_key, keys, diagonal = [materialize(chunk.queue[cta, i]) for i in (1, 2, 3)]
-    return WorkItem(chunk, list_row, head, first_key, keys, diagonal, state, picks)
+    return WorkItem(chunk, list_row, head, first_key, keys, diagonal, state, item_picks)
 
 
 @T.macro
