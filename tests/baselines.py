@@ -12,10 +12,10 @@ from cann_ops_tilelang.bench import cases, driver
 FOLDER = Path(__file__).with_name("baseline_figures")
 
 
-def benchmark_cases(op):
+def benchmark_cases():
     """An accelerator runs the production and stress tiers, and a CPU the smoke tier."""
     on_cpu = devices.pick(None).type == "cpu"
-    return [case for case in cases.load() if case.op == op and (case.tier == "smoke") == on_cpu]
+    return [case for case in cases.load() if (case.tier == "smoke") == on_cpu]
 
 
 def measure(case, device):

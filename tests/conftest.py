@@ -101,6 +101,16 @@ def fresh_compiler():
 
 
 @pytest.fixture
+def no_stored_graphs(fresh_compiler):
+    """PyTorch's disk caches don't tell apart the buffers that two arguments are views of."""
+    with (
+        torch._inductor.config.patch(fx_graph_cache=False),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+    ):
+        yield
+
+
+@pytest.fixture
 def opcheck(monkeypatch):
     """For ops on FP8. PyTorch looks for modified inputs with `allclose`, which can't take it."""
     allclose = torch.allclose

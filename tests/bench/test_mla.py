@@ -16,7 +16,6 @@ from cann_ops_tilelang.bench.workloads.mla import Attention
 from cann_ops_tilelang.bench.workloads.mla_store import StoreRows
 from cann_ops_tilelang.bench.workloads.pages import FP8
 from cann_ops_tilelang.cli import main
-from tests.baselines import benchmark_cases, check_against_baseline
 
 CPU = torch.device("cpu")
 OPS = ("sparse_mla", "store_mla_kv", "dsa_layer")
@@ -152,11 +151,3 @@ def test_the_layers_flops_count_only_valid_picks(block_topk):
 def test_a_bad_field_is_named(workload, changes, message):
     with pytest.raises((TypeError, ValueError), match=message):
         workload(**SMALL | changes)
-
-
-@pytest.mark.benchmark
-@pytest.mark.parametrize(
-    "case", [case for op in OPS for case in benchmark_cases(op)], ids=lambda case: case.name
-)
-def test_time_and_memory_have_not_regressed(case, pytestconfig):
-    check_against_baseline(case, pytestconfig)

@@ -15,7 +15,6 @@ from cann_ops_tilelang.bench.workloads.hisa_store import Store
 from cann_ops_tilelang.bench.workloads.pages import FP8
 from cann_ops_tilelang.bench.workloads.quantize import Quantize
 from cann_ops_tilelang.cli import main
-from tests.baselines import benchmark_cases, check_against_baseline
 
 CPU = torch.device("cpu")
 OPS = ("hisa_indexer_paged", "store_index_keys", "quantize_fp8")
@@ -124,11 +123,3 @@ def test_the_quantisers_baseline_and_bytes_are_the_ops(power_of_two):
 def test_a_bad_shape_is_named(workload, shape, message):
     with pytest.raises((TypeError, ValueError), match=message):
         workload(**shape)
-
-
-@pytest.mark.benchmark
-@pytest.mark.parametrize(
-    "case", [case for op in OPS for case in benchmark_cases(op)], ids=lambda case: case.name
-)
-def test_time_and_memory_have_not_regressed(case, pytestconfig):
-    check_against_baseline(case, pytestconfig)

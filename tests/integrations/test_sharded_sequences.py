@@ -28,7 +28,9 @@ def mesh():
 
 
 @pytest.mark.usefixtures("fresh_compiler")
-@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize(
+    "compiled", [False, pytest.param(True, marks=pytest.mark.compiled)], ids=["eager", "compiled"]
+)
 @torch.no_grad()
 def test_pytorchs_context_parallel_is_refused(model, mesh, compiled):
     call, (ids, _) = (

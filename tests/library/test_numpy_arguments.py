@@ -79,6 +79,7 @@ def test_a_function_gives_what_pythons_numbers_give(call, integer):
     )
 
 
+@pytest.mark.compiled
 @pytest.mark.parametrize("integer", [np.int64, np.uint8])
 def test_the_layer_and_its_cache(integer):
     options = {name: integer(value) for name, value in OPTIONS.items()}

@@ -8,14 +8,13 @@ import torch
 from torch._inductor.utils import run_and_get_code
 
 from cann_ops_tilelang import sparse_mla, store_mla_kv
-from tests.attention.hisa.paged.test_compiled import no_stored_graphs  # noqa: F401
 from tests.attention.mla import oracle
 from tests.attention.mla.caches import distinct_slots, expected_rows, new_cache, tokens_of
 from tests.attention.mla.inputs import EACH_KERNEL, ROWS, Case, Random, draw, same_bits
 from tests.backends import quick_compiler
 from tests.levels import slow_on_cpu, up_to_level
 
-pytestmark = pytest.mark.compiled
+pytestmark = [pytest.mark.compiled, pytest.mark.usefixtures("no_stored_graphs")]
 
 OPS = torch.ops.cann_ops_tilelang
 

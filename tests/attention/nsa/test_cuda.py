@@ -23,7 +23,6 @@ from tests.attention.nsa.inputs import (
 )
 from tests.attention.nsa.layer import assert_same_rows, make_layer, tokens
 from tests.attention.nsa.native.checks import check
-from tests.baselines import benchmark_cases, check_against_baseline
 
 
 def shared_bytes(program):
@@ -91,17 +90,3 @@ def test_a_layers_first_call_loads_all_that_any_length_needs(device, forbid_load
     out = layer(x, cu_seqlens)
     out.sum().backward()
     assert_same_rows(layer(x, cu_seqlens, layer.new_cache(1, 300)), out)
-
-
-@pytest.mark.benchmark
-@pytest.mark.parametrize(
-    "case",
-    [
-        case
-        for op in ("selected_attention", "NativeSparseAttention", "nsa_decoding")
-        for case in benchmark_cases(op)
-    ],
-    ids=lambda case: case.name,
-)
-def test_benchmark(case, pytestconfig):
-    check_against_baseline(case, pytestconfig)

@@ -1,21 +1,15 @@
-"""The CUDA back end's plan, which needs no GPU, and its kernels for other GPUs."""
+"""XAttention on a GPU: streams, no new kernels, and the kernels for older GPUs."""
 
-import itertools
+import functools
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from cann_ops_tilelang import block_sparse_attention, xattention_prefill, xattn_estimate
-from cann_ops_tilelang.attention.xattention import contract
 from cann_ops_tilelang.attention.xattention.agreement import estimate_in_stages
-from cann_ops_tilelang.attention.xattention.cuda.plan import (
-    TILE_COLUMNS,
-    TILE_ROWS,
-    AttentionForm,
-    Grid,
-    make_plan,
+from tests.attention.xattention.calls import (
+    assert_everything,
+    everything,
 )
 from tests.attention.xattention.oracle import assert_attention, assert_estimate, random_mask, states
 
@@ -44,18 +38,6 @@ def test_older_gpus_take_any_head_size(device, arch, dim, value_dim, softcap, ru
     assert_attention(xattention_prefill(q, k, v, **options), q, k, v, mask, **options)
 
 
-@pytest.mark.parametrize(
-    ("arch", "kib"), [("sm_80", 163), ("sm_89", 99), ("sm_90a", 226), ("sm_120a", 99)]
-)
-def test_every_form_of_the_attention_fits_in_shared_memory(arch, kib):
-    widths = itertools.combinations_with_replacement(contract.HEAD_DIMS, 2)
-    for (value_dim, dim), size in itertools.product(widths, contract.BLOCK_SIZES):
-        form = AttentionForm("bfloat16", dim, value_dim, size, False)
-        keys = form.tile_keys(arch)
-        assert 2 * (size * dim + form.stages(arch) * keys * (dim + value_dim)) <= kib * 1024
-        assert keys == size if dim <= 128 else size % keys == 0
-
-
 @pytest.mark.cuda
 def test_no_length_compiles_anything_new(device, forbid_loading):
     xattention_prefill(*states(device, 0, 0, dim=128))
@@ -64,24 +46,25 @@ def test_no_length_compiles_anything_new(device, forbid_loading):
     assert_attention(xattention_prefill(q, k, v), q, k, v, xattn_estimate(q, k)[1])
 
 
-@settings(max_examples=300)
-@given(
-    heads=st.integers(1, 1000),
-    rows=st.integers(1, 2**22),
-    columns=st.integers(1, 2**22),
-    block_rows=st.sampled_from(contract.BLOCK_ROWS),
-    chunk_rows=st.integers(0, 2**30),
-)
-def test_property_the_workspace_is_bounded(heads, rows, columns, block_rows, chunk_rows):
-    columns = min(columns, contract.MAX_LENGTH * block_rows // 64)
-    plan = make_plan(heads, rows, columns, block_rows, chunk_rows)
-    assert 0 < plan.workspace.nbytes <= 192 * 2**20
-    assert plan.rows % TILE_ROWS == 0
-    assert plan.rows <= max(chunk_rows, TILE_ROWS)
+@pytest.mark.cuda
+def test_the_ops_queue_on_the_current_stream_and_do_not_wait(device):
+    q, k, v = states(device, 1500)
+    late = torch.zeros_like(k)
+    run = functools.partial(everything, q, late, v, [0.9, 0.8, 0.7, 0.6])
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        run()
+        torch.cuda._sleep(2 * 10**9)
+        late.copy_(k)
+        results = run()
+        assert not torch.cuda.current_stream().query()
+        assert_everything(results, *run.args)
 
 
-@given(rows=st.integers(1, 900), columns=st.integers(1, 1500), diagonal=st.integers(-900, 1500))
-def test_property_the_grid_counts_the_tiles_with_a_visible_score(rows, columns, diagonal):
-    visible = torch.ones(rows + -rows % TILE_ROWS, columns).tril(diagonal)[None]
-    tiles = torch.nn.functional.max_pool2d(visible, (TILE_ROWS, TILE_COLUMNS), ceil_mode=True)
-    assert Grid.over(3, rows, columns, diagonal).tiles == 3 * tiles.sum()
+@pytest.mark.cuda
+def test_new_lengths_and_head_counts_compile_nothing(device, forbid_loading):
+    everything(*states(device, 1), 0.9)
+    forbid_loading()
+    for step in range(1, 8):
+        inputs = *states(device, 61 * step**2, heads=(2 * step, step)), 0.9
+        assert_everything(everything(*inputs), *inputs)

@@ -205,15 +205,3 @@ def test_offsets_past_32_bits(device):
     q.copy_(small_q)
     k.copy_(small_k)
     assert_estimate(xattn_estimate(q, k), q, k)
-
-
-def test_the_oracle_refuses_wrong_masks():
-    sums = torch.tensor([[[[1, 4, 2, 0.5, 2.5]]]], dtype=torch.float64)
-
-    def judge(*kept):
-        oracle.assert_mask(torch.tensor([[[kept]]]).bool(), sums, 0.7)
-
-    judge(1, 1, 0, 0, 1)
-    for wrong in [(1, 0, 0, 0, 1), (1, 1, 1, 0, 1), (1, 0, 1, 1, 1), (0, 1, 1, 0, 1)]:
-        with pytest.raises(AssertionError):
-            judge(*wrong)

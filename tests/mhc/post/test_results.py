@@ -6,7 +6,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cann_ops_tilelang import mhc_post
-from tests import baselines
 from tests.levels import up_to_level
 from tests.mhc.post import oracle
 from tests.mhc.post.checks import both_forms, check, run
@@ -115,17 +114,3 @@ def test_none_is_the_identity(backend):
     inputs, grad_out = make([5], 4, 72, backend.device, mixes=False)
     identity = torch.eye(4, device=backend.device).expand(5, 4, 4)
     oracle.check(run([*inputs, identity], grad_out)[:4], inputs, grad_out)
-
-
-@pytest.mark.benchmark
-@pytest.mark.parametrize("case", baselines.benchmark_cases("mhc_post"), ids=lambda case: case.name)
-def test_time_and_memory_have_not_regressed(case, request):
-    baselines.check_against_baseline(case, request.config)
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_autocast_changes_nothing(device, dtype):
-    inputs, grad_out = make([5], 4, 72, device)
-    with torch.autocast(device, dtype):
-        got = oracle.results(mhc_post, inputs, grad_out)
-    assert_identical(got, oracle.results(mhc_post, inputs, grad_out))

@@ -24,19 +24,9 @@ from tests.backends import compiler_for
 from tests.levels import slow_on_cpu, up_to_level
 from tests.tensors import strided, unaligned
 
-pytestmark = pytest.mark.compiled
+pytestmark = [pytest.mark.compiled, pytest.mark.usefixtures("no_stored_graphs")]
 
 OPS = torch.ops.cann_ops_tilelang
-
-
-@pytest.fixture(autouse=True)
-def no_stored_graphs(fresh_compiler):
-    """PyTorch's disk caches don't tell apart the buffers that two arguments are views of."""
-    with (
-        torch._inductor.config.patch(fx_graph_cache=False),
-        torch._functorch.config.patch(enable_autograd_cache=False),
-    ):
-        yield
 
 
 @pytest.fixture
