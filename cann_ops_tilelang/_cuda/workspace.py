@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from cann_ops_tilelang._sizes import ceil_div
+from cann_ops_tilelang._torch.layouts import untracked_views
 
 Part = tuple[tuple[int, ...], torch.dtype]  # a shape and a dtype
 
@@ -57,14 +58,15 @@ class Workspace(Generic[_Scratch]):
 
     def allocate(self, like: Tensor) -> _Scratch:
         """On the device of `like`. Nothing is initialised."""
-        whole = like.new_empty(self.nbytes // 4, dtype=torch.int32)
         tensors: list[Tensor | None] = [None] * len(self.ends)
+        with untracked_views():
+            whole = like.new_empty(self.nbytes // 4, dtype=torch.int32)
+            for dtype, places in self._places.items():
+                view = (whole if dtype is torch.int32 else whole.view(dtype)).as_strided
+                for position, shape, strides, offset in places:
+                    tensors[position] = view(shape, strides, offset)
         if self._whole is not None:
             tensors[self._whole] = whole
-        for dtype, places in self._places.items():
-            typed = whole if dtype is torch.int32 else whole.view(dtype)
-            for position, shape, strides, offset in places:
-                tensors[position] = typed.as_strided(shape, strides, offset)
         return tuple.__new__(self._scratch, tensors)
 
 

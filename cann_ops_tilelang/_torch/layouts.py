@@ -1,6 +1,7 @@
 """The layouts that kernels can address. Other inputs are copied, but a cache is refused."""
 
 import math
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -9,6 +10,9 @@ from torch import Tensor
 ALIGNMENT = 16
 # Of a contiguous input. It also covers Ascend's 32-byte DMA blocks.
 _CONTIGUOUS_ALIGNMENT = 64
+
+# Autograd does not record the views made in this context, which nearly halves the time for each.
+untracked_views = getattr(torch._C, "_AutoDispatchBelowADInplaceOrView", nullcontext)
 
 
 def as_aligned(tensor: Tensor, strided: bool = False) -> Tensor:

@@ -59,7 +59,7 @@ def hisa_indexer(
 ) -> Tensor:
     windows = cu_seqlen_ks, cu_seqlen_ke, sequence_offsets
     _check(q, k, k_scale, weights, *windows, k_block_size, block_topk, topk_tokens)
-    return q.new_empty((q.shape[0], topk_tokens), dtype=torch.int32)
+    return q.new_empty(q.shape[0], topk_tokens, dtype=torch.int32)
 
 
 @remembered

@@ -46,11 +46,11 @@ def sparse_mla_forward(
     _check_attention(q, kv, indices, softmax_scale, rope, offsets, sinks, value_dim, None, None)
     _check_layouts(kv, rope)
     tokens, heads, _ = q.shape
-    return q.new_empty((tokens, heads, value_dim)), new_statistics(q)
+    return q.new_empty(tokens, heads, value_dim), new_statistics(q)
 
 
 def new_statistics(q: Tensor) -> Tensor:
-    return q.new_empty((PLANES, *q.shape[:2]), dtype=torch.float32)
+    return q.new_empty(PLANES, *q.shape[:2], dtype=torch.float32)
 
 
 def sparse_mla_into(

@@ -103,7 +103,7 @@ def hisa_indexer_paged(
     batch = block_table, cu_seqlens_q, context_lens
     _check_indexer(q, cache, weights, *batch, page_means, k_scale, block_topk, topk_tokens, None)
     check_layouts(cache, k_scale, page_means)
-    return q.new_empty((q.shape[0], topk_tokens), dtype=torch.int32)
+    return q.new_empty(q.shape[0], topk_tokens, dtype=torch.int32)
 
 
 def hisa_indexer_paged_into(

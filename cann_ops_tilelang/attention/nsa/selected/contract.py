@@ -42,7 +42,7 @@ def selected_attention(
         q, k, v, block_indices, block_size, cu_seqlens, cu_seqlens_k, softmax_scale, schedule
     )
     tokens, heads, _ = q.shape
-    statistics = q.new_empty((tokens, heads, STATISTICS), dtype=torch.float32)
+    statistics = q.new_empty(tokens, heads, STATISTICS, dtype=torch.float32)
     return q.new_empty(q.shape), statistics, new_table(cu_seqlens)
 
 
