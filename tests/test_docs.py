@@ -142,7 +142,8 @@ def test_every_path_that_a_page_names_exists():
         (page.name, word)
         for page in PAGES
         for word in " ".join(code_spans(prose(page))).split()
-        if re.fullmatch(r"[\w./$]+(/|\.(py|cu|md|lock))", word) and not word.startswith(FOREIGN)
+        if re.fullmatch(r"[\w.$][\w./$]*(/|\.(py|cu|md|lock))", word)
+        and not word.startswith(FOREIGN)
         if not any(path.endswith("/" + word.rstrip("/")) for path in known)
     ]
     assert missing == []

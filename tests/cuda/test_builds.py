@@ -53,7 +53,7 @@ def wide_heads(arch, dim, value_dim, block_size):
 BUILDS = dict(
     up_to_level(
         [
-            *builds(HOPPER, every(HOPPER), "hisa_score_tokens", "nsa_blocks_forward"),
+            *builds(HOPPER, every(HOPPER), "hisa_score_tokens", "nsa_selected_blocks_forward"),
             *builds(HOPPER, mhc.every(HOPPER), "forward", label="mhc_post_"),
         ],
         [
@@ -61,7 +61,7 @@ BUILDS = dict(
             # Sparse MLA's forms share too little to stand for each other.
             *builds(HOPPER, mla.every(HOPPER), label="mla_"),
             # These differ most between architectures.
-            *builds(ADA, every(ADA), "hisa_score_lists", "nsa_blocks_key_gradients"),
+            *builds(ADA, every(ADA), "hisa_score_lists", "nsa_selected_blocks_key_gradients"),
             *builds(AMPERE, every(AMPERE), "xattention_block_masses"),
         ],
         [

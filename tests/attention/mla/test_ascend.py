@@ -56,7 +56,7 @@ def test_any_number_of_splits(model, monkeypatch, splits, count):
 def test_chunks_give_the_same_bits(model, monkeypatch):
     case = draw("cpu", 11, 9, 70, "split", offsets=torch.arange(11))
     whole = case.run()
-    monkeypatch.setattr(plan, "most_queries", lambda _: 4)
+    monkeypatch.setattr(plan, "max_queries", lambda _: 4)
     assert all(map(same_bits, whole, case.run()))
     assert launched(model) == ["lists", "attend"] * 4
 

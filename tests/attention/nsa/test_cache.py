@@ -7,6 +7,7 @@ import math
 import pytest
 import torch
 
+from cann_ops_tilelang.attention.nsa.decode import prefill
 from tests.attention.nsa.inputs import (
     SCHEDULES,
     offsets,
@@ -75,11 +76,9 @@ may_fail.register_fake(lambda x, fails: torch.empty_like(x))
 def test_a_call_that_raises_leaves_the_cache_as_it_was(device, monkeypatch, counts, place):
     layer, fails = make_layer(device), torch.tensor(False)
     layer.o_proj.register_forward_hook(lambda _, __, out: may_fail(out, fails))
-    back_end = importlib.import_module(
-        f"cann_ops_tilelang.attention.nsa.{'cuda.launcher' if device == 'cuda' else 'reference'}"
-    )
-    owner = back_end.step_launcher if device == "cuda" and counts == (1, 1) else back_end
-    name = "nsa_attention" if owner is back_end else "decode"
+    owner, name = prefill, "attend"
+    if device == "cuda" and counts == (1, 1):
+        owner, name = importlib.import_module(f"{prefill.__package__}.cuda.launcher"), "_decode"
     if place == "attention":
         attend = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args: (may_fail(fails, fails), attend(*args)))
