@@ -19,6 +19,7 @@ from cann_ops_tilelang.attention.mla.ascend import programs as mla
 from cann_ops_tilelang.attention.mla.formats import BF16, FP8_DS_MLA
 from cann_ops_tilelang.mhc.post.ascend import programs as mhc
 from cann_ops_tilelang.mhc.post.form import Form
+from cann_ops_tilelang.quantize.ascend import programs as quantize
 from tests.levels import up_to_level
 
 pytestmark = pytest.mark.ascend
@@ -29,6 +30,16 @@ BUFFERS = dict.fromkeys(
     up_to_level([(16, 32, 32)], [], itertools.product(KERNEL_HEADS, HEAD_DIMS, BLOCK_SIZES))
 )
 CACHES = up_to_level([(64, 128, 64)], [], itertools.product(KERNEL_HEADS, HEAD_DIMS, PAGE_SIZES))
+FLOATS, INDICES = ("bfloat16", "float16", "float32"), ("int32", "int64")
+WRITERS = up_to_level(
+    [(quantize.quantizer, 33, "float16")],
+    [],
+    [
+        *itertools.product([quantize.quantizer], (1, 128, 7168, 8192, 70_001), FLOATS),
+        *itertools.product([paged.writer], HEAD_DIMS, PAGE_SIZES, FLOATS, INDICES),
+        *itertools.product([mla.writer], (BF16, FP8_DS_MLA), INDICES),
+    ],
+)
 
 
 def assert_lower_and_fit(programs):
@@ -67,6 +78,12 @@ def test_paged_hisa_lowers_and_fits(heads, dim, page_size):
 @pytest.mark.parametrize("cache_format", [BF16, FP8_DS_MLA], ids=["bf16", "fp8"])
 def test_sparse_mla_lowers_and_fits(group, dim, cache_format):
     assert_lower_and_fit(mla.forward(group, dim, cache_format, 32))
+
+
+@pytest.mark.parametrize("form", WRITERS, ids=lambda form: "-".join(map(str, form[1:])))
+def test_the_quantiser_and_the_writers_lower_and_fit(form):
+    listing, *settings = form
+    assert_lower_and_fit(listing(*settings, 32))
 
 
 @pytest.mark.parametrize("streams", up_to_level([4], [8], [1, 2, 3, 5, 6, 7]))
