@@ -149,7 +149,7 @@ class SlotList:
                     counted = S.vcmps(high, T.uint32(0), listed, "eq")
                 else:
                     numbers, counted = S.vld(self.words[i * LANES]), listed
-                nearest = S.vmin(nearest, S.vsub(numbers, origins), counted, "MODE_MERGING")
+                nearest = S.vsel(S.vmin(nearest, S.vsub(numbers, origins)), nearest, counted)
             S.vsts(self.distance[0], as_type(S.vcmin(nearest), "int32"), dist="ONEPT_B32")
         with on_pipe("S", _DISTANCE):
             distance = materialize(self.distance[0])

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.ascend
 @pytest.mark.parametrize("writer", up_to_level(["store"], [], ["pool"]))
 def test_without_the_search_two_cores_would_write_a_place_that_is_named_twice(writer):
     def without_the_search(source):
-        edited, count = re.subn(r"::vmin\(.*MODE_MERGING\);", "", source)
+        edited, count = re.subn(r"nearest = simd_inst::vsel\(.*;", "", source)
         assert count == 1
         return edited
 

@@ -82,7 +82,7 @@ def digit_by_radix4(digits: Buffer, groups: Scalar, wanted: Vector) -> tuple[Vec
             group_digits = S.vld(digits[group * GROUP])
             for i in T.unroll(3, explicit=True):
                 reaches = S.vcmp(group_digits, bound_bytes[i], op="ge")
-                counts[i] = S.vadds(counts[i], T.uint8(1), reaches, "MODE_MERGING")
+                counts[i] = S.vsel(S.vadds(counts[i], T.uint8(1)), counts[i], reaches)
         for i in T.unroll(3, explicit=True):
             count = lane_sum(_widened(_widened(counts[i])))
             is_enough = S.vcmp(count, wanted, op="ge")

@@ -68,7 +68,7 @@ class BoundarySearch:
         for i in hardware_loop(size):
             state[_HIGHEST] = S.vmax(state[_HIGHEST], S.vld(self.segment[i], "BRC_B32"))
             is_passed = S.vcmp(state[_HIGHEST], state[_POINT], op="le")
-            state[_PASSED] = S.vadds(state[_PASSED], 1, is_passed, "MODE_MERGING")
+            state[_PASSED] = S.vsel(S.vadds(state[_PASSED], 1), state[_PASSED], is_passed)
             state[_BEGIN] = S.vsel(state[_HIGHEST], state[_BEGIN], is_passed)
             state[_END] = S.vsel(state[_END], S.vmin(state[_END], state[_HIGHEST]), is_passed)
         S.mem_bar("VLD_VST")
