@@ -1,4 +1,4 @@
-"""Every kernel lowers for both targets and fits on chip. The PTO source is never run."""
+"""Every kernel lowers for both targets, fits on chip and passes clang. PTO is never run."""
 
 import ast
 import itertools
@@ -20,6 +20,7 @@ from cann_ops_tilelang.attention.mla.formats import BF16, FP8_DS_MLA
 from cann_ops_tilelang.mhc.post.ascend import programs as mhc
 from cann_ops_tilelang.mhc.post.form import Form
 from cann_ops_tilelang.quantize.ascend import programs as quantize
+from tests.ascend import clang
 from tests.levels import up_to_level
 
 pytestmark = pytest.mark.ascend
@@ -58,32 +59,42 @@ def assert_lower_and_fit(programs):
         assert f"{pto.name}_kernel" in defined
 
 
-def test_every_listed_program_lowers_and_fits():
-    assert_lower_and_fit(jit_programs.every("ascend", 32))
+def assert_pass_clang(programs):
+    for name, trace in programs.items():
+        assert clang.check(lower(trace(), "ascend").source).faults == [], name
+
+
+@pytest.fixture(params=["lowers and fits", pytest.param("clang", marks=clang.needed)])
+def check(request):
+    return assert_pass_clang if request.param == "clang" else assert_lower_and_fit
+
+
+def test_every_listed_program(check):
+    check(jit_programs.every("ascend", 32))
 
 
 @pytest.mark.parametrize(("heads", "dim", "block_size"), BUFFERS)
-def test_hisa_lowers_and_fits(heads, dim, block_size):
-    assert_lower_and_fit(hisa.every(32, heads, dim, block_size))
+def test_hisa(check, heads, dim, block_size):
+    check(hisa.every(32, heads, dim, block_size))
 
 
 @pytest.mark.parametrize(("heads", "dim", "page_size"), dict.fromkeys(CACHES))
-def test_paged_hisa_lowers_and_fits(heads, dim, page_size):
-    assert_lower_and_fit(paged.every(32, heads, dim, page_size))
+def test_paged_hisa(check, heads, dim, page_size):
+    check(paged.every(32, heads, dim, page_size))
 
 
 @pytest.mark.slow_on_model
 @pytest.mark.parametrize("group", [16, 32, 64])
 @pytest.mark.parametrize("dim", [512, 576])
 @pytest.mark.parametrize("cache_format", [BF16, FP8_DS_MLA], ids=["bf16", "fp8"])
-def test_sparse_mla_lowers_and_fits(group, dim, cache_format):
-    assert_lower_and_fit(mla.forward(group, dim, cache_format, 32))
+def test_sparse_mla(check, group, dim, cache_format):
+    check(mla.forward(group, dim, cache_format, 32))
 
 
 @pytest.mark.parametrize("form", WRITERS, ids=lambda form: "-".join(map(str, form[1:])))
-def test_the_quantiser_and_the_writers_lower_and_fit(form):
+def test_the_quantiser_and_the_writers(check, form):
     listing, *settings = form
-    assert_lower_and_fit(listing(*settings, 32))
+    check(listing(*settings, 32))
 
 
 @pytest.mark.parametrize("streams", up_to_level([4], [8], [1, 2, 3, 5, 6, 7]))
@@ -95,9 +106,9 @@ def test_the_quantiser_and_the_writers_lower_and_fit(form):
     ),
     ids=str,
 )
-def test_mhc_post_lowers_and_fits(streams, mixes, dtypes):
+def test_mhc_post(check, streams, mixes, dtypes):
     form = Form(streams, mixes, *dtypes)
-    assert_lower_and_fit(mhc.forward(form, 32) | mhc.backward(form, 32))
+    check(mhc.forward(form, 32) | mhc.backward(form, 32))
 
 
 def using(ub=1, l1=1, l0a=1, l0b=1, l0c=1, simt=False):
