@@ -22,6 +22,8 @@ NEEDED_CANN = "a CANN newer than 9.2.0-beta.1"
 _UNDECLARED = re.compile(
     r"(?:undeclared identifier|unknown type name|fatal error:) '(asc_\w+|(?:c|simt)_api/\S+)'"
 )
+# What it says of an overload that did.
+_NO_OVERLOAD = re.compile(r"no matching function for call to '(asc_\w+)'")
 
 
 class Chip(Loader):
@@ -114,8 +116,17 @@ def _compiled(program: Program, target: str) -> Callable[..., None]:
     try:
         return compile_program(program, target=target)
     except RuntimeError as error:
-        if missing := _UNDECLARED.search(str(error)):
-            raise RuntimeError(
-                f"this CANN lacks {missing[1]}: the Ascend kernels need {NEEDED_CANN}"
-            ) from error
+        if advice := explain_old_cann(str(error)):
+            raise RuntimeError(advice) from error
         raise
+
+
+def explain_old_cann(diagnostics: str) -> str | None:
+    """None if bisheng's errors don't point to the release of CANN."""
+    if found := _UNDECLARED.search(diagnostics):
+        missing = found[1]
+    elif found := _NO_OVERLOAD.search(diagnostics):
+        missing = f"an overload of {found[1]}"
+    else:
+        return None
+    return f"this CANN lacks {missing}: the Ascend kernels need {NEEDED_CANN}"

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from cann_ops_tilelang._ascend.chip import NEEDED_CANN, explain_old_cann
 from tests.ascend import clang
 from tests.ascend.clang import compiler
 
@@ -149,3 +150,19 @@ def test_headers_at_a_path_take_the_place_of_ours(tmp_path):
     header.write_text(header.read_text().replace("asc_copy_gm2ub_align", "asc_other"))
     with pytest.raises(compiler.CompileError, match="undeclared identifier 'asc_copy_gm2ub_align'"):
         compiler.parse_with_vendor_headers(source, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("fault", "missing"),
+    [
+        ("swapped memories", "an overload of asc_copy_gm2ub_align"),
+        ("an unknown instruction", "asc_relu"),
+        ("a constant too wide for its field", None),
+    ],
+)
+def test_an_old_cann_is_recognised_from_a_real_clangs_errors(fault, missing):
+    """bisheng is a clang too."""
+    advice = explain_old_cann("\n".join(clang.check(FAULTS[fault][0]).faults))
+    assert advice == (
+        missing and f"this CANN lacks {missing}: the Ascend kernels need {NEEDED_CANN}"
+    )

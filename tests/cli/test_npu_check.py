@@ -5,6 +5,7 @@ import json
 import os
 import platform
 import re
+import time
 from pathlib import Path
 
 import pytest
@@ -62,13 +63,16 @@ def working_probes(monkeypatch):
 
 if not has_npu():
 
-    def test_without_an_npu_it_says_so(check):
+    def test_without_an_npu_it_says_so(check, monkeypatch):
+        monkeypatch.delenv("BISHENG_HOME", raising=False)
+        monkeypatch.setattr("shutil.which", lambda name: None)
         status, report = check()
         assert status == 1
         assert verdicts(report) == [
             ("installation", "FAILED"),
             ("chip", "FAILED"),
             ("tests and times", "not run"),
+            ("compiling every kernel, and small cases under npusim", "not run"),
         ]
         assert "torch_npu: PROBLEM" in report["installation"][1]
         assert "tilelang: 0.1." in report["installation"][1]
@@ -127,6 +131,86 @@ def test_a_step_that_keeps_printing_may_take_longer_than_the_timeout(tmp_path, m
     (tmp_path / "slow.py").write_text("import time\nfor i in range(9): print(i); time.sleep(0.4)")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     assert steps.run_python(["slow"], 3) == Step(0, list("012345678"))
+
+
+@pytest.fixture
+def install_npusim(tmp_path, monkeypatch):
+    """As its manual describes it, it takes the program's output for its log."""
+
+    def install(then='"$2" >"$6/npusim.log" 2>&1; exit 0'):
+        (folder := tmp_path / "simulator").mkdir()
+        usage = '[ "$1 $3 $4 $5" = "record -s Ascend950 -o" ] || exit 2'
+        (folder / "npusim").write_text(f"#!/bin/sh\n{usage}\n{then}\n")
+        (folder / "npusim").chmod(0o755)
+        monkeypatch.setenv("PATH", str(folder), prepend=os.pathsep)
+
+    return install
+
+
+@pytest.mark.parametrize("status", [0, 3])
+def test_a_simulated_step_has_its_programs_output_and_status(
+    install_npusim, tmp_path, monkeypatch, status
+):
+    (tmp_path / "case.py").write_text(f"import sys; print(sys.argv[1]); sys.exit({status})")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    install_npusim()
+    assert steps.simulate_python(["case", "it's $HOME"], 20) == Step(status, ["it's $HOME"])
+
+
+@pytest.mark.parametrize(
+    ("script", "expected"),
+    [
+        ("exit 0", Step(1, ["npusim ended before its program did"])),
+        ("echo no licence >&2; exit 4", Step(4, ["no licence"])),
+    ],
+)
+def test_a_simulator_that_runs_nothing_has_failed(install_npusim, script, expected):
+    install_npusim(script)
+    assert steps.simulate_python(["this"], 20) == expected
+
+
+def test_a_silent_simulator_is_stopped_with_what_it_started(install_npusim, tmp_path):
+    install_npusim(f"(sleep 2; touch {tmp_path}/survived) & wait")
+    assert steps.simulate_python(["this"], 1) == Step(None, [])
+    time.sleep(2)
+    assert not (tmp_path / "survived").exists()
+
+
+@pytest.mark.parametrize(
+    ("compiles", "has_npusim", "expected"),
+    [
+        (True, True, ["ok", "ok"]),
+        (True, False, ["ok", "not run"]),
+        (False, True, ["FAILED", "not run"]),
+    ],
+)
+def test_with_cann_and_no_chip_it_compiles_and_then_simulates(
+    check, monkeypatch, compiles, has_npusim, expected
+):
+    fails = {"chip": True, "compile_every_kernel": not compiles}
+    monkeypatch.setattr(
+        npu_check, "run_python", lambda module, *_, **__: Step(int(fails.get(module[1], 0)), [])
+    )
+    monkeypatch.setattr(npu_check, "simulate_python", lambda *_: Step(0, []))
+    monkeypatch.setattr("shutil.which", lambda name: name == "bisheng" or has_npusim)
+    titles = "compiling every kernel", "small cases under npusim"
+    assert verdicts(check()[1])[-2:] == list(zip(titles, expected, strict=True))
+
+
+@pytest.mark.ascend
+def test_a_kernel_that_does_not_compile_is_named_and_stops_no_other(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("BISHENG_HOME", mock.install(tmp_path, compute=False)["BISHENG_HOME"])
+    monkeypatch.setenv("MOCK_CANN_LACKS", "asc_sync_pipe")
+    listed = probes.every("ascend", 32)
+    two = {name: listed[name] for name in ("mla_store", "mla_combine")}
+    monkeypatch.setattr(probes, "every", lambda *_: two)
+    assert probes.compile_every_kernel() == 1
+    assert capsys.readouterr().out.splitlines() == [
+        "mla_store: PROBLEM:",
+        f"    this CANN lacks asc_sync_pipe: the Ascend kernels need {probes.NEEDED_CANN}",
+        "    error: use of undeclared identifier 'asc_sync_pipe'",
+        "mla_combine: compiled",
+    ]
 
 
 def test_an_interrupted_run_keeps_its_results_and_names_the_step(check, monkeypatch, tmp_path):
@@ -226,3 +310,20 @@ if level() == 2:
             assert re.search(r"(?s)µs.*by 0\.", report[f"npu_sparse_flash_attention: {case}"][1])
         assert not any("TileLang" in text for _, text in report.values())
         assert list(report)[-1].startswith("tests that give the cube NaN: ")
+
+    @pytest.mark.ascend
+    def test_the_steps_without_a_chip_pass_on_the_mock(
+        check, tmp_path, monkeypatch, install_npusim
+    ):
+        """The mock's torch_npu, and so its chip, is there only under the simulator."""
+        variables = mock.install(tmp_path, compute=True)
+        paths = variables.pop("PYTHONPATH")
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        install_npusim(f'PYTHONPATH={paths}:$PYTHONPATH "$2" >/dev/null')
+        _, report = check()
+        compiled, simulated = report["compiling every kernel"], report["small cases under npusim"]
+        assert (report["chip"][0], compiled[0], simulated[0]) == ("FAILED", "ok", "ok")
+        assert compiled[1].count(": compiled") == len(probes.every("ascend", 32))
+        assert "100.00% of the picks are the same" in simulated[1]
+        assert simulated[1].count("our result differs by 0.") == 2

@@ -1,9 +1,12 @@
 """Check an Ascend 950's set-up, run the tests and time the ops beside torch_npu's, into one file
-for a bug report. So far this has run only on a mock driver, and never on an NPU."""
+for a bug report. With CANN but no chip, compile every kernel and run small cases under npusim. So
+far this has run only on a mock driver, and never on an NPU or with a real CANN."""
 
 import argparse
 import importlib.util
+import os
 import re
+import shutil
 from pathlib import Path
 
 from cann_ops_tilelang._errors import UserError
@@ -11,7 +14,7 @@ from cann_ops_tilelang._jit.programs import PACKAGE
 from cann_ops_tilelang.bench import cases
 from cann_ops_tilelang.cli._files import check_destinations
 from cann_ops_tilelang.cli.npu_check.report import Report
-from cann_ops_tilelang.cli.npu_check.steps import Step, run_python
+from cann_ops_tilelang.cli.npu_check.steps import Step, run_python, simulate_python
 
 _PROBES = f"{__name__}.probes"
 _PYTEST = "pytest", "-p", "no:cacheprovider", "--color=no", "--no-header", "--disable-warnings"
@@ -72,6 +75,7 @@ def run(options: argparse.Namespace) -> int:
         check.tests("tests that give the cube NaN", "nan_in_cube")
     else:
         report.skip("tests and times", "there is no Ascend 950 to run them on")
+        check.without_a_chip()
     return report.finish()
 
 
@@ -97,6 +101,20 @@ class _Check:
         self.probe(f"{case.op}: {case.name}", "ours", *where)
         if peer := getattr(case.workload, "npu_peer_name", None):
             self.probe(f"{peer}: {case.name}", "peer", *where)
+
+    def without_a_chip(self) -> None:
+        compiling, simulating = "compiling every kernel", "small cases under npusim"
+        if not (shutil.which("bisheng") or os.environ.get("BISHENG_HOME")):
+            why = "these need no chip, but CANN's toolkit: install it, and source its set_env.sh"
+            return self._report.skip(f"{compiling}, and {simulating}", why)
+        if not self.probe(compiling, "compile_every_kernel", autoload=False).ok:
+            return self._report.skip(simulating, "some kernels don't compile")
+        if not shutil.which("npusim"):
+            why = "npusim is not on PATH: it comes with CANN's toolkit for x86-64"
+            return self._report.skip(simulating, why)
+        self._report.start(simulating)
+        step = simulate_python([_PROBES, "small_cases"], self._timeout)
+        return self._report.add(step.without(_TILELANG_PROGRESS.search) if step.ok else step)
 
     def tests(self, title: str, marks: str) -> None:
         if self._tests is None:

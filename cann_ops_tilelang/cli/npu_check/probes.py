@@ -5,19 +5,23 @@ import platform
 import re
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from cann_ops_tilelang._ascend.chip import NEEDED_CANN, chip_of, require_bisheng
+from cann_ops_tilelang import hisa_indexer, mhc_post, quantize_fp8, sparse_mla
+from cann_ops_tilelang._ascend.chip import NEEDED_CANN, chip_of, explain_old_cann, require_bisheng
 from cann_ops_tilelang._errors import UserError
-from cann_ops_tilelang._jit.programs import require_tilelang
+from cann_ops_tilelang._jit.programs import every, require_tilelang
 from cann_ops_tilelang.attention.hisa.recall import hisa_recall
 from cann_ops_tilelang.bench import cases, timing
 from cann_ops_tilelang.bench.workload import Call
 
 _DRIVER = "/usr/local/Ascend/driver"
+_CUBE_CORES = 32  # of a 950PR
 _OLD_CANN = re.compile(r"([0-8]\.|9\.[01]\b|9\.2\.0.?beta.?1\b)")
 
 # These tell a different function from different rounding, and no more.
@@ -115,13 +119,63 @@ def peer(manifest: str, index: str) -> int:
     if getattr(workload, "quantized", False):
         print("it reads a BF16 copy of the cache")
     theirs, own = call().cpu(), workload.call(inputs)().cpu()
+    if not own.is_floating_point() and workload.block_topk is not None:
+        print("picks not compared: it is exact, and on random keys HISA is not")
+        return 0
+    return _compare(own, theirs)
+
+
+def compile_every_kernel() -> int:
+    """To AscendC and on through bisheng, which takes neither a chip nor a driver."""
+    from cann_ops_tilelang._ascend.lowering import lower
+
+    require_bisheng()
+    status = 0
+    for name, trace in every("ascend", _CUBE_CORES).items():
+        source = lower(trace()).source
+        try:
+            _toolchain().compile_ascend(source, "aibin")
+            print(f"{name}: compiled")
+        except RuntimeError as error:
+            errors = re.findall(r"error: .*", str(error)) or str(error).splitlines()
+            advice = explain_old_cann(str(error))
+            print(f"{name}: PROBLEM:", *filter(None, [advice]), *errors[:2], sep="\n    ")
+            status = 1
+    return status
+
+
+def small_cases() -> int:
+    """Three ops against the CPU, at sizes that a simulator can finish."""
+    torch.manual_seed(0)
+    q, q_scale = quantize_fp8(torch.randn(2, 16, 64))
+    k, k_scale = quantize_fp8(torch.randn(512, 64))
+    starts, ends = torch.tensor([[0, 0], [500, 512]], dtype=torch.int32)
+    x, streams = torch.randn(2, 256).bfloat16(), torch.randn(2, 4, 256).bfloat16()
+    queries, keys = torch.randn(2, 16, 576).bfloat16(), torch.randn(256, 576).bfloat16()
+    calls: dict[str, tuple[Callable[..., Tensor], tuple[Tensor, ...]]] = {
+        "mhc_post": (mhc_post, (x, streams, torch.rand(2, 4), torch.rand(2, 4, 4))),
+        "hisa_indexer": (
+            partial(hisa_indexer, k_block_size=64, block_topk=4, topk_tokens=64),
+            (q, k, k_scale, q_scale, starts, ends),
+        ),
+        "sparse_mla": (
+            partial(sparse_mla, softmax_scale=0.07),
+            (queries, keys, torch.randperm(256, dtype=torch.int32).view(2, 128)),
+        ),
+    }
+    status = 0
+    for name, (op, inputs) in calls.items():
+        print(f"{name}, against the CPU:")
+        status |= _compare(op(*(each.to("npu") for each in inputs)).cpu(), op(*inputs))
+    return status
+
+
+def _compare(own: Tensor, theirs: Tensor) -> int:
+    """An attention's or a mix's results, or else the indexer's picks."""
     if own.is_floating_point():
         difference = float((own.float() - theirs).norm() / theirs.float().norm())
         print(f"our result differs by {difference:.2%} of its norm")
         return int(not difference <= _LARGEST_DIFFERENCE)
-    if workload.block_topk is not None:
-        print("picks not compared: it is exact, and on random keys HISA is not")
-        return 0
     shared = min(hisa_recall(own, theirs), hisa_recall(theirs, own))
     print(f"{shared:.2%} of the picks are the same")
     return int(shared < _FEWEST_SHARED_PICKS)
@@ -141,6 +195,7 @@ def _time(call: Call) -> float:
 
 if __name__ == "__main__":
     _PROBES: dict[str, Callable[..., int]] = {
-        probe.__name__: probe for probe in (installation, chip, ours, peer)
+        probe.__name__: probe
+        for probe in (installation, chip, ours, peer, compile_every_kernel, small_cases)
     }
     sys.exit(_PROBES[sys.argv[1]](*sys.argv[2:]))

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from cann_ops_tilelang._jit.programs import PACKAGE
 # The core tests. Each further level compiles many more kernels.
 DEFAULT_VARIABLES = {"OPS_TILELANG_TEST_LEVEL": "0"}
 
+_PYTHON = sys.executable, "-P", "-u", "-X", "faulthandler", "-m"
 _POLL_SECONDS, _DYING_SECONDS = 0.5, 10
 
 
@@ -43,6 +45,45 @@ def run_python(
     module: Sequence[str], timeout: int, folder: Path | None = None, *, autoload: bool = True
 ) -> Step:
     """`autoload` is whether to import torch_npu with PyTorch."""
+    # Files, as a pipe stays open for as long as a process is stuck in the driver.
+    with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as errors:
+        status = _run([*_PYTHON, *module], out, errors, timeout, folder, autoload)
+        return Step(status, _lines(out) + ([] if status == 0 else _lines(errors)))
+
+
+def simulate_python(module: Sequence[str], timeout: int) -> Step:
+    """Run it under CANN's simulator of the Ascend 950.
+
+    npusim keeps its program's output in a log, and its manual does not say that it passes the exit
+    status on. So the program is a script that leaves both in files of ours.
+    """
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        script, printed, verdict = folder / "case.sh", folder / "printed", folder / "status"
+        script.write_text(
+            f"#!/bin/sh\n{shlex.join([*_PYTHON, *module])} >>{shlex.quote(str(printed))} 2>&1\n"
+            f"echo $? >{shlex.quote(str(verdict))}\n"
+        )
+        script.chmod(0o700)
+        command = ["npusim", "record", str(script), "-s", "Ascend950", "-o", name]
+        with printed.open("a+b") as out:
+            status = _run(command, out, out, timeout, folder, autoload=True)
+            lines = _lines(out)
+        if status != 0:
+            return Step(status, lines)
+        if not verdict.exists():
+            return Step(1, [*lines, "npusim ended before its program did"])
+        return Step(int(verdict.read_text()), lines)
+
+
+def _run(
+    command: Sequence[str],
+    out: IO[bytes],
+    errors: IO[bytes],
+    timeout: int,
+    folder: Path | None,
+    autoload: bool,
+) -> int | None:
     paths = filter(None, [os.environ.get("PYTHONPATH"), str(PACKAGE.parent)])
     variables = {
         **DEFAULT_VARIABLES,
@@ -51,19 +92,23 @@ def run_python(
         "PYTHONPATH": os.pathsep.join(paths),
         "TORCH_DEVICE_BACKEND_AUTOLOAD": str(int(autoload)),
     }
-    command = [sys.executable, "-P", "-u", "-X", "faulthandler", "-m", *module]
-    # Files, as a pipe stays open for as long as a process is stuck in the driver.
-    with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as errors:
-        child = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=out, stderr=errors, cwd=folder, env=variables
-        )
-        try:
-            status = _wait(child, out, timeout)
-        finally:
-            child.kill()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                child.wait(_DYING_SECONDS)
-        return Step(status, _lines(out) + ([] if status == 0 else _lines(errors)))
+    # In a process group of its own, so that what it has started ends with it.
+    child = subprocess.Popen(
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=out,
+        stderr=errors,
+        cwd=folder,
+        env=variables,
+        process_group=0,
+    )
+    try:
+        return _wait(child, out, timeout)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(child.pid, signal.SIGKILL)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            child.wait(_DYING_SECONDS)
 
 
 def _wait(child: subprocess.Popen[bytes], out: IO[bytes], timeout: int) -> int | None:
