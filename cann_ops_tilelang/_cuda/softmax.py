@@ -81,6 +81,11 @@ def start(scale: Expr) -> Softmax:
     return Softmax(scale, row_max, partial_sum, adjusted, rescale)
 
 
+def max_or_zero(maximum: Expr) -> Expr:
+    """A row that has seen no key has the maximum -inf, and subtracting that would give NaN."""
+    return T.Select(maximum == -INFINITY, 0.0, maximum)
+
+
 def capped(score: Expr, scale: Expr | None) -> Expr:
     """A softcap, if it has a scale, less its outer factor.
 

@@ -85,6 +85,11 @@ def _tests_beside_the_package() -> Path | None:
     return tests if (tests / "ascend").is_dir() and (tests / "backends.py").is_file() else None
 
 
+def _without_progress(step: Step) -> Step:
+    """A step that failed keeps TileLang's log, which says how far it got."""
+    return step.without(_TILELANG_PROGRESS.search) if step.ok else step
+
+
 class _Check:
     """Only child processes touch the device, so that a crash or a hang ends one step alone."""
 
@@ -94,7 +99,7 @@ class _Check:
     def probe(self, title: str, *arguments: str, autoload: bool = True) -> Step:
         self._report.start(title)
         step = run_python([_PROBES, *arguments], self._timeout, autoload=autoload)
-        self._report.add(step.without(_TILELANG_PROGRESS.search) if step.ok else step)
+        self._report.add(_without_progress(step))
         return step
 
     def time(self, case: cases.Case, *where: str) -> None:
@@ -114,7 +119,7 @@ class _Check:
             return self._report.skip(simulating, why)
         self._report.start(simulating)
         step = simulate_python([_PROBES, "small_cases"], self._timeout)
-        return self._report.add(step.without(_TILELANG_PROGRESS.search) if step.ok else step)
+        return self._report.add(_without_progress(step))
 
     def tests(self, title: str, marks: str) -> None:
         if self._tests is None:

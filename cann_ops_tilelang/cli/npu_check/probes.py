@@ -19,9 +19,9 @@ from cann_ops_tilelang._jit.programs import every, require_tilelang
 from cann_ops_tilelang.attention.hisa.recall import hisa_recall
 from cann_ops_tilelang.bench import cases, timing
 from cann_ops_tilelang.bench.workload import Call
+from cann_ops_tilelang.traffic import ASCEND_950PR
 
 _DRIVER = "/usr/local/Ascend/driver"
-_CUBE_CORES = 32  # of a 950PR
 _OLD_CANN = re.compile(r"([0-8]\.|9\.[01]\b|9\.2\.0.?beta.?1\b)")
 
 # These tell a different function from different rounding, and no more.
@@ -131,7 +131,7 @@ def compile_every_kernel() -> int:
 
     require_bisheng()
     status = 0
-    for name, trace in every("ascend", _CUBE_CORES).items():
+    for name, trace in every("ascend", ASCEND_950PR.cube_cores).items():
         source = lower(trace()).source
         try:
             _toolchain().compile_ascend(source, "aibin")

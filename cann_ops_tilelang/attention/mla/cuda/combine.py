@@ -16,10 +16,10 @@ from cann_ops_tilelang._cuda.primitives import (
     pdl_wait,
     sum_over_lanes,
 )
-from cann_ops_tilelang._cuda.softmax import INFINITY
+from cann_ops_tilelang._cuda.softmax import INFINITY, max_or_zero
 from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.mla.cuda import row_stats
-from cann_ops_tilelang.attention.mla.cuda.row_stats import ROW_MAX, ROW_SUM, origin_of
+from cann_ops_tilelang.attention.mla.cuda.row_stats import ROW_MAX, ROW_SUM
 from cann_ops_tilelang.attention.mla.formats import LATENT_DIM
 
 _COLUMNS = 4  # for each thread
@@ -57,7 +57,7 @@ def combine_program(arch: str) -> Program:
             row_sum = T.if_then_else(lane < splits, partial_stats[row, lane, ROW_SUM], 0.0)
             row_max = own_max
             max_over_lanes(row_max, 32)
-            own_weight = materialize(T.exp2((own_max - origin_of(row_max)) * (scale * LOG2_E)))
+            own_weight = materialize(T.exp2((own_max - max_or_zero(row_max)) * (scale * LOG2_E)))
             row_sum *= own_weight
             sum_over_lanes(row_sum, 32)
 

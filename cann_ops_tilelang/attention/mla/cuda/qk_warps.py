@@ -22,7 +22,7 @@ from cann_ops_tilelang._cuda.primitives import (
     sum_over_lanes,
     warp_index,
 )
-from cann_ops_tilelang._cuda.softmax import INFINITY, Softmax
+from cann_ops_tilelang._cuda.softmax import INFINITY, Softmax, max_or_zero
 from cann_ops_tilelang._cuda.tiles import HALVES, register
 from cann_ops_tilelang.attention.mla.cuda import row_stats
 from cann_ops_tilelang.attention.mla.cuda.consumer import (
@@ -208,7 +208,7 @@ def _update_softmax(
     for half in HALVES:
         if warp.part == 0:
             ring.rescale[stage, warp.head(half)] = state.rescale[half]
-        origin = materialize(row_stats.origin_of(state.row_max[half]))
+        origin = materialize(max_or_zero(state.row_max[half]))
         for octet in T.unroll(warp.keys // 8):
             for i in T.unroll(2):
                 own = register(half, octet, i)

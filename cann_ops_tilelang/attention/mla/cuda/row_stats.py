@@ -14,7 +14,7 @@ import tilelang.language as T
 
 from cann_ops_tilelang._cuda import LOG2_E
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
-from cann_ops_tilelang._cuda.softmax import INFINITY
+from cann_ops_tilelang._cuda.softmax import max_or_zero
 from cann_ops_tilelang.attention.mla.contract import LSE, PLANES
 
 # The planes of `statistics` that follow the log-sum-exp.
@@ -42,11 +42,6 @@ class SoftmaxParams:
     scale: Expr
 
 
-def origin_of(row_max: Expr) -> Expr:
-    """A row that has seen no key has the maximum -inf, and subtracting that would give NaN."""
-    return T.Select(row_max == -INFINITY, 0.0, row_max)
-
-
 def sink_exponent(sink: Expr, origin: Expr, scale: Expr) -> Expr:
     return T.fma(-origin, scale, sink) * LOG2_E
 
@@ -71,7 +66,7 @@ def finish(
     params: SoftmaxParams, query: Expr, head: Expr, row_max: Expr, row_sum: Expr, is_writer: Expr
 ) -> Expr:
     """Return the factor that normalises a head's output. One thread writes its statistics."""
-    origin, denominator = materialize(origin_of(row_max)), T.alloc_var(T.float32)
+    origin, denominator = materialize(max_or_zero(row_max)), T.alloc_var(T.float32)
     denominator = row_sum
     if params.has_sinks != 0:
         denominator += T.exp2(sink_exponent(params.sinks[head], origin, params.scale))

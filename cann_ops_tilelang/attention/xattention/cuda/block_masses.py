@@ -137,7 +137,7 @@ def _own_sums(logits: Buffer, half: int, row_max: Expr, count: int) -> Buffer:
     """The thread's weights of a row, summed over `count` equal groups of consecutive octets."""
     octets_per_sum = OCTETS // count
     sums = T.alloc_local((count,), T.float32)
-    origin = materialize(weights.origin_of(row_max))
+    origin = materialize(softmax.max_or_zero(row_max))
     for octet in T.unroll(OCTETS):
         pair = T.exp2(logits[half, octet, 0] - origin) + T.exp2(logits[half, octet, 1] - origin)
         if octet % octets_per_sum == 0:

@@ -58,7 +58,7 @@ def block_sums_program(block_rows: int) -> Program:
                 row_max = T.max(row_max, stats[head, row, index, 0])
                 index += row_lanes
             max_over_lanes(row_max, row_lanes)
-            row_max = weights.origin_of(row_max)
+            row_max = softmax.max_or_zero(row_max)
             total = 0
             index = thread % row_lanes
             while index < seen_tiles:

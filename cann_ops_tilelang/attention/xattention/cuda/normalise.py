@@ -44,7 +44,7 @@ def normalise_program(block_rows: int) -> Program:
 
             if thread < block_rows:
                 row = materialize(T.min(top + thread, rows - 1))
-                origins[thread] = weights.origin_of(maxima[head, row])
+                origins[thread] = softmax.max_or_zero(maxima[head, row])
                 factors[thread] = weights.reciprocal(totals[head, row])
             T.sync_threads()
 

@@ -59,7 +59,7 @@ def partial_stats_program() -> Program:
                         logit = weights.logit(logits[i], scale)
                         logits[i] = T.Select(column + 32 * i < seen, logit, weights.MASKED)
                         lane_max = T.max(lane_max, logits[i])
-                    origin = materialize(weights.origin_of(lane_max))
+                    origin = materialize(softmax.max_or_zero(lane_max))
                     batch_total = 0
                     for i in T.unroll(_BATCH):
                         batch_total += T.exp2(logits[i] - origin)
@@ -67,7 +67,7 @@ def partial_stats_program() -> Program:
                     column += 32 * _BATCH
 
                 row_max = materialize(T.warp_reduce_max(lane_max))
-                total = T.warp_reduce_sum(total * T.exp2(lane_max - weights.origin_of(row_max)))
+                total = T.warp_reduce_sum(total * T.exp2(lane_max - softmax.max_or_zero(row_max)))
                 if lane == 0:
                     maxima[row] = row_max
                     totals[row] = total
@@ -97,7 +97,7 @@ def merge_stats_program() -> Program:
                     row_max = T.max(row_max, chunk_maxima[chunk, row])
                 total = 0
                 for chunk in T.serial(chunks):
-                    rescale = T.exp2(chunk_maxima[chunk, row] - weights.origin_of(row_max))
+                    rescale = T.exp2(chunk_maxima[chunk, row] - softmax.max_or_zero(row_max))
                     total += chunk_totals[chunk, row] * rescale
                 maxima[row] = row_max
                 totals[row] = total

@@ -17,10 +17,5 @@ def logit(score: Expr, scale: Expr) -> Expr:
     return T.ieee_mul(score, scale)
 
 
-def origin_of(maximum: Expr) -> Expr:
-    """What to subtract from a row's logits. A row that sees nothing then gets zeros, not NaN."""
-    return T.Select(maximum == MASKED, T.float32(0), maximum)
-
-
 def reciprocal(total: Expr) -> Expr:
     return T.Select(total == 0, T.float32(0), 1 / total)

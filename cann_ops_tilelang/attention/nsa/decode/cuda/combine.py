@@ -20,7 +20,7 @@ from cann_ops_tilelang._cuda.primitives import (
     sum_over_lanes,
     warp_index,
 )
-from cann_ops_tilelang._cuda.softmax import INFINITY
+from cann_ops_tilelang._cuda.softmax import INFINITY, max_or_zero
 from cann_ops_tilelang._cuda.tiles import Index
 from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.nsa.contract import BRANCHES
@@ -109,7 +109,7 @@ def combine_split_stats(
         sums[i] = T.if_then_else(split < count, split_stats[(*index, first + split, ROW_SUM)], 0.0)
         row_max = T.max(row_max, maxima[i])
     max_over_lanes(row_max, 32)
-    row_max = T.Select(row_max == -INFINITY, 0.0, row_max)
+    row_max = max_or_zero(row_max)
     total = 0
     for i in T.unroll(MAX_SPLITS // 32):
         total += sums[i] * T.exp2((maxima[i] - row_max) * scale)

@@ -15,7 +15,7 @@ import tilelang.language as T
 
 from cann_ops_tilelang._cuda import LOG2_E, VECTOR, softmax
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
-from cann_ops_tilelang._cuda.softmax import INFINITY
+from cann_ops_tilelang._cuda.softmax import INFINITY, max_or_zero
 from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.nsa.contract import LSE, ORIGIN, STATISTICS
 from cann_ops_tilelang.attention.nsa.cuda import row_statistics
@@ -114,7 +114,7 @@ def combine_program(heads: Heads, blocks: Blocks, *, weighted: bool) -> Program:
                 T.sync_threads()
                 if (token < chunk_tokens) & (segment == 0) & (lane == 0):
                     lse = combined.row_max[0] + T.log2(combined.row_sum[0])
-                    row_statistics.store(statistics, index, _or_zero(combined.origin[0]), lse)
+                    row_statistics.store(statistics, index, max_or_zero(combined.origin[0]), lse)
 
     return nsa_combine
 
@@ -144,13 +144,13 @@ def _weigh(
     earlier_origin = materialize(combined.origin[0])
     for i in T.unroll(batch):
         combined.origin[0] = T.max(combined.origin[0], of_picks[i, ORIGIN])
-    origin = materialize(_or_zero(combined.origin[0]))
+    origin = materialize(max_or_zero(combined.origin[0]))
     earlier_max = materialize(combined.row_max[0] + (earlier_origin - origin) * scale)
     combined.row_max[0] = earlier_max
     for i in T.unroll(batch):
         weights[i] = of_picks[i, LSE] + (of_picks[i, ORIGIN] - origin) * scale
         combined.row_max[0] = T.max(combined.row_max[0], weights[i])
-    shift = materialize(_or_zero(combined.row_max[0]))
+    shift = materialize(max_or_zero(combined.row_max[0]))
     rescale = materialize(T.exp2(earlier_max - shift))
     combined.row_sum[0] *= rescale
     for j in T.unroll(VECTOR):
@@ -158,7 +158,3 @@ def _weigh(
     for i in T.unroll(batch):
         weights[i] = T.exp2(weights[i] - shift)
         combined.row_sum[0] += weights[i]
-
-
-def _or_zero(maximum: Expr) -> Expr:
-    return T.Select(maximum == -INFINITY, 0.0, maximum)

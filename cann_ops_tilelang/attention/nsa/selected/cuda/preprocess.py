@@ -21,10 +21,8 @@ from cann_ops_tilelang.attention.nsa.cuda.vectors import THREADS, dot, load_vect
 
 def preprocess_program(dim: int, dtype: str) -> Program:
     """`row_constants` is for some of the query heads, from `first_head` on."""
-    (tokens, heads, constant_heads), across = (
-        T.dynamic("tokens, heads, constant_heads"),
-        dim // VECTOR,
-    )
+    tokens, heads, constant_heads = T.dynamic("tokens, heads, constant_heads")
+    across = dim // VECTOR
 
     @T.prim_func
     def nsa_preprocess(

@@ -32,7 +32,7 @@ _THREAD_WORDS = MAX_CHUNK_TOKENS // 32 // WARPGROUP
 
 
 class Chunk(NamedTuple):
-    """The arguments that a key-major kernel has in common with `partial_row`."""
+    """The arguments that a key-major kernel has in common with `route`."""
 
     first_head: Expr
     first_token: Expr
