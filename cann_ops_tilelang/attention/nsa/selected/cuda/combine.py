@@ -53,7 +53,7 @@ def combine_program(heads: Heads, blocks: Blocks, *, weighted: bool) -> Program:
         statistics: T.Tensor((tokens, heads.query, STATISTICS), T.float32),
     ) -> None:
         grid = T.ceildiv(chunk_tokens, cta_tokens), chunk_heads
-        name = "nsa_merge_outputs" if weighted else "nsa_merge_gradients"
+        name = "nsa_combine_outputs" if weighted else "nsa_combine_gradients"
         with T.Kernel(*grid, threads=cta_tokens * across, name=name) as (cta, head):
             softmax.fast_exponentials()
             vectors = T.alloc_local((batch, VECTOR), heads.dtype)
