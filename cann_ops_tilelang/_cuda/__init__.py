@@ -17,3 +17,8 @@ def has_fp8(arch: str) -> bool:
 def is_data_centre(arch: str) -> bool:
     """The others give a CTA at most 99 KiB of shared memory."""
     return arch in (AMPERE, HOPPER) or arch.startswith("sm_10")
+
+
+def has_large_sms(arch: str) -> bool:
+    """These give a CTA 227 KiB of shared memory, and have bulk prefetches."""
+    return arch == HOPPER or arch.startswith("sm_10")

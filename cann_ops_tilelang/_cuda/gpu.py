@@ -12,12 +12,6 @@ from cann_ops_tilelang._jit import index
 from cann_ops_tilelang._jit.launch import EntryPoint
 from cann_ops_tilelang._jit.loader import Listing, Loader
 
-# For each kind of tensor core: the first compute capability to have it, and the families that do.
-_TENSOR_CORES = {
-    "BF16": ((8, 0), "Ampere, Ada, Hopper, Blackwell"),
-    "FP8": ((8, 9), "Ada, Hopper, Blackwell"),
-}
-
 
 class Gpu(Loader):
     def __init__(self, arch: str, sms: int) -> None:
@@ -36,19 +30,17 @@ class Gpu(Loader):
         return {name: compiled.entry_point for name, compiled in built.items()}
 
 
-def gpu_of(tensor: Tensor, tensor_cores: str = "BF16") -> Gpu:
-    return _gpu(tensor.get_device(), tensor_cores)
+def gpu_of(tensor: Tensor) -> Gpu:
+    return _gpu(tensor.get_device())
 
 
 @functools.cache
-def _gpu(device: int, tensor_cores: str) -> Gpu:
+def _gpu(device: int) -> Gpu:
     properties = torch.cuda.get_device_properties(device)
     major, minor = properties.major, properties.minor
-    oldest, families = _TENSOR_CORES[tensor_cores]
-    if torch.version.hip or (major, minor) < oldest:
+    if torch.version.hip or major < 8:
         raise RuntimeError(
-            f"this op needs an NVIDIA GPU with {tensor_cores} tensor cores (compute capability "
-            f"{oldest[0]}.{oldest[1]} or later: {families}), "
-            f"got {properties.name} ({major}.{minor})"
+            "this op needs an NVIDIA GPU with BF16 tensor cores (compute capability 8.0 or later: "
+            f"Ampere, Ada, Hopper, Blackwell), got {properties.name} ({major}.{minor})"
         )
     return Gpu(f"sm_{major}{minor}{'a' if major >= 9 else ''}", properties.multi_processor_count)

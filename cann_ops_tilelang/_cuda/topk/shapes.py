@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from cann_ops_tilelang._cuda import is_data_centre
+from cann_ops_tilelang._cuda import has_large_sms
 
 # The scores that a warp takes at a time: a pack of 32 for each lane.
 WARP_COLUMNS = 32 * 32
@@ -28,7 +28,7 @@ class ShortlistShape(NamedTuple):
         """
         # Over twice `topk` scores pass the threshold, and they would not fit in 8,192 entries.
         overflows = topk > 3072
-        if is_data_centre(arch):
+        if has_large_sms(arch):
             return cls(512, 16_384) if whole_sm or overflows else cls(256, 8192)
         return cls(128, 9216) if overflows else cls(256, 8192)
 

@@ -10,7 +10,7 @@ from cann_ops_tilelang.quantize.cuda import programs
 
 def quantize_fp8(values: Tensor, scale: Tensor, x: Tensor, power_of_two: bool) -> None:
     dim = x.shape[-1]
-    kernels = gpu_of(x, "FP8").load(programs.quantizer, dim, dtype_name(x))
+    kernels = gpu_of(x).load(programs.quantizer, dim, dtype_name(x))
     if x.numel():
         kernels.rows(
             values=values.view(-1, dim),

@@ -31,7 +31,7 @@ def hisa_indexer(
     topk_tokens: int,
     schedule: Schedule = _DEFAULT_SCHEDULE,
 ) -> None:
-    gpu, keys = gpu_of(q, "FP8"), k.shape[0]
+    gpu, keys = gpu_of(q), k.shape[0]
     offsets = 0 if sequence_offsets is None else sequence_offsets.shape[0]
     stages = _prepare(
         gpu,

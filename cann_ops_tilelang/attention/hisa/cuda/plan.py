@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang._cuda import HOPPER, is_data_centre
+from cann_ops_tilelang._cuda import HOPPER, has_large_sms
 from cann_ops_tilelang._cuda.topk.shapes import MAX_UNSPLIT_COLUMNS, split_list_words
 from cann_ops_tilelang._cuda.workspace import Part, Workspace, bytes_of
 from cann_ops_tilelang._sizes import ceil_div, chunks, even_share
@@ -233,7 +233,7 @@ def _plan_exact(
 
 
 def _can_fuse_plan(sizes: Sizes, chunk_rows: int, arch: str) -> bool:
-    return sizes.paged and is_data_centre(arch) and sizes.rows <= min(chunk_rows, SEGMENT_ROWS)
+    return sizes.paged and has_large_sms(arch) and sizes.rows <= min(chunk_rows, SEGMENT_ROWS)
 
 
 def _stripe_rows(rows: int, means: int, schedule: Schedule, arch: str, sms: int) -> int:

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from cann_ops_tilelang._cuda import HOPPER, has_fp8, is_data_centre
+from cann_ops_tilelang._cuda import HOPPER, has_large_sms
 from cann_ops_tilelang._jit.programs import Programs
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda.shapes import STEP_HEADS
@@ -35,7 +35,7 @@ def indexer(
         "score_tokens": partial(query_major, keys, settings, arch, "hisa_score_tokens"),
         "stream_few_rows": partial(stream_tokens, few_rows=True),
     }
-    if paged and is_data_centre(arch):
+    if paged and has_large_sms(arch):
         first = keys if settings.block_topk is None else means
         common["plan_and_score"] = partial(
             plan_and_score_program, heads, dim, first, settings, arch
@@ -58,4 +58,4 @@ def indexer(
 
 
 def every(arch: str, heads: int = 64, dim: int = 128, block_size: int = 128, **_: int) -> Programs:
-    return indexer(heads, dim, Settings(block_size), None, False, arch) if has_fp8(arch) else {}
+    return indexer(heads, dim, Settings(block_size), None, False, arch)

@@ -1,6 +1,6 @@
 """The sizes and numbers on which the plan and the kernels must agree."""
 
-from cann_ops_tilelang._cuda import is_data_centre
+from cann_ops_tilelang._cuda import has_large_sms
 from cann_ops_tilelang._cuda.topk.shapes import SPARE_COLUMNS
 
 # The query-major scorer takes keys, or the means of blocks, in tiles of this many.
@@ -37,4 +37,4 @@ MAX_STRIPE_ROWS = 64
 
 def max_group_rows(heads: int, arch: str) -> int:
     """The queries of a row group must fit in shared memory, and one warp must plan all its rows."""
-    return min((16 if is_data_centre(arch) else 8) * STEP_HEADS // heads, 32)
+    return min((16 if has_large_sms(arch) else 8) * STEP_HEADS // heads, 32)

@@ -29,7 +29,7 @@ def sparse_mla_forward(
     _value_dim: int,
 ) -> None:
     cache_format, (tokens, heads, dim) = format_of(kv), q.shape
-    gpu = gpu_of(q, "FP8" if cache_format.quantized else "BF16")
+    gpu = gpu_of(q)
     kernels = gpu.load(programs.forward, plan.group_heads(heads, gpu.arch), dim, cache_format)
     if not indices.numel() or not kv.numel():
         out.zero_()
@@ -167,7 +167,7 @@ def sparse_mla_backward(
 
 def store_mla_kv(latent: Tensor, rope: Tensor | None, cache: Tensor, slot_mapping: Tensor) -> None:
     cache_format = format_of(cache)
-    gpu = gpu_of(cache, "FP8" if cache_format.quantized else "BF16")
+    gpu = gpu_of(cache)
     kernels = gpu.load(programs.writer, cache_format, dtype_name(slot_mapping))
     if not cache.numel() or not slot_mapping.shape[0]:
         return

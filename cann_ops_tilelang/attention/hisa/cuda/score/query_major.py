@@ -23,7 +23,7 @@ from typing import NamedTuple
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import is_data_centre, l2, tiles
+from cann_ops_tilelang._cuda import has_large_sms, l2, tiles
 from cann_ops_tilelang._cuda.barriers import Team, join_team
 from cann_ops_tilelang._cuda.primitives import (
     Buffer,
@@ -60,7 +60,7 @@ class Shape(NamedTuple):
     def of(cls, heads: int, dim: int, arch: str) -> "Shape":
         """As many teams as have 128 registers a thread, or as fit in 99 KiB of shared memory."""
         step_rows = STEP_HEADS // heads
-        teams = 4 if is_data_centre(arch) else 2
+        teams = 4 if has_large_sms(arch) else 2
         return cls(heads, dim, teams, step_rows, max_group_rows(heads, arch) // step_rows)
 
     @property

@@ -62,7 +62,7 @@ def pool_index_pages(
 
 
 def _gpu_for(cache: Tensor, scale_format: str | None) -> Gpu:
-    gpu = gpu_of(cache, "FP8")
+    gpu = gpu_of(cache)
     if scale_format is None and gpu.arch.startswith("sm_10") and cache.dtype == torch.uint8:
         raise ValueError(
             "scale_format must be 'fp32' for a uint8 cache on compute capability 10, got None. "

@@ -2,7 +2,6 @@
 
 from functools import partial
 
-from cann_ops_tilelang._cuda import has_fp8
 from cann_ops_tilelang._jit.programs import Programs
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda.programs import indexer
@@ -25,8 +24,6 @@ def writer(dim: int, page_size: int, dtype: str, index_dtype: str, arch: str) ->
 
 def every(arch: str, heads: int = 64, dim: int = 128, **_: int) -> Programs:
     """Of the indexer's kernels, those that read pages."""
-    if not has_fp8(arch):
-        return {}
     listed = indexer(heads, dim, Settings(64, 128), dim, True, arch)
     readers = "plan_and_score", "score_tokens", "route", "score_lists"
     return writer(dim, 64, "bfloat16", "int64", arch) | {
