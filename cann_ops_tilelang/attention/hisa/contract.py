@@ -22,10 +22,15 @@ HEAD_DIMS = (32, 64, 128)
 BLOCK_SIZES = (32, 64, 128, 256)
 MAX_CANDIDATES = 32_768
 MAX_TOPK_TOKENS = 8_192
+MAX_CANDIDATE_TOPK = 16_384
 MAX_KEYS = 2**24
 MAX_SEQUENCES = 2**16
 
 MIN_POOLED_SCALE = 1e-10
+
+# A row that sees at most this many times `candidate_topk` keys is exact. Up to about that length,
+# scoring every key is quicker than gathering some.
+EXACT_KEYS_PER_CANDIDATE = 4
 
 
 class Settings(NamedTuple):
@@ -34,6 +39,7 @@ class Settings(NamedTuple):
     block_size: int = 128
     block_topk: int | None = 64  # None keeps every block
     topk_tokens: int = 2048
+    candidate_topk: int | None = None  # None makes no first pass with the summed query
 
     @property
     def candidates(self) -> int:
@@ -56,9 +62,10 @@ def hisa_indexer(
     k_block_size: int = DEFAULTS.block_size,
     block_topk: int | None = DEFAULTS.block_topk,
     topk_tokens: int = DEFAULTS.topk_tokens,
+    candidate_topk: int | None = None,
 ) -> Tensor:
     windows = cu_seqlen_ks, cu_seqlen_ke, sequence_offsets
-    _check(q, k, k_scale, weights, *windows, k_block_size, block_topk, topk_tokens)
+    _check(q, k, k_scale, weights, *windows, k_block_size, block_topk, topk_tokens, candidate_topk)
     return q.new_empty(q.shape[0], topk_tokens, dtype=torch.int32)
 
 
@@ -74,6 +81,7 @@ def _check(
     k_block_size: int,
     block_topk: int | None,
     topk_tokens: int,
+    candidate_topk: int | None,
 ) -> None:
     check_queries(q, weights)
     require_dtype("k", k, torch.float8_e4m3fn)
@@ -105,7 +113,7 @@ def _check(
         require_rank("sequence_offsets", sequence_offsets, "S + 1")
         entries = sequence_offsets.shape[0]
         require_range("S + 1, the size of sequence_offsets,", entries, 1, MAX_SEQUENCES + 1)
-    check_settings(k_block_size, block_topk, topk_tokens)
+    check_settings(k_block_size, block_topk, topk_tokens, candidate_topk)
 
 
 def check_queries(q: Tensor, weights: Tensor) -> None:
@@ -120,10 +128,22 @@ def check_queries(q: Tensor, weights: Tensor) -> None:
 
 
 def check_settings(
-    block_size: int, block_topk: int | None, topk_tokens: int, size_name: str = "k_block_size"
+    block_size: int,
+    block_topk: int | None,
+    topk_tokens: int,
+    candidate_topk: int | None,
+    size_name: str = "k_block_size",
 ) -> None:
     require_one_of(size_name, block_size, BLOCK_SIZES)
     if block_topk is not None:
         why = f" (block_topk * {size_name} is at most {MAX_CANDIDATES})"
         require_range("block_topk", block_topk, 2, MAX_CANDIDATES // block_size, why)
     require_range("topk_tokens", topk_tokens, 1, MAX_TOPK_TOKENS)
+    if candidate_topk is not None:
+        if block_topk is not None:
+            raise ValueError(
+                f"block_topk must be None beside candidate_topk, got {block_topk}: "
+                "pass block_topk=None"
+            )
+        why = " (it is at least topk_tokens)"
+        require_range("candidate_topk", candidate_topk, topk_tokens, MAX_CANDIDATE_TOPK, why)

@@ -28,12 +28,17 @@ def hisa_indexer(
     k_block_size: int = DEFAULTS.block_size,
     block_topk: int | None = DEFAULTS.block_topk,
     topk_tokens: int = DEFAULTS.topk_tokens,
+    candidate_topk: int | None = None,
 ) -> Tensor:
     """Pick, for each query, the key tokens worth attending to (HISA, arXiv 2603.28458).
 
     A key ``x`` with factor ``s`` scores ``s * sum_h weights[m, h] * relu(q[m, h] . x)``. Each row
     keeps the first and last block of its window and the blocks whose mean key scores best, then
     the best tokens of those blocks. Ties go to the lower position.
+
+    With ``block_topk=None`` every visible key is scored, which is exact. Adding `candidate_topk`
+    makes that nearly exact, and faster in a long prefill: a row scores only the keys with the best
+    estimates ``s * (sum_h weights[m, h] * q[m, h]) . x``.
 
     Args:
         q: ``[M, H, D]`` float8_e4m3fn queries. H is from 1 to 64, and D is 32, 64 or 128.
@@ -47,9 +52,10 @@ def hisa_indexer(
             restart there, and a window ends with the sequence that holds its start, so a row's
             picks are those of its sequence alone.
         k_block_size: Keys in a block: 32, 64, 128 or 256.
-        block_topk: Blocks that a row keeps, from 2 to ``32768 // k_block_size``. None is exact:
-            every visible key is scored.
+        block_topk: Blocks that a row keeps, from 2 to ``32768 // k_block_size``, or None for all.
         topk_tokens: Tokens that a row keeps, from 1 to 8192.
+        candidate_topk: Keys that a row scores, from `topk_tokens` to 16384, or None for all. It
+            needs ``block_topk=None``. A row that sees at most four times as many is exact.
 
     Returns:
         ``[M, topk_tokens]`` int32 positions relative to the start of the clamped window,
@@ -77,6 +83,7 @@ def hisa_indexer(
         k_block_size=k_block_size,
         block_topk=require_optional_integer("block_topk", block_topk),
         topk_tokens=topk_tokens,
+        candidate_topk=require_optional_integer("candidate_topk", candidate_topk),
     )
 
 

@@ -23,8 +23,8 @@ def hisa_recall(picks: Tensor, exact: Tensor) -> float:
     nothing was missed, and the result is 1.0. Unlike the ops, this waits for the device.
 
     Args:
-        picks: ``[M, K]`` int32 or int64 result of an indexer call with some `block_topk`.
-        exact: That of the same call with ``block_topk=None``. Its width may differ.
+        picks: ``[M, K]`` int32 or int64 result of a call with `block_topk` or `candidate_topk`.
+        exact: That of the same call with both None. Its width may differ.
     """
     require_tensors(picks=picks, exact=exact)
     for name, tensor in (("picks", picks), ("exact", exact)):

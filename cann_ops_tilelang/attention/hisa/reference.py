@@ -1,7 +1,7 @@
 """The indexer in plain PyTorch, stage by stage. This is also the CPU implementation."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -9,16 +9,18 @@ from torch import Tensor
 from cann_ops_tilelang._sizes import chunks
 from cann_ops_tilelang._torch.fp8 import E4M3_MAX
 from cann_ops_tilelang.attention.hisa.contract import (
+    EXACT_KEYS_PER_CANDIDATE,
     MAX_KEYS,
     MIN_POOLED_SCALE,
     Settings,
 )
+from cann_ops_tilelang.quantize.reference import quantize_fp8
 
 # Key elements that one step holds in floating point. Steps this small stay in the CPU's caches.
 _STEP_ELEMENTS = 2**21
 
-# The exact mode's rows at a time, and the keys that they score and rank at a time.
-_EXACT_ROWS, _SCORED_KEYS, _RANKED_KEYS = 16, 2**9, 2**15
+# Without blocks: the rows at a time, and the keys that they score and rank at a time.
+_ROWS, _SCORED_KEYS, _RANKED_KEYS = 16, 2**9, 2**15
 
 # E4M3 vectors and their scales.
 Keys = tuple[Tensor, Tensor]
@@ -38,8 +40,9 @@ def hisa_indexer(
     k_block_size: int,
     block_topk: int | None,
     topk_tokens: int,
+    candidate_topk: int | None,
 ) -> None:
-    settings = Settings(k_block_size, block_topk, topk_tokens)
+    settings = Settings(k_block_size, block_topk, topk_tokens, candidate_topk)
     out.fill_(-1)
     k_scale = k_scale.flatten().float()
     start, end = (bound.long().clamp(0, len(k)) for bound in (cu_seqlen_ks, cu_seqlen_ke))
@@ -77,25 +80,37 @@ def pick(
     means: Keys | None,
     settings: Settings,
 ) -> None:
-    """Write the picks of `rows`, whose windows lie in one sequence. Exact needs no `means`."""
-    step = _EXACT_ROWS
+    """Write the picks of `rows`, whose windows lie in one sequence. Only blocks need `means`."""
+    step = _ROWS
     if means is not None:
         means = means[0].double(), means[1]
         widest = max(len(means[0]), min(settings.candidates, len(means[0]) * settings.block_size))
         step = max(1, _STEP_ELEMENTS // (q.shape[2] * widest))
 
-    for part in rows.split(step):
-        queries, start, end = (
-            _take(q, weights, part),
-            window_start[part, None],
-            window_end[part, None],
-        )
+    def steps(chosen: Tensor) -> Iterator[tuple[Tensor, Keys, Tensor, Tensor]]:
+        for first, size in chunks(len(chosen), step):
+            part = chosen[first : first + size]
+            yield part, _take(q, weights, part), window_start[part, None], window_end[part, None]
+
+    def write(part: Tensor, tokens: Tensor, start: Tensor) -> None:
+        out[part, : tokens.shape[1]] = torch.where(tokens < 0, -1, tokens - start).int()
+
+    if (count := settings.candidate_topk) is not None:
+        long = window_end[rows] - window_start[rows] > EXACT_KEYS_PER_CANDIDATE * count
+        for part, queries, start, end in steps(rows[long]):
+            by_estimate = functools.partial(estimate, summed_query(*queries))
+            candidates = choose_among_all(by_estimate, fetch, start, end, count)
+            write(part, rescore(*queries, fetch, candidates, settings.topk_tokens), start)
+        rows = rows[~long]
+
+    for part, queries, start, end in steps(rows):
         if means is None:
-            tokens = choose_exactly(*queries, fetch, start, end, settings.topk_tokens)
+            by_score = functools.partial(score, *queries)
+            tokens = choose_among_all(by_score, fetch, start, end, settings.topk_tokens)
         else:
             blocks = choose_blocks(*queries, *means, start, end, settings)
             tokens = choose_tokens(*queries, fetch, blocks, start, end, settings)
-        out[part, : tokens.shape[1]] = torch.where(tokens < 0, -1, tokens - start).int()
+        write(part, tokens, start)
 
 
 def pool(k: Tensor, k_scale: Tensor, block_size: int) -> Keys:
@@ -131,6 +146,19 @@ def score(q: Tensor, weights: Tensor, keys: Tensor, scales: Tensor) -> Tensor:
     """
     terms = (q.double() @ keys.double().mT).float().relu_().mul_(weights[:, :, None])
     return _sum_by_halves(terms) * scales
+
+
+def summed_query(q: Tensor, weights: Tensor) -> Tensor:
+    """``[M, D]`` in E4M3. Its scale is positive, so it would change no order, and is dropped."""
+    total = _sum_by_halves(q.float() * weights[:, :, None])
+    values = q.new_empty(total.shape)
+    quantize_fp8(values, total.new_empty(len(total)), total, power_of_two=False)
+    return values
+
+
+def estimate(summed: Tensor, keys: Tensor, scales: Tensor) -> Tensor:
+    """Estimates ``[M, C]`` of the keys ``[C, D]``, rounded to BF16. The dot products are exact."""
+    return ((summed.double() @ keys.double().mT).float() * scales).bfloat16().float()
 
 
 def choose_blocks(
@@ -172,17 +200,30 @@ def choose_tokens(
     return best(tokens, visible, rank, settings.topk_tokens)
 
 
-def choose_exactly(
-    q: Tensor, weights: Tensor, fetch: Fetch, start: Tensor, end: Tensor, count: int
+def rescore(q: Tensor, weights: Tensor, fetch: Fetch, candidates: Tensor, count: int) -> Tensor:
+    """The same among each row's `candidates`, which are ascending and all visible."""
+    scores = [score(q, weights, *fetch(part)) for part in candidates.split(_SCORED_KEYS, dim=1)]
+    return best(candidates, candidates >= 0, rank_of(torch.cat(scores, dim=1)), count)
+
+
+def choose_among_all(
+    value_of: Callable[[Tensor, Tensor], Tensor],
+    fetch: Fetch,
+    start: Tensor,
+    end: Tensor,
+    count: int,
 ) -> Tensor:
-    """The same among all visible keys. Only the best so far are held, so memory is bounded."""
+    """The same among all visible keys, by `value_of` the keys and their scales.
+
+    Only the best so far are held, so memory is bounded.
+    """
     lowest, must_score = int(start.min()), (end - start).max() > count
-    best_so_far = start.new_empty((len(q), 0))
+    best_so_far = start.new_empty((len(start), 0))
     for first, size in chunks(int(end.max()) - lowest, _RANKED_KEYS):
-        tokens = torch.arange(size, device=q.device) + lowest + first
+        tokens = torch.arange(size, device=start.device) + lowest + first
         order = MAX_KEYS - 1 - tokens  # below the rank, so that ties go to the lower position
         if must_score:
-            scores = [score(q, weights, *fetch(part)) for part in tokens.split(_SCORED_KEYS)]
+            scores = [value_of(*fetch(part)) for part in tokens.split(_SCORED_KEYS)]
             order = rank_of(torch.cat(scores, dim=1)) * MAX_KEYS + order
         candidates = torch.cat(
             [best_so_far, order.where((start <= tokens) & (tokens < end), -1)], dim=1

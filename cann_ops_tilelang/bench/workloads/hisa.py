@@ -135,7 +135,7 @@ class Hisa:
         return [(each._asdict(), functools.partial(launch, each)) for each in schedules]
 
     def others(self, inputs: Inputs) -> dict[str, Call]:
-        calls: dict[str, Call] = {"pytorch": lambda: in_pytorch(inputs, *self._settings)}
+        calls: dict[str, Call] = {"pytorch": lambda: in_pytorch(inputs, *self._settings[:3])}
         if deep_gemm := deep_gemm_for(inputs.q):
             q, k, k_scale, weights, start, end = inputs
             calls["deep_gemm (scores only)"] = lambda: deep_gemm.fp8_mqa_logits(

@@ -37,7 +37,7 @@ class PaperChip(Chip):
         cache = meta(torch.uint8, 2**20, settings.block_size, dim + 4)
         batch = (meta(torch.int32, *shape) for shape in ([requests, width], [requests + 1], [rows]))
         means = meta(torch.uint8, 2**20, dim + 16)
-        options = *settings[1:], True, None
+        options = settings.block_topk, settings.topk_tokens, True, None, None
         paged.hisa_indexer_paged(out, q, cache, weights, *batch, means, None, *options)
 
 

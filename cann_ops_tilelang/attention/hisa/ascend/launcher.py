@@ -11,6 +11,7 @@ from cann_ops_tilelang._torch.layouts import as_aligned
 from cann_ops_tilelang.attention.hisa.contract import DEFAULTS, Settings
 
 from . import programs
+from .limits import refuse_candidate_topk
 from .stages import MAX_BATCH, Chunk, Means, Sizes, Stages, widths_of
 
 
@@ -26,7 +27,9 @@ def hisa_indexer(
     k_block_size: int,
     block_topk: int | None,
     topk_tokens: int,
+    candidate_topk: int | None,
 ) -> None:
+    refuse_candidate_topk(candidate_topk)
     if block_topk is None:
         k_block_size = DEFAULTS.block_size  # it then only aligns windows, so that they share tiles
     settings = Settings(k_block_size, block_topk, topk_tokens)

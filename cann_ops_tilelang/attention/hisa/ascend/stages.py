@@ -92,7 +92,7 @@ class Stages:
         self, chip: Chip, kernels: Kernels, settings: Settings, widths: Widths, sizes: Sizes
     ) -> None:
         self.kernels, self._cores, self._rows = kernels, chip.cube_cores, sizes.rows
-        block_size, block_topk, self._topk = settings
+        block_size, block_topk, self._topk, _ = settings
         self.block = BlockSize(block_size, block_size.bit_length() - 1)
         self.block_topk = block_topk or MAX_KEYS  # to a kernel, the exact mode keeps every block
 

@@ -29,6 +29,7 @@ def hisa_indexer(
     k_block_size: int,
     block_topk: int | None,
     topk_tokens: int,
+    candidate_topk: int | None,
     schedule: Schedule = _DEFAULT_SCHEDULE,
 ) -> None:
     gpu, keys = gpu_of(q), k.shape[0]
@@ -43,6 +44,7 @@ def hisa_indexer(
         k_block_size,
         block_topk,
         topk_tokens,
+        candidate_topk,
         schedule,
     )
     if stages is None:
@@ -81,12 +83,14 @@ def _prepare(
     block_size: int,
     block_topk: int | None,
     topk_tokens: int,
+    candidate_topk: int | None,
     schedule: Schedule,
 ) -> Stages | None:
     """Loads the kernels, even for a call with no rows or no keys, which has no stages."""
     rows, heads, dim = q_shape
-    # In the exact mode the block size changes no result, so all sizes get the same kernels.
-    settings = Settings(TILE if block_topk is None else block_size, block_topk, topk_tokens)
+    if block_topk is None:
+        block_size = TILE  # it then changes no result, so all sizes get the same kernels
+    settings = Settings(block_size, block_topk, topk_tokens, candidate_topk)
     widths = Widths.of(heads, dim, scale_dtype, weights_dtype)
     kernels = gpu.load(programs.indexer, widths.heads, widths.dim, settings, None, False)
     if not rows or not keys:

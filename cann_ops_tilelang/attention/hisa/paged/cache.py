@@ -18,7 +18,7 @@ from cann_ops_tilelang._torch.arguments import (
 from cann_ops_tilelang._torch.layouts import describe_layout, is_fake, require_aligned, stride_of
 from cann_ops_tilelang.attention.hisa.contract import HEAD_DIMS
 
-PAGE_SIZES = (64, 128)
+PAGE_SIZES = (32, 64, 128)
 MAX_SLOTS = 2**31
 SCALE_BYTES = 4
 MEAN_TAIL_BYTES = 16

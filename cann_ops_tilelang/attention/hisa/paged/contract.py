@@ -98,10 +98,12 @@ def hisa_indexer_paged(
     topk_tokens: int = DEFAULTS.topk_tokens,
     slots: bool = False,
     scale_format: str | None = None,
+    candidate_topk: int | None = None,
 ) -> Tensor:
     check_scale_format(scale_format)
     batch = block_table, cu_seqlens_q, context_lens
-    _check_indexer(q, cache, weights, *batch, page_means, k_scale, block_topk, topk_tokens, None)
+    counts = block_topk, topk_tokens, candidate_topk
+    _check_indexer(q, cache, weights, *batch, page_means, k_scale, *counts, None)
     check_layouts(cache, k_scale, page_means)
     return q.new_empty(q.shape[0], topk_tokens, dtype=torch.int32)
 
@@ -120,10 +122,12 @@ def hisa_indexer_paged_into(
     topk_tokens: int,
     slots: bool,
     scale_format: str | None = None,
+    candidate_topk: int | None = None,
 ) -> None:
     check_scale_format(scale_format)
     batch = block_table, cu_seqlens_q, context_lens
-    _check_indexer(q, cache, weights, *batch, page_means, k_scale, block_topk, topk_tokens, out)
+    counts = block_topk, topk_tokens, candidate_topk
+    _check_indexer(q, cache, weights, *batch, page_means, k_scale, *counts, out)
     check_layouts(cache, k_scale, page_means)
     if _overlaps_itself(out):
         raise ValueError(
@@ -144,6 +148,7 @@ def _check_indexer(
     k_scale: Tensor | None,
     block_topk: int | None,
     topk_tokens: int,
+    candidate_topk: int | None,
     out: Tensor | None,
 ) -> None:
     check_queries(q, weights)
@@ -162,7 +167,7 @@ def _check_indexer(
     require_shape("cu_seqlens_q", cu_seqlens_q, "[R + 1]", requests + 1)
     require_shape("context_lens", context_lens, "[M]", rows)
 
-    check_settings(page, block_topk, topk_tokens, "the page size")
+    check_settings(page, block_topk, topk_tokens, candidate_topk, "the page size")
     if block_topk is not None and page_means is None:
         raise ValueError("page_means must be given unless block_topk is None, got None")
     if out is not None:

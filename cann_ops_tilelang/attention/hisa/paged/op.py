@@ -37,9 +37,9 @@ def store_index_keys(
 
     Args:
         k: ``[T, D]`` bfloat16, float16 or float32 keys. Rows past `slot_mapping` are ignored.
-        cache: Pages of 64 or 128 keys, ``stride(0)`` apart. Either uint8 ``[pages, page, D + 4]``,
-            where a page holds all its keys and then all its scales, or float8_e4m3fn
-            ``[pages, page, D]``. It may have an axis of size 1 before the last.
+        cache: Pages of 32, 64 or 128 keys, ``stride(0)`` apart. Either uint8
+            ``[pages, page, D + 4]``, where a page holds all its keys and then all its scales, or
+            float8_e4m3fn ``[pages, page, D]``. It may have an axis of size 1 before the last.
         slot_mapping: ``[T]`` int32 or int64 slot of each key: ``page * page size + offset``. Slots
             outside the cache are skipped. What a slot holds is unspecified if it is named twice.
         page_means: ``[pages, D + 16]`` uint8. The rows of the pages written are computed anew.
@@ -94,6 +94,7 @@ def hisa_indexer_paged(
     k_scale: Tensor | None = None,
     block_topk: int | None = None,
     topk_tokens: int = DEFAULTS.topk_tokens,
+    candidate_topk: int | None = None,
     slots: bool = False,
     out: Tensor | None = None,
     scale_format: str | None = None,
@@ -115,8 +116,10 @@ def hisa_indexer_paged(
         context_lens: ``[M]`` int32 keys that each row sees, clamped to what the table holds.
         page_means: As `store_index_keys` or `pool_index_pages` left them. `block_topk` needs them.
         k_scale: As in `store_index_keys`.
-        block_topk: Pages that a row keeps, from 2 to ``32768 // page size``. None is exact.
+        block_topk: Pages that a row keeps, from 2 to ``32768 // page size``, or None for all.
         topk_tokens: Tokens that a row keeps, from 1 to 8192.
+        candidate_topk: Keys that a row scores, as in `hisa_indexer`. It needs no `page_means`.
+            With neither this nor `block_topk`, the picks are exact.
         slots: Give each pick's slot in the cache, in the place of its position.
         out: ``[M, topk_tokens]`` int32 tensor to write and return.
         scale_format: As in `store_index_keys`.
@@ -135,6 +138,7 @@ def hisa_indexer_paged(
     )
     require_optional_tensors(page_means=page_means, k_scale=k_scale, out=out)
     block_topk = require_optional_integer("block_topk", block_topk)
+    candidate_topk = require_optional_integer("candidate_topk", candidate_topk)
     (topk_tokens,), (slots,) = require_integers(topk_tokens=topk_tokens), require_flags(slots=slots)
     require_types(_FORMAT_TYPES, scale_format=scale_format)
     tensors = q, cache, weights, block_table, cu_seqlens_q, context_lens, page_means, k_scale
@@ -145,8 +149,9 @@ def hisa_indexer_paged(
             topk_tokens=topk_tokens,
             slots=slots,
             scale_format=scale_format,
+            candidate_topk=candidate_topk,
         )
-    _INDEX_INTO(out, *tensors, block_topk, topk_tokens, slots, scale_format)
+    _INDEX_INTO(out, *tensors, block_topk, topk_tokens, slots, scale_format, candidate_topk)
     return out
 
 

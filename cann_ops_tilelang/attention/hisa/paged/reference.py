@@ -67,9 +67,10 @@ def hisa_indexer_paged(
     topk_tokens: int,
     slots: bool,
     _scale_format: str | None,
+    candidate_topk: int | None,
 ) -> None:
     (keys, scales), (pages, page_size, _) = views(cache, k_scale), sizes(cache)
-    settings = Settings(page_size, block_topk, topk_tokens)
+    settings = Settings(page_size, block_topk, topk_tokens, candidate_topk)
     out.fill_(-1)
     end = context_lens.long().clamp(0, block_table.shape[1] * page_size if pages else 0)
     start = torch.zeros_like(end)

@@ -59,7 +59,7 @@ def enable_dsa(model: _Model, *, block_topk: int | None = None, k_block_size: in
     require_types(nn.Module, model=model)
     (k_block_size,) = require_integers(k_block_size=k_block_size)
     block_topk = require_optional_integer("block_topk", block_topk)
-    hisa.check_settings(k_block_size, block_topk, hisa.DEFAULTS.topk_tokens)
+    hisa.check_settings(k_block_size, block_topk, hisa.DEFAULTS.topk_tokens, None)
     modules = [module for module in model.modules() if isinstance(module, tuple(_CLASSES))]
     if not modules:
         raise ValueError(

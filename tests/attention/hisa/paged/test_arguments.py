@@ -49,7 +49,7 @@ WRONG_TYPES = [
 WRONG_VALUES = [
     (ALL, "cache", lambda x: x.flatten(1), "[pages, page, 1, D + 4], got [5, 4352]"),
     (ALL, "cache", lambda x: x.view(5, 64, 2, 34), "got [5, 64, 2, 34]"),
-    (ALL, "cache", lambda x: x[:, :32], "must be 64 or 128, got 32"),
+    (ALL, "cache", lambda x: x[:, :16], "must be 32, 64 or 128, got 16"),
     (ALL, "cache", lambda x: x[..., :64], "must be 36, 68 or 132, got 64"),
     (ALL, "cache", lambda x: x[:1].expand(2**25 + 1, -1, -1), "is an int32), got 33554433"),
     (ALL, "cache", strided, "must be dense, got shape [5, 64, 68] with strides [8704, 136, 2]"),

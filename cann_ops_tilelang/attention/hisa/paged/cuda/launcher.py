@@ -108,6 +108,7 @@ def hisa_indexer_paged(
     topk_tokens: int,
     slots: bool,
     scale_format: str | None,
+    candidate_topk: int | None,
     schedule: Schedule = _DEFAULT_SCHEDULE,
 ) -> None:
     gpu, (pages, page_size, _) = _gpu_for(cache, scale_format), sizes(cache)
@@ -119,6 +120,7 @@ def hisa_indexer_paged(
         page_size,
         block_topk,
         topk_tokens,
+        candidate_topk,
         slots,
         schedule,
     )
@@ -163,12 +165,13 @@ def _prepare(
     page_size: int,
     block_topk: int | None,
     topk_tokens: int,
+    candidate_topk: int | None,
     slots: bool,
     schedule: Schedule,
 ) -> Stages | None:
     """Loads the kernels, even for a call with no rows or an empty table, which has no stages."""
     (rows, heads, dim), (requests, width) = q_shape, table_shape
-    settings = Settings(page_size, block_topk, topk_tokens)
+    settings = Settings(page_size, block_topk, topk_tokens, candidate_topk)
     # Narrow keys are widened as they are read.
     widths = Widths.of(heads, dim, torch.float32, weights_dtype)._replace(k=False)
     kernels = gpu.load(indexer, widths.heads, widths.dim, settings, dim, slots)
