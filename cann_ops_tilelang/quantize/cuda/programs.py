@@ -2,7 +2,6 @@
 
 from functools import partial
 
-from cann_ops_tilelang._cuda import has_fp8
 from cann_ops_tilelang._jit.programs import Programs
 
 
@@ -13,4 +12,4 @@ def quantizer(dim: int, dtype: str, arch: str) -> Programs:
 
 
 def every(arch: str, dim: int = 128, **_: int) -> Programs:
-    return quantizer(dim, "bfloat16", arch) if has_fp8(arch) else {}
+    return quantizer(dim, "bfloat16", arch)

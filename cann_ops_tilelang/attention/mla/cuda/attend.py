@@ -76,7 +76,7 @@ def attend_program(group_heads: int, dim: int, cache_format: CacheFormat, arch: 
     ) -> None:
         with T.Kernel(ctas, threads=pv_threads + QK_THREADS, prelude=prelude) as cta:
             softmax.fast_exponentials()
-            ring = stages.allocate(shape, cache_format)
+            ring = stages.allocate(shape, cache_format, arch)
             items = WorkItems(
                 T.cast(tokens, T.int32), (heads + group_heads - 1) // group_heads, splits
             )

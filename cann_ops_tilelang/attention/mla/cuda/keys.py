@@ -10,7 +10,7 @@ from functools import partial
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import VECTOR, l2
+from cann_ops_tilelang._cuda import VECTOR, e4m3, has_fp8, l2
 from cann_ops_tilelang._cuda.panels import PANEL, ROW_LANES, Tile
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
 from cann_ops_tilelang._cuda.tiles import Index
@@ -199,7 +199,11 @@ def _fp8_vector(tile: Tile, row: Expr, line: Expr, number: Expr) -> Expr:
 
 @T.macro
 def dequantize(
-    cache_format: CacheFormat, tile: Tile, rows: tuple[Expr, ...], team_panels: TeamPanels
+    cache_format: CacheFormat,
+    tile: Tile,
+    rows: tuple[Expr, ...],
+    team_panels: TeamPanels,
+    arch: str,
 ) -> None:
     """Turn fetched rows into BF16, in place. Only this warp's lanes touch them.
 
@@ -223,8 +227,13 @@ def dequantize(
     T.sync_warp()
     for n, row in enumerate(rows):
         for panel in T.unroll(team_panels.count):
-            for i in T.vectorized(VECTOR):
-                values[i] = fp8[n, panel, i]
+            if has_fp8(arch):
+                for i in T.vectorized(VECTOR):
+                    values[i] = fp8[n, panel, i]
+            else:
+                e4m3.to_floats(
+                    values, [T.reinterpret(packed[n, panel, i], T.uint32) for i in (0, 1)]
+                )
             for i in T.unroll(VECTOR):
                 values[i] *= scales[n, panel // panels_per_scale]
             for i in T.vectorized(VECTOR):

@@ -182,6 +182,8 @@ def _complete_step(producer: Producer, stage: Expr) -> None:
             at_once = 1 if ring.shape.uses_wgmma else len(producer.rows)
             for first in tuple(range(0, len(producer.rows), at_once)):
                 rows = producer.rows[first : first + at_once]
-                keys.dequantize(cache_format, ring.tile(stage), rows, producer.team_panels)
+                keys.dequantize(
+                    cache_format, ring.tile(stage), rows, producer.team_panels, ring.arch
+                )
     ring.cores.fence()
     ring.filled(stage).arrive()

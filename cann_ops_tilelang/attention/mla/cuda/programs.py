@@ -2,7 +2,6 @@
 
 from functools import partial
 
-from cann_ops_tilelang._cuda import has_fp8
 from cann_ops_tilelang._jit.programs import Programs
 from cann_ops_tilelang.attention.mla.cuda import plan
 from cann_ops_tilelang.attention.mla.formats import BF16, FP8_DS_MLA, KEY_DIM, CacheFormat
@@ -42,7 +41,6 @@ def every(arch: str, **_: int) -> Programs:
     listed = writer(BF16, "int64", arch)
     listed |= forward(many, KEY_DIM, BF16, arch) | backward(many, KEY_DIM, arch)
     listed["gradients_few_heads"] = backward(few, KEY_DIM, arch)["gradients"]
-    if has_fp8(arch):
-        listed["attend_fp8_few_heads"] = forward(few, KEY_DIM, FP8_DS_MLA, arch)["attend"]
-        listed["store_fp8"] = writer(FP8_DS_MLA, "int64", arch)["store"]
+    listed["attend_fp8_few_heads"] = forward(few, KEY_DIM, FP8_DS_MLA, arch)["attend"]
+    listed["store_fp8"] = writer(FP8_DS_MLA, "int64", arch)["store"]
     return listed

@@ -59,6 +59,7 @@ class WorkItems:
 @dataclass(frozen=True)
 class Ring:
     shape: Shape
+    arch: str
     tiles: Tile
     steps: Buffer  # [teams, stages]: what each stage holds
     exists: Buffer  # a bit for each key, in a byte for each eight threads that fetch the same rows
@@ -127,7 +128,7 @@ class Ring:
 
 
 @T.macro
-def allocate(shape: Shape, cache_format: CacheFormat) -> Ring:
+def allocate(shape: Shape, cache_format: CacheFormat, arch: str) -> Ring:
     threads, teams = pv_threads(shape), pv_teams(shape)
     tiles = panels.allocate(shape.keys, shape.stages * KEY_DIM)
     steps = panels.table((teams, shape.stages), T.int32)
@@ -137,4 +138,4 @@ def allocate(shape: Shape, cache_format: CacheFormat) -> Ring:
     # An mbarrier counts an arrival for the copies of each producer thread, and one for each warp's
     # plain stores to `steps` and `exists`.
     mbarriers = T.alloc_barrier([threads + threads // 32] * shape.stages) if ping_pong else None
-    return Ring(shape, tiles, steps, exists, rescale, mbarriers)
+    return Ring(shape, arch, tiles, steps, exists, rescale, mbarriers)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import HOPPER, tiles
+from cann_ops_tilelang._cuda import HOPPER, e4m3, has_fp8, tiles
 from cann_ops_tilelang._cuda.primitives import (
     Buffer,
     Expr,
@@ -103,8 +103,85 @@ def _load_matrices(target: Buffer, source: Buffer, index: tiles.Index) -> Expr:
 def start_gemms(
     slabs: Sequence[Buffer], queries: Buffer, buffer_index: Expr, dots: Sequence[Buffer], arch: str
 ) -> None:
-    for keys, accumulator in zip(slabs, dots, strict=True):
-        tiles.start_dots(keys, queries[buffer_index, :, :], accumulator, arch)
+    """Each slab's keys with a buffer's queries, whose number may be any multiple of 8."""
+    if arch == HOPPER:
+        for keys, accumulator in zip(slabs, dots, strict=True):
+            tiles.start_dots(keys, queries[buffer_index, :, :], accumulator, arch)
+    else:
+        _gemms_mma_sync(slabs, queries, buffer_index, dots, has_fp8(arch))
+
+
+@T.macro
+def _gemms_mma_sync(
+    slabs: Sequence[Buffer], queries: Buffer, buffer_index: Expr, dots: Sequence[Buffer], fp8: bool
+) -> None:
+    """`T.gemm` would load the queries again for each slab, and needs `fp8` tensor cores.
+
+    Without those, both operands are expanded to FP16 in registers. A lane's four bytes then stand
+    for other depths than their own, but for the same ones in both operands.
+    """
+    octets, lane = int(dots[0].shape[1]) // 8, lane_index()
+    a = T.alloc_local((len(slabs), 4, 2, 4), T.float8_e4m3fn)  # [slab, matrix, half, byte]
+    b = T.alloc_local((16,), T.float8_e4m3fn)
+    sums = T.alloc_local((len(slabs), octets * 4), T.float32)
+    for s in T.unroll(len(slabs)):
+        for i in T.unroll(octets * 4):
+            sums[s, i] = 0
+    for first in tuple(range(0, int(queries.shape[2]), 64)):
+        for s, slab in enumerate(slabs):
+            for matrix in T.unroll(4):
+                for half in tiles.HALVES:
+                    for i in T.vectorized(4):
+                        column = first + matrix * 16 + lane % 4 * 4 + i
+                        a[s, matrix, half, i] = slab[tiles.own_row(half), column]
+        for octet in T.unroll(octets):
+            _load_matrices(b, queries, (buffer_index, octet * 8 + lane % 8, first + lane // 8 * 16))
+            (_multiply_fp8 if fp8 else _multiply_expanded)(a, b, sums, octet)
+    for s, accumulator in enumerate(dots):
+        for octet in T.unroll(octets):
+            for half in tiles.HALVES:
+                for i in T.unroll(2):
+                    dot = sums[s, tiles.register(half, octet, i)]
+                    accumulator[tiles.own(half, octet, i)] = dot if fp8 else dot * e4m3.DIVISOR**2
+
+
+@T.macro
+def _multiply_fp8(a: Buffer, b: Buffer, sums: Buffer, octet: Expr) -> None:
+    """Add 64 of the depth to an octet of each slab's `sums`."""
+    for matrix in (0, 2):
+        for s in T.unroll(a.shape[0]):
+            _mma("m16n8k32", "e4m3", a, s * 32 + matrix * 8, b, matrix * 4, sums, s, octet)
+
+
+@T.macro
+def _multiply_expanded(a: Buffer, b: Buffer, sums: Buffer, octet: Expr) -> None:
+    """The keys are the same for every octet and step, so the compiler expands them only once."""
+    a_words, b_words = T.view(a, a.shape[:3], T.uint32), T.view(b, (4,), T.uint32)
+    a_pairs, b_pairs = T.alloc_local((4,), T.uint32), T.alloc_local((2,), T.uint32)
+    for matrix in T.unroll(4):
+        for i, pair in enumerate(e4m3.expand(b_words[matrix])):
+            b_pairs[i] = pair
+        for s in T.unroll(a.shape[0]):
+            for half in T.unroll(2):
+                for i, pair in enumerate(e4m3.expand(a_words[s, matrix, half])):
+                    a_pairs[i * 2 + half] = pair
+            _mma("m16n8k16", "fp16", a_pairs, 0, b_pairs, 0, sums, s, octet)
+
+
+def _mma(
+    shape: str,
+    dtype: str,
+    a: Buffer,
+    a_at: Expr,
+    b: Buffer,
+    b_at: Expr,
+    sums: Buffer,
+    slab: Expr,
+    octet: Expr,
+) -> Expr:
+    form = T.float32, shape, "row", "col", dtype, dtype, "fp32"
+    sums_at = slab * sums.shape[1] + octet * 4
+    return T.ptx_mma(*form, a.data, a_at, b.data, b_at, sums.data, sums_at, T.bool(False))
 
 
 def row_of_lane(lane: Expr) -> tuple[Expr, Expr]:

@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import HOPPER, tiles
+from cann_ops_tilelang._cuda import HOPPER, has_fp8, tiles
 from cann_ops_tilelang._cuda.barriers import Team, join_team
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
 from cann_ops_tilelang.attention.hisa.cuda.keys import Keys
@@ -33,6 +33,8 @@ from cann_ops_tilelang.attention.hisa.cuda.shapes import MAX_ITEM_ROWS, STEP_HEA
 _THREADS_PER_SM = 512
 # With one slab, a thread on Hopper needs only 80.
 _ONE_SLAB_THREADS = 768
+# Keys that are expanded to FP16 take twice the registers, so a thread needs 168.
+_EXPANDING_THREADS = 384
 
 
 class Shape(NamedTuple):
@@ -51,7 +53,7 @@ class Shape(NamedTuple):
         slab, slabs = max(64, tile // 2), 2 if tile >= 128 else 1
         key_substages = slab * slabs // STEP_HEADS
         if arch != HOPPER:
-            ctas = _THREADS_PER_SM // (2 * slab)
+            ctas = (_THREADS_PER_SM if has_fp8(arch) else _EXPANDING_THREADS) // (2 * slab)
             return cls(tile, slab, slabs, 1, ctas, RingShape(2, 1, key_substages), arch)
         # Hopper overlaps the GEMMs and epilogues of one CTA's teams better than those of several.
         teams = (_ONE_SLAB_THREADS if slabs == 1 else _THREADS_PER_SM) // (2 * slab)

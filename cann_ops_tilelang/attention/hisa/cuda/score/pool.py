@@ -7,6 +7,7 @@ means[b]       = e4m3(mean / mean_scales[b])
 
 import tilelang.language as T
 
+from cann_ops_tilelang._cuda import e4m3, has_fp8
 from cann_ops_tilelang._cuda.primitives import (
     Buffer,
     materialize,
@@ -54,7 +55,7 @@ def pool_program(dim: int, block_size: int, arch: str) -> Program:
             passed = search(boundary_count + 1, lambda number: boundaries[number - 1], last_key)
             shift = T.if_then_else(passed > 0, boundaries[passed - 1] % block_size, 0)
             first = materialize(T.min(block * block_size + shift, k.shape[0] - block_size))
-            pool(k, k_scale, (first,), block_size, means, mean_scales, (block,))
+            pool(k, k_scale, (first,), block_size, means, mean_scales, (block,), arch)
 
     return hisa_pool_keys
 
@@ -68,6 +69,7 @@ def pool(
     means: Buffer,
     mean_scales: Buffer,
     target: Index,
+    arch: str,
 ) -> None:
     """A whole CTA pools one block.
 
@@ -96,8 +98,12 @@ def pool(
         scale = k_scale[key]
         for i in T.vectorized(_VECTOR):
             packed[i] = k[(*key, column % dim + i)]
-        for i in T.vectorized(_VECTOR):
-            values[i] = as_fp8[i]
+        if has_fp8(arch):
+            for i in T.vectorized(_VECTOR):
+                values[i] = as_fp8[i]
+        else:
+            words = T.view(packed, (_VECTOR // 4,), T.uint32)
+            e4m3.to_floats(values, [words[i] for i in range(_VECTOR // 4)])
         for i in T.unroll(_VECTOR):
             total[i] = T.fma(values[i], scale, total[i])
     for i in T.vectorized(_VECTOR):

@@ -73,8 +73,9 @@ def pool_pages_program(dim: int, page_size: int, index_dtype: str, arch: str) ->
                 page = materialize(T.shfl_sync(own, holder))
                 _prefetch(cache_keys, cache_scales, page)
                 pdl_wait(arch)
+                first = page, 0
                 pool.pool(
-                    cache_keys, cache_scales, (page, 0), page_size, means, mean_scales, (page, 0)
+                    cache_keys, cache_scales, first, page_size, means, mean_scales, first, arch
                 )
                 T.sync_threads()
             pdl_wait(arch)
