@@ -158,7 +158,8 @@ def require_one_of(name: str, value: _Choice, allowed: Sequence[_Choice]) -> Non
 def require_range(name: str, value: int, low: int, high: int, reason: str = "") -> None:
     if (inside := (value >= low) & (value <= high)) is not True:
         _check(
-            inside, lambda: f"{name} must be from {low} to {int(high)}{reason}, got {int(value)}"
+            inside,
+            lambda: f"{name} must be from {int(low)} to {int(high)}{reason}, got {int(value)}",
         )
 
 

@@ -47,6 +47,42 @@ def paged_indexer(block_topk: int | None) -> None:
     ops.hisa_indexer_paged(q, cache, *batch, means, **settings)
 
 
+def candidates(paged: bool) -> None:
+    """A few long rows, more rows than SMs, and enough for the filter. Then with every key tied."""
+    keys, page, settings = 5000, 32, {"topk_tokens": 256, "candidate_topk": 1024}
+    table = torch.randperm(keys // page + 1, dtype=torch.int32)
+    slots = (table[:, None] * page + torch.arange(page)).flatten()[:keys]
+    cache = torch.zeros(len(table), page, 132, dtype=torch.uint8)
+    drawn = normal(keys, 128)
+    for k, rows in [(drawn, 3), (drawn, 150), (drawn, 700), (drawn[:1].expand_as(drawn), 700)]:
+        q, _ = ops.quantize_fp8(normal(rows, 64, 128))
+        weights, ends = torch.rand(rows, 64), torch.arange(keys + 1 - rows, keys + 1).int()
+        ends[0] = 3000  # a row that is exact
+        if paged:
+            ops.store_index_keys(k, cache, slots, scale_format="fp32")
+            batch = table[None], integers(0, rows), ends
+            ops.hisa_indexer_paged(
+                q, cache, weights, *batch, slots=True, scale_format="fp32", **settings
+            )
+        else:
+            windows = torch.full_like(ends, 37), ends
+            ops.hisa_indexer(
+                q, *ops.quantize_fp8(k), weights, *windows, block_topk=None, **settings
+            )
+
+
+def small_pages() -> None:
+    """Enough rows to be scored key-major. All keep page 0 of the request, the cache's last."""
+    cache = torch.zeros(100, 32, 132, dtype=torch.uint8)
+    means = torch.zeros(100, 144, dtype=torch.uint8)
+    ops.store_index_keys(normal(3200, 128), cache, torch.arange(3200), means, scale_format="fp32")
+    q, _ = ops.quantize_fp8(normal(300, 64, 128))
+    table = torch.arange(100, dtype=torch.int32).flip(0)[None]
+    batch = torch.rand(300, 64), table, integers(0, 300), torch.arange(2901, 3201).int()
+    settings = {"block_topk": 16, "topk_tokens": 256, "scale_format": "fp32"}
+    ops.hisa_indexer_paged(q, cache, *batch, means, **settings)
+
+
 def mla(heads: int, form: str) -> None:
     """With few queries their lists are split, and with many a CTA has several."""
     kv = normal(640, 576).requires_grad_(form == "backward")
@@ -96,8 +132,11 @@ def mhc() -> None:
 CASES: dict[str, Callable[[], None]] = {
     "indexer_exact": partial(indexer, None),
     "indexer_blocks": partial(indexer, 8),
+    "indexer_candidates": partial(candidates, paged=False),
     "paged_exact": partial(paged_indexer, None),
     "paged_blocks": partial(paged_indexer, 16),
+    "paged_candidates": partial(candidates, paged=True),
+    "paged_blocks_of_32": small_pages,
     **{
         f"mla_{heads}_{form}": partial(mla, heads, form)
         for heads in (16, 64)

@@ -89,6 +89,19 @@ BAD_ARGUMENTS = {
     ),
     "topk_tokens must be from 1 to 8192, got 0": (ValueError, given_as(topk_tokens=0)),
     "topk_tokens must be from 1 to 8192, got 8193": (ValueError, given_as(topk_tokens=8193)),
+    "candidate_topk must be an int or None, got float": (TypeError, given_as(candidate_topk=8e3)),
+    "block_topk must be None beside candidate_topk, got 64: pass block_topk=None": (
+        ValueError,
+        given_as(candidate_topk=8192),
+    ),
+    "candidate_topk must be from 2048 to 16384 (it is at least topk_tokens), got 2047": (
+        ValueError,
+        given_as(block_topk=None, candidate_topk=2047),
+    ),
+    "candidate_topk must be from 1 to 16384 (it is at least topk_tokens), got 16385": (
+        ValueError,
+        given_as(block_topk=None, topk_tokens=1, candidate_topk=16_385),
+    ),
 }
 
 

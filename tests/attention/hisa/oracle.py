@@ -1,12 +1,16 @@
 """The indexer's definition, one row at a time in NumPy. It shares no code with the package."""
 
+import functools
+
 import ml_dtypes
 import numpy as np
 import torch
 
 
 class Oracle:
-    def __init__(self, inputs, k_block_size=128, block_topk=64, topk_tokens=2048):
+    def __init__(
+        self, inputs, k_block_size=128, block_topk=64, topk_tokens=2048, candidate_topk=None
+    ):
         q, k, k_scale, weights, starts, ends = (tensor.cpu() for tensor in inputs)
         self.q = q.view(torch.uint8).numpy().view(ml_dtypes.float8_e4m3fn)
         self.k = k.view(torch.uint8).numpy().view(ml_dtypes.float8_e4m3fn)
@@ -18,6 +22,7 @@ class Oracle:
         ]
         self.block_size, self.topk = k_block_size, topk_tokens
         self.block_topk = len(k) if block_topk is None else block_topk
+        self.candidate_topk = candidate_topk
         self.pooled = {}
 
     def pool(self, block):
@@ -29,6 +34,7 @@ class Oracle:
             self.pooled[block] = (mean / factor).astype(ml_dtypes.float8_e4m3fn), factor
         return self.pooled[block]
 
+    @np.errstate(invalid="ignore", over="ignore")
     def scores(self, row, keys, factors):
         dots = keys.astype(np.float64) @ self.q[row].astype(np.float64).T
         return (factors * (np.maximum(dots, 0) @ self.weights[row])).astype(np.float32)
@@ -59,8 +65,35 @@ class Oracle:
         size = self.block_size
         return [n for b in blocks for n in range(max(b * size, start), min(b * size + size, end))]
 
+    def has_estimates(self, row):
+        start, end = self.windows[row]
+        return self.candidate_topk is not None and end - start > 4 * self.candidate_topk
+
+    @functools.cached_property
+    def wide_k(self):
+        return self.k.astype(np.float32)
+
+    @np.errstate(invalid="ignore")
+    def summed_query(self, row):
+        """Divided by its scale but not yet rounded, and how far FP32 sums may be from that."""
+        terms = self.q[row].astype(np.float64) * self.weights[row, :, None]
+        total = terms.sum(0).astype(np.float32)
+        scale = np.maximum(np.abs(total).max(), np.float32(1e-4)) / np.float32(448)
+        summed, error = total / scale, 2.0**-18 * np.abs(terms).sum(0) / scale
+        return summed, error + np.abs(summed) * error.max() / 448  # the second is the scale's
+
+    @np.errstate(invalid="ignore", over="ignore")
+    def estimates(self, row):
+        """Of the row's whole window."""
+        window = slice(*self.windows[row])
+        dots = self.wide_k[window] @ e4m3(self.summed_query(row)[0])
+        return (dots * self.k_scale[window]).astype(ml_dtypes.bfloat16).astype(np.float32)
+
     def row(self, row):
-        tokens = self.candidates(row, self.kept_blocks(row))
+        if self.has_estimates(row):
+            tokens = best(range(*self.windows[row]), self.estimates(row), self.candidate_topk)
+        else:
+            tokens = self.candidates(row, self.kept_blocks(row))
         if len(tokens) > self.topk:
             tokens = best(tokens, self.token_scores(row, tokens), self.topk)
         return [n - self.windows[row][0] for n in tokens] + [-1] * (self.topk - len(tokens))
@@ -76,10 +109,12 @@ class Oracle:
             self._tokens(row, got)
 
     def assert_close(self, out, rows=None):
-        """For random inputs, where rounding may swap blocks and tokens near the threshold."""
+        """For random inputs, where rounding may swap blocks, candidates and tokens near a cut."""
         for row, got in self._rows(out, rows):
             tokens = self._tokens(row, got)
-            if len(tokens):
+            if self.has_estimates(row):
+                self._judge_by_estimates(row, tokens)
+            elif len(tokens):
                 self._judge(row, tokens)
 
     def _rows(self, out, rows):
@@ -123,7 +158,7 @@ class Oracle:
         candidates = np.array(self.candidates(row, sorted(kept)))
         scores = self.token_scores(row, candidates)
         chosen = np.isin(candidates, tokens)
-        bar = scores[chosen].min() + 3e-3 * (scores.std() + abs(scores.mean()))
+        bar = bar_of(scores, chosen)
         assert (scores[~chosen] <= bar).all(), f"row {row} left out a better token"
 
         # A kept block that gave no token does not show in the output. Enough must be able to hide.
@@ -132,6 +167,43 @@ class Oracle:
             for block in doubtful - used
         )
         assert len(kept) + hidden >= min(len(visible), self.block_topk), f"row {row} lost a block"
+
+    def _slack(self, row, estimates):
+        """How far from the oracle's a back end's estimates may be."""
+        window, (summed, error) = slice(*self.windows[row]), self.summed_query(row)
+        # An element at the border of two E4M3 values may take either, tensor cores drop the low
+        # bits of their terms, and two values that are rounded to BF16 may end a step apart.
+        steps = e4m3(summed + error) - e4m3(summed - error)
+        dots = np.abs(self.wide_k[window]) @ (steps + 2.0**-9 * np.abs(summed))
+        return dots * np.abs(self.k_scale[window]) + np.abs(estimates) / 128
+
+    def _judge_by_estimates(self, row, tokens):
+        # Step 1: a candidate may differ from the oracle's only if its estimate is near the cut.
+        window, count = np.arange(*self.windows[row]), self.candidate_topk
+        estimates = self.estimates(row)
+        slack = self._slack(row, estimates)
+        low, high = estimates - slack, estimates + slack
+        possible = high >= np.sort(low)[-count]
+        assert possible[tokens - window[0]].all(), f"row {row} picks a key that is no candidate"
+        window, sure = window[possible], (low > np.sort(high)[-count])[possible]
+        chosen = np.isin(window, tokens)
+        kept = sure | chosen
+        assert kept.sum() <= count, f"row {row} has too many candidates"
+
+        # Step 2: no candidate left out may clearly beat a chosen one, and enough must not.
+        scores = self.token_scores(row, window)
+        worse = scores <= bar_of(scores, chosen)
+        assert worse[sure & ~chosen].all(), f"row {row} left out a better token"
+        assert (kept | worse).sum() >= count, f"row {row} lost a candidate"
+
+
+def e4m3(values):
+    return np.clip(values, -448, 448).astype(ml_dtypes.float8_e4m3fn).astype(np.float32)
+
+
+def bar_of(scores, chosen):
+    """The highest score that rounding could put below every chosen one."""
+    return scores[chosen].min() + 3e-3 * (scores.std() + abs(scores.mean()))
 
 
 def best(items, scores, count):

@@ -14,12 +14,13 @@ ROWS, WHOLE = Shard(0), Replicate()
 BY_ROW = Inputs(ROWS, WHOLE, WHOLE, ROWS, ROWS, ROWS)
 
 
-def check(mesh, rows, placements, topk_tokens, block_topk=6, offsets=None):
+def check(mesh, rows, placements, topk_tokens, block_topk=6, offsets=None, candidate_topk=None):
     """Returns the result's placement, and the number of collectives in the call."""
     inputs = normal(scattered(rows, 2000), 2000, 16, 64)
     if offsets is not None:
         inputs = *inputs, torch.tensor(offsets, dtype=torch.int32)
     kwargs = {"k_block_size": 64, "block_topk": block_topk, "topk_tokens": topk_tokens}
+    kwargs["candidate_topk"] = candidate_topk
     spread = [
         distribute_tensor(tensor, mesh, [placement], src_data_rank=None)
         for tensor, placement in zip(inputs, placements, strict=True)
@@ -43,6 +44,7 @@ def worker(rank, store):
     assert check(mesh, 8, BY_ROW._replace(cu_seqlen_ks=WHOLE, weights=WHOLE), 100) == (ROWS, 0)
     assert check(mesh, 8, BY_ROW._replace(k_scale=ROWS), 100) == (ROWS, 1)
     assert check(mesh, 8, BY_ROW, 100, block_topk=None) == (ROWS, 0)
+    assert check(mesh, 7, BY_ROW, 100, block_topk=None, candidate_topk=130) == (ROWS, 0)
     assert check(mesh, 8, [*BY_ROW, WHOLE], 100, offsets=[0, 77, 1500, 2000]) == (ROWS, 0)
     assert check(mesh, 8, [*BY_ROW, ROWS], 100, offsets=[0, 77, 1500, 2000]) == (ROWS, 1)
     dist.destroy_process_group()

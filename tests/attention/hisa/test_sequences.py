@@ -8,10 +8,10 @@ import torch
 from cann_ops_tilelang import hisa_indexer
 from tests.attention.hisa.inputs import normal, scattered
 from tests.attention.hisa.packed import OFFSETS, Packed, many
-from tests.attention.hisa.paged.engine import BOTH_MODES, EVERY_SETTING, ODD_EXACT, PAGES_128, SMALL
+from tests.attention.hisa.paged.engine import EVERY_MODE, EVERY_SETTING, ODD_EXACT, PAGES_128, SMALL
 
 
-@BOTH_MODES
+@EVERY_MODE
 @pytest.mark.parametrize("name", OFFSETS)
 def test_any_offsets_match_the_oracle(backend, setting, name):
     for rows in (20, 1100) if backend.large else (12,):
@@ -24,7 +24,7 @@ def test_the_most_sequences(backend, setting):
     Packed(many(2**16 + 1, 60_000), 60_000, 20_000, setting, backend.device).check()
 
 
-@BOTH_MODES
+@EVERY_MODE
 @pytest.mark.parametrize(("rows", "keys"), [(0, 500), (3, 0), (4, 1)])
 def test_small_and_empty_shapes(backend, setting, rows, keys):
     Packed([0, 1, 500], keys, rows, setting, backend.device).check()

@@ -23,23 +23,33 @@ class Setting(NamedTuple):
     topk: int
     slots: bool = False
     weights: torch.dtype = torch.float32
+    candidate_topk: int | None = None
 
     def __str__(self):
-        return "-".join(map(str, self[:5])) + "-slots" * self.slots
+        candidates = f"-{self.candidate_topk}-candidates" if self.candidate_topk else ""
+        return "-".join(map(str, self[:5])) + "-slots" * self.slots + candidates
+
+    @property
+    def counts(self):
+        return {
+            "block_topk": self.block_topk,
+            "topk_tokens": self.topk,
+            "candidate_topk": self.candidate_topk,
+        }
 
     @property
     def flat(self):
         """The same for `hisa_indexer`."""
-        return {"k_block_size": self.page, "block_topk": self.block_topk, "topk_tokens": self.topk}
+        return self.counts | {"k_block_size": self.page}
 
     @property
     def paged(self):
-        return {"block_topk": self.block_topk, "topk_tokens": self.topk, "slots": self.slots}
+        return self.counts | {"slots": self.slots}
 
     @property
     def reach(self):
         """A row that sees more keys than this makes every choice that the setting has."""
-        return max(self.topk, self.page * (self.block_topk or 2))
+        return max(self.topk, self.page * (self.block_topk or 2), 4 * (self.candidate_topk or 0))
 
 
 EXACT, PAGES_128 = Setting(64, 128, 64, None, 2048), Setting(64, 128, 64, 128, 2048)
@@ -60,9 +70,22 @@ SETTINGS = up_to_level(
     ],
 )
 
+# Ascend has neither `candidate_topk` nor pages of 32.
+CANDIDATES = EXACT._replace(candidate_topk=8192)
+ODD_CANDIDATES = ODD_EXACT._replace(page=32, candidate_topk=1031)
+CANDIDATE_SETTINGS = up_to_level(
+    [ODD_CANDIDATES], [CANDIDATES], [EXACT._replace(topk=8192, candidate_topk=16_384)]
+)
+SMALL_PAGES = Setting(32, 128, 32, 37, 333, slots=True)
+ALL_SETTINGS = SETTINGS + CANDIDATE_SETTINGS + up_to_level([], [SMALL_PAGES])
+
 
 def cases(settings, on_model=(SMALL, ODD_EXACT)):
     def case(setting):
+        if setting.page == 32:
+            return pytest.param(setting, marks=pytest.mark.no_ascend)
+        if setting.candidate_topk:
+            return pytest.param(setting, marks=[pytest.mark.no_ascend, pytest.mark.large])
         if setting.reach > 1000:
             return slow_on_cpu(setting)
         return setting if setting in on_model else slow_on_model(setting)
@@ -70,10 +93,12 @@ def cases(settings, on_model=(SMALL, ODD_EXACT)):
     return list(map(case, settings))
 
 
-EVERY_SETTING = pytest.mark.parametrize("setting", cases(SETTINGS), ids=str)
+EVERY_SETTING = pytest.mark.parametrize("setting", cases(ALL_SETTINGS), ids=str)
 # The same, for tests that write to the cache, which takes the Ascend model more kernels.
-EVERY_SETTING_WRITTEN = pytest.mark.parametrize("setting", cases(SETTINGS, [SMALL]), ids=str)
+EVERY_SETTING_WRITTEN = pytest.mark.parametrize("setting", cases(ALL_SETTINGS, [SMALL]), ids=str)
 BOTH_MODES = pytest.mark.parametrize("setting", [SMALL, ODD_EXACT], ids=str)
+EVERY_MODE = pytest.mark.parametrize("setting", cases([SMALL, ODD_EXACT, ODD_CANDIDATES]), ids=str)
+EVERY_CANDIDATE_SETTING = pytest.mark.parametrize("setting", cases(CANDIDATE_SETTINGS), ids=str)
 
 
 # With "tails", pages lie apart with their means between them, and have the optional axes.

@@ -42,6 +42,7 @@ WRONG_TYPES = [
     (INDEX, "context_lens", torch.Tensor.long, "must have dtype torch.int32, got torch.int64"),
     (INDEX, "out", torch.Tensor.long, "must have dtype torch.int32, got torch.int64"),
     (INDEX, "block_topk", becomes(6.0), "must be an int or None, got float"),
+    (INDEX, "candidate_topk", becomes(1e3), "must be an int or None, got float"),
     (INDEX, "topk_tokens", becomes(None), "must be an int, got NoneType"),
     (INDEX, "slots", becomes(0), "must be True or False, got int"),
 ]

@@ -9,7 +9,17 @@ import torch
 from cann_ops_tilelang import hisa_indexer, hisa_indexer_paged, quantize_fp8, store_index_keys
 from tests.attention.hisa.inputs import FP8
 from tests.attention.hisa.paged import oracle
-from tests.attention.hisa.paged.engine import EVERY_SETTING_WRITTEN, LAYOUTS, SETTINGS, Cache, int32
+from tests.attention.hisa.paged.engine import (
+    EVERY_CANDIDATE_SETTING,
+    EVERY_SETTING_WRITTEN,
+    LAYOUTS,
+    ODD_CANDIDATES,
+    SETTINGS,
+    SMALL_PAGES,
+    Cache,
+    cases,
+    int32,
+)
 from tests.levels import level
 
 # A step lists the rows of each request in it. The CUDA schedule changes at 128 rows, at 8 rows for
@@ -20,6 +30,12 @@ STEPS = {
     "by_request": [[63, 64, 65, 1, 0, 2], [1, 300, 1, 5, 63], [63] * 9, [0, 0, 640, 0]],
     "many_requests": [[1] * 512, [1] * 513, [2] * 600, [1] * 599 + [5000]],
     "many_rows": [[16_384], [1, 9000, 63, 7400, 2], [3] * 5],
+}
+# With `candidate_topk` it changes past 132 rows, and at about 600 long rows in one request.
+CANDIDATE_STEPS = {
+    "one_request": [[1], [132], [133], [511], [590], [610], [641], [1100], [2]],
+    "mixed": [[700, 1, 3, 900], [1, 1100, 5, 63], [400, 400, 400], [0, 0, 640, 0], [2] * 6],
+    "many_rows": STEPS["many_rows"],
 }
 
 
@@ -63,7 +79,10 @@ def serve(setting, backend, steps, seed):
     steps = [[*zip(rng.sample(range(count), len(step)), step, strict=True)] for step in steps]
     rows = [sum(dict(step).get(request, 0) for step in steps) for request in range(count)]
     longest = 3 * setting.reach + (30_000 if backend.large else 0)
-    histories = [longest, *(int(longest * rng.random() ** 2) for _ in range(count - 1))]
+    # Candidates matter only to long rows. Some requests become long within a step.
+    shortest = setting.reach - 300 if setting.candidate_topk else 0
+    shares = [1, *(rng.random() ** 2 for _ in range(count - 1))]
+    histories = [shortest + int((longest - shortest) * share) for share in shares]
 
     pages = (sum(histories) + sum(rows)) // setting.page + count
     free_pages = rng.sample(range(pages), pages)
@@ -104,7 +123,14 @@ def test_property_any_steps_give_the_picks_of_each_request_alone(backend, settin
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("setting", SETTINGS, ids=str)
+@pytest.mark.parametrize("setting", cases([*SETTINGS, SMALL_PAGES, ODD_CANDIDATES]), ids=str)
 @pytest.mark.parametrize("name", STEPS)
 def test_steps_on_both_sides_of_each_change_of_schedule(backend, setting, name):
     serve(setting, backend, STEPS[name], seed=list(STEPS).index(name))
+
+
+@pytest.mark.large
+@EVERY_CANDIDATE_SETTING
+@pytest.mark.parametrize("name", CANDIDATE_STEPS)
+def test_steps_on_both_routes_to_the_candidates(backend, setting, name):
+    serve(setting, backend, CANDIDATE_STEPS[name], seed=list(CANDIDATE_STEPS).index(name))

@@ -11,12 +11,15 @@ from cann_ops_tilelang import hisa_indexer_paged, pool_index_pages, store_index_
 from tests.attention.hisa.inputs import FP8
 from tests.attention.hisa.paged.calls import call, good_arguments
 from tests.attention.hisa.paged.engine import (
+    CANDIDATES,
     EVERY_LAYOUT,
     EXACT,
     ODD,
+    ODD_CANDIDATES,
     ODD_EXACT,
     PAGES_128,
     SMALL,
+    SMALL_PAGES,
     Batch,
 )
 from tests.attention.hisa.paged.step import Step
@@ -246,7 +249,8 @@ def test_hisa_compile_opcheck(backend, layout, name, opcheck):
     elif name == "index":
         opcheck(OPS.hisa_indexer_paged, *batch, **SMALL.paged)
     else:
-        opcheck(OPS._hisa_indexer_paged_into, given["out"][:3], *batch, *SMALL.paged.values())
+        settings = SMALL.block_topk, SMALL.topk, SMALL.slots
+        opcheck(OPS._hisa_indexer_paged_into, given["out"][:3], *batch, *settings)
 
 
 @pytest.mark.usefixtures("fresh_compiler")
@@ -273,24 +277,35 @@ REPLAYS = {
         [(598, 50_000), (1, 131_072), (1, 5)],
         [(63, 9000), (0, 0), (537, 537)],
     ],
+    "long_prefill": [
+        [(500, 500), (500, 500), (500, 500)],
+        [(1498, 140_000), (1, 131_072), (1, 5)],
+        [(700, 33_000), (100, 70_000), (700, 40_000)],
+        [(1500, 1500), (0, 0), (0, 0)],
+    ],
 }
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("setting", [SMALL, ODD_EXACT, ODD, EXACT, PAGES_128], ids=str)
+@pytest.mark.parametrize(
+    "setting",
+    [SMALL, ODD_EXACT, ODD, EXACT, PAGES_128, SMALL_PAGES, ODD_CANDIDATES, CANDIDATES],
+    ids=str,
+)
 @pytest.mark.parametrize("layout", ["packed-tails", "split"])
 @pytest.mark.parametrize("name", REPLAYS)
 def test_hisa_compile_graph_replays_other_lengths_and_tables(device, setting, layout, name):
     # The warm-up is too short for most kernels, whose first launch is then in the capture.
     warm_up = Step(setting, layout, device, [(1, 1)])
     warm_up.run(warm_up.inputs, *warm_up.held)
-    static = Step(setting, layout, device, REPLAYS[name][0], width=2560)
+    width = 2560 * max(64 // setting.page, 1)
+    static = Step(setting, layout, device, REPLAYS[name][0], width=width)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         out = static.run(static.inputs, *static.held)
 
     for seed, requests in enumerate(REPLAYS[name], 1):
-        step = Step(setting, layout, device, requests, width=2560, seed=seed)
+        step = Step(setting, layout, device, requests, width=width, seed=seed)
         for target, source in zip(tensors(static), tensors(step), strict=True):
             target.copy_(source)
         graph.replay()

@@ -9,17 +9,20 @@ from cann_ops_tilelang import pool_index_pages, store_index_keys
 from tests.attention.hisa.inputs import FP8, with_scores
 from tests.attention.hisa.paged import oracle
 from tests.attention.hisa.paged.engine import (
-    BOTH_MODES,
     BOTH_SCHEDULES,
+    CANDIDATES,
     EVERY_LAYOUT,
+    EVERY_MODE,
     EVERY_SETTING,
     EVERY_SETTING_WRITTEN,
     EXACT,
     LAYOUTS,
     ODD,
+    ODD_CANDIDATES,
     ODD_EXACT,
     PAGES_128,
     SMALL,
+    SMALL_PAGES,
     Batch,
     Cache,
     cases,
@@ -56,7 +59,7 @@ def test_3_requests_padded_to_4(backend, setting, layout, long):
 
 
 @pytest.mark.slow_on_model
-@pytest.mark.parametrize("setting", [EXACT, slow_on_cpu(PAGES_128)], ids=str)
+@pytest.mark.parametrize("setting", [EXACT, *cases([PAGES_128, CANDIDATES])], ids=str)
 @pytest.mark.parametrize("requests", [65, slow_on_cpu(300)])
 @EVERY_LAYOUT
 def test_many_requests_with_64_heads(backend, setting, layout, requests):
@@ -190,7 +193,11 @@ def check_scores(device, setting, name, keys, copies_of_the_rows):
 
 @pytest.mark.nan_in_cube
 @BOTH_SCHEDULES
-@pytest.mark.parametrize("setting", cases([SMALL, ODD_EXACT, ODD, EXACT, PAGES_128]), ids=str)
+@pytest.mark.parametrize(
+    "setting",
+    cases([SMALL, ODD_EXACT, ODD, EXACT, PAGES_128, SMALL_PAGES, ODD_CANDIDATES, CANDIDATES]),
+    ids=str,
+)
 @pytest.mark.parametrize("name", ["block_table", "cu_seqlens_q", "context_lens", "all"])
 def test_garbage_in_any_integer_tensor(backend, setting, name, rows):
     for seed in range((1, 1, 4)[level()] * (3 if backend.large else 1)):
@@ -223,12 +230,12 @@ def test_a_page_outside_the_cache_ranks_last_and_has_no_slots(backend, setting):
     assert -1 not in enough
 
 
-@BOTH_MODES
+@EVERY_MODE
 @EVERY_LAYOUT
 @pytest.mark.parametrize("pages", [1, 5], ids=["one_page", "expanded"])
 def test_strides_that_mean_nothing_and_pages_that_overlap(backend, setting, layout, pages):
     """A size of 1 has any stride. A cache that is only read may repeat its one page."""
-    batch = Batch(setting, layout, backend.device, [[7 * setting.page]])
+    batch = Batch(setting, layout, backend.device, [[setting.reach + 4 * setting.page]])
     page = int(batch.block_table[0, 0])
     batch.block_table[:] = page
 
@@ -244,10 +251,10 @@ def test_strides_that_mean_nothing_and_pages_that_overlap(backend, setting, layo
     batch.check(out + setting.slots * (page - pages + 1) * setting.page)
 
 
-@BOTH_MODES
+@EVERY_MODE
 @pytest.mark.parametrize("layout", [strided, unaligned, transposed])
 def test_the_batch_may_have_any_layout_and_nothing_is_modified(backend, setting, layout):
-    batch = Batch(setting, "split-tails", backend.device, [[900, 901], [2000]])
+    batch = Batch(setting, "split-tails", backend.device, [[900, 901], [5000]])
     names = "q", "weights", "block_table", "cu_seqlens_q", "context_lens"
     views = {name: layout(getattr(batch, name)) for name in names}
     before = [buffer.clone() for buffer in batch.cache.bytes()]

@@ -6,16 +6,18 @@ import pytest
 import torch
 
 from tests.attention.hisa.paged.engine import (
-    BOTH_MODES,
     BOTH_SCHEDULES,
     EVERY_LAYOUT,
+    EVERY_MODE,
     EVERY_SETTING,
     ODD,
+    ODD_CANDIDATES,
     ODD_EXACT,
     PAGES_128,
     SMALL,
     Batch,
     Cache,
+    cases,
     int32,
     last_rows,
 )
@@ -42,6 +44,7 @@ def test_prefill_chunks_and_decoding_in_one_batch(backend, setting, layout):
 @EVERY_SETTING
 def test_lengths_at_every_edge_and_in_any_order(backend, setting):
     edges = {setting.page, 2 * setting.page, setting.topk, setting.reach}
+    edges |= {setting.candidate_topk or setting.page}
     edges |= {8192, 16_384} if backend.large else set()
     lengths = [0, 1, *(edge + step for edge in edges for step in (-1, 0, 1))]
     random.Random(0).shuffle(lengths)
@@ -61,19 +64,20 @@ def test_rows_of_more_than_8192_pages(backend, setting, rows):
     )
 
 
-@BOTH_MODES
+@EVERY_MODE
 @pytest.mark.parametrize(
     "edges", [[2, 3, 5], [0, 4, 0], [0, 4, -1], [0, 0, 0], [-9, 3, 99]], ids=str
 )
 def test_rows_of_no_request_give_nothing(backend, setting, edges):
-    batch = Batch(setting, "split", backend.device, [[896] * 3, [896] * 4])
+    length = setting.reach + 512
+    batch = Batch(setting, "split", backend.device, [[length] * 3, [length] * 4])
     batch.cu_seqlens_q = int32(edges, backend.device)
     out = batch.run()
     batch.check(out)
     assert (out[:, 0] >= 0).tolist() == [edges[0] <= row < max(edges) for row in range(7)]
 
 
-@BOTH_MODES
+@EVERY_MODE
 @EVERY_LAYOUT
 def test_nothing_to_read_gives_nothing(backend, setting, layout):
     batch = Batch(setting, layout, backend.device, [[900], [5]])
@@ -88,11 +92,19 @@ def test_nothing_to_read_gives_nothing(backend, setting, layout):
         Batch(setting, layout, backend.device, no_rows, width=3).check()
 
 
-def test_the_exact_mode_ignores_the_means(backend):
-    batch = Batch(ODD_EXACT, "packed", backend.device, [[2000]])
+@pytest.mark.parametrize("setting", cases([ODD_EXACT, ODD_CANDIDATES]), ids=str)
+def test_only_block_topk_reads_the_means(backend, setting):
+    batch = Batch(setting, "packed", backend.device, [[5000]])
     batch.cache.page_means.fill_(0xFF)
     batch.check()
     batch.check(batch.run(page_means=None))
+
+
+@pytest.mark.parametrize("slots", [False, True])
+def test_the_exact_mode_on_pages_of_32(slots):
+    """On a GPU, the short rows of `ODD_CANDIDATES` take these kernels."""
+    setting = ODD_EXACT._replace(page=32, slots=slots)
+    Batch(setting, "packed", "cpu", [last_rows(3, 2000), [33], [334]]).check()
 
 
 OUTS = {
@@ -104,11 +116,11 @@ OUTS = {
 }
 
 
-@BOTH_MODES
+@EVERY_MODE
 @BOTH_SCHEDULES
 @pytest.mark.parametrize("name", OUTS)
 def test_out_is_written_and_nothing_beside_it(backend, setting, rows, name):
-    batch = Batch(setting, "packed", backend.device, [last_rows(rows, 2000), [5], [0]])
+    batch = Batch(setting, "packed", backend.device, [last_rows(rows, 5000), [5], [0]])
     shape = rows + 2, setting.topk
     buffer = torch.full((3 * shape[0] * shape[1],), -7, dtype=torch.int32, device=backend.device)
     out = buffer.as_strided(shape, *OUTS[name](*shape))
