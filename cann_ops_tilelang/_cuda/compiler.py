@@ -35,8 +35,7 @@ def source(program: Program, arch: str) -> str:
     """The CUDA C++ of a program. It takes neither a GPU nor nvcc."""
     _restore_names(program)
     target = tilelang.tvm.target.Target(target_of(arch))
-    passes = {**program.attrs.get("tilelang_pass_configs", {}), **_PASSES}
-    with target, tilelang.transform.PassContext(opt_level=3, config=passes):
+    with target, tilelang.transform.PassContext(opt_level=3, config=_passes_of(program)):
         return tilelang.lower(program, target=target).kernel_source
 
 
@@ -52,7 +51,7 @@ def _build(program: Program, target: Mapping[str, Any]) -> Compiled:
     _restore_names(program)
     key = program.script(show_meta=True), str(target)
     if key not in _COMPILED:
-        compiled = compile_program(program, target=target, pass_configs=_PASSES)
+        compiled = compile_program(program, target=target, pass_configs=_passes_of(program))
         symbol = str(program.attrs["global_symbol"])
         entry = getattr(compiled, "_tilelang_cache_path", None)
         # The bare entry point, without several microseconds of Python around each launch. It
@@ -61,6 +60,11 @@ def _build(program: Program, target: Mapping[str, Any]) -> Compiled:
         library = Path(entry, "executable.so").absolute() if entry else None
         _COMPILED[key] = Compiled(EntryPoint(call, parameters_of(program)), symbol, library)
     return _COMPILED[key]
+
+
+def _passes_of(program: Program) -> dict[str, Any]:
+    """A program's own settings win, where TileLang would let ours override them."""
+    return {**_PASSES, **program.attrs.get("tilelang_pass_configs", {})}
 
 
 def _restore_names(program: Program) -> None:

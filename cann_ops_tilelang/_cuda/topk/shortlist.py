@@ -44,12 +44,23 @@ class Shortlist:
     warp_tables: Buffer  # two for `share_among_warps`, in turn, so that a step needs one barrier
     overflow: Buffer  # the first column that did not fit, and the number of entries before it
 
+    @property
+    def filtering_threads(self) -> int:
+        """The CTA's first threads, for each of which `staged` holds a pack."""
+        return int(self.staged.shape[0]) // 32
+
 
 @T.macro
-def allocate_shortlist(topk: int, shape: ShortlistShape) -> Shortlist:
-    """TileLang sorts shared memory by name. These names keep the large buffers aligned."""
-    threads, capacity = shape
-    staged = T.alloc_shared((threads * 32,), T.float32)
+def allocate_shortlist(
+    topk: int, shape: ShortlistShape, cta_threads: int | None = None
+) -> Shortlist:
+    """A CTA may have more threads than `shape` has. The others then take no scores in the filter.
+
+    TileLang sorts shared memory by name. These names keep the large buffers aligned.
+    """
+    threads, capacity = shape.threads if cta_threads is None else cta_threads, shape.capacity
+    assert threads >= shape.threads
+    staged = T.alloc_shared((shape.threads * 32,), T.float32)
     scores = T.alloc_shared((capacity,), T.float32)
     score_columns = T.alloc_shared((capacity,), T.int32)
     warp_tables = T.alloc_shared((2, threads // 32), T.int32)

@@ -63,6 +63,7 @@ def select(
     cursor = row.begin
     stop = row.end
     length = 0
+    threshold = NAN
     owns_row = True
     if split is not None:
         is_split = split.count > 1 and row.end > MAX_UNSPLIT_COLUMNS

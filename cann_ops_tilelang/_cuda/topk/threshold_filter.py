@@ -42,9 +42,15 @@ def prefetch(shortlist: Shortlist, row: ScoreRow, begin: Expr, end: Expr) -> Non
     lane, warp = lane_index(), warp_index()
     first = materialize(begin // 32 * 8 + warp * (WARP_COLUMNS // 4) + lane)
     for sweep in T.unroll(8):
-        if (first + sweep * 32) * 4 < end:
+        if _filters(shortlist) and (first + sweep * 32) * 4 < end:
             pack = warp * 32 + sweep * 4 + lane // 8
             row.fetch(first + sweep * 32, shortlist.staged, _staged_vector(pack, lane % 8))
+
+
+def _filters(shortlist: Shortlist) -> Expr:
+    """Whether this thread takes packs."""
+    count = shortlist.filtering_threads
+    return count == shortlist.threads or T.get_thread_binding() < count
 
 
 def _staged_vector(pack: Expr, vector: Expr) -> Expr:
@@ -68,17 +74,21 @@ def append_passing(
     turn = 0
     while first < end and length <= shortlist.capacity:
         own_first = materialize(first + thread * 32)
-        first += shortlist.threads * 32
+        first += shortlist.filtering_threads * 32
         await_own_fetches()
         T.sync_warp()
-        for vector in T.unroll(8):
-            source = materialize(_staged_vector(thread, vector))
-            for i in T.vectorized(4):
-                held[4 * vector + i] = shortlist.staged[source * 4 + i]
+        if _filters(shortlist):
+            for vector in T.unroll(8):
+                source = materialize(_staged_vector(thread, vector))
+                for i in T.vectorized(4):
+                    held[4 * vector + i] = shortlist.staged[source * 4 + i]
         T.sync_warp()
         prefetch(shortlist, row, first, end)
 
-        passing = _passing(held, threshold, row.digits) & radix.column_range(own_first, cursor, end)
+        passing = 0
+        if _filters(shortlist):
+            in_range = radix.column_range(own_first, cursor, end)
+            passing = _passing(held, threshold, row.digits) & in_range
         count = materialize(popcount(passing))
         prefix = warp_prefix_sum(count)
         totals = share_among_warps(shortlist.warp_tables, prefix, turn)

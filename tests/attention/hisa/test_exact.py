@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from cann_ops_tilelang import hisa_indexer
+from cann_ops_tilelang._cuda import ADA
 from tests.attention.hisa.calls import (
     check_integers,
     run_setting,
@@ -11,13 +12,14 @@ from tests.attention.hisa.calls import (
 from tests.attention.hisa.inputs import (
     FP8,
     causal,
+    integers,
     normal,
     sample,
     scattered,
     with_scores,
 )
 from tests.attention.hisa.oracle import Oracle
-from tests.attention.hisa.paged.engine import EXACT, ODD_EXACT, SETTINGS, cases
+from tests.attention.hisa.paged.engine import EXACT, ODD_EXACT, SETTINGS, Batch, cases, last_rows
 from tests.attention.hisa.patterns import PATTERNS, top
 from tests.levels import slow_on_cpu
 
@@ -66,7 +68,7 @@ def test_hard_scores(backend, setting, keys, name):
     scores = PATTERNS[name](keys)
     windows = [(0, keys), (1, keys), (128, keys - 3), (4097, keys - 129)]
     expected = torch.stack([top(scores, *window, setting.topk) for window in windows])
-    for copies in (1, 150) if backend.large else (1,):
+    for copies in (1, 150, 600) if backend.large else (1,):
         inputs = with_scores(windows * copies, scores, setting.heads, setting.dim)
         assert torch.equal(
             run_setting(inputs, setting, backend.device).cpu(), expected.repeat(copies, 1)
@@ -89,6 +91,68 @@ def test_workspace_stays_under_256_mib(backend, rows, keys):
     inputs = normal(causal(rows, keys), keys)
     out = within_256_mib(inputs.to(backend.device))
     Oracle(inputs, **EXACT.flat).assert_close(out, sample(rows, 4))
+
+
+# The lengths of each request's rows. On a GPU, those over 32,768 are left to a kernel of their own.
+MIXTURES = {
+    "short": [last_rows(500, 3000)] * 3,
+    "long": [last_rows(1500, 70_001)],
+    "across_the_limit": [last_rows(1100, 33_300)],
+    "long_first_and_last": [[2**20], last_rows(1400, 5000), [2**20 - 77, 40_000]],
+    "long_in_between": [each for n in range(20) for each in ([50_000 * n + 1], [2500] * 70)],
+    "two_chunks": [last_rows(8100, 8100), last_rows(300, 200_000), [0, 1, 999_999]],
+}
+EVERY_MIXTURE = pytest.mark.parametrize("name", MIXTURES)
+
+
+def in_small_calls(rows, run):
+    """`run(part)` for so few rows at a time that other kernels take them."""
+    return torch.cat([run(slice(first, first + 64)) for first in range(0, rows, 64)])
+
+
+def check_mixture(name, setting, device):
+    lengths, keys = [length for each in MIXTURES[name] for length in each], 2**20 + 200
+    windows = [(row // 50 % 3 * 77, row // 50 % 3 * 77 + n) for row, n in enumerate(lengths)]
+    inputs = integers(windows, keys, setting.page, setting.heads, setting.dim)
+    inputs = inputs._replace(weights=inputs.weights.to(setting.weights))
+    held = inputs.to(device)
+    out = run_setting(held, setting, device)
+    expected = in_small_calls(len(out), lambda part: run_setting(held.rows(part), setting, device))
+    assert torch.equal(out, expected)
+    Oracle(inputs, **setting.flat).assert_equal(out, sample(len(out), 4))
+
+
+@pytest.mark.cuda
+@EVERY_MIXTURE
+@pytest.mark.parametrize("setting", [EXACT, ODD_EXACT], ids=str)
+def test_long_and_short_rows_in_one_call(device, setting, name):
+    check_mixture(name, setting, device)
+
+
+@pytest.mark.cuda
+def test_long_and_short_rows_with_the_kernels_for_ada(device, run_as):
+    run_as(ADA)
+    for name in ("long", "long_in_between"):
+        check_mixture(name, EXACT, device)
+
+
+@pytest.mark.cuda
+@EVERY_MIXTURE
+@pytest.mark.parametrize("setting", [EXACT, ODD_EXACT], ids=str)
+def test_long_and_short_rows_under_a_wide_block_table(device, setting, name):
+    batch = Batch(setting, "packed", device, MIXTURES[name], width=2**21 // setting.page)
+
+    def run(part):
+        return batch.run(
+            q=batch.q[part],
+            weights=batch.weights[part],
+            context_lens=batch.context_lens[part],
+            cu_seqlens_q=(batch.cu_seqlens_q - part.start).clamp(0, len(batch.q[part])),
+        )
+
+    out = batch.run()
+    assert torch.equal(out, in_small_calls(len(out), run))
+    batch.check(out, most_rows=4)
 
 
 def within_256_mib(inputs):

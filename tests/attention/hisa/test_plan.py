@@ -2,6 +2,7 @@
 
 import math
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -56,7 +57,16 @@ def test_property_the_workspace_is_bounded_and_large_enough(call, arch):
     blocks = math.ceil(sizes.keys / setting.block_size)
     kept = min(blocks, setting.block_topk or blocks)
     widest = math.ceil(max(kept * setting.block_size, blocks) / TILE)
-    round_rows = plan.capacity // (max(widest, plan.min_pitch) * plan.group_rows) * plan.group_rows
+    pitch = max(widest, plan.min_pitch)
+    if plan.max_short_keys < sizes.keys:
+        assert (plan.exact, plan.few_rows, plan.fuses_plan) == (True, False, False)
+        assert plan.max_short_keys >= setting.topk_tokens
+        assert 0 < plan.long_group_rows * widest <= plan.capacity
+        assert scratch.counters.numel() >= 2 * shapes.COUNTER_STRIDE
+        pitch = min(math.ceil((plan.max_short_keys + setting.block_size - 1) / TILE), widest)
+    else:
+        assert not plan.long_group_rows
+    round_rows = plan.capacity // (pitch * plan.group_rows) * plan.group_rows
     assert scratch.scores.numel() >= (plan.capacity + shapes.SPARE_TILES) * TILE
     assert sum(rows for _, rows, _ in plan.chunks) == sizes.rows
     for _, rows, rounds in plan.chunks[:1] + plan.chunks[-1:]:
@@ -77,3 +87,33 @@ def test_property_the_workspace_is_bounded_and_large_enough(call, arch):
         assert scratch.counters.shape[1] >= shapes.COUNTER_HEADER + lists * shapes.COUNTER_STRIDE
         work_items = rows * kept // schedule.item_rows + lists
         assert scratch.queue_entries.shape[1] >= regions * rows + work_items
+
+
+@settings(max_examples=300)
+@given(call=calls(), arch=st.sampled_from((HOPPER, ADA)))
+def test_property_the_launches_for_many_rows_follow_the_rows_alone(call, arch):
+    sizes, widths, setting = call
+    sizes = sizes._replace(rows=sizes.rows + 132)
+    plan = make_plan(sizes, widths, setting._replace(block_topk=None), Schedule(), arch, 132)
+    assert len(plan.chunks) <= math.ceil(sizes.rows / 512)
+    assert max(chunk.rounds for chunk in plan.chunks) <= 6
+
+
+@pytest.mark.parametrize(
+    ("rows", "keys", "rounds", "has_long_rows"),
+    [
+        (8192, 32_768, 5, False),
+        (2048, 131_072, 5, False),
+        (128, 2**20, 3, False),
+        (8192, 131_072, 5, True),
+        (8192, 2**20, 5, True),
+        (200, 2**24, 1, True),
+    ],
+)
+def test_only_calls_that_could_take_many_rounds_have_long_rows(rows, keys, rounds, has_long_rows):
+    widths = Widths.of(64, 128, torch.float32, torch.float32)
+    sizes = Sizes(rows, keys, 2, paged=True)
+    plan = make_plan(sizes, widths, Settings(64, None), Schedule(), HOPPER, 132)
+    assert [chunk.rounds for chunk in plan.chunks] == [rounds]
+    assert plan.max_short_keys == (32_768 if has_long_rows else keys)
+    assert plan.group_rows == 16

@@ -33,6 +33,10 @@ _MAX_CHUNK_TILES = 2**29
 _MAX_SPLITS, _MIN_SPLIT_COLUMNS = 20, 8192
 # With more tiles of means, the query-major scorer has enough work to hide a row group's start.
 _MAX_STRIPED_TILES, _STRIPE_TEAMS_PER_SM = 16, 4
+# An empty round still costs two launches, so no chunk of many rows is given more than this many.
+_MAX_LAUNCHED_ROUNDS = 6
+# Longer rows spend so much time in the scorer that the slower selector of `long_rows` hardly shows.
+_MAX_SHORT_KEYS = 32_768
 _WORKSPACE_BYTES = 240 * 2**20
 
 
@@ -60,7 +64,7 @@ class Sizes(NamedTuple):
 class Chunk(NamedTuple):
     first_row: int
     rows: int
-    rounds: int  # of scoring and selecting tokens. See `row_table.Rounds`.
+    rounds: int  # that the host launches, of scoring and selecting tokens. See `row_table.Rounds`.
 
 
 class QueueShape(NamedTuple):
@@ -77,7 +81,7 @@ class Scratch(NamedTuple):
     table: Tensor  # see `row_table`
     boundaries: Tensor  # the sequences' offsets, clamped and made ascending
     split_lists: Tensor  # the shortlists of rows that are split over several CTAs
-    counters: Tensor  # of the work queues, or in the exact mode of the split rows
+    counters: Tensor  # of the work queues, or in the exact mode of the split rows or the tickets
     queue_entries: Any
     chosen: Tensor  # the blocks that each row keeps
     scores: Tensor
@@ -97,6 +101,8 @@ class Plan:
     capacity: int
     min_pitch: int
     group_rows: int
+    max_short_keys: int  # rows with more are left to `long_rows`
+    long_group_rows: int  # 0 if no row can be long
     exact: bool
     drops_blocks: bool  # False if no row can
     drops_tokens: bool
@@ -158,6 +164,8 @@ def _plan_blocks(
         capacity=chunk_rows * width // TILE,
         min_pitch=width // TILE,
         group_rows=max_group_rows(widths.heads, arch),
+        max_short_keys=sizes.keys,
+        long_group_rows=0,
         exact=False,
         drops_blocks=drops_blocks,
         drops_tokens=drops_tokens,
@@ -184,7 +192,7 @@ def _plan_blocks(
 def _plan_exact(
     sizes: Sizes, widths: Widths, settings: Settings, budget: int, arch: str, sms: int
 ) -> Plan:
-    """Any row may see every key, so a chunk has as many rounds as that would take."""
+    """Any row may see every key. If that takes many rounds, the host launches the short rows'."""
     tiles, copy_bytes = ceil_div(sizes.keys, TILE), bytes_of(*widths.query_copies(1))
     # Copies of the queries get at most an eighth of the budget.
     copied_rows = max(budget // 8 // max(copy_bytes, 1), 1)
@@ -199,24 +207,36 @@ def _plan_exact(
 
     # The scores get the rest, and must hold at least one row group of the longest rows.
     capacity = max((budget - bytes_of(split_lists) - chunk_rows * copy_bytes) // (4 * TILE), tiles)
-    group_rows = max_group_rows(widths.heads, arch)
-    while group_rows * tiles > capacity:
-        group_rows //= 2
-    capacity = min(capacity, tiles * group_rows * ceil_div(chunk_rows, group_rows))
-    round_rows = capacity // (tiles * group_rows) * group_rows
+    max_group = max_group_rows(widths.heads, arch)
+    longest = _RoundShape.of(tiles, capacity, max_group)
+    capacity = min(capacity, tiles * longest.group_rows * ceil_div(chunk_rows, longest.group_rows))
+
+    launched, max_short_keys = longest, sizes.keys
+    if sizes.rows > sms and chunk_rows > _MAX_LAUNCHED_ROUNDS * longest.rows:
+        # A row's scores begin with its first block, so they may take one tile more than its keys.
+        round_rows = max_group * ceil_div(chunk_rows, _MAX_LAUNCHED_ROUNDS * max_group)
+        fitting_keys = (capacity // round_rows - 1) * TILE
+        max_short_keys = min(
+            max(min(fitting_keys, _MAX_SHORT_KEYS), settings.topk_tokens), sizes.keys
+        )
+        short_tiles = min(ceil_div(max_short_keys, TILE) + 1, tiles)
+        launched = _RoundShape.of(short_tiles, capacity, max_group)
+    has_long_rows = max_short_keys < sizes.keys
     return Plan(
         chunks=[
-            Chunk(first, rows, rounds=ceil_div(rows, round_rows))
+            Chunk(first, rows, rounds=ceil_div(rows, launched.rows))
             for first, rows in chunks(sizes.rows, chunk_rows)
         ],
         capacity=capacity,
         min_pitch=1,
-        group_rows=group_rows,
+        group_rows=launched.group_rows,
+        max_short_keys=max_short_keys,
+        long_group_rows=longest.group_rows if has_long_rows else 0,
         exact=True,
         drops_blocks=False,
         drops_tokens=sizes.keys > settings.topk_tokens,
         few_rows=sizes.rows <= sms,
-        fuses_plan=_can_fuse_plan(sizes, chunk_rows, arch),
+        fuses_plan=not has_long_rows and _can_fuse_plan(sizes, chunk_rows, arch),
         stripe_rows=0,
         splits=splits,
         queues=None,
@@ -225,11 +245,23 @@ def _plan_exact(
             widths,
             chunk_rows,
             split_lists=split_lists,
-            counters=_row_counters(list_count),
+            counters=_row_counters(2 if has_long_rows else list_count),
             chosen=((1, 1), torch.int32),
             scores=((capacity + SPARE_TILES, TILE), torch.float32),
         ),
     )
+
+
+class _RoundShape(NamedTuple):
+    rows: int
+    group_rows: int
+
+    @classmethod
+    def of(cls, tiles: int, capacity: int, group_rows: int) -> "_RoundShape":
+        """For rows of so many `tiles`. Row groups are halved until one fits."""
+        while group_rows * tiles > capacity:
+            group_rows //= 2
+        return cls(capacity // (tiles * group_rows) * group_rows, group_rows)
 
 
 def _can_fuse_plan(sizes: Sizes, chunk_rows: int, arch: str) -> bool:

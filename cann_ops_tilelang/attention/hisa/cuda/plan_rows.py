@@ -33,6 +33,7 @@ from cann_ops_tilelang.attention.hisa.cuda.row_table import line
 from cann_ops_tilelang.attention.hisa.cuda.shapes import (
     BLOCK_STAGE,
     COUNTER_STRIDE,
+    LONG_STAGE,
     SEGMENT_ROWS,
     TABLE_LINES,
     TILE,
@@ -54,6 +55,9 @@ class ChunkWindows:
 
     A row that drops blocks and tokens is scored key-major if at least `min_listed_rows` rows have
     its keys. If that is 0, no row is.
+
+    In the exact mode, a row with more than `max_short_keys` keys goes to the long stage, whose row
+    groups have up to `long_group_rows` rows. If that is 0, the long stage's lines are not written.
     """
 
     window_start: Buffer
@@ -66,6 +70,12 @@ class ChunkWindows:
     group_rows: Expr
     min_listed_rows: Expr
     boundaries: Buffer
+    max_short_keys: Expr = None
+    long_group_rows: Expr = None
+
+    def max_group_rows(self, stage: int) -> Expr:
+        is_long = self.max_short_keys is not None and stage == LONG_STAGE
+        return self.long_group_rows if is_long else self.group_rows
 
 
 def plan_program(settings: Settings, step_rows: int, paged: bool, arch: str) -> Program:
@@ -84,6 +94,8 @@ def plan_program(settings: Settings, step_rows: int, paged: bool, arch: str) -> 
         rows: T.int32,
         group_rows: T.int32,
         min_listed_rows: T.int32,
+        max_short_keys: T.int32,
+        long_group_rows: T.int32,
         table: T.Tensor((TABLE_LINES, table_rows), T.int32),
         boundaries: T.Tensor((boundaries_size,), T.int32),
         counters: T.Tensor((queue_count, counter_count), T.int32),
@@ -105,6 +117,8 @@ def plan_program(settings: Settings, step_rows: int, paged: bool, arch: str) -> 
                 group_rows=group_rows,
                 min_listed_rows=min_listed_rows,
                 boundaries=boundaries,
+                max_short_keys=max_short_keys if settings.block_topk is None else None,
+                long_group_rows=long_group_rows,
             )
             pdl_wait(arch)
             if segment < segments:
@@ -170,7 +184,7 @@ def plan_segment(
     table[row_table.SOURCE, row] = source
     table[row_table.LISTED_FROM, row] = T.Select(listed, listed_from, -1)
 
-    form_groups = partial(_form_row_groups, table, segment, chunk.group_rows, step_rows)
+    form_groups = partial(_form_row_groups, table, segment, chunk, step_rows)
     if settings.block_topk is not None:
         scored = T.Select(window.drops_blocks, window.end_block_column, 0)
         origin = source if chunk.window_start is None else window.first_scored_block
@@ -179,7 +193,10 @@ def plan_segment(
         scored = T.Select(window.drops_tokens and not listed, window.end_column, 0)
         first_key = T.Select(window.drops_blocks, 0, start - window.first_column) + shift
         origin = source if chunk.window_start is None else first_key
-        form_groups(TOKEN_STAGE, scored, origin, scattered=window.drops_blocks)
+        long = False if chunk.max_short_keys is None else window.is_long(chunk.max_short_keys)
+        form_groups(TOKEN_STAGE, T.Select(long, 0, scored), origin, scattered=window.drops_blocks)
+        if chunk.max_short_keys is not None and chunk.long_group_rows > 0:
+            form_groups(LONG_STAGE, T.Select(long, scored, 0), origin, scattered=T.bool(False))
 
 
 @T.macro
@@ -224,7 +241,7 @@ def _locate(
 def _form_row_groups(
     table: Buffer,
     segment: Expr,
-    group_rows: Expr,
+    chunk: ChunkWindows,
     step_rows: int,
     stage: int,
     keys: Expr,
@@ -240,7 +257,7 @@ def _form_row_groups(
     # A scattered row gets an origin that no other row has.
     identity = materialize(T.Select(scattered, -2 - lane, origin))
     changes = materialize((T.shfl_up(count, 1) ^ count) | (T.shfl_up(identity, 1) ^ identity))
-    leads = materialize(lane & group_rows - 1 == 0 or changes != 0)
+    leads = materialize(lane & chunk.max_group_rows(stage) - 1 == 0 or changes != 0)
     later_leaders = materialize(T.cast(T.ballot(leads), T.uint32) & ~bits_below(lane + 1))
     members = materialize(T.Select(later_leaders == 0, 32, lowest_bit(later_leaders)) - lane)
     cost = materialize(T.Select(leads, row_table.group_cost(count, members, step_rows), 0))

@@ -5,7 +5,7 @@ from functools import partial
 from cann_ops_tilelang._cuda import HOPPER, has_large_sms
 from cann_ops_tilelang._jit.programs import Programs
 from cann_ops_tilelang.attention.hisa.contract import Settings
-from cann_ops_tilelang.attention.hisa.cuda.shapes import STEP_HEADS
+from cann_ops_tilelang.attention.hisa.cuda.shapes import STEP_HEADS, TILE
 
 
 def indexer(
@@ -13,6 +13,7 @@ def indexer(
 ) -> Programs:
     """`cached_dim` is the width of the keys in pages, or None if there are no pages."""
     from .keys import Storage
+    from .long_rows import long_rows_program
     from .plan_rows import plan_program
     from .score.decode import plan_and_score_program
     from .score.lists import lists_program
@@ -41,7 +42,11 @@ def indexer(
             plan_and_score_program, heads, dim, first, settings, arch
         )
     if settings.block_topk is None:
-        return common | {"stream_tokens": partial(stream_tokens, few_rows=False)}
+        return {
+            **common,
+            "stream_tokens": partial(stream_tokens, few_rows=False),
+            "long_rows": partial(long_rows_program, heads, dim, keys, settings, slots, arch),
+        }
     if not paged:
         common["pool_keys"] = partial(pool_program, dim, size, arch)
         if arch == HOPPER:
@@ -58,4 +63,6 @@ def indexer(
 
 
 def every(arch: str, heads: int = 64, dim: int = 128, block_size: int = 128, **_: int) -> Programs:
-    return indexer(heads, dim, Settings(block_size), None, False, arch)
+    exact = indexer(heads, dim, Settings(TILE, None), None, False, arch)
+    listed = indexer(heads, dim, Settings(block_size), None, False, arch)
+    return listed | {"long_rows": exact["long_rows"]}

@@ -26,7 +26,7 @@ from cann_ops_tilelang.attention.hisa.cuda.shapes import (
 #     With pages it is then the first row of its request in this chunk, and otherwise 0.
 START, END, SHIFT, SOURCE, LISTED_FROM = range(ROW_FIELDS)
 
-# The block stage and the token stage each have these fields.
+# Each of the two stages has these fields.
 # COST_BEFORE: the cost of the earlier row groups of the segment.
 # TILES, GROUP_ROWS: the size of the row group that begins at this row. Other rows have no tiles.
 # ORIGIN: the group's first key, or with pages its request.
@@ -68,9 +68,9 @@ class Round:
 class Rounds:
     """How a chunk is divided into rounds, whose scores fit the workspace, and which one this is.
 
-    The host does not know the windows, and launches as many rounds as the longest possible rows
-    would need. The real ones set the pitch, so short rows fill the first rounds and leave the
-    others empty.
+    The host does not know the windows, and launches as many rounds as the stage's longest possible
+    rows would need. The real ones set the pitch, so shorter rows fill the first rounds and leave
+    the others empty. The long stage has no such bound, and gets its rounds from `long_rounds`.
     """
 
     rows: Expr
@@ -79,6 +79,15 @@ class Rounds:
     capacity: Expr  # of the workspace, in tiles of scores
     min_pitch: Expr  # in tiles
     group_rows: Expr  # no row group crosses a multiple of this
+
+
+@dataclass(frozen=True)
+class Share:
+    """One of `count` equal parts of a round's work."""
+
+    index: Expr
+    count: Expr
+    round: Round | None = None  # None for the one that `load_round` gives
 
 
 @T.macro

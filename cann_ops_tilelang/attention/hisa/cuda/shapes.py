@@ -14,6 +14,7 @@ SPARE_TILES = SPARE_COLUMNS // TILE
 
 # The shape of the table in `row_table`. A warp holds one value for each segment, so there are 32.
 BLOCK_STAGE, TOKEN_STAGE = 0, 1
+LONG_STAGE = BLOCK_STAGE  # of the exact mode, which has no blocks to score
 ROW_FIELDS, STAGE_FIELDS = 5, 7
 TABLE_LINES = ROW_FIELDS + 2 * STAGE_FIELDS
 SEGMENT_ROWS, MAX_SEGMENTS = 256, 32

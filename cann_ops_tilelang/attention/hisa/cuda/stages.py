@@ -1,6 +1,6 @@
 """Runs the indexer's stages on a GPU, a chunk of rows at a time, wherever the keys lie.
 
-    plan the rows -> score blocks -> choose blocks -> score tokens -> select tokens
+    plan the rows -> score blocks -> choose blocks -> score tokens -> select tokens -> long rows
 
 Only shapes decide what is launched: whatever depends on a window is in a kernel.
 """
@@ -97,6 +97,8 @@ class Stages:
                     after = AFTER_OTHER
                 self._select_tokens(call, chunk, round_index, after)
                 after = AFTER_OTHER
+            if plan.long_group_rows:
+                self._long_rows(call, chunk, queries)
 
     def _queries(self, call: Call, chunk: Chunk) -> _Queries:
         if not (self.widths.q or self.widths.weights):
@@ -116,6 +118,8 @@ class Stages:
             rows=chunk.rows,
             group_rows=self.plan.group_rows,
             min_listed_rows=self.schedule.min_listed_rows if self.plan.queues else 0,
+            max_short_keys=self.plan.max_short_keys,
+            long_group_rows=self.plan.long_group_rows,
             table=call.scratch.table,
             boundaries=call.scratch.boundaries,
             counters=call.scratch.counters,
@@ -285,6 +289,7 @@ class Stages:
                 capacity=plan.capacity,
                 min_pitch=plan.min_pitch,
                 group_rows=plan.group_rows,
+                max_short_keys=plan.max_short_keys,
                 after=after,
                 splits=plan.splits,
                 counters=scratch.counters,
@@ -306,6 +311,7 @@ class Stages:
                 capacity=plan.capacity,
                 min_pitch=plan.min_pitch,
                 group_rows=plan.group_rows,
+                max_short_keys=plan.max_short_keys,
                 after=after,
                 splits=plan.splits,
                 counters=scratch.counters,
@@ -322,3 +328,25 @@ class Stages:
                 table=scratch.table,
                 rows=chunk.rows,
             )
+
+    def _long_rows(self, call: Call, chunk: Chunk, queries: _Queries) -> None:
+        plan, scratch = self.plan, call.scratch
+        self.kernels.long_rows(
+            out=call.out,
+            first_out_row=chunk.first_row,
+            q=queries.q,
+            weights=queries.weights,
+            first_row=queries.first_row,
+            k=call.k,
+            k_scale=call.k_scale,
+            block_table=call.block_table,
+            chosen=scratch.chosen,
+            scores=scratch.scores,
+            ctas=self.sms,
+            table=scratch.table,
+            rows=chunk.rows,
+            capacity=plan.capacity,
+            group_rows=plan.long_group_rows,
+            max_short_keys=plan.max_short_keys,
+            counters=scratch.counters,
+        )

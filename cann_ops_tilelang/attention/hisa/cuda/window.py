@@ -56,6 +56,10 @@ class Window:
     def drops_tokens(self) -> Expr:
         return self.candidates > self.settings.topk_tokens
 
+    def is_long(self, max_short_keys: Expr) -> Expr:
+        """Whether the exact mode leaves this row to `long_rows`."""
+        return self.end - self.start > max_short_keys
+
     @property
     def first_column(self) -> Expr:
         return self.start - self.first_block * self.settings.block_size

@@ -81,6 +81,17 @@ def test_the_row_table_is_read_only_after_its_writer_was_waited_for(record, bloc
     assert wait.end() < source.index("table[")
 
 
+def test_a_wide_block_table_adds_one_launch_for_all_the_long_rows(record):
+    def kernels(width):
+        batch = Batch(SMALL._replace(block_topk=None), "packed", "cpu", [[900] * 300], width=width)
+        launches = record(HOPPER)
+        batch.run()
+        return [launch.kernel for launch in launches]
+
+    assert kernels(16) == ["plan_rows", "score_tokens", "stream_tokens"]
+    assert kernels(2**15) == kernels(2**18) == [*kernels(16), "long_rows"]
+
+
 @pytest.mark.ascend
 @pytest.mark.parametrize(
     "settings", [Settings(64, None), Settings(64, 128), Settings(128, 256, 8192)], ids=str

@@ -24,7 +24,7 @@ from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda import plan_rows
 from cann_ops_tilelang.attention.hisa.cuda.keys import Keys, Storage, is_page
-from cann_ops_tilelang.attention.hisa.cuda.row_table import Rounds
+from cann_ops_tilelang.attention.hisa.cuda.row_table import Rounds, Share
 from cann_ops_tilelang.attention.hisa.cuda.score.query_major import (
     PRELUDE,
     KeySource,
@@ -114,7 +114,8 @@ def plan_and_score_program(
                 plan_rows.clear_counter(counters, thread)
             source = KeySource(Keys(k, k_scale), storage, settings, block_table, chosen)
             rounds = Rounds(rows, stage, round_index, capacity, min_pitch, group_rows)
-            score(scores, q, weights, first_row, source, own_table, rounds, ctas, shape, arch)
+            share = Share(cta, ctas)
+            score(scores, q, weights, first_row, source, own_table, rounds, share, shape, arch)
 
     return hisa_plan_and_score
 

@@ -35,7 +35,7 @@ from cann_ops_tilelang._cuda.primitives import (
 )
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda.keys import Keys, Storage
-from cann_ops_tilelang.attention.hisa.cuda.row_table import Rounds
+from cann_ops_tilelang.attention.hisa.cuda.row_table import Rounds, Share
 from cann_ops_tilelang.attention.hisa.cuda.score import dots, tile_scheduler
 from cann_ops_tilelang.attention.hisa.cuda.score.tile_scheduler import WorkItem
 from cann_ops_tilelang.attention.hisa.cuda.shapes import (
@@ -86,12 +86,12 @@ def score(
     source: KeySource,
     table: Buffer,
     rounds: Rounds,
-    ctas: Expr,
+    share: Share,
     shape: Shape,
     arch: str,
     independent: Expr = False,
 ) -> None:
-    """Score this CTA's work items. It reads the table and the queries before its `pdl_wait`.
+    """Score the work items of a share. It reads the table and the queries before its `pdl_wait`.
 
     If `independent`, the kernels that may still be running touch only the rows that drop blocks, so
     the other rows are scored without waiting.
@@ -110,7 +110,12 @@ def score(
     sums = T.alloc_local((len(slabs), 2), T.float32)
     flat_scores = T.reshape(scores, (scores.shape[0] * scores.shape[1],))
 
-    work = tile_scheduler.assign(table, rounds, T.get_block_binding(), ctas)
+    # Within a caller's loop, whatever is not set here would be kept from one trip to the next.
+    next_scale = 0
+    for accumulator in accumulators:
+        T.clear(accumulator)
+
+    work = tile_scheduler.assign(table, rounds, share)
     while work.has_work:
         item = tile_scheduler.next_item(work, step_rows)
         _fetch_queries(q, weights, first_row, item, queries, head_weights, shape.threads)

@@ -15,7 +15,7 @@ from cann_ops_tilelang._cuda.primitives import (
 from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda.keys import Keys, Storage
-from cann_ops_tilelang.attention.hisa.cuda.row_table import Rounds
+from cann_ops_tilelang.attention.hisa.cuda.row_table import Rounds, Share
 from cann_ops_tilelang.attention.hisa.cuda.score.query_major import (
     PRELUDE,
     KeySource,
@@ -59,7 +59,7 @@ def row_groups_program(
         group_rows: T.int32,
         after: T.int32,
     ) -> None:
-        with T.Kernel(ctas, threads=shape.threads, prelude=PRELUDE, name=name):
+        with T.Kernel(ctas, threads=shape.threads, prelude=PRELUDE, name=name) as cta:
             if storage.page_size is not None:
                 prefetch_block_table(block_table, shape)
             if after == AFTER_PLAN:
@@ -76,7 +76,7 @@ def row_groups_program(
                 source,
                 table,
                 rounds,
-                ctas,
+                Share(cta, ctas),
                 shape,
                 arch,
                 independent=after == AFTER_BLOCKS,

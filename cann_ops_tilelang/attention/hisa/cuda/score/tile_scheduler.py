@@ -15,7 +15,7 @@ import tilelang.language as T
 
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize, popcount, warp_prefix_sum
 from cann_ops_tilelang.attention.hisa.cuda import row_table
-from cann_ops_tilelang.attention.hisa.cuda.row_table import Round, Rounds, line
+from cann_ops_tilelang.attention.hisa.cuda.row_table import Round, Rounds, Share, line
 from cann_ops_tilelang.attention.hisa.cuda.shapes import SEGMENT_ROWS
 
 _FIELDS = (
@@ -57,12 +57,12 @@ class WorkItem:
 
 
 @T.macro
-def assign(table: Buffer, rounds: Rounds, cta: Expr, ctas: Expr) -> Assignment:
+def assign(table: Buffer, rounds: Rounds, share: Share) -> Assignment:
     segment_ends = T.alloc_local((1,), T.int32)
     found = T.alloc_shared((len(_FIELDS) + 1,), T.int32)
     cursor = T.alloc_local((2,), T.int32)
     costs = row_table.load_segments(table, rounds, row_table.SEGMENT_COST)
-    current = row_table.load_round(table, rounds)
+    current = row_table.load_round(table, rounds) if share.round is None else share.round
     segment_ends[0] = warp_prefix_sum(costs)
     # First the range of the whole round, and then this CTA's part of it.
     for i, row in enumerate((current.first, current.end)):
@@ -71,8 +71,8 @@ def assign(table: Buffer, rounds: Rounds, cta: Expr, ctas: Expr) -> Assignment:
             cursor[i] = _segment_start(segment_ends, row // SEGMENT_ROWS)
             if row > 0:
                 cursor[i] += table[line(rounds.stage, row_table.COST_BEFORE), row]
-    size = materialize(T.truncdiv(cursor[1] - cursor[0] + ctas - 1, ctas))
-    cursor[0] += cta * size
+    size = materialize(T.truncdiv(cursor[1] - cursor[0] + share.count - 1, share.count))
+    cursor[0] += share.index * size
     cursor[1] = T.min(cursor[0] + size, cursor[1])
     return Assignment(table, rounds, current, segment_ends, found, cursor)
 

@@ -1,4 +1,4 @@
-"""The best tokens of each row, for few rows or for the exact mode, whose rows have any length.
+"""The best tokens of each row, for few rows of any length, or for the exact mode's short rows.
 
     out[m] = the topk_tokens candidates of row m with the best scores, ascending, then -1
 
@@ -11,11 +11,11 @@ from functools import partial
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import tiles
-from cann_ops_tilelang._cuda.primitives import materialize, pdl_wait
+from cann_ops_tilelang._cuda.primitives import Buffer, materialize, pdl_wait
 from cann_ops_tilelang._cuda.topk import radix, streaming
 from cann_ops_tilelang._cuda.topk.radix_select import FP32_DIGITS
 from cann_ops_tilelang._cuda.topk.shapes import ShortlistShape, split_list_words
-from cann_ops_tilelang._cuda.topk.shortlist import ScoreRow, allocate_shortlist
+from cann_ops_tilelang._cuda.topk.shortlist import ScoreRow, Shortlist, allocate_shortlist
 from cann_ops_tilelang._cuda.topk.splits import Split
 from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.hisa.contract import Settings
@@ -26,7 +26,10 @@ from cann_ops_tilelang.attention.hisa.cuda.window import Window
 
 
 def stream_tokens_program(settings: Settings, slots: bool, arch: str, few_rows: bool) -> Program:
-    """Without `slots`, `block_table` is not read. Without `few_rows`, `splits` must be 1."""
+    """Without `slots`, `block_table` is not read.
+
+    Without `few_rows`, `splits` must be 1, and rows of over `max_short_keys` keys are skipped.
+    """
     table_rows, chunk_rows, all_rows = T.dynamic("table_rows, chunk_rows, all_rows")
     score_rows, width, requests, table_width = T.dynamic("score_rows, width, requests, table_width")
     queue_count, counter_count, list_count = T.dynamic("queue_count, counter_count, list_count")
@@ -50,6 +53,7 @@ def stream_tokens_program(settings: Settings, slots: bool, arch: str, few_rows: 
         capacity: T.int32,
         min_pitch: T.int32,
         group_rows: T.int32,
+        max_short_keys: T.int32,
         after: T.int32,
         splits: T.int32,
         counters: T.Tensor((queue_count, counter_count), T.int32),
@@ -59,7 +63,6 @@ def stream_tokens_program(settings: Settings, slots: bool, arch: str, few_rows: 
             tiles.set_passes()
             T.annotate_min_blocks_per_sm(1 if shape.capacity > 8192 else 2)
             shortlist = allocate_shortlist(topk, shape)
-            flat_scores = T.reshape(scores, (score_rows * width,))
             next_row, start, end = (T.alloc_var(T.int32) for _ in range(3))
             if after == AFTER_PLAN:
                 pdl_wait(arch)
@@ -88,30 +91,43 @@ def stream_tokens_program(settings: Settings, slots: bool, arch: str, few_rows: 
                 )
                 pdl_wait(arch)
                 if window.drops_tokens:
-                    scored = ScoreRow(
-                        flat_scores,
-                        offset=materialize(current.offset(row) // 4),
-                        begin=materialize(window.first_column),
-                        end=materialize(window.end_column),
-                        digits=FP32_DIGITS,
-                    )
-                    split = Split(
-                        index=split_index,
-                        count=splits,
-                        lists=split_lists,
-                        first_list=row * splits,
-                        counters=counters,
-                        counter=(0, row * COUNTER_STRIDE),
-                    )
-                    picks, owns_row = streaming.select(
-                        shortlist, scored, partial(value_of, output), split if few_rows else None
-                    )
-                    for position, own in streaming.own_positions(shortlist):
-                        if owns_row and own:
-                            out[output.out_row, position] = output.final(picks[0, position])
+                    if few_rows:
+                        split = Split(
+                            index=split_index,
+                            count=splits,
+                            lists=split_lists,
+                            first_list=row * splits,
+                            counters=counters,
+                            counter=(0, row * COUNTER_STRIDE),
+                        )
+                        select_row(output, shortlist, scores, current, split)
+                    elif not window.is_long(max_short_keys):
+                        select_row(output, shortlist, scores, current)
                 elif split_index == 0:
                     keep_all(output, threads)
                 next_row += ctas
             pdl_wait(arch)
 
     return hisa_stream_tokens
+
+
+@T.macro
+def select_row(
+    output: Output,
+    shortlist: Shortlist,
+    scores: Buffer,
+    current: row_table.Round,
+    split: Split | None = None,
+) -> None:
+    """The whole CTA writes the picks of a row that drops tokens. It begins with a barrier."""
+    scored = ScoreRow(
+        T.reshape(scores, (scores.shape[0] * scores.shape[1],)),
+        offset=materialize(current.offset(output.row) // 4),
+        begin=materialize(output.window.first_column),
+        end=materialize(output.window.end_column),
+        digits=FP32_DIGITS,
+    )
+    picks, owns_row = streaming.select(shortlist, scored, partial(value_of, output), split)
+    for position, own in streaming.own_positions(shortlist):
+        if owns_row and own:
+            output.out[output.out_row, position] = output.final(picks[0, position])
