@@ -5,7 +5,7 @@ PAGE_SIZES = (64, 128)
 
 def refuse_candidate_topk(candidate_topk: int | None) -> None:
     if candidate_topk is not None:
-        raise ValueError(
+        raise NotImplementedError(
             f"candidate_topk must be None on Ascend, got {candidate_topk}: "
             "that mode runs on NVIDIA GPUs and the CPU"
         )
@@ -13,6 +13,7 @@ def refuse_candidate_topk(candidate_topk: int | None) -> None:
 
 def require_page_size(page_size: int) -> None:
     if page_size not in PAGE_SIZES:
-        raise ValueError(
-            f"page, the second size of cache, must be 64 or 128 on Ascend, got {page_size}"
+        raise NotImplementedError(
+            f"page, the second size of cache, must be 64 or 128 on Ascend, got {page_size}: "
+            "such pages work on NVIDIA GPUs and the CPU"
         )

@@ -176,13 +176,16 @@ def test_bad_settings_are_named(device, changes, message, out):
 
 @pytest.mark.ascend
 def test_ascend_refuses_candidates_and_pages_of_32():
+    def refused(message):
+        return pytest.raises(NotImplementedError, match=message)
+
     good, settings = good_arguments("packed", "cpu"), {"block_topk": None, "candidate_topk": 2048}
     small_pages = good | {"cache": Cache("packed", 5, 32, 64, "cpu").cache}
     with ascend_model():
-        with pytest.raises(ValueError, match="candidate_topk must be None on Ascend, got 2048"):
+        with refused("candidate_topk must be None on Ascend, got 2048"):
             hisa_indexer(*normal([(0, 9)], 9), **settings)
-        with pytest.raises(ValueError, match="candidate_topk must be None on Ascend, got 2048"):
+        with refused("candidate_topk must be None on Ascend, got 2048"):
             call(hisa_indexer_paged, good | settings)
         for function in (hisa_indexer_paged, store_index_keys, pool_index_pages):
-            with pytest.raises(ValueError, match="cache, must be 64 or 128 on Ascend, got 32"):
+            with refused("cache, must be 64 or 128 on Ascend, got 32"):
                 call(function, small_pages)
