@@ -1,4 +1,4 @@
-"""Run the HISA indexer, and compare its picks with the exact top-k."""
+"""Run the indexer, and compare its picks with the exact top-k."""
 
 import argparse
 import contextlib
@@ -20,7 +20,7 @@ from cann_ops_tilelang.cli._files import load_dictionary
 from cann_ops_tilelang.testing import ascend_model
 
 _TENSORS = ("q", "k", "k_scale", "weights", "cu_seqlen_ks", "cu_seqlen_ke")
-_SETTINGS = ("k_block_size", "block_topk", "topk_tokens")
+_SETTINGS = ("k_block_size", "block_topk", "topk_tokens", "candidate_topk")
 _MODEL = "ascend-model"
 _SAMPLED_ROWS = 64
 
@@ -37,12 +37,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help=f"a torch.save dictionary of {', '.join(_TENSORS)}; default: synthetic input",
     )
-    for flag, default, meaning in (
-        ("--k-block-size", DEFAULTS.block_size, "keys in a block"),
-        ("--block-topk", DEFAULTS.block_topk, "blocks that a query keeps"),
-        ("--topk-tokens", DEFAULTS.topk_tokens, "tokens that a query keeps"),
+    mode = parser.add_mutually_exclusive_group()
+    for group, flag, default, meaning in (
+        (parser, "--k-block-size", DEFAULTS.block_size, "keys in a block"),
+        (parser, "--topk-tokens", DEFAULTS.topk_tokens, "tokens that a query keeps"),
+        (mode, "--block-topk", DEFAULTS.block_topk, "blocks that a query keeps"),
+        (mode, "--candidate-topk", None, "in place of blocks, keys that a query scores"),
     ):
-        parser.add_argument(
+        group.add_argument(
             flag, type=int, default=default, metavar="N", help=f"{meaning}; default: {default}"
         )
 
@@ -51,9 +53,14 @@ def run(options: argparse.Namespace) -> None:
     on_model = options.device == _MODEL
     device = devices.pick("cpu" if on_model else options.device)
     settings = {name: getattr(options, name) for name in _SETTINGS}
+    if options.candidate_topk is None:
+        keys, first_pass = 32_768, f"{options.block_topk:,} blocks of {options.k_block_size}"
+    else:  # On so few keys, the usual number of candidates would leave every row exact.
+        keys, first_pass = 131_072, f"{options.candidate_topk:,} candidates"
+        settings["block_topk"] = None
     if options.input is None:
         rows = 64 if device.type == "cpu" else 2048
-        source, inputs = "synthetic", _synthetic(rows, planted=True)
+        source, inputs = "synthetic", _synthetic(rows, keys, planted=True)
     else:
         source, inputs = f"from {options.input}", _load(options.input)
     try:
@@ -65,10 +72,7 @@ def run(options: argparse.Namespace) -> None:
     (rows, heads, dim), k = inputs["q"].shape, inputs["k"]
     print(f"Device:  {'Ascend 950, modelled on the CPU' if on_model else devices.name(device)}")
     print(f"Input:   {rows:,} queries of {heads} x {dim}, on {len(k):,} keys, {source}")
-    print(
-        f"Keeps:   {options.block_topk:,} blocks of {options.k_block_size}, "
-        f"then {options.topk_tokens:,} tokens"
-    )
+    print(f"Keeps:   {first_pass}, then {options.topk_tokens:,} tokens")
 
     if on_model or device.type != "cpu":
         print("Waiting for the kernels to compile; later runs find them cached.", flush=True)
@@ -79,7 +83,7 @@ def run(options: argparse.Namespace) -> None:
         print(f"Recall:  {_recall(inputs, picks)}")
         return
     print(f"Recall:  {_recall(inputs, picks)} on planted input, whose best keys lie together")
-    inputs = _synthetic(rows, planted=False)
+    inputs = _synthetic(rows, keys, planted=False)
     picks, _ = _timed(inputs, device, on_model, settings)
     print(f"         {_recall(inputs, picks)} on random input, whose best keys lie apart")
     print("A real model's recall depends on its keys: measure it with --input.")
@@ -123,12 +127,12 @@ def _load(path: Path) -> dict[str, Tensor]:
     return {name: saved[name] for name in _TENSORS}
 
 
-def _synthetic(rows: int, planted: bool) -> dict[str, Tensor]:
+def _synthetic(rows: int, keys: int, planted: bool) -> dict[str, Tensor]:
     """The last queries of a long text, as seeded noise.
 
     If `planted`, each query also cares for one topic, which some passages of the keys share.
     """
-    keys, heads, dim, topics, passages, passage_length = 32_768, 64, 128, 4, 20, 100
+    heads, dim, topics, passages, passage_length = 64, 128, 4, 20, 100
     rng = torch.Generator().manual_seed(0)
     directions = torch.randn(topics, dim, generator=rng) * planted
     k = torch.randn(keys, dim, generator=rng)

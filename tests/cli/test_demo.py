@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from cann_ops_tilelang import hisa_indexer
-from cann_ops_tilelang.cli import main
+from cann_ops_tilelang.cli import demo, main
 from examples.smollm2_inputs import indexer_inputs
 from tests.attention.hisa.inputs import normal, scattered, with_scores
 from tests.attention.hisa.oracle import Oracle
@@ -47,6 +47,29 @@ def test_a_file_and_settings_are_used(saved, capsys, device):
     assert f"2 queries of 16 x 64, on 1,280 keys, from {saved}\n" in text
     assert "planted" not in text
     assert printed_recall(text) == 25
+
+
+def test_candidates_find_the_picks_that_block_means_hide(saved, capsys):
+    flags = ["--candidate-topk", "200", "--topk-tokens", "100"]
+    assert main(["demo", "--device", "cpu", "--input", str(saved), *flags]) == 0
+    text = capsys.readouterr().out
+    assert "Keeps:   200 candidates, then 100 tokens\n" in text
+    assert printed_recall(text) == 100
+
+
+def test_candidates_get_synthetic_rows_that_are_long_enough_to_lose_picks(capsys, monkeypatch):
+    synthetic = demo._synthetic
+    monkeypatch.setattr(demo, "_synthetic", lambda _, *args, **kw: synthetic(4, *args, **kw))
+    assert main(["demo", "--device", "cpu", "--candidate-topk", "8192"]) == 0
+    text = capsys.readouterr().out
+    recalls = {kind: float(x) for x, kind in re.findall(r"([\d.]+)% .+ on (\w+) input", text)}
+    assert 75 < recalls["random"] < 95 < recalls["planted"]
+
+
+def test_candidates_and_blocks_exclude_each_other(capsys):
+    with pytest.raises(SystemExit):
+        main(["demo", "--candidate-topk", "8192", "--block-topk", "32"])
+    assert "not allowed with argument --candidate-topk" in capsys.readouterr().err
 
 
 def test_recall_is_whole_when_no_block_is_dropped(tmp_path, capsys):

@@ -28,6 +28,11 @@ REFUSALS = {
     "got a Mine that was subclassed or patched": (subclassed, {}),
     "block_topk must be from 2 to 256": (dsa, {"block_topk": 257}),
     "k_block_size must be 32, 64, 128 or 256, got 100": (dsa, {"k_block_size": 100}),
+    "candidate_topk must be from 512 to 16384": (dsa, {"candidate_topk": 511}),
+    "block_topk must be None beside candidate_topk": (
+        dsa,
+        {"block_topk": 8, "candidate_topk": 512},
+    ),
 }
 
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from cann_ops_tilelang import quantize_fp8
+from cann_ops_tilelang import hisa_recall, quantize_fp8
 from cann_ops_tilelang.integrations.transformers import enable_dsa
 from cann_ops_tilelang.integrations.transformers._dsa.hadamard import hadamard
 from tests.integrations.dsa.inputs import both_families, first_picks, packed, pair
@@ -52,9 +52,9 @@ def test_with_the_same_picks_the_stock_attention_agrees(device, family):
     assert_matches(lambda model: logits(model, *inputs), ours, stock)
 
 
-@pytest.mark.parametrize("block_topk", [None, 3])
-def test_a_sequences_picks_depend_on_neither_padding_nor_neighbours_nor_chunks(block_topk):
-    model = enable_dsa(build("deepseek_v32", index_topk=24), block_topk=block_topk, k_block_size=32)
+@pytest.mark.parametrize("settings", [{}, {"block_topk": 3}, {"candidate_topk": 30}], ids=str)
+def test_a_sequences_picks_depend_on_neither_padding_nor_neighbours_nor_chunks(settings):
+    model = enable_dsa(build("deepseek_v32", index_topk=24), k_block_size=32, **settings)
     lengths = 301, 250, 77
     ids, mask = batch(lengths=lengths)
     alone = first_picks(model, lambda model: logits(model, ids[1:2, 51:], mask[1:2, 51:]))[0]
@@ -78,7 +78,30 @@ def test_a_sequences_picks_depend_on_neither_padding_nor_neighbours_nor_chunks(b
     exact = first_picks(
         enable_dsa(model), lambda model: logits(model, ids[1:2, 51:], mask[1:2, 51:])
     )
-    assert torch.equal(exact[0], alone) == (block_topk is None)
+    assert torch.equal(exact[0], alone) == (not settings)
+
+
+def test_candidates_leave_the_short_rows_exact_and_find_most_picks_of_the_others(device):
+    topk, count, length = (2048, 8192, 34_000) if device == "cuda" else (16, 64, 600)
+    model = build("deepseek_v32", device, index_topk=topk, num_hidden_layers=1)
+    ids, mask = batch(device, (length,))
+    run = functools.partial(logits, ids=ids, mask=mask)
+    exact = first_picks(enable_dsa(model), run)[0]
+    picks = first_picks(enable_dsa(model, candidate_topk=count), run)[0]
+    assert torch.equal(picks[: 4 * count], exact[: 4 * count])
+    assert 0.7 < hisa_recall(picks[4 * count :], exact[4 * count :]) < 1
+
+
+@pytest.mark.parametrize("settings", [{}, {"candidate_topk": 16}], ids=str)
+@pytest.mark.parametrize("offsets", [{}, {"cu_seq_lens_q": None}], ids=str)
+def test_packed_documents_make_nothing_of_queries_times_keys(settings, offsets):
+    """Their windows are all that the op needs to keep its own work as small."""
+    model = enable_dsa(build("deepseek_v32", index_topk=16), **settings)
+    with Watch() as watch, torch.no_grad():
+        model(**packed("cpu", (70,) * 16) | offsets)
+    assert not watch.saw_a_square(1000)
+    *_, starts, ends = watch.calls["hisa_indexer"][0][:6]
+    assert (ends - starts).tolist() == [*range(1, 71)] * 16
 
 
 @pytest.mark.parametrize("size", [32, 64, 128])

@@ -38,7 +38,13 @@ _CLASSES = {was: ours for ours in _ATTENTIONS + _INDEXERS for was in (ours.__bas
 _Model = TypeVar("_Model", bound=nn.Module)
 
 
-def enable_dsa(model: _Model, *, block_topk: int | None = None, k_block_size: int = 128) -> _Model:
+def enable_dsa(
+    model: _Model,
+    *,
+    block_topk: int | None = None,
+    k_block_size: int = 128,
+    candidate_topk: int | None = None,
+) -> _Model:
     """Run a model's DeepSeek sparse attention on `hisa_indexer` and `sparse_mla`, in place.
 
     Its parameters and its cache stay as they are. Call it again to change the settings.
@@ -49,6 +55,9 @@ def enable_dsa(model: _Model, *, block_topk: int | None = None, k_block_size: in
         block_topk: None scores every key, as the model was trained to. A number scores only the
             tokens of that many blocks, which is faster at length and approximate.
         k_block_size: Keys in such a block: 32, 64, 128 or 256.
+        candidate_topk: A number, from the model's ``index_topk`` to 16384, scores only that many
+            keys, those of the best estimates. That is faster in a long prefill and nearly exact.
+            It needs ``block_topk=None``.
 
     Returns:
         ``model``.
@@ -59,7 +68,7 @@ def enable_dsa(model: _Model, *, block_topk: int | None = None, k_block_size: in
     require_types(nn.Module, model=model)
     (k_block_size,) = require_integers(k_block_size=k_block_size)
     block_topk = require_optional_integer("block_topk", block_topk)
-    hisa.check_settings(k_block_size, block_topk, hisa.DEFAULTS.topk_tokens, None)
+    candidate_topk = require_optional_integer("candidate_topk", candidate_topk)
     modules = [module for module in model.modules() if isinstance(module, tuple(_CLASSES))]
     if not modules:
         raise ValueError(
@@ -67,11 +76,14 @@ def enable_dsa(model: _Model, *, block_topk: int | None = None, k_block_size: in
         )
     for module in modules:
         _check(module)
+    topk = max(getattr(module, "index_topk", 1) for module in modules)
+    hisa.check_settings(k_block_size, block_topk, topk, candidate_topk)
 
     for module in modules:
         module.__class__ = _CLASSES[type(module)]
         if isinstance(module, _INDEXERS):
             module.block_topk, module.k_block_size = block_topk, k_block_size
+            module.candidate_topk = candidate_topk
         # With a `device_map`, accelerate has wrapped the stock method, and keeps it here.
         if "_old_forward" in vars(module):
             vars(module)["_old_forward"] = type(module).forward.__get__(module)

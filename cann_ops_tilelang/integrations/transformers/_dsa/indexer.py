@@ -21,6 +21,7 @@ from cann_ops_tilelang.integrations.transformers._dsa.rope import half_angles, r
 class _Fp8Indexer:
     block_topk: int | None
     k_block_size: int
+    candidate_topk: int | None
     _interleaved_rope: bool
 
     @torch.no_grad()
@@ -69,6 +70,7 @@ class _Fp8Indexer:
                 k_block_size=self.k_block_size,
                 block_topk=self.block_topk,
                 topk_tokens=self.index_topk,
+                candidate_topk=self.candidate_topk,
             ).unflatten(0, start.shape)
             return places[ranks + start[..., None]].masked_fill_(ranks < 0, -1)
 
