@@ -40,7 +40,7 @@ def test_the_smoke_tier_reports_consistent_figures(tmp_path, capsys):
 
     assert (report["tier"], report["tune"], report["complete"]) == ("smoke", False, True)
     table = capsys.readouterr().out
-    assert len(report["cases"]) == 4
+    assert len(report["cases"]) == 5
     for record in report["cases"]:
         assert record["tuned"] is None
         assert record["name"] in table

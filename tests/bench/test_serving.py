@@ -49,9 +49,11 @@ def test_a_decoding_row_reads_only_the_means_and_its_kept_pages():
     assert Paged(1, 32_768, block_topk=128).bytes() == picks + table + 132 * (64 + 512 + 8192)
 
 
-@pytest.mark.parametrize("block_topk", [4, None])
-def test_the_paged_baseline_does_the_same_job(block_topk):
-    workload = Paged(**MIXED, block_topk=block_topk, topk_tokens=100, graph=True)
+@pytest.mark.parametrize(
+    "settings", [{"block_topk": 4}, {}, {"candidate_topk": 120, "page_size": 32}], ids=str
+)
+def test_the_paged_baseline_does_the_same_job(settings):
+    workload = Paged(**MIXED, **settings, topk_tokens=100, graph=True)
     inputs = workload.inputs(CPU)
     plain = torch.cat(workload.others(inputs)["pytorch"]())
     assert hisa_recall(plain, workload.call(inputs)()) > 0.9  # BF16 swaps what is near a cut
@@ -112,8 +114,13 @@ def test_the_quantisers_baseline_and_bytes_are_the_ops(power_of_two):
         (Paged, {"requests": [], "keys": 8}, "lists of one length"),
         (Paged, {"requests": 1, "keys": 129, "table_width": 2}, "keys must be from 1 to 128"),
         (Paged, {"requests": 1, "keys": 8, "queries": 9}, "queries must be from 1 to 8"),
-        (Paged, {"requests": 1, "keys": 8, "page_size": 32}, "page_size must be 64 or 128"),
+        (Paged, {"requests": 1, "keys": 8, "page_size": 16}, "page_size must be 32, 64 or 128"),
         (Paged, {"requests": 1, "keys": 8, "block_topk": "all"}, "block_topk must be"),
+        (
+            Paged,
+            {"requests": 1, "keys": 8, "candidate_topk": 9},
+            "candidate_topk must be from 2048",
+        ),
         (Paged, {"requests": 1, "keys": 8, "graph": 1}, "graph must be"),
         (Store, {"requests": 1, "tokens": 0}, "tokens must be from 1"),
         (Store, {"requests": 1, "page_means": "yes"}, "page_means must be"),

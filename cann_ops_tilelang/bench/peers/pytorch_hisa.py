@@ -1,6 +1,6 @@
 """The indexer as one would first write it: BF16 matmuls, a gather and `topk`, in chunks of rows.
 
-It does less than the op: ties fall anyhow, and picks are not sorted.
+It does less than the op: ties fall anyhow, picks are not sorted, and a summed query stays in BF16.
 """
 
 from collections.abc import Iterator
@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from cann_ops_tilelang.attention.hisa.contract import EXACT_KEYS_PER_CANDIDATE, Settings
 
 # Scores computed at a time. Each has a BF16 term for every head.
 _SCORES = 2**21
@@ -22,12 +24,17 @@ class Inputs(NamedTuple):
     window_end: Tensor
 
 
-def in_pytorch(inputs: Inputs, block_size: int, block_topk: int | None, topk: int) -> Tensor:
+def in_pytorch(inputs: Inputs, settings: Settings) -> Tensor:
+    block_size, block_topk, topk, candidate_topk = settings
     k = inputs.k.bfloat16() * inputs.k_scale[:, None].bfloat16()
+    if block_topk is not None:
+        scored = _kept(inputs, k, block_size, block_topk)
+    elif candidate_topk is not None and len(k) > EXACT_KEYS_PER_CANDIDATE * candidate_topk:
+        scored = _candidates(inputs, k, candidate_topk)
+    else:
+        scored = _all_keys(inputs, k)
     picks = []
-    for scores, tokens, start, end in (
-        _all_keys(inputs, k) if block_topk is None else _kept(inputs, k, block_size, block_topk)
-    ):
+    for scores, tokens, start, end in scored:
         scores.masked_fill_((tokens < start) | (tokens >= end), -torch.inf)
         best, slots = scores.topk(min(topk, tokens.shape[1]), sorted=False)
         picks.append((tokens.gather(1, slots) - start).masked_fill_(best == -torch.inf, -1).int())
@@ -55,6 +62,16 @@ def _kept(inputs: Inputs, k: Tensor, size: int, block_topk: int) -> Iterator[tup
         kept = scores.topk(min(block_topk, len(pooled)), sorted=False).indices
         tokens = (kept[:, :, None] * size + offsets).flatten(1)
         yield _scores(q, weights, blocked[kept].flatten(1, 2)), tokens, start, end
+
+
+def _candidates(inputs: Inputs, k: Tensor, count: int) -> Iterator[tuple[Tensor, ...]]:
+    """The same for the keys of each row's best estimates, even if the op would score all."""
+    keys = torch.arange(len(k), device=k.device)
+    for q, weights, start, end in _chunks(inputs, max(len(k) // inputs.q.shape[1], count)):
+        estimates = (weights @ q)[:, 0] @ k.mT
+        estimates.masked_fill_((keys < start) | (keys >= end), -torch.inf)
+        tokens = estimates.topk(count, sorted=False).indices
+        yield _scores(q, weights, k[tokens]), tokens, start, end
 
 
 def _chunks(inputs: Inputs, scores_a_row: int) -> Iterator[tuple[Tensor, ...]]:

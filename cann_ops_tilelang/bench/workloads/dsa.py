@@ -40,6 +40,7 @@ class DsaLayer(Untuned):
     table_width: int = 2560
     quantized: bool = False
     graph: bool = False
+    candidate_topk: int | None = None
 
     def __post_init__(self) -> None:
         self._parts()  # They check the fields.
@@ -55,6 +56,7 @@ class DsaLayer(Untuned):
             block_topk=self.block_topk,
             topk_tokens=self.topk,
             graph=self.graph,
+            candidate_topk=self.candidate_topk,
         )
         return indexer, attention
 
@@ -75,18 +77,19 @@ class DsaLayer(Untuned):
         picks = 4 * self.requests * self.queries * self.topk
         return sum(part.bytes() - picks for part in self._parts())
 
-    def _pick(self, inputs: Inputs, block_topk: int | None) -> Tensor:
+    def _pick(self, inputs: Inputs, block_topk: int | None, candidate_topk: int | None) -> Tensor:
         return hisa_indexer_paged(
             *inputs.indexer,
             block_topk=block_topk,
             topk_tokens=self.topk,
+            candidate_topk=candidate_topk,
             slots=True,
             scale_format="fp32",
         )
 
     def call(self, inputs: Inputs) -> Call:
         def layer() -> Tensor:
-            picks = self._pick(inputs, self.block_topk)
+            picks = self._pick(inputs, self.block_topk, self.candidate_topk)
             return sparse_mla(inputs.q, inputs.kv, picks, SOFTMAX_SCALE)
 
         return replayed(layer, self.graph, inputs.q.device)
@@ -99,7 +102,7 @@ class DsaLayer(Untuned):
             return {}
         attend = flash_mla.attention(library, inputs.q, inputs.kv, self.requests, SOFTMAX_SCALE)
         top_k = self._top_k(inputs.indexer.block_table)
-        picks = self._pick(inputs, None)
+        picks = self._pick(inputs, None, None)
         lengths = inputs.indexer.context_lens.clamp(max=self.topk)
         short = self.keys - self.queries + 1 < self.topk
 

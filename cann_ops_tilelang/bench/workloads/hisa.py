@@ -1,4 +1,4 @@
-"""The HISA indexer as a benchmark workload."""
+"""The indexer as a benchmark workload."""
 
 import dataclasses
 import functools
@@ -40,12 +40,20 @@ class Hisa:
     # Keys that lie before the first sequence, and so move every window off the block grid.
     offset: int = 0
     equal_scores: bool = False
+    candidate_topk: int | None = None
+    # Two more inputs that are hard on a selection. In the first, the estimates rise too.
+    rising_scores: bool = False
+    mostly_zero_scores: bool = False
 
     def __post_init__(self) -> None:
         sizes = dataclasses.asdict(self)
-        if not isinstance(sizes.pop("equal_scores"), bool):
-            raise TypeError(f"equal_scores must be true or false, got {self.equal_scores!r}")
-        require_optional_integer("block_topk", sizes.pop("block_topk"))
+        for name in ("equal_scores", "rising_scores", "mostly_zero_scores"):
+            if not isinstance(flag := sizes.pop(name), bool):
+                raise TypeError(f"{name} must be true or false, got {flag!r}")
+        if self.equal_scores + self.rising_scores + self.mostly_zero_scores > 1:
+            raise ValueError("only one of the fields that end in _scores may be true")
+        for name in ("block_topk", "candidate_topk"):
+            require_optional_integer(name, sizes.pop(name))
         require_integers(**sizes)
         require_range("offset", self.offset, 0, contract.MAX_KEYS - 1)
         require_range("keys", self.keys, 1, contract.MAX_KEYS - self.offset)
@@ -59,7 +67,7 @@ class Hisa:
 
     @property
     def _settings(self) -> Settings:
-        return Settings(self.k_block_size, self.block_topk, self.topk_tokens)
+        return Settings(self.k_block_size, self.block_topk, self.topk_tokens, self.candidate_topk)
 
     @property
     def _all_rows(self) -> int:
@@ -77,25 +85,31 @@ class Hisa:
     def inputs(self, device: torch.device) -> Inputs:
         rng = torch.Generator(device).manual_seed(0)
         normal = functools.partial(torch.randn, generator=rng, device=device, dtype=torch.bfloat16)
-        distinct = 1 if self.equal_scores else self._all_keys
+        distinct = 1 if self.equal_scores or self.rising_scores else self._all_keys
         k = normal(distinct, self.dim).expand(self._all_keys, -1)
         k_scale = torch.rand(distinct, generator=rng, device=device).expand(self._all_keys) + 0.5
-        return Inputs(
-            to_fp8(normal(self._all_rows, self.heads, self.dim)),
-            to_fp8(k.contiguous()),
-            k_scale,
-            normal(self._all_rows, self.heads).float(),
-            *self._windows(device),
-        )
+        q = normal(self._all_rows, self.heads, self.dim)
+        weights = normal(self._all_rows, self.heads).float()
+        if self.rising_scores:
+            q, k, weights = q.abs_(), k.abs(), weights.abs_()
+            k_scale = torch.linspace(0.5, 1.5, self._all_keys, device=device)
+        if self.mostly_zero_scores:
+            k_scale *= torch.rand(self._all_keys, generator=rng, device=device) < 0.01
+        return Inputs(to_fp8(q), to_fp8(k.contiguous()), k_scale, weights, *self._windows(device))
 
     def flops(self) -> int:
-        """Those of the dot products with keys and pooled keys whose scores decide something."""
+        """Those of the dot products with keys and pooled keys that decide something."""
         start, end = (bound.long() for bound in self._windows(torch.device("cpu")))
         visible = (end - 1) // self.k_block_size - start // self.k_block_size + 1
         dropped = (visible - (self.block_topk or visible)).clamp(min=0)
         candidates = end - start - dropped * self.k_block_size
+        estimated = 0
+        if self.candidate_topk is not None:
+            long = candidates > contract.EXACT_KEYS_PER_CANDIDATE * self.candidate_topk
+            estimated = int(candidates[long].sum())
+            candidates[long] = self.candidate_topk
         scored = (visible - 2) * (dropped > 0) + candidates * (candidates > self.topk_tokens)
-        return 2 * self.heads * self.dim * int(scored.sum())
+        return 2 * self.dim * (self.heads * int(scored.sum()) + estimated)
 
     def bytes(self) -> int:
         """The output and the windows; and the other inputs, unless nothing needs a score."""
@@ -110,6 +124,7 @@ class Hisa:
             k_block_size=self.k_block_size,
             block_topk=self.block_topk,
             topk_tokens=self.topk_tokens,
+            candidate_topk=self.candidate_topk,
         )
 
     def _scheduled(self, device: torch.device) -> bool:
@@ -135,10 +150,24 @@ class Hisa:
         return [(each._asdict(), functools.partial(launch, each)) for each in schedules]
 
     def others(self, inputs: Inputs) -> dict[str, Call]:
-        calls: dict[str, Call] = {"pytorch": lambda: in_pytorch(inputs, *self._settings[:3])}
+        calls: dict[str, Call] = {"pytorch": lambda: self._in_pytorch(inputs)}
         if deep_gemm := deep_gemm_for(inputs.q):
             q, k, k_scale, weights, start, end = inputs
             calls["deep_gemm (scores only)"] = lambda: deep_gemm.fp8_mqa_logits(
                 q, (k, k_scale), weights, start, end, False
             )
         return calls
+
+    def _in_pytorch(self, inputs: Inputs) -> Tensor:
+        """Without blocks it scores every key that it is given, so it gets a sequence at a time."""
+        if self.block_topk is not None:
+            return in_pytorch(inputs, self._settings)
+        picks = []
+        for sequence in range(self.sequences):
+            rows = slice(sequence * self.queries, (sequence + 1) * self.queries)
+            first = self.offset + sequence * self.keys
+            keys = (tensor[first : first + self.keys] for tensor in (inputs.k, inputs.k_scale))
+            windows = inputs.window_start[rows] - first, inputs.window_end[rows] - first
+            alone = Inputs._make([inputs.q[rows], *keys, inputs.weights[rows], *windows])
+            picks.append(in_pytorch(alone, self._settings))
+        return torch.cat(picks)

@@ -58,6 +58,7 @@ class Paged(Untuned):
     block_topk: int | None = None
     topk_tokens: int = contract.DEFAULTS.topk_tokens
     graph: bool = False
+    candidate_topk: int | None = None
 
     def __post_init__(self) -> None:
         require_flags(graph=self.graph)
@@ -79,7 +80,7 @@ class Paged(Untuned):
         columns = [field if isinstance(field, list) else [field] * max(lengths) for field in fields]
         shared = self.heads, self.dim, self.page_size, self.block_topk, self.topk_tokens
         for count, keys, queries in zip(*columns, strict=True):
-            yield count, Hisa(queries, keys, 1, *shared)
+            yield count, Hisa(queries, keys, 1, *shared, candidate_topk=self.candidate_topk)
 
     def _requests(self) -> list[Hisa]:
         return [request for count, request in self._groups() for _ in range(count)]
@@ -130,6 +131,7 @@ class Paged(Untuned):
             *inputs,
             block_topk=self.block_topk,
             topk_tokens=self.topk_tokens,
+            candidate_topk=self.candidate_topk,
             scale_format="fp32",
         )
         return replayed(call, self.graph, inputs.q.device)
@@ -158,13 +160,14 @@ class Paged(Untuned):
         keys, scales = views(inputs.cache, None)
         by_row = inputs.q, inputs.weights, inputs.context_lens
         split = [tensor.split([request.queries for request in requests]) for tensor in by_row]
-        settings = self.page_size, self.block_topk, self.topk_tokens
+        counts = self.block_topk, self.topk_tokens, self.candidate_topk
+        settings = contract.Settings(self.page_size, *counts)
         picks = []
         for request, row, q, weights, end in zip(requests, inputs.block_table, *split, strict=True):
             pages = row[: self._pages(request)]
             k, k_scale = keys[pages].flatten(0, 1).view(FP8), scales[pages].flatten()
             alone = pytorch_hisa.Inputs(q, k, k_scale, weights, torch.zeros_like(end), end)
-            picks.append(pytorch_hisa.in_pytorch(alone, *settings))
+            picks.append(pytorch_hisa.in_pytorch(alone, settings))
         return picks
 
 
