@@ -1,7 +1,5 @@
 """A kernel of nothing but the indexer's GEMM, which shows its dot products."""
 
-from functools import partial
-
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import tiles
@@ -40,7 +38,3 @@ def dot_products_program(width, dim, arch):
                 T.copy(product, out[cta, s, :, :])
 
     return dot_products
-
-
-def listing(widths, dim, arch):
-    return {f"width_{width}": partial(dot_products_program, width, dim, arch) for width in widths}

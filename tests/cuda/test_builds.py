@@ -5,16 +5,20 @@ import shutil
 from functools import partial
 
 import pytest
+import tilelang
 
 from cann_ops_tilelang._cuda import ADA, AMPERE, HOPPER, compiler
 from cann_ops_tilelang._jit import programs as jit_programs
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda import programs as hisa
 from cann_ops_tilelang.attention.mla.cuda import programs as mla
+from cann_ops_tilelang.attention.mla.cuda.plan import group_heads
+from cann_ops_tilelang.attention.mla.formats import FP8_DS_MLA, KEY_DIM
 from cann_ops_tilelang.attention.xattention.cuda import programs as xattention
 from cann_ops_tilelang.attention.xattention.cuda.plan import AttentionForm
 from cann_ops_tilelang.mhc.post.cuda import programs as mhc
 from cann_ops_tilelang.mhc.post.form import Form
+from tests.cuda.dot_products import dot_products_program
 from tests.levels import up_to_level
 
 BLACKWELL, BLACKWELL_RTX = "sm_100a", "sm_120a"
@@ -62,7 +66,9 @@ BUILDS = dict(
             *builds(HOPPER, mla.every(HOPPER), label="mla_"),
             # These differ most between architectures.
             *builds(ADA, every(ADA), "hisa_score_lists", "nsa_selected_blocks_key_gradients"),
-            *builds(AMPERE, every(AMPERE), "xattention_block_masses"),
+            *builds(AMPERE, every(AMPERE), "xattention_block_masses", "hisa_score_lists"),
+            *builds("sm_86", every("sm_86"), "hisa_paged_pool_pages", "mla_attend_fp8_few_heads"),
+            *builds(HOPPER, {"dots_of_72": partial(dot_products_program, 72, 128, HOPPER)}),
         ],
         [
             *indexer(HOPPER, 16, 64, Settings(32, 37, 333)),
@@ -77,7 +83,7 @@ BUILDS = dict(
         ]
         + [
             build
-            for arch in (ADA, BLACKWELL)
+            for arch in (AMPERE, ADA, BLACKWELL)
             for shape in [(16, 64, Settings(32, 37, 333)), (32, 64, Settings(128, None, 8192), 32)]
             for build in indexer(arch, *shape)
         ]
@@ -111,6 +117,36 @@ def test_every_program_in_the_source_is_listed():
     assert listed == written
 
 
-@pytest.mark.parametrize("arch", ["sm_86", "sm_87"])
-def test_no_ampere_gpu_is_given_a_kernel_for_fp8(arch):
-    assert every(arch).keys() == every(AMPERE).keys() < every(ADA).keys()
+@pytest.mark.parametrize("arch", [AMPERE, "sm_86", "sm_87"])
+def test_ampere_has_every_kernel_that_ada_has(arch):
+    assert every(arch).keys() == every(ADA).keys()
+
+
+def largest(arch):
+    """The kernels for FP8 that take the most shared memory."""
+    listed = hisa.indexer(64, 128, Settings(256, 128, 8192), None, False, arch)
+    attention = mla.forward(group_heads(128, arch), KEY_DIM, FP8_DS_MLA, arch)
+    return listed | attention
+
+
+@pytest.mark.parametrize(
+    ("arch", "kib", "name"),
+    up_to_level(
+        [],
+        [("sm_86", 99, "score_tokens")],
+        [
+            (arch, kib, name)
+            for arch, kib in [(AMPERE, 163), ("sm_87", 99)]
+            for name in largest(arch)
+        ],
+    ),
+)
+def test_a_kernel_fits_the_shared_memory_of_ampere(monkeypatch, arch, kib, name):
+    """Hopper has more, so running the kernel there would not tell."""
+    lowered, lower = [], tilelang.lower
+    monkeypatch.setattr(
+        tilelang, "lower", lambda *args, **kw: lowered.append(lower(*args, **kw)) or lowered[0]
+    )
+    compiler.source(largest(arch)[name](), arch)
+    (kernel,) = lowered[0].device_mod.functions.values()
+    assert int(kernel.attrs.get("dyn_shared_memory_buf", 0)) <= kib * 1024

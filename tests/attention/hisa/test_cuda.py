@@ -1,12 +1,20 @@
-"""What only a GPU can show: streams, recompilation, schedules and Ada's kernels."""
+"""What only a GPU can show: streams, recompilation, schedules and older GPUs' kernels."""
 
 import pytest
 import torch
 
 from cann_ops_tilelang import hisa_indexer
-from cann_ops_tilelang._cuda import ADA
-from tests.attention.hisa.calls import SMALL, case_id, check_integers, options, run, small_inputs
-from tests.attention.hisa.inputs import causal, integers, normal, sample, scattered
+from cann_ops_tilelang._cuda import ADA, AMPERE
+from tests.attention.hisa.calls import (
+    SMALL,
+    case_id,
+    check_integers,
+    options,
+    run,
+    run_setting,
+    small_inputs,
+)
+from tests.attention.hisa.inputs import FP8, causal, integers, normal, sample, scattered
 from tests.attention.hisa.oracle import Oracle
 from tests.attention.hisa.packed import Packed, many
 from tests.attention.hisa.paged.engine import BOTH_MODES, EXACT, ODD_EXACT, PAGES_128
@@ -92,3 +100,22 @@ def test_the_kernels_for_ada_are_right_on_this_gpu_in_the_exact_mode(device, run
 def test_the_kernels_for_ada_are_right_on_this_gpu_with_sequence_offsets(device, run_as):
     run_as(ADA)
     Packed([0, 77, 20_001, 40_000], 40_000, 700, PAGES_128, device).check()
+
+
+@pytest.mark.parametrize("setting", [EXACT, PAGES_128], ids=str)
+def test_the_kernels_for_ampere_are_right_on_this_gpu(device, run_as, setting):
+    run_as(AMPERE)
+    for rows in (5, 700):
+        check_integers(scattered(rows, 20_000), 20_000, setting, device)
+    Packed([0, 77, 20_001, 40_000], 40_000, 700, setting, device).check()
+
+
+@pytest.mark.parametrize("code", [0x7F, 0xFF])
+def test_on_ampere_a_key_with_nan_ranks_last(device, run_as, code):
+    """If the code were taken for 480 or -480, these keys would be among the best."""
+    run_as(AMPERE)
+    inputs = integers([(0, 4096)] * 3, 4096, EXACT.page, EXACT.heads, EXACT.dim)
+    k, odd = inputs.k.view(torch.uint8).clone(), torch.arange(1, 4096, 2)
+    k[odd, odd // 2 % EXACT.dim] = code
+    out = run_setting(inputs._replace(k=k.view(FP8), weights=inputs.weights.abs()), EXACT, device)
+    assert out.tolist() == [list(range(0, 4096, 2))] * 3

@@ -9,7 +9,7 @@ import torch
 from cann_ops_tilelang import store_mla_kv
 from cann_ops_tilelang._cuda import ADA, AMPERE
 from cann_ops_tilelang.attention.mla.cuda import plan
-from tests.attention.mla import oracle
+from tests.attention.mla import oracle, test_hard_inputs, test_store
 from tests.attention.mla.caches import (
     check_store,
     distinct_slots,
@@ -178,3 +178,20 @@ def test_the_kernels_for_older_gpus_are_right_on_this_one(device, arch, heads, f
     run_as(arch)
     for tokens in (2, 70):
         draw(device, tokens, heads, 700, form).check()
+
+
+@pytest.mark.parametrize(("arch", "heads"), up_to_level([(AMPERE, 40)], [], [("sm_86", 16)]))
+def test_ampere_reads_an_fp8_cache(device, arch, heads, run_as):
+    run_as(arch)
+    for tokens in (2, 70):
+        draw(device, tokens, heads, 700, "fp8").check()
+    for scale in (1, 2.0**-100, 2.0**100):
+        test_hard_inputs.test_each_finite_byte_is_read_exactly(device, heads, scale)
+    test_hard_inputs.test_both_nan_bytes_and_a_nan_scale_give_nan(device, heads)
+
+
+def test_ampere_writes_an_fp8_cache(backend, run_as):
+    run_as(AMPERE)
+    test_store.test_every_finite_value_as_a_groups_maximum_and_beside_one(backend)
+    for value in (torch.nan, -torch.nan, torch.inf, -torch.inf):
+        test_store.test_a_group_with_nan_or_infinity_reads_as_nan(backend, value)

@@ -1,10 +1,23 @@
-"""What only a GPU can show: streams, memory, recompilation and Ada's kernels."""
+"""What only a GPU can show: streams, memory, recompilation and older GPUs' kernels."""
 
 import pytest
 import torch
 
-from cann_ops_tilelang._cuda import ADA
-from tests.attention.hisa.paged.engine import BOTH_MODES, EXACT, PAGES_128, Batch, last_rows
+from cann_ops_tilelang import pool_index_pages
+from cann_ops_tilelang._cuda import ADA, AMPERE
+from tests.attention.hisa.inputs import FP8
+from tests.attention.hisa.paged import test_hard_inputs as hard
+from tests.attention.hisa.paged import test_writers as writers
+from tests.attention.hisa.paged.engine import (
+    BOTH_MODES,
+    BOTH_SCHEDULES,
+    EXACT,
+    ODD_EXACT,
+    PAGES_128,
+    Batch,
+    Cache,
+    last_rows,
+)
 from tests.attention.hisa.paged.step import Step
 
 pytestmark = pytest.mark.cuda
@@ -57,9 +70,68 @@ def test_workspace_stays_under_256_mib(device, setting, requests, rows, length, 
     batch.check(out, most_rows=8)
 
 
-@pytest.mark.parametrize("setting", [EXACT, PAGES_128], ids=str)
-def test_the_kernels_for_ada_are_right_on_this_gpu(device, setting, run_as):
-    run_as(ADA)
+ADA_SETTINGS = [EXACT, PAGES_128]
+AMPERE_SETTINGS = [ODD_EXACT, PAGES_128]
+
+
+@pytest.mark.parametrize(
+    ("arch", "setting"),
+    [pytest.param(ADA, setting, id=f"ada-{setting}") for setting in ADA_SETTINGS]
+    + [pytest.param(AMPERE, setting, id=f"ampere-{setting}") for setting in AMPERE_SETTINGS],
+)
+def test_the_kernels_for_older_gpus_are_right_on_this_one(device, arch, setting, run_as):
+    run_as(arch)
     for requests in ([(1, 40_000), (3, 9000), (1, 5)], [(300, 20_000), (1, 9000), (20, 12_000)]):
         step = Step(setting, "packed-tails", device, requests)
         step.check(step.run(step.inputs, *step.held))
+
+
+@pytest.mark.parametrize("setting", AMPERE_SETTINGS, ids=str)
+@pytest.mark.parametrize(
+    "test",
+    [
+        hard.test_3_requests_padded_to_4,
+        hard.test_1_2_3_and_5_draft_tokens_in_one_batch,
+        hard.test_garbage_past_a_requests_length_and_nan_in_unused_slots,
+        hard.test_a_shared_prefix_and_pages_that_are_used_again,
+        hard.test_most_scores_are_exactly_zero,
+    ],
+)
+def test_hard_inputs_on_ampere(backend, run_as, setting, test):
+    run_as(AMPERE)
+    test(backend, setting, "packed", long=max(2 * setting.reach // 128 * 128, 20_480))
+
+
+@BOTH_SCHEDULES
+@pytest.mark.parametrize("setting", AMPERE_SETTINGS, ids=str)
+@pytest.mark.parametrize("name", ["block_table", "all"])
+def test_garbage_in_the_integer_tensors_on_ampere(backend, run_as, setting, name, rows):
+    run_as(AMPERE)
+    hard.test_garbage_in_any_integer_tensor(backend, setting, name, rows)
+
+
+def test_a_page_outside_the_cache_on_ampere(backend, run_as):
+    run_as(AMPERE)
+    hard.test_a_page_outside_the_cache_ranks_last_and_has_no_slots(backend, ODD_EXACT)
+
+
+@pytest.mark.parametrize("power_of_two", [False, True])
+def test_ampere_stores_keys_and_scales(backend, run_as, power_of_two):
+    run_as(AMPERE)
+    writers.test_keys_and_scales(backend, "packed", (64, 128), torch.bfloat16, power_of_two)
+
+
+def test_ampere_pools_every_code_to_the_bytes_that_this_gpu_does(device, run_as):
+    """Page `c` holds only the code `c` in its first column. The others are finite and random."""
+    cache, rng = Cache("packed", 256, 64, 128, device), torch.Generator(device).manual_seed(0)
+    pages = torch.arange(256, device=device)
+    cache.keys.random_(0, 256, generator=rng)
+    cache.keys[cache.keys & 0x7F == 0x7F] = 0
+    cache.keys[..., 0] = pages[:, None]
+    cache.scales.uniform_(0.5, 2, generator=rng)
+    expected = cache.page_means.clone()
+    pool_index_pages(cache.cache, expected, pages)
+    run_as(AMPERE)
+    pool_index_pages(cache.cache, cache.page_means, pages)
+    assert torch.equal(cache.page_means, expected)
+    assert cache.means[[0x7F, 0xFF], 0].view(FP8).float().isnan().all()
