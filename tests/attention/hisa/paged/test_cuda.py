@@ -11,14 +11,18 @@ from tests.attention.hisa.paged import test_writers as writers
 from tests.attention.hisa.paged.engine import (
     BOTH_MODES,
     BOTH_SCHEDULES,
+    CANDIDATES,
     EXACT,
+    ODD_CANDIDATES,
     ODD_EXACT,
     PAGES_128,
+    SMALL_PAGES,
     Batch,
     Cache,
     last_rows,
 )
 from tests.attention.hisa.paged.step import Step
+from tests.levels import up_to_level
 
 pytestmark = pytest.mark.cuda
 
@@ -70,8 +74,8 @@ def test_workspace_stays_under_256_mib(device, setting, requests, rows, length, 
     batch.check(out, most_rows=8)
 
 
-ADA_SETTINGS = [EXACT, PAGES_128]
-AMPERE_SETTINGS = [ODD_EXACT, PAGES_128]
+ADA_SETTINGS = up_to_level([EXACT, PAGES_128, ODD_CANDIDATES], [], [CANDIDATES, SMALL_PAGES])
+AMPERE_SETTINGS = up_to_level([ODD_EXACT, PAGES_128, ODD_CANDIDATES], [CANDIDATES], [SMALL_PAGES])
 
 
 @pytest.mark.parametrize(
@@ -81,7 +85,7 @@ AMPERE_SETTINGS = [ODD_EXACT, PAGES_128]
 )
 def test_the_kernels_for_older_gpus_are_right_on_this_one(device, arch, setting, run_as):
     run_as(arch)
-    for requests in ([(1, 40_000), (3, 9000), (1, 5)], [(300, 20_000), (1, 9000), (20, 12_000)]):
+    for requests in ([(1, 40_000), (3, 9000), (1, 5)], [(300, 20_000), (1, 9000), (20, 36_000)]):
         step = Step(setting, "packed-tails", device, requests)
         step.check(step.run(step.inputs, *step.held))
 
