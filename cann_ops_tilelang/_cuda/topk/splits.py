@@ -45,11 +45,11 @@ def take_columns(row: ScoreRow, split: Split, begin: T.Ref, end: T.Ref) -> None:
 
 
 @T.macro
-def write_list(shortlist: Shortlist, split: Split, length: Expr, complete: Expr) -> Expr:
+def write_list(shortlist: Shortlist, split: Split, length: Expr, usable: Expr) -> Expr:
     """Write this split's shortlist to global memory. Returns whether this CTA is the last to.
 
     The list is padded with NaN to whole sectors, as L2 would fetch the rest of a partial one. One
-    that is not `complete`, because it overflowed, gets a length that `combine` will refuse.
+    that is not `usable` gets a length that `combine` will refuse.
     """
     own, arrived = T.alloc_var(T.int32), T.alloc_var(T.int32)
     thread = T.get_thread_binding()
@@ -66,7 +66,7 @@ def write_list(shortlist: Shortlist, split: Split, length: Expr, complete: Expr)
                 split.lists[own_list, first_word + vector * 4 + i] = source[vector * 4 + i]
         own += shortlist.threads
     if thread < 8:
-        split.lists[own_list, thread] = T.Select(complete, length, shortlist.capacity + 1)
+        split.lists[own_list, thread] = T.Select(usable, length, shortlist.capacity + 1)
     T.sync_threads()
     arrived = 0
     if thread == 0:

@@ -6,7 +6,7 @@ A sample gives a threshold that about 2.5 k scores pass. The filter lists those 
 and a radix select picks from that shortlist. The sample decides the speed and never the result, as
 the loop of `select` recovers from a threshold that is too low or too high:
 
-    state    work                                   next state
+    step     work                                   next step
     -------  -------------------------------------  --------------------------------------------
     (start)                                         SELECT if the whole row fits, or else SAMPLE
     SAMPLE   estimate a threshold                   FILTER
@@ -20,21 +20,25 @@ the loop of `select` recovers from a threshold that is too low or too high:
     COMPACT  keep only those k, and raise the       FILTER, from where it stopped
              threshold to the worst of them
 
-The states stand in this order in one loop, so that the code of each is emitted only once.
+The steps stand in this order in one loop, so that the code of each is emitted only once.
 """
 
 from collections.abc import Callable
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda.primitives import NAN, Buffer, Expr, materialize, warp_index
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize, warp_index
 from cann_ops_tilelang._cuda.topk import radix_select, splits, threshold_filter, thresholds
 from cann_ops_tilelang._cuda.topk.shapes import MAX_UNSPLIT_COLUMNS, WARP_COLUMNS
 from cann_ops_tilelang._cuda.topk.shortlist import ScoreRow, Shortlist
 from cann_ops_tilelang._cuda.topk.splits import Split
+from cann_ops_tilelang._cuda.topk.thresholds import ALL_TIES, NAN_KEY, NO_TIES, Threshold
 from cann_ops_tilelang._sizes import ceil_div
 
 ValueOf = Callable[[Expr], Expr]  # what is written for a column that is picked
+
+# What a CTA has yet to do, which is the same in all its threads. With the last two it has ended.
+_FILTER_SPLIT, _FILTER_ROW, _LOAD_ROW, _HAS_PICKS, _HAS_NOTHING = range(5)
 
 
 @T.macro
@@ -46,65 +50,61 @@ def select(
     Each thread may read those at its `own_positions`. The row must have more than `topk` columns,
     and `SPARE_COLUMNS` after it must be safe to read. Values must be consecutive within each
     aligned pack of 32 columns.
-
-    Four flags, which are the same in all threads, say which states run:
-
-    - `long`: the row does not fit the shortlist, and so must be filtered. It never changes.
-    - `is_split`: this CTA has only a split of the row, and has not yet come to COMBINE.
-    - `owns_row`: the picks will end up in this CTA, for all that it knows so far.
-    - `working`: this CTA has not come to its end.
     """
-    threshold = T.alloc_var(T.float32)
-    cursor, stop, length = (T.alloc_var(T.int32) for _ in range(3))
-    owns_row, working, is_split = (T.alloc_var(T.bool) for _ in range(3))
+    task, cursor, stop, length, tie_column = (T.alloc_var(T.int32) for _ in range(5))
+    key = T.alloc_var(T.uint32)
+    threshold = Threshold(key, tie_column)
     # The picks overwrite the shortlist's scores, once those are in registers.
     picks = T.view(shortlist.scores, (1, shortlist.capacity), T.int32)
     long = materialize(row.end > shortlist.capacity)
-    cursor = row.begin
-    stop = row.end
-    length = 0
-    threshold = NAN
-    owns_row = True
+    task = T.Select(long, _FILTER_ROW, _LOAD_ROW)
+    cursor, stop, length = row.begin, row.end, 0
+    key, tie_column = NAN_KEY, ALL_TIES
     if split is not None:
-        is_split = split.count > 1 and row.end > MAX_UNSPLIT_COLUMNS
-        owns_row = is_split or split.index == 0
-        if is_split:
+        if split.count > 1 and row.end > MAX_UNSPLIT_COLUMNS:
+            task = _FILTER_SPLIT
             splits.take_columns(row, split, cursor, stop)
-    working = owns_row
+        elif split.index > 0:
+            task = _HAS_NOTHING
     T.sync_threads()
 
-    if long and working:  # SAMPLE
+    if task <= _FILTER_ROW:  # SAMPLE
         threshold_filter.prefetch(shortlist, row, cursor, stop)
-        threshold = thresholds.estimate(shortlist, row)
+        key, tie_column = thresholds.estimate(shortlist, row)
 
-    while working:
+    while task < _HAS_PICKS:
         if long:  # FILTER
             threshold_filter.append_passing(shortlist, row, cursor, stop, threshold, length)
 
         if split is not None:  # noqa: SIM102, known when tracing
-            if materialize(is_split):  # COMBINE
-                owns_row = splits.write_list(shortlist, split, length, cursor == stop)
-                working = owns_row
-                is_split = False
+            if materialize(task == _FILTER_SPLIT):  # COMBINE
+                # A list is padded with NaN, which would win the tie with a later split's NaN.
+                padding_wins = length % 4 != 0 and threshold.passes_nan(stop)
+                usable = materialize(cursor == stop and not padding_wins)
+                is_last = splits.write_list(shortlist, split, length, usable)
+                task = T.Select(is_last, _FILTER_ROW, _HAS_NOTHING)
                 stop = row.end
-                if owns_row:
+                if is_last:
                     splits.combine(shortlist, row, split, cursor, length)
 
-        if materialize(working and long and length < shortlist.topk):  # RESTART
-            _restart(row, threshold, cursor, length)
-        elif materialize(working):  # SELECT
+        if materialize(task == _FILTER_ROW and length < shortlist.topk):  # RESTART
+            if cursor == row.end:  # as it is not after a failed COMBINE
+                key, tie_column = NAN_KEY, ALL_TIES
+            cursor, length = row.begin, 0
+        elif materialize(task != _HAS_NOTHING):  # SELECT
             _radix_select(shortlist, row, long, length, picks, value_of)
-            working = long and cursor < row.end
-            if working:  # COMPACT
-                threshold = _compact(shortlist, row, picks)
-                length = shortlist.topk
+            task = T.Select(long and cursor < row.end, _FILTER_ROW, _HAS_PICKS)
+            if task == _FILTER_ROW:  # COMPACT
+                key = _compact(shortlist, row, picks)
+                tie_column, length = NO_TIES, shortlist.topk
 
-        if working:
+        if task == _FILTER_ROW:
             threshold_filter.prefetch(shortlist, row, cursor, stop)
 
-    if long and owns_row:
+    has_picks = materialize(task == _HAS_PICKS)
+    if long and has_picks:
         _entries_to_values(shortlist, picks, value_of)
-    return picks, owns_row
+    return picks, has_picks
 
 
 def own_positions(shortlist: Shortlist) -> tuple[tuple[Expr, Expr], ...]:
@@ -112,14 +112,6 @@ def own_positions(shortlist: Shortlist) -> tuple[tuple[Expr, Expr], ...]:
     topk = shortlist.topk
     positions = (first + T.get_thread_binding() for first in range(0, topk, shortlist.threads))
     return tuple((T.min(position, topk - 1), position < topk) for position in positions)
-
-
-@T.macro
-def _restart(row: ScoreRow, threshold: T.Ref, cursor: T.Ref, length: T.Ref) -> None:
-    """A threshold of NaN lets every score pass. After a failed COMBINE the old one is kept."""
-    threshold = T.Select(cursor == row.end, NAN, threshold)
-    cursor = row.begin
-    length = 0  # noqa: F841, these are references
 
 
 @T.macro
@@ -179,7 +171,7 @@ def _entries_to_values(shortlist: Shortlist, picks: Buffer, value_of: ValueOf) -
 
 @T.macro
 def _compact(shortlist: Shortlist, row: ScoreRow, picks: Buffer) -> Expr:
-    """Make the picks the shortlist. Returns the worst one's score, which later ones must beat."""
+    """Make the picks the shortlist. Returns the worst one's key, which later ones must beat."""
     worst = T.alloc_var(T.uint32)
     entry = T.alloc_var(T.int32)
     worst = 0
@@ -194,4 +186,4 @@ def _compact(shortlist: Shortlist, row: ScoreRow, picks: Buffer) -> Expr:
         )
         entry += shortlist.threads
     warp_worsts = thresholds.gather_warp_keys(shortlist, materialize(T.warp_reduce_max(worst)))
-    return thresholds.score_of(materialize(T.warp_reduce_max(warp_worsts)))
+    return materialize(T.warp_reduce_max(warp_worsts))

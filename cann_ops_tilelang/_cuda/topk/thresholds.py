@@ -6,11 +6,23 @@ This is a sampled quantile. The row is sampled at a stride for which each of eig
 of the top k scores among its own samples. A warp's fifth best sample then estimates the score of
 rank 2.5 k, and the median of the eight estimates is the threshold. So about 2.5 k scores pass it.
 If the scores are independent, fewer than k pass in about one row of 50,000.
+
+Ties go to the lower column, so a sample is ranked by its score and then by its column, and a
+threshold is such a pair. No two of them tie, and all this holds however many scores are equal.
 """
+
+from dataclasses import dataclass
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda.primitives import ALL_BITS, Expr, materialize, share_among_warps
+from cann_ops_tilelang._cuda.primitives import (
+    ALL_BITS,
+    Expr,
+    lane_index,
+    materialize,
+    share_among_warps,
+    warp_index,
+)
 from cann_ops_tilelang._cuda.topk import radix
 from cann_ops_tilelang._cuda.topk.radix_select import rounded
 from cann_ops_tilelang._cuda.topk.shortlist import ScoreRow, Shortlist, await_own_fetches
@@ -19,6 +31,27 @@ _SAMPLING_WARPS, _EXPECTED_HITS, _SAMPLE_RANK = 8, 2, 5
 # A smaller k is sampled as if it were this one, which bounds the number of samples.
 _MIN_SAMPLED_TOPK = 1024
 _SAMPLES_IN_FLIGHT = 6
+
+NAN_KEY = ALL_BITS
+# As a threshold's column, these let no score pass that ties with it, or every one.
+NO_TIES, ALL_TIES = -1, 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Threshold:
+    """A score passes if its key is lower, or if it is equal and its pack begins by `column`.
+
+    So whatever passes ranks before whatever does not.
+    """
+
+    key: Expr
+    column: Expr
+
+    def passes_ties(self, first_column: Expr) -> Expr:
+        return first_column <= self.column
+
+    def passes_nan(self, first_column: Expr) -> Expr:
+        return T.And(self.key == NAN_KEY, self.passes_ties(first_column))
 
 
 @T.macro
@@ -44,23 +77,35 @@ def gather_warp_keys(shortlist: Shortlist, key: Expr) -> Expr:
 
 
 @T.macro
-def estimate(shortlist: Shortlist, row: ScoreRow) -> Expr:
-    """The samples pass through the shortlist, which must be empty."""
+def estimate(shortlist: Shortlist, row: ScoreRow) -> tuple[Expr, Expr]:
+    """A threshold's key and column. The samples pass through the shortlist, which must be empty."""
     warps = min(shortlist.threads // 32, _SAMPLING_WARPS)
-    threads = 32 * warps
-    stride = max(shortlist.topk, _MIN_SAMPLED_TOPK) // (warps * _EXPECTED_HITS)
-    lane_best, quantile = T.alloc_var(T.uint32), T.alloc_var(T.uint32)
-    sample, rank = T.alloc_var(T.int32), T.alloc_var(T.int32)
-    thread = T.get_thread_binding()
+    key, column = T.alloc_var(T.uint32), T.alloc_var(T.int32)
+    _best_of_lane(shortlist, row, warps, key, column)
 
-    # Consecutive samples go to different warps. A lane keeps only the best of its own.
-    lane_best = ALL_BITS
+    # Each warp takes out its best remaining sample, until it comes to the one of the wanted rank.
+    for _ in tuple(range(_SAMPLE_RANK - 1)):
+        taken = _best_of_warp(key, column)[1]
+        key = T.Select(column == taken, NAN_KEY, key)
+        column = T.Select(column == taken, ALL_TIES, column)
+    return _median(shortlist, warps, *_best_of_warp(key, column))
+
+
+@T.macro
+def _best_of_lane(
+    shortlist: Shortlist, row: ScoreRow, warps: int, best_key: T.Ref, best_column: T.Ref
+) -> None:
+    """Consecutive samples go to different warps. A lane keeps only the best of its own."""
+    threads, thread = 32 * warps, T.get_thread_binding()
+    stride = max(shortlist.topk, _MIN_SAMPLED_TOPK) // (warps * _EXPECTED_HITS)
+    sample = T.alloc_var(T.int32)
     sample = thread % 32 * warps + thread // 32
+    best_key = NAN_KEY
+    best_column = _sampled_column(row, sample, stride)
     while thread < threads and row.begin + sample * stride < row.end:
-        # The offset within a stride varies, so that no period of the scores falls in step with it.
-        numbers = [sample + i * threads for i in range(_SAMPLES_IN_FLIGHT)]
         columns = [
-            materialize(row.begin + number * stride + number * 37 % stride) for number in numbers
+            materialize(_sampled_column(row, sample + i * threads, stride))
+            for i in range(_SAMPLES_IN_FLIGHT)
         ]
         for i, column in enumerate(columns):
             if column < row.end:
@@ -70,20 +115,47 @@ def estimate(shortlist: Shortlist, row: ScoreRow) -> Expr:
             key = key_of(
                 rounded(shortlist.scores[(i * threads + thread) * 4 + column % 4], row.digits)
             )
-            lane_best = T.min(lane_best, T.Select(column < row.end, key, ALL_BITS))
+            better = materialize(column < row.end and key < best_key)
+            best_key = T.Select(better, key, best_key)
+            best_column = T.Select(better, column, best_column)
         sample += _SAMPLES_IN_FLIGHT * threads
 
-    # Each warp takes out its best remaining key, until it comes to the one of the wanted rank.
-    for _ in T.unroll(_SAMPLE_RANK):
-        quantile = T.warp_reduce_min(lane_best)
-        lane_best = T.Select(lane_best == quantile, ALL_BITS, lane_best)
 
-    # The median is the worst of the warps' estimates that at most half of them beat.
-    quantiles = gather_warp_keys(shortlist, quantile)
+def _sampled_column(row: ScoreRow, number: Expr, stride: int) -> Expr:
+    """The offset within a stride varies, so that no period of the scores falls in step with it."""
+    return row.begin + number * stride + number * 37 % stride
+
+
+@T.macro
+def _best_of_warp(key: Expr, column: Expr) -> tuple[Expr, Expr]:
+    best_key = materialize(T.warp_reduce_min(key))
+    return best_key, materialize(T.warp_reduce_min(T.Select(key == best_key, column, ALL_TIES)))
+
+
+@T.macro
+def _median(shortlist: Shortlist, warps: int, key: Expr, column: Expr) -> tuple[Expr, Expr]:
+    """Of the estimates of the first `warps` warps, the one that half of them beat."""
+    rank = T.alloc_var(T.int32)
+    if lane_index() == 0:
+        shortlist.warp_tables[0, warp_index()] = T.cast(key, T.int32)
+        shortlist.warp_tables[1, warp_index()] = column
+    T.sync_threads()
+    keys, columns = (materialize(part) for part in _estimate_of(shortlist, lane_index() % warps))
     rank = 0
     for other in T.unroll(warps):
-        rank += T.cast(T.shfl_sync(quantiles, other) < quantiles, T.int32)
-    in_better_half = T.And(thread % 32 < warps, rank <= warps // 2)
-    median = materialize(T.warp_reduce_max(T.Select(in_better_half, quantiles, T.uint32(0))))
-    # The threshold lies just below the median, so that the scores that equal it pass.
-    return score_of(T.min(median, ALL_BITS - 1) + 1)
+        rank += T.cast(_joined(*_estimate_of(shortlist, other)) < _joined(keys, columns), T.int32)
+    T.sync_threads()
+    in_worse_half = materialize(rank >= warps // 2)
+    return _best_of_warp(
+        materialize(T.Select(in_worse_half, keys, NAN_KEY)),
+        materialize(T.Select(in_worse_half, columns, ALL_TIES)),
+    )
+
+
+def _estimate_of(shortlist: Shortlist, warp: Expr) -> tuple[Expr, Expr]:
+    return T.cast(shortlist.warp_tables[0, warp], T.uint32), shortlist.warp_tables[1, warp]
+
+
+def _joined(key: Expr, column: Expr) -> Expr:
+    """One number that is lower for a better sample."""
+    return T.cast(key, T.uint64) << 32 | T.cast(T.cast(column, T.uint32), T.uint64)

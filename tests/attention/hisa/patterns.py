@@ -27,6 +27,13 @@ PATTERNS = {
     "one_ulp_apart": lambda keys: 1 + noise(keys).argsort() % 4096 * 2.0**-23,
     "mostly_zero": lambda keys: (noise(keys) - 3).relu(),
     "mostly_nan": lambda keys: noise(keys).where(noise(keys).flip(0) > 3, torch.nan),
+    "zero_or_negative": lambda keys: noise(keys).clamp(max=0),
+    "few_values": lambda keys: noise(keys).round(),
+    "ties_only_at_the_end": lambda keys: (torch.arange(keys) >= keys // 2).float(),
+    "all_nan": lambda keys: torch.full((keys,), torch.nan),
+    "nan_then_minus_infinity": lambda keys: torch.where(
+        torch.arange(keys) < keys - 200, torch.nan, -torch.inf
+    ),
     "infinities": lambda keys: _mixed([torch.inf, -torch.inf, torch.nan, 1, -1], keys),
     "minus_infinity_beats_nan": lambda keys: _mixed([-torch.inf, torch.nan], keys),
     "signed_zeros": lambda keys: noise(keys) * 0,

@@ -66,7 +66,8 @@ def test_small_and_empty_shapes(backend, rows, keys):
 )
 def test_hard_scores(backend, setting, keys, name):
     scores = PATTERNS[name](keys)
-    windows = [(0, keys), (1, keys), (128, keys - 3), (4097, keys - 129)]
+    # Among many keys, the last window is split into parts that are shorter than its shortlist.
+    windows = [(0, keys), (1, keys), (128, keys - 3), (4097, keys - 129), (1, min(keys, 33_000))]
     expected = torch.stack([top(scores, *window, setting.topk) for window in windows])
     for copies in (1, 150, 600) if backend.large else (1,):
         inputs = with_scores(windows * copies, scores, setting.heads, setting.dim)
