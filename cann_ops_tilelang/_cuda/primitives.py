@@ -108,17 +108,22 @@ def warp_prefix_sum(value: Expr) -> Expr:
     return _warp_scan(value, operator.add)
 
 
+def prefix_sum_over_lanes(value: Expr, lanes: int) -> Expr:
+    """The same within each aligned group of `lanes`, which is a power of two."""
+    return _warp_scan(value, operator.add, lanes)
+
+
 def warp_prefix_max(value: Expr) -> Expr:
     return _warp_scan(value, T.max)
 
 
 @T.macro
-def _warp_scan(value: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:
+def _warp_scan(value: Expr, combine: Callable[[Expr, Expr], Expr], lanes: int = 32) -> Expr:
     result = T.alloc_var(value.dtype)
     result = value
-    for distance in (1, 2, 4, 8, 16):
+    for distance in _distances(lanes):
         lower = T.shfl_up(result, distance)
-        if lane_index() >= distance:
+        if T.get_thread_binding() % lanes >= distance:
             result = combine(result, lower)
     return result
 

@@ -19,6 +19,7 @@ from cann_ops_tilelang._cuda.primitives import (
     bit,
     bits_below,
     highest_bit,
+    materialize,
     popcount,
 )
 
@@ -178,6 +179,22 @@ def unpack_sizes(packed: Expr) -> tuple[Expr, Expr]:
 
 
 @T.macro
+def pop_highest(members: T.Ref) -> Expr:
+    top = materialize(highest_bit(members))
+    members ^= bit(top)
+    return top
+
+
+@T.macro
+def take_picks(picks: T.Ref, greater: Expr, equal: Expr, quota: Expr) -> None:
+    """`greater`, and the first `quota` members of `equal`, if that is positive."""
+    picks = T.Select(quota > 0, equal, T.uint32(0))
+    while popcount(picks) > T.max(quota, 0):
+        picks ^= bit(highest_bit(picks))
+    picks |= greater
+
+
+@T.macro
 def emit(
     out: Buffer,
     row: Expr,
@@ -198,10 +215,7 @@ def emit(
     picks = T.alloc_var(T.uint32)
     position = T.alloc_var(T.int32)
     quota = wanted - equal_before
-    picks = T.Select(quota > 0, equal, T.uint32(0))
-    while popcount(picks) > T.max(quota, 0):
-        picks ^= bit(highest_bit(picks))
-    picks |= greater
+    take_picks(picks, greater, equal, quota)
     position = greater_before + T.min(equal_before, wanted)
     if unrolled:
         for i in T.unroll(32):
@@ -211,7 +225,6 @@ def emit(
     else:
         position += popcount(picks)
         while picks != 0:
-            top = highest_bit(picks)
-            picks ^= bit(top)
+            top = pop_highest(picks)
             position -= 1
             out[row, position] = first_value + top

@@ -73,11 +73,13 @@ def select(
     end: Expr,
     value_of: Callable[[Expr], Expr],
     selection: Selection,
+    among: Buffer = None,
 ) -> None:
     """Fill the first row of `picks` with the values of the best columns, in the columns' order.
 
     `value_of` gives the value of a pack's first column, and the others must follow consecutively.
-    The live warps call this, and meet at a barrier at its end.
+    The live warps call this, and meet at a barrier at its end. `among`, a result of `best_set`,
+    takes the place of the range of columns.
     """
     packs = len(_packs(planes))
     greater = T.alloc_local((packs,), T.uint32)
@@ -88,11 +90,52 @@ def select(
     for pack in _packs(planes):
         number = T.get_thread_binding() * packs + pack
         first_values[pack] = value_of(materialize(T.min(number, (end - 1) // 32)) * 32)
-        equal[pack] = radix.regroup(radix.column_range(number * 32, begin, end))
-        greater[pack] = 0
-        radix.gather_bytes(planes, pack)
+        members = radix.column_range(number * 32, begin, end) if among is None else among[pack]
+        _begin(planes, greater, equal, pack, members)
     _find_pivot(planes, greater, equal, wanted, selection)
-    _write_picks(picks, greater, equal, first_values, wanted, selection)
+
+    before = T.alloc_var(T.uint32)
+    _count_lower_columns(before, greater, equal, selection)
+    for pack in _packs(equal):
+        radix.emit(
+            picks,
+            0,
+            greater[pack],
+            equal[pack],
+            *radix.unpack_sizes(before),
+            wanted,
+            first_values[pack],
+            unrolled=selection.low_latency,
+        )
+        before += radix.set_sizes(greater[pack], equal[pack])
+    selection.sync()
+
+
+@T.macro
+def best_set(best: Buffer, planes: Buffer, end: Expr, selection: Selection) -> None:
+    """The best of the columns before `end`, as a set for each of the thread's packs."""
+    packs = len(_packs(planes))
+    greater = T.alloc_local((packs,), T.uint32)
+    equal = T.alloc_local((packs,), T.uint32)
+    wanted, before = T.alloc_var(T.int32), T.alloc_var(T.uint32)
+    wanted = selection.topk
+    for pack in _packs(planes):
+        first = (T.get_thread_binding() * packs + pack) * 32
+        _begin(planes, greater, equal, pack, radix.column_range(first, 0, end))
+    _find_pivot(planes, greater, equal, wanted, selection)
+
+    _count_lower_columns(before, greater, equal, selection)
+    for pack in _packs(equal):
+        quota = materialize(wanted - radix.unpack_sizes(before)[1])
+        radix.take_picks(best[pack], greater[pack], equal[pack], quota)
+        before += radix.set_sizes(greater[pack], equal[pack])
+
+
+@T.macro
+def _begin(planes: Buffer, greater: Buffer, equal: Buffer, pack: int, members: Expr) -> None:
+    equal[pack] = radix.regroup(members)
+    greater[pack] = 0
+    radix.gather_bytes(planes, pack)
 
 
 @T.macro
@@ -145,18 +188,13 @@ def _find_pivot(
 
 
 @T.macro
-def _write_picks(
-    picks: Buffer,
-    greater: Buffer,
-    equal: Buffer,
-    first_values: Buffer,
-    wanted: Expr,
-    selection: Selection,
+def _count_lower_columns(
+    sizes: T.Ref, greater: Buffer, equal: Buffer, selection: Selection
 ) -> None:
-    """Each thread counts the picks in lower columns, then writes its own after them."""
+    """Bring both sets back to column order, and sum the lower threads' `radix.set_sizes`."""
     warp_totals = T.alloc_shared((selection.warps,), T.uint32)
-    sizes = T.alloc_var(T.uint32, init=0)
     lane, warp = lane_index(), warp_index()
+    sizes = 0
     for pack in _packs(equal):
         greater[pack] = radix.regroup(greater[pack])
         equal[pack] = radix.regroup(equal[pack])
@@ -170,16 +208,3 @@ def _write_picks(
         - sizes
         + T.warp_reduce_sum(T.if_then_else(lane < warp, warp_totals[lane], T.uint32(0)))
     )
-    for pack in _packs(equal):
-        radix.emit(
-            picks,
-            0,
-            greater[pack],
-            equal[pack],
-            *radix.unpack_sizes(sizes),
-            wanted,
-            first_values[pack],
-            unrolled=selection.low_latency,
-        )
-        sizes += radix.set_sizes(greater[pack], equal[pack])
-    selection.sync()

@@ -10,7 +10,15 @@ from cann_ops_tilelang._cuda import HOPPER, has_large_sms
 from cann_ops_tilelang._cuda.topk.shapes import MAX_UNSPLIT_COLUMNS, split_list_words
 from cann_ops_tilelang._cuda.workspace import Part, Workspace, bytes_of
 from cann_ops_tilelang._sizes import ceil_div, chunks, even_share
-from cann_ops_tilelang.attention.hisa.contract import Settings
+from cann_ops_tilelang.attention.hisa.contract import EXACT_KEYS_PER_CANDIDATE, Settings
+from cann_ops_tilelang.attention.hisa.cuda.candidates.shapes import (
+    FIELDS,
+    ROW_LANES,
+    SPAN_BITS,
+    cta_threads,
+    list_capacity,
+    shortlist_is_shared,
+)
 from cann_ops_tilelang.attention.hisa.cuda.shapes import (
     COUNTER_HEADER,
     COUNTER_STRIDE,
@@ -37,6 +45,8 @@ _MAX_STRIPED_TILES, _STRIPE_TEAMS_PER_SM = 16, 4
 _MAX_LAUNCHED_ROUNDS = 6
 # Longer rows spend so much time in the scorer that the slower selector of `long_rows` hardly shows.
 _MAX_SHORT_KEYS = 32_768
+# A sweep of the filter takes about as long for fewer rows, and more CTAs would only crowd L2.
+_MIN_FILTER_ROWS = 8
 _WORKSPACE_BYTES = 240 * 2**20
 
 
@@ -87,6 +97,10 @@ class Scratch(NamedTuple):
     scores: Tensor
     means: Any
     mean_scales: Any
+    # With `candidate_topk`. See `candidates.filter`, whose lists take the place of the scores.
+    summed_queries: Any
+    span_ends: Any
+    shortlists: Any  # of each CTA, where they do not fit in shared memory
     # The inputs that the kernels can't take as they are. See `widening`.
     k_copy: Any
     scale_copy: Any
@@ -103,6 +117,9 @@ class Plan:
     group_rows: int
     max_short_keys: int  # rows with more are left to `long_rows`
     long_group_rows: int  # 0 if no row can be long
+    long_capacity: int
+    filter_rows: int  # of a CTA of `candidates.filter`, or 0 if no row can be left to it
+    stores_estimates: bool  # in `plan_and_score`
     exact: bool
     drops_blocks: bool  # False if no row can
     drops_tokens: bool
@@ -119,6 +136,8 @@ def make_plan(
 ) -> Plan:
     budget = schedule.chunk_mib * 2**20
     budget = max(budget - bytes_of(*widths.key_copies(sizes.keys)), budget // 4)
+    if settings.candidate_topk is not None:
+        return _plan_candidates(sizes, widths, settings, schedule, budget, arch, sms)
     if settings.block_topk is None:
         return _plan_exact(sizes, widths, settings, budget, arch, sms)
     return _plan_blocks(sizes, widths, settings, schedule, budget, arch, sms)
@@ -166,6 +185,9 @@ def _plan_blocks(
         group_rows=max_group_rows(widths.heads, arch),
         max_short_keys=sizes.keys,
         long_group_rows=0,
+        long_capacity=0,
+        filter_rows=0,
+        stores_estimates=False,
         exact=False,
         drops_blocks=drops_blocks,
         drops_tokens=drops_tokens,
@@ -232,6 +254,9 @@ def _plan_exact(
         group_rows=launched.group_rows,
         max_short_keys=max_short_keys,
         long_group_rows=longest.group_rows if has_long_rows else 0,
+        long_capacity=capacity,
+        filter_rows=0,
+        stores_estimates=False,
         exact=True,
         drops_blocks=False,
         drops_tokens=sizes.keys > settings.topk_tokens,
@@ -248,6 +273,88 @@ def _plan_exact(
             counters=_row_counters(2 if has_long_rows else list_count),
             chosen=((1, 1), torch.int32),
             scores=((capacity + SPARE_TILES, TILE), torch.float32),
+        ),
+    )
+
+
+def _plan_candidates(
+    sizes: Sizes,
+    widths: Widths,
+    settings: Settings,
+    schedule: Schedule,
+    budget: int,
+    arch: str,
+    sms: int,
+) -> Plan:
+    """The host launches the rounds of the rows that are exact, and all others are long.
+
+    A decoding step that fits one round is not so divided. Half as much again as a row's scores
+    holds its estimates too.
+    """
+    candidates = settings.candidate_topk
+    assert candidates is not None
+    max_short_keys = min(EXACT_KEYS_PER_CANDIDATE * candidates, sizes.keys)
+    has_long_rows = max_short_keys < sizes.keys
+    filters = has_long_rows and sizes.rows >= schedule.min_listed_rows
+    tiles, entries = ceil_div(sizes.keys, TILE), list_capacity(candidates)
+    spans = ceil_div(sizes.keys, 2**SPAN_BITS)
+
+    list_count = 1 if shortlist_is_shared(candidates, arch) else min(sms, sizes.rows)
+    shortlists = (list_count, FIELDS, entries), torch.float32
+    budget -= bytes_of(shortlists)
+    row_bytes = bytes_of(*widths.query_copies(1)) + filters * (widths.dim + 4 * spans)
+    fitting_rows = min(budget // 4 // max(row_bytes, 1), budget // (row_bytes + 2 * entries))
+    chunk_rows = even_share(
+        sizes.rows, min(_MAX_CHUNK_ROWS, _MAX_CHUNK_TILES // tiles, max(fitting_rows, 1))
+    )
+
+    long_group = max_group_rows(widths.heads, arch, halved=not has_large_sms(arch))
+    all_rows = tiles * 32 * ceil_div(chunk_rows, 32)  # no row group crosses a multiple of 32
+    fitting = (budget - chunk_rows * row_bytes) // (6 * TILE)
+    long_capacity = max(min(fitting, all_rows), tiles)
+    lists = filters * ceil_div(chunk_rows * entries, 2 * TILE)
+    size = max(ceil_div(3 * long_capacity, 2), lists)
+    longest = _RoundShape.of(tiles, long_capacity, long_group)
+    short_tiles = min(ceil_div(max_short_keys, TILE) + 1, tiles)
+    launched = _RoundShape.of(short_tiles, size, max_group_rows(widths.heads, arch))
+
+    few_rows = sizes.rows <= sms
+    step = _RoundShape.of(tiles, long_capacity, max_group_rows(widths.heads, arch, halved=True))
+    decodes = few_rows and _can_fuse_plan(sizes, min(chunk_rows, step.rows), arch)
+    if decodes:
+        launched, has_long_rows, filters = step, False, False
+    cta_rows = min(max(ceil_div(chunk_rows, sms), _MIN_FILTER_ROWS), cta_threads(arch) // ROW_LANES)
+    return Plan(
+        chunks=[
+            Chunk(first, rows, rounds=ceil_div(rows, launched.rows))
+            for first, rows in chunks(sizes.rows, chunk_rows)
+        ],
+        capacity=long_capacity if decodes else size,
+        min_pitch=1,
+        group_rows=launched.group_rows,
+        max_short_keys=max_short_keys,
+        long_group_rows=longest.group_rows if has_long_rows else 0,
+        long_capacity=long_capacity,
+        filter_rows=cta_rows if filters else 0,
+        stores_estimates=decodes,
+        exact=True,
+        drops_blocks=False,
+        drops_tokens=sizes.keys > settings.topk_tokens,
+        few_rows=few_rows,
+        fuses_plan=decodes,
+        stripe_rows=0,
+        splits=1,
+        queues=None,
+        workspace=_workspace(
+            sizes,
+            widths,
+            chunk_rows,
+            split_lists=_split_lists(1, settings, arch),
+            counters=_row_counters(2),
+            chosen=((1, 1), torch.int32),
+            scores=((size + SPARE_TILES, TILE), torch.float32),
+            shortlists=shortlists,
+            spans=filters * spans,
         ),
     )
 
@@ -322,6 +429,8 @@ def _workspace(
     scores: Part,
     queue_entries: Part | None = None,
     pooled_blocks: int = 0,
+    shortlists: Part | None = None,
+    spans: int = 0,
 ) -> Workspace[Scratch]:
     """A kernel takes no empty tensor, so a part that it is given but does not use has one row."""
     k_copy, scale_copy = widths.key_copies(sizes.keys)
@@ -338,6 +447,9 @@ def _workspace(
         scores=scores,
         means=((pooled_blocks, widths.dim), torch.float8_e4m3fn) if pooled_blocks else None,
         mean_scales=((pooled_blocks,), torch.float32) if pooled_blocks else None,
+        summed_queries=((chunk_rows, widths.dim), torch.float8_e4m3fn) if spans else None,
+        span_ends=((chunk_rows, spans), torch.int32) if spans else None,
+        shortlists=shortlists,
         k_copy=k_copy,
         scale_copy=scale_copy,
         q_copy=q_copy,

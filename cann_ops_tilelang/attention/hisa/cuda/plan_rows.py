@@ -27,7 +27,7 @@ from cann_ops_tilelang._cuda.primitives import (
     warp_prefix_sum,
 )
 from cann_ops_tilelang._jit.programs import Program
-from cann_ops_tilelang.attention.hisa.contract import Settings
+from cann_ops_tilelang.attention.hisa.contract import EXACT_KEYS_PER_CANDIDATE, Settings
 from cann_ops_tilelang.attention.hisa.cuda import row_table
 from cann_ops_tilelang.attention.hisa.cuda.row_table import line
 from cann_ops_tilelang.attention.hisa.cuda.shapes import (
@@ -54,7 +54,8 @@ class ChunkWindows:
     divides the keys into sequences, and goes to `boundaries` once clamped and made ascending.
 
     A row that drops blocks and tokens is scored key-major if at least `min_listed_rows` rows have
-    its keys. If that is 0, no row is.
+    its keys. If that is 0, no row is. With `candidate_topk`, the same goes for the long rows that
+    are left to `candidates.filter`.
 
     In the exact mode, a row with more than `max_short_keys` keys goes to the long stage, whose row
     groups have up to `long_group_rows` rows. If that is 0, the long stage's lines are not written.
@@ -163,21 +164,26 @@ def plan_segment(
         count, lower, upper = _locate(own, chunk, chunk.window_end.shape[0], None)
         end = T.Select(count > 0 and count < chunk.offset_count, T.clamp(end, 0, chunk.max_keys), 0)
         shift, source, sibling_rows = 0, count - 1, upper - lower
-        listed_from = T.max(lower - chunk.first_row, 0)
+        listed_from = source if settings.candidate_topk else T.max(lower - chunk.first_row, 0)
     else:
         count, lower, upper = _locate(start, chunk, chunk.max_keys, chunk.boundaries)
         shift, source, sibling_rows = lower % settings.block_size, count, chunk.min_listed_rows
-        listed_from = 0
+        # Long windows that start this close to each other overlap.
+        cell = EXACT_KEYS_PER_CANDIDATE * (settings.candidate_topk or 0)
+        listed_from = materialize(start // cell) if cell else 0
         end = T.clamp(end, start, upper) - shift
         start -= shift
 
     window = Window(start, end, settings)
-    listed = (
-        window.drops_blocks
-        and window.drops_tokens
-        and sibling_rows >= chunk.min_listed_rows
-        and chunk.min_listed_rows > 0
-    )
+    listed = T.alloc_var(T.bool)
+    listed = chunk.min_listed_rows > 0
+    if settings.candidate_topk is None:
+        listed &= window.drops_blocks and window.drops_tokens
+        listed &= sibling_rows >= chunk.min_listed_rows
+    elif chunk.max_short_keys is not None:
+        listed &= window.is_long(chunk.max_short_keys)
+        if materialize(listed):
+            listed = _has_long_neighbours(chunk, row, window, start + shift, (lower, upper))
     table[row_table.START, row] = start
     table[row_table.END, row] = end
     table[row_table.SHIFT, row] = shift
@@ -197,6 +203,36 @@ def plan_segment(
         form_groups(TOKEN_STAGE, T.Select(long, 0, scored), origin, scattered=window.drops_blocks)
         if chunk.max_short_keys is not None and chunk.long_group_rows > 0:
             form_groups(LONG_STAGE, T.Select(long, scored, 0), origin, scattered=T.bool(False))
+
+
+@T.macro
+def _has_long_neighbours(
+    chunk: ChunkWindows, row: Expr, window: Window, first_key: Expr, request: tuple[Expr, Expr]
+) -> Expr:
+    """Whether enough long rows around this one have its keys, to pay for a sweep of the filter.
+
+    It looks at the nearest eight rows of a grid, on which `min_listed_rows` rows meet four. All
+    rows of a prefill so come to the same answer. `request` is the range of a paged row's request.
+    """
+    found = T.alloc_var(T.int32)
+    limit = chunk.max_short_keys
+    # Rescoring takes most of what the filter would save on a row that is barely long.
+    factor = T.Select(window.is_long(2 * limit), 2, 5)
+    stride = materialize(T.max(chunk.min_listed_rows * factor // 6, 1))
+    nearest = materialize(row - T.truncmod(row, stride))
+    found = 0
+    for step in T.unroll(-3, 5):
+        other = materialize(nearest + step * stride)
+        own = materialize(chunk.first_row + T.clamp(other, 0, chunk.rows - 1))
+        end = T.clamp(chunk.window_end[own], 0, chunk.max_keys)
+        if chunk.window_start is None:
+            shares_keys = request[0] <= own and own < request[1] and end > limit
+            found += T.cast(other >= 0 and other < chunk.rows and shares_keys, T.int32)
+        else:
+            start = T.clamp(chunk.window_start[own], 0, chunk.max_keys)
+            shares_keys = T.abs(start - first_key) < limit and end - start > limit
+            found += T.cast(other >= 0 and other < chunk.rows and shares_keys, T.int32)
+    return found >= 4
 
 
 @T.macro

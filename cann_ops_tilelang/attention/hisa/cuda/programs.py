@@ -12,6 +12,9 @@ def indexer(
     heads: int, dim: int, settings: Settings, cached_dim: int | None, slots: bool, arch: str
 ) -> Programs:
     """`cached_dim` is the width of the keys in pages, or None if there are no pages."""
+    from .candidates.decode import pick_few_rows_program
+    from .candidates.filter import filter_program
+    from .candidates.rescore import rescore_program
     from .keys import Storage
     from .long_rows import long_rows_program
     from .plan_rows import plan_program
@@ -29,11 +32,13 @@ def indexer(
     size, paged = settings.block_size, cached_dim is not None
     keys = Storage(dim) if cached_dim is None else Storage(cached_dim, size)
     means = keys._replace(page_size=1) if paged else keys
+    # Rows that are short enough to be exact share the exact mode's kernels.
+    plain = settings._replace(candidate_topk=None)
     query_major = partial(row_groups_program, heads, dim)
-    stream_tokens = partial(stream_tokens_program, settings, slots, arch)
+    stream_tokens = partial(stream_tokens_program, plain, slots, arch)
     common: Programs = {
         "plan_rows": partial(plan_program, settings, STEP_HEADS // heads, paged, arch),
-        "score_tokens": partial(query_major, keys, settings, arch, "hisa_score_tokens"),
+        "score_tokens": partial(query_major, keys, plain, arch, "hisa_score_tokens"),
         "stream_few_rows": partial(stream_tokens, few_rows=True),
     }
     if paged and has_large_sms(arch):
@@ -41,6 +46,11 @@ def indexer(
         common["plan_and_score"] = partial(
             plan_and_score_program, heads, dim, first, settings, arch
         )
+    if settings.candidate_topk is not None:
+        common["filter_keys"] = partial(filter_program, heads, dim, keys, settings, arch)
+        common["rescore"] = partial(rescore_program, heads, dim, keys, settings, slots, arch)
+        if "plan_and_score" in common:
+            common["pick_few_rows"] = partial(pick_few_rows_program, settings, slots, arch)
     if settings.block_topk is None:
         return {
             **common,
@@ -63,6 +73,12 @@ def indexer(
 
 
 def every(arch: str, heads: int = 64, dim: int = 128, block_size: int = 128, **_: int) -> Programs:
+    """Each kernel once: HISA's, and those that only the other two modes have."""
     exact = indexer(heads, dim, Settings(TILE, None), None, False, arch)
-    listed = indexer(heads, dim, Settings(block_size), None, False, arch)
-    return listed | {"long_rows": exact["long_rows"]}
+    candidates = indexer(heads, dim, Settings(TILE, None, candidate_topk=8192), None, False, arch)
+    return {
+        **indexer(heads, dim, Settings(block_size), None, False, arch),
+        "long_rows": exact["long_rows"],
+        "filter_keys": candidates["filter_keys"],
+        "rescore": candidates["rescore"],
+    }

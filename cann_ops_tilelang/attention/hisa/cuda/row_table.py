@@ -24,6 +24,8 @@ from cann_ops_tilelang.attention.hisa.cuda.shapes import (
 # SOURCE: the sequence or the request.
 # LISTED_FROM: negative unless the row is scored key-major, from the lists of `score.work_queue`.
 #     With pages it is then the first row of its request in this chunk, and otherwise 0.
+#     With `candidate_topk` it is negative unless the row is left to the filter, which sweeps the
+#     keys once for the rows that have the same value.
 START, END, SHIFT, SOURCE, LISTED_FROM = range(ROW_FIELDS)
 
 # Each of the two stages has these fields.

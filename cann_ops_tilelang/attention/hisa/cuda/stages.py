@@ -89,6 +89,9 @@ class Stages:
                 after = AFTER_BLOCKS
             if plan.queues:
                 self._score_lists(call, chunk, queries, plan.queues)
+            if plan.filter_rows:
+                self._filter_and_rescore(call, chunk, queries)
+                after = AFTER_OTHER
             for round_index in range(chunk.rounds):
                 if plan.fuses_plan and after == AFTER_PLAN:
                     self._plan_and_score(call, chunk, queries, TOKEN_STAGE)
@@ -108,6 +111,7 @@ class Stages:
         return _Queries(q, widen(call.weights[rows], call.scratch.weights_copy), first_row=0)
 
     def _plan_rows(self, call: Call, chunk: Chunk) -> None:
+        lists_rows = self.plan.queues or self.plan.filter_rows
         self.kernels.plan_rows(
             window_start=call.window_start,
             window_end=call.window_end,
@@ -117,7 +121,7 @@ class Stages:
             first_row=chunk.first_row,
             rows=chunk.rows,
             group_rows=self.plan.group_rows,
-            min_listed_rows=self.schedule.min_listed_rows if self.plan.queues else 0,
+            min_listed_rows=self.schedule.min_listed_rows if lists_rows else 0,
             max_short_keys=self.plan.max_short_keys,
             long_group_rows=self.plan.long_group_rows,
             table=call.scratch.table,
@@ -273,7 +277,17 @@ class Stages:
     def _select_tokens(self, call: Call, chunk: Chunk, round_index: int, after: int) -> None:
         """The two streaming kernels are one program, built with a large CTA and a small one."""
         plan, scratch = self.plan, call.scratch
-        if plan.few_rows:
+        if plan.stores_estimates:
+            self.kernels.pick_few_rows(
+                out=call.out,
+                block_table=call.block_table,
+                pages=call.k.shape[0],
+                scores=scratch.scores,
+                table=scratch.table,
+                capacity=plan.capacity,
+                shortlists=scratch.shortlists,
+            )
+        elif plan.few_rows:
             self.kernels.stream_few_rows(
                 out=call.out,
                 first_row=chunk.first_row,
@@ -345,8 +359,44 @@ class Stages:
             ctas=self.sms,
             table=scratch.table,
             rows=chunk.rows,
-            capacity=plan.capacity,
+            capacity=plan.long_capacity,
             group_rows=plan.long_group_rows,
             max_short_keys=plan.max_short_keys,
             counters=scratch.counters,
+            shortlists=scratch.shortlists,
+        )
+
+    def _filter_and_rescore(self, call: Call, chunk: Chunk, queries: _Queries) -> None:
+        """With `candidate_topk`, the long rows that have their keys in common with many others."""
+        scratch = call.scratch
+        self.kernels.filter_keys(
+            q=queries.q,
+            weights=queries.weights,
+            first_row=queries.first_row,
+            k=call.k,
+            k_scale=call.k_scale,
+            block_table=call.block_table,
+            table=scratch.table,
+            rows=chunk.rows,
+            cta_rows=self.plan.filter_rows,
+            summed_queries=scratch.summed_queries,
+            scores=scratch.scores,
+            span_ends=scratch.span_ends,
+        )
+        self.kernels.rescore(
+            out=call.out,
+            first_out_row=chunk.first_row,
+            q=queries.q,
+            weights=queries.weights,
+            first_row=queries.first_row,
+            k=call.k,
+            k_scale=call.k_scale,
+            block_table=call.block_table,
+            table=scratch.table,
+            rows=chunk.rows,
+            ctas=min(self.sms, chunk.rows),
+            summed_queries=scratch.summed_queries,
+            scores=scratch.scores,
+            span_ends=scratch.span_ends,
+            shortlists=scratch.shortlists,
         )

@@ -57,7 +57,7 @@ class Window:
         return self.candidates > self.settings.topk_tokens
 
     def is_long(self, max_short_keys: Expr) -> Expr:
-        """Whether the exact mode leaves this row to `long_rows`."""
+        """Whether it is left out of the rounds that the host launches."""
         return self.end - self.start > max_short_keys
 
     @property

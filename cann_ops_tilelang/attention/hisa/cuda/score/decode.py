@@ -45,7 +45,7 @@ def plan_and_score_program(
     all_rows, table_rows, chunk_rows = T.dynamic("all_rows, table_rows, chunk_rows")
     score_rows, width, requests, table_width = T.dynamic("score_rows, width, requests, table_width")
     values_type, scales_type = storage.parameters()
-    shape = Shape.of(heads, dim, arch)
+    shape = Shape.of(heads, dim, arch, halved=settings.candidate_topk is not None)
     context_rows, offset_count, counter_count = T.dynamic(
         "context_rows, offset_count, counter_count"
     )

@@ -97,6 +97,17 @@ def load_slab(slab: Buffer, staged: Buffer, buffer_index: Expr, first_key: Expr)
                 slab[tiles.own_row(matrix % 2), column] = matrices[matrix * 4 + i]
 
 
+@T.macro
+def load_slabs(slabs: Sequence[Buffer], staged: Buffer) -> None:
+    """Await the keys that this warp has fetched for itself, and load them, which frees `staged`."""
+    T.ptx_commit_group()
+    T.ptx_wait_group(0)
+    T.sync_warp()
+    for s, slab in enumerate(slabs):
+        load_slab(slab, staged, s, warp_index() * 16)
+    T.sync_warp()
+
+
 def _load_matrices(target: Buffer, source: Buffer, index: tiles.Index) -> Expr:
     pointers = T.access_ptr(source[index], "r", 16), T.access_ptr(target[0], "w", 16)
     return T.ptx_ldmatrix(T.bool(False), 4, *pointers)

@@ -26,9 +26,9 @@ from cann_ops_tilelang.attention.hisa.cuda.window import Window
 
 
 def stream_tokens_program(settings: Settings, slots: bool, arch: str, few_rows: bool) -> Program:
-    """Without `slots`, `block_table` is not read.
+    """Rows of over `max_short_keys` keys are skipped.
 
-    Without `few_rows`, `splits` must be 1, and rows of over `max_short_keys` keys are skipped.
+    Without `slots`, `block_table` is not read. Without `few_rows`, `splits` must be 1.
     """
     table_rows, chunk_rows, all_rows = T.dynamic("table_rows, chunk_rows, all_rows")
     score_rows, width, requests, table_width = T.dynamic("score_rows, width, requests, table_width")
@@ -90,21 +90,19 @@ def stream_tokens_program(settings: Settings, slots: bool, arch: str, few_rows: 
                     pages=pages,
                 )
                 pdl_wait(arch)
-                if window.drops_tokens:
-                    if few_rows:
-                        split = Split(
-                            index=split_index,
-                            count=splits,
-                            lists=split_lists,
-                            first_list=row * splits,
-                            counters=counters,
-                            counter=(0, row * COUNTER_STRIDE),
-                        )
-                        select_row(output, shortlist, scores, current, split)
-                    elif not window.is_long(max_short_keys):
-                        select_row(output, shortlist, scores, current)
-                elif split_index == 0:
-                    keep_all(output, threads)
+                if not window.drops_tokens:
+                    if split_index == 0:
+                        keep_all(output, threads)
+                elif not window.is_long(max_short_keys):
+                    split = Split(
+                        index=split_index,
+                        count=splits,
+                        lists=split_lists,
+                        first_list=row * splits,
+                        counters=counters,
+                        counter=(0, row * COUNTER_STRIDE),
+                    )
+                    select_row(output, shortlist, scores, current, split if few_rows else None)
                 next_row += ctas
             pdl_wait(arch)
 

@@ -1,0 +1,60 @@
+"""The sizes that both the plan and these kernels need. This file needs no TileLang."""
+
+import math
+from typing import NamedTuple
+
+from cann_ops_tilelang._cuda import has_large_sms
+from cann_ops_tilelang._sizes import ceil_div
+
+# A list in global memory holds the low 16 bits of each position. The high ones are its *span*.
+SPAN_BITS = 16
+# A shortlist has these fields for each entry.
+FIELDS = 3
+SCORE, ESTIMATE, COLUMN = range(FIELDS)
+# The lanes of the filter that share a row.
+ROW_LANES = 8
+
+# A row is sampled so that at least this many samples are expected among its candidates.
+_MIN_HITS = 512
+# The threshold lies this many standard deviations below the candidates' expected edge. It is then
+# too high in about one row of three million.
+_MARGIN = 5
+# A whole number of the spans in which `radix_select.load` reads one to three packs.
+_CAPACITY_STEP = 1536
+
+
+class Sampling(NamedTuple):
+    """Of every `2 ** shift`-th key, the best `rank` pass the threshold, and up to `slack` more."""
+
+    shift: int
+    rank: int
+    slack: int
+
+    @classmethod
+    def sparse(cls, candidates: int) -> "Sampling":
+        shift = max(candidates // _MIN_HITS, 1).bit_length() - 1
+        if shift == 0:
+            return cls.full(candidates)
+        hits = candidates >> shift
+        return cls(shift, hits + round(_MARGIN * math.sqrt(hits * (1 - 0.5**shift))), hits // 16)
+
+    @classmethod
+    def full(cls, candidates: int) -> "Sampling":
+        """Its threshold is never wrong."""
+        return cls(0, candidates, list_capacity(candidates) - candidates)
+
+
+def list_capacity(candidates: int) -> int:
+    """About 1.22 C keys pass a sampled threshold, give or take 0.05 C."""
+    entries = candidates + max(candidates // 2, 1024)
+    return _CAPACITY_STEP * ceil_div(entries, _CAPACITY_STEP)
+
+
+def cta_threads(arch: str) -> int:
+    """Of the kernels that take a whole SM."""
+    return 512 if has_large_sms(arch) else 256
+
+
+def shortlist_is_shared(candidates: int, arch: str) -> bool:
+    """Otherwise each CTA keeps its shortlist in the workspace."""
+    return has_large_sms(arch) and list_capacity(candidates) <= 12_288
