@@ -54,11 +54,13 @@ def _integer(name: str, value: Any, allowed: str = "an int") -> Any:
     return int(value)
 
 
-def require_flags(**arguments: object) -> list[bool]:
+def require_flags(**arguments: Any) -> list[bool]:
     for name, value in arguments.items():
-        if not isinstance(value, (bool, np.bool_)):
-            raise TypeError(f"{name} must be True or False, got {_kind(value)}")
-    return [bool(value) for value in arguments.values()]
+        if type(value) is not bool:
+            if not isinstance(value, np.bool_):
+                raise TypeError(f"{name} must be True or False, got {_kind(value)}")
+            arguments[name] = bool(value)
+    return list(arguments.values())
 
 
 def require_number(name: str, value: object, allowed: str = "a number") -> float:

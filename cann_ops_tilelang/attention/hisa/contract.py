@@ -65,7 +65,8 @@ def hisa_indexer(
     candidate_topk: int | None = None,
 ) -> Tensor:
     windows = cu_seqlen_ks, cu_seqlen_ke, sequence_offsets
-    _check(q, k, k_scale, weights, *windows, k_block_size, block_topk, topk_tokens, candidate_topk)
+    settings = k_block_size, block_topk, topk_tokens, candidate_topk
+    _check(q, k, k_scale, weights, *windows, settings)
     return q.new_empty(q.shape[0], topk_tokens, dtype=torch.int32)
 
 
@@ -78,10 +79,7 @@ def _check(
     cu_seqlen_ks: Tensor,
     cu_seqlen_ke: Tensor,
     sequence_offsets: Tensor | None,
-    k_block_size: int,
-    block_topk: int | None,
-    topk_tokens: int,
-    candidate_topk: int | None,
+    settings: tuple[int, int | None, int, int | None],
 ) -> None:
     check_queries(q, weights)
     require_dtype("k", k, torch.float8_e4m3fn)
@@ -113,7 +111,7 @@ def _check(
         require_rank("sequence_offsets", sequence_offsets, "S + 1")
         entries = sequence_offsets.shape[0]
         require_range("S + 1, the size of sequence_offsets,", entries, 1, MAX_SEQUENCES + 1)
-    check_settings(k_block_size, block_topk, topk_tokens, candidate_topk)
+    check_settings(*settings)
 
 
 def check_queries(q: Tensor, weights: Tensor) -> None:

@@ -103,7 +103,7 @@ def hisa_indexer_paged(
     check_scale_format(scale_format)
     batch = block_table, cu_seqlens_q, context_lens
     counts = block_topk, topk_tokens, candidate_topk
-    _check_indexer(q, cache, weights, *batch, page_means, k_scale, *counts, None)
+    _check_indexer(q, cache, weights, *batch, page_means, k_scale, counts, None)
     check_layouts(cache, k_scale, page_means)
     return q.new_empty(q.shape[0], topk_tokens, dtype=torch.int32)
 
@@ -127,7 +127,7 @@ def hisa_indexer_paged_into(
     check_scale_format(scale_format)
     batch = block_table, cu_seqlens_q, context_lens
     counts = block_topk, topk_tokens, candidate_topk
-    _check_indexer(q, cache, weights, *batch, page_means, k_scale, *counts, out)
+    _check_indexer(q, cache, weights, *batch, page_means, k_scale, counts, out)
     check_layouts(cache, k_scale, page_means)
     if _overlaps_itself(out):
         raise ValueError(
@@ -146,11 +146,10 @@ def _check_indexer(
     context_lens: Tensor,
     page_means: Tensor | None,
     k_scale: Tensor | None,
-    block_topk: int | None,
-    topk_tokens: int,
-    candidate_topk: int | None,
+    counts: tuple[int | None, int, int | None],
     out: Tensor | None,
 ) -> None:
+    block_topk, topk_tokens, candidate_topk = counts
     check_queries(q, weights)
     batch = {"block_table": block_table, "cu_seqlens_q": cu_seqlens_q, "context_lens": context_lens}
     for name, tensor in batch.items():
