@@ -74,7 +74,7 @@ def test_the_schedule_does_not_change_the_result(backend, schedule, heads):
     inputs = normal(scattered(3000, 30_000), 30_000, heads).to("cuda")
     expected = hisa_indexer(*inputs)
     out = torch.zeros_like(expected)
-    launcher.hisa_indexer(out, *inputs, None, 128, 64, 2048, launcher.Schedule(*schedule))
+    launcher.hisa_indexer(out, *inputs, None, 128, 64, 2048, None, launcher.Schedule(*schedule))
     assert torch.equal(out, expected)
 
 

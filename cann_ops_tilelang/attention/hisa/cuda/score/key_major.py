@@ -112,7 +112,8 @@ def fetch_keys(scorer: Scorer, base: Expr) -> Expr:
     sweep_keys = team.threads // across
     for first in tuple(range(0, shape.slabs * shape.slab, sweep_keys)):
         substage, first_row = divmod(first, STEP_HEADS)
-        index = scorer.keys.index(base, first + team.thread // across)
+        # A tile of 32 keys is fetched twice, as its page has no more.
+        index = scorer.keys.index(base, (first + team.thread // across) % shape.tile)
         target = first_row + team.thread // across, team.thread % across * 16
         scorer.keys.fetch(index, ring.queries, (_key_substage(ring, substage), *target))
     T.ptx_commit_group()
