@@ -21,6 +21,14 @@ _ALIGNMENT = 256
 _WHOLE = "whole"
 
 
+class Overlay(NamedTuple):
+    """A part that lies within an earlier one, for a time when that is not in use."""
+
+    part: Part
+    within: str
+    offset: int = 0  # in bytes, a multiple of 16
+
+
 def bytes_of(*parts: Part | None) -> int:
     return sum(math.prod(shape) * dtype.itemsize for shape, dtype in filter(None, parts))
 
@@ -36,7 +44,7 @@ class Workspace(Generic[_Scratch]):
     """
 
     def __init__(
-        self, scratch: type[_Scratch], *, limit: int = 2**62, **parts: Part | None
+        self, scratch: type[_Scratch], *, limit: int = 2**62, **parts: Part | Overlay | None
     ) -> None:
         fields = scratch._fields
         if wrong := parts.keys() ^ set(fields) - {_WHOLE}:
@@ -45,16 +53,25 @@ class Workspace(Generic[_Scratch]):
         self._whole = fields.index(_WHOLE) if _WHOLE in fields else None
         self.ends: dict[str, int] = {}  # of each part, in vectors of 16 bytes, as `clear` counts
         self._places: dict[torch.dtype, list[Any]] = {}
-        end = 0
+        starts, end = {}, 0
         for position, name in enumerate(fields):
-            if (part := parts.get(name)) is not None:
-                shape, dtype = part
-                strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-                place = position, shape, strides, end // dtype.itemsize
-                self._places.setdefault(dtype, []).append(place)
+            starts[name] = end
+            if isinstance(part := parts.get(name), Overlay):
+                start = starts[part.within] + part.offset
+                assert start + bytes_of(part.part) <= 16 * self.ends[part.within]
+                self._place(position, part.part, start)
+            elif part is not None:
+                self._place(position, part, end)
                 end += ceil_div(bytes_of(part), _ALIGNMENT) * _ALIGNMENT
             self.ends[name] = end // 16
         self.nbytes = max(min(_rounded(end), limit // _ALIGNMENT * _ALIGNMENT), end)
+
+    def _place(self, position: int, part: Part, start: int) -> None:
+        shape, dtype = part
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        self._places.setdefault(dtype, []).append(
+            (position, shape, strides, start // dtype.itemsize)
+        )
 
     def allocate(self, like: Tensor) -> _Scratch:
         """On the device of `like`. Nothing is initialised."""

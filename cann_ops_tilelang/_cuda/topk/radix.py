@@ -112,19 +112,19 @@ def slice_rounded(planes: Buffer, pack: int) -> None:
 
 
 @T.macro
-def regroup(mask: Expr) -> Expr:
+def regroup(mask: Expr, lane_stride: int = 1) -> Expr:
     """Convert a set between column order and load order, either way.
 
     In column order a lane's pack is 32 consecutive scores. For loads to coalesce, 8 lanes load each
     such pack together: in load order, nibble `j` of lane `i` is nibble `i` of lane `j` in column
-    order.
+    order. With a `lane_stride`, the 8 lanes lie that far apart.
     """
     result = T.alloc_var(T.uint32)
     result = mask
     for distance in (4, 2, 1):
-        other = T.shfl_xor(result, distance)
+        other = T.shfl_xor(result, distance * lane_stride)
         result = T.Select(
-            T.get_thread_binding() & distance == 0,
+            T.get_thread_binding() & distance * lane_stride == 0,
             _exchange(result, other, 4 * distance)[0],
             _exchange(other, result, 4 * distance)[1],
         )

@@ -20,7 +20,7 @@ from cann_ops_tilelang._torch.arguments import (
 MAX_HEADS = 64
 HEAD_DIMS = (32, 64, 128)
 BLOCK_SIZES = (32, 64, 128, 256)
-MAX_CANDIDATES = 32_768
+MAX_KEPT_KEYS = 32_768
 MAX_TOPK_TOKENS = 8_192
 MAX_CANDIDATE_TOPK = 16_384
 MAX_KEYS = 2**24
@@ -42,9 +42,19 @@ class Settings(NamedTuple):
     candidate_topk: int | None = None  # None makes no first pass with the summed query
 
     @property
-    def candidates(self) -> int:
+    def max_kept_keys(self) -> int:
         """The most tokens that a row's kept blocks can hold."""
         return MAX_KEYS if self.block_topk is None else self.block_topk * self.block_size
+
+    @property
+    def candidates(self) -> int:
+        """`candidate_topk`, or 0 without it."""
+        return self.candidate_topk or 0
+
+    @property
+    def exact_keys(self) -> int:
+        """With `candidate_topk`, the most keys that a row may see and still be exact."""
+        return EXACT_KEYS_PER_CANDIDATE * self.candidates
 
 
 DEFAULTS = Settings()
@@ -134,8 +144,8 @@ def check_settings(
 ) -> None:
     require_one_of(size_name, block_size, BLOCK_SIZES)
     if block_topk is not None:
-        why = f" (block_topk * {size_name} is at most {MAX_CANDIDATES})"
-        require_range("block_topk", block_topk, 2, MAX_CANDIDATES // block_size, why)
+        why = f" (block_topk * {size_name} is at most {MAX_KEPT_KEYS})"
+        require_range("block_topk", block_topk, 2, MAX_KEPT_KEYS // block_size, why)
     require_range("topk_tokens", topk_tokens, 1, MAX_TOPK_TOKENS)
     if candidate_topk is not None:
         if block_topk is not None:

@@ -84,7 +84,9 @@ def pick(
     step = _ROWS
     if means is not None:
         means = means[0].double(), means[1]
-        widest = max(len(means[0]), min(settings.candidates, len(means[0]) * settings.block_size))
+        widest = max(
+            len(means[0]), min(settings.max_kept_keys, len(means[0]) * settings.block_size)
+        )
         step = max(1, _STEP_ELEMENTS // (q.shape[2] * widest))
 
     def steps(chosen: Tensor) -> Iterator[tuple[Tensor, Keys, Tensor, Tensor]]:
@@ -174,7 +176,7 @@ def choose_blocks(
     first, last = start // settings.block_size, (end - 1) // settings.block_size
     blocks = torch.arange(len(means), device=q.device)
     visible = (first <= blocks) & (blocks <= last) & (start < end)
-    rank, count = visible.long(), settings.candidates // settings.block_size
+    rank, count = visible.long(), settings.max_kept_keys // settings.block_size
     if visible.sum(1).max() > count:
         rank = rank_of(score(q, weights, means, mean_scales).bfloat16().float())
         rank.masked_fill_((blocks == first) | (blocks == last), 2**32)

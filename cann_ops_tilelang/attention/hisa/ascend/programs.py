@@ -5,7 +5,7 @@ from functools import partial
 
 from cann_ops_tilelang._ascend.topk.streaming import CAPACITY
 from cann_ops_tilelang._jit.programs import Programs
-from cann_ops_tilelang.attention.hisa.contract import MAX_CANDIDATES, Settings
+from cann_ops_tilelang.attention.hisa.contract import MAX_KEPT_KEYS, Settings
 
 from .choose_blocks import choose_blocks
 from .plan_rows import plan_rows
@@ -22,7 +22,7 @@ def for_any_storage(heads: int, dim: int, settings: Settings, cube_cores: int) -
     if settings.block_topk is not None:
         listed["score_blocks"] = partial(score_blocks, heads, dim, cube_cores)
         listed["choose_blocks"] = partial(choose_blocks, vector_cores)
-    if settings.candidates > CAPACITY:
+    if settings.max_kept_keys > CAPACITY:
         listed["select_splits"] = partial(select_splits, vector_cores)
     return listed
 
@@ -44,7 +44,7 @@ def every(
     cube_cores: int, heads: int = 64, dim: int = 128, block_size: int = 128, **_: int
 ) -> Programs:
     """For either dtype of each window, and for any `block_topk` and `topk_tokens`."""
-    vector_cores, widest = 2 * cube_cores, Settings(block_size, MAX_CANDIDATES // block_size)
+    vector_cores, widest = 2 * cube_cores, Settings(block_size, MAX_KEPT_KEYS // block_size)
     found = indexer(heads, dim, widest, (1, 1), cube_cores)
     del found["plan_rows"], found["select_tokens"]
     for start, end in itertools.product((1, 2), (1, 2)):

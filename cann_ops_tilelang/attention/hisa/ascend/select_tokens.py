@@ -40,7 +40,7 @@ from cann_ops_tilelang._ascend.topk.streaming import (
 from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.hisa.contract import (
     BLOCK_SIZES,
-    MAX_CANDIDATES,
+    MAX_KEPT_KEYS,
     MAX_TOPK_TOKENS,
     Settings,
 )
@@ -57,7 +57,9 @@ _KEPT = FIRST_FREE_MUTEX  # guards the row's kept blocks in UB
 
 def search_for(settings: Settings) -> str:
     """The name of the digit search to compile, in `SEARCHES`."""
-    return "radix4" if (settings.candidates, settings.topk_tokens) == (8192, 2048) else "histogram"
+    return (
+        "radix4" if (settings.max_kept_keys, settings.topk_tokens) == (8192, 2048) else "histogram"
+    )
 
 
 def picks_type(rows: Scalar, topk_tokens: Scalar) -> Any:
@@ -84,7 +86,7 @@ class Selector:
         self.scored, self.block, self.topk_tokens = scored, block, topk_tokens
         self.topk = StreamingTopK(topk_tokens, rank_bytes=4, find_digit=SEARCHES[search])
         self.picks = self.topk.best.columns
-        self.kept = T.alloc_shared((MAX_CANDIDATES // min(BLOCK_SIZES),), "int32")
+        self.kept = T.alloc_shared((MAX_KEPT_KEYS // min(BLOCK_SIZES),), "int32")
 
     @inline
     def pick(self, row: Scalar) -> None:

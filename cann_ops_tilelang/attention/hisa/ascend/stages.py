@@ -97,7 +97,7 @@ class Stages:
         self.block_topk = block_topk or MAX_KEYS  # to a kernel, the exact mode keeps every block
 
         blocks = ceil_div(sizes.longest, block_size)
-        columns = min(sizes.longest, settings.candidates)
+        columns = min(sizes.longest, settings.max_kept_keys)
         self.may_drop_blocks = block_topk is not None and blocks > block_topk
         self._may_drop_keys = columns > self._topk
         # Token scores take the place of block scores, which are dead by then.

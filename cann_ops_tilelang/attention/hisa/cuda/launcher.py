@@ -97,7 +97,7 @@ def _prepare(
         return None
     sizes = Sizes(rows, keys, offsets, paged=False)
     plan = make_plan(sizes, widths, settings, schedule, gpu.arch, gpu.sms)
-    return Stages(kernels, gpu.sms, sizes, widths, schedule, plan)
+    return Stages(kernels, gpu.sms, sizes, widths, plan)
 
 
 def _as_int32(bounds: Tensor, keys: int) -> Tensor:

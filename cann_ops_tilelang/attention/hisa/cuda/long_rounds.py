@@ -61,6 +61,12 @@ def allocate(table: Buffer, rounds: Rounds, ctas: Expr, counters: Buffer) -> Tic
 
 
 @T.macro
+def has_rows(tickets: Tickets) -> Expr:
+    widest = row_table.load_segments(tickets.table, tickets.rounds, row_table.SEGMENT_TILES)
+    return materialize(T.warp_reduce_max(widest) > 0)
+
+
+@T.macro
 def draw(tickets: Tickets) -> None:
     """Take the next share, and wait until it may start. The whole CTA calls this."""
     held, rows = tickets.held, tickets.rounds.rows

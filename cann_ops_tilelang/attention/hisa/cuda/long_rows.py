@@ -1,9 +1,6 @@
-"""The long rows whose every key is scored: all their rounds, in one launch.
+"""The exact mode's long rows: all their rounds of scoring and selecting, in one launch.
 
     out[m] = the topk_tokens keys of row m with the best scores, ascending    for each long row m
-
-With `candidate_topk`, these are the best of the row's candidates, and the rows that
-`candidates.filter` has listed are left out.
 
 The host can't know how many rounds there are, so this kernel is persistent, with one CTA for each
 SM, and loops over them. Without a long row it ends at once.
@@ -17,52 +14,34 @@ The scorer and the selector each need nearly all shared memory, so they lie over
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import has_large_sms, overlay
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize, pdl_wait
+from cann_ops_tilelang._cuda import hoisting, overlay
+from cann_ops_tilelang._cuda.primitives import materialize, pdl_wait
 from cann_ops_tilelang._cuda.topk import radix
 from cann_ops_tilelang._cuda.topk.shapes import ShortlistShape
 from cann_ops_tilelang._cuda.topk.shortlist import allocate_shortlist
 from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda import long_rounds, row_table
-from cann_ops_tilelang.attention.hisa.cuda.candidates import stored
-from cann_ops_tilelang.attention.hisa.cuda.candidates.shapes import (
-    FIELDS,
-    cta_threads,
-    list_capacity,
-)
 from cann_ops_tilelang.attention.hisa.cuda.keys import Keys, Storage
-from cann_ops_tilelang.attention.hisa.cuda.row_table import Round
 from cann_ops_tilelang.attention.hisa.cuda.score.query_major import PRELUDE, KeySource, Shape, score
 from cann_ops_tilelang.attention.hisa.cuda.select.output import Output
 from cann_ops_tilelang.attention.hisa.cuda.select.streaming_tokens import select_row
 from cann_ops_tilelang.attention.hisa.cuda.shapes import LONG_STAGE, TABLE_LINES
 from cann_ops_tilelang.attention.hisa.cuda.window import load_window
 
-_PRELUDE = f"""{PRELUDE}{radix.PRELUDE}{stored.PRELUDE}
-__device__ __forceinline__ uint3 opaque_thread_index() {{
-  unsigned x;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(x));
-  __builtin_assume(x < 1024);
-  return {{x, 0, 0}};
-}}
-"""
+_PRELUDE = PRELUDE + radix.PRELUDE + hoisting.PRELUDE
 
 
 def long_rows_program(
     heads: int, dim: int, storage: Storage, settings: Settings, slots: bool, arch: str
 ) -> Program:
-    """The chunk begins at `first_row` in `q` and `weights`, and at `first_out_row` in `out`.
-
-    Without `candidate_topk`, `shortlists` is not read.
-    """
+    """The chunk begins at `first_row` in `q` and `weights`, and at `first_out_row` in `out`."""
     all_rows, all_queries, table_rows = T.dynamic("all_rows, all_queries, table_rows")
     score_rows, width, requests, table_width = T.dynamic("score_rows, width, requests, table_width")
     chunk_rows, counter_count = T.dynamic("chunk_rows, counter_count")
     values_type, scales_type = storage.parameters()
-    topk, candidates = settings.topk_tokens, settings.candidate_topk
-    shape = Shape.of(heads, dim, arch, halved=candidates is not None and not has_large_sms(arch))
-    shortlists_shape = T.dynamic("list_count"), FIELDS, list_capacity(candidates or 0)
+    shape, topk = Shape.of(heads, dim, arch), settings.topk_tokens
+    shortlist_shape = ShortlistShape.of(topk, True, arch)
 
     @overlay.enabled
     @T.prim_func
@@ -84,7 +63,6 @@ def long_rows_program(
         group_rows: T.int32,
         max_short_keys: T.int32,
         counters: T.Tensor((1, counter_count), T.int32),
-        shortlists: T.Tensor(shortlists_shape, T.float32),
     ) -> None:
         with T.Kernel(ctas, threads=shape.threads, prelude=_PRELUDE):
             next_row = T.alloc_var(T.int32)
@@ -92,10 +70,9 @@ def long_rows_program(
             rounds = row_table.Rounds(rows, LONG_STAGE, None, capacity, None, group_rows)
             tickets = long_rounds.allocate(table, rounds, ctas, counters)
             pdl_wait(arch)
-            widest = row_table.load_segments(table, rounds, row_table.SEGMENT_TILES)
-            has_long_rows = materialize(T.warp_reduce_max(widest) > 0)
+            has_long_rows = long_rounds.has_rows(tickets)
             while has_long_rows:
-                _stop_hoisting()
+                hoisting.stop()
                 long_rounds.draw(tickets)
                 if not tickets.has_work:
                     break
@@ -116,6 +93,7 @@ def long_rows_program(
                         )
                 else:
                     with overlay.phase():
+                        shortlist = allocate_shortlist(topk, shortlist_shape, shape.threads)
                         next_row = share.round.first + share.index
                         while next_row < share.round.end:
                             row = materialize(next_row)
@@ -129,31 +107,9 @@ def long_rows_program(
                                 block_table=block_table if slots else None,
                                 pages=k.shape[0],
                             )
-                            unlisted = table[row_table.LISTED_FROM, row] < 0
-                            if materialize(unlisted and output.window.is_long(max_short_keys)):
-                                _select(output, scores, share.round, capacity, shortlists, arch)
+                            if materialize(output.window.is_long(max_short_keys)):
+                                select_row(output, shortlist, scores, share.round)
                             next_row += ctas
                 long_rounds.finish(tickets)
 
     return hisa_long_rows
-
-
-@T.macro
-def _select(
-    output: Output, scores: Buffer, current: Round, capacity: Expr, shortlists: Buffer, arch: str
-) -> None:
-    settings = output.window.settings
-    if settings.candidate_topk is None:
-        shape = ShortlistShape.of(settings.topk_tokens, True, arch)
-        shortlist = allocate_shortlist(settings.topk_tokens, shape, cta_threads(arch))
-        select_row(output, shortlist, scores, current)
-    else:
-        stored.pick(output, scores, current, capacity, shortlists, arch)
-
-
-def _stop_hoisting() -> Expr:
-    """Shadows `threadIdx` in the rest of the loop's body with a value that seems to change.
-
-    Otherwise nvcc works out both phases' addresses before the loop, and the scorer has to spill.
-    """
-    return T.call_extern("handle", "const uint3 threadIdx = opaque_thread_index")

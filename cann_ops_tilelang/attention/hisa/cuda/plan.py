@@ -8,16 +8,17 @@ from torch import Tensor
 
 from cann_ops_tilelang._cuda import HOPPER, has_large_sms
 from cann_ops_tilelang._cuda.topk.shapes import MAX_UNSPLIT_COLUMNS, split_list_words
-from cann_ops_tilelang._cuda.workspace import Part, Workspace, bytes_of
+from cann_ops_tilelang._cuda.workspace import Overlay, Part, Workspace, bytes_of
 from cann_ops_tilelang._sizes import ceil_div, chunks, even_share
-from cann_ops_tilelang.attention.hisa.contract import EXACT_KEYS_PER_CANDIDATE, Settings
+from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda.candidates.shapes import (
     FIELDS,
+    GROUP_ROWS,
+    RESCORE_THREADS,
     ROW_LANES,
     SPAN_BITS,
     cta_threads,
     list_capacity,
-    shortlist_is_shared,
 )
 from cann_ops_tilelang.attention.hisa.cuda.shapes import (
     COUNTER_HEADER,
@@ -29,6 +30,7 @@ from cann_ops_tilelang.attention.hisa.cuda.shapes import (
     SEGMENT_ROWS,
     SPARE_TILES,
     TABLE_LINES,
+    TICKET_COUNTERS,
     TILE,
     max_group_rows,
 )
@@ -45,8 +47,8 @@ _MAX_STRIPED_TILES, _STRIPE_TEAMS_PER_SM = 16, 4
 _MAX_LAUNCHED_ROUNDS = 6
 # Longer rows spend so much time in the scorer that the slower selector of `long_rows` hardly shows.
 _MAX_SHORT_KEYS = 32_768
-# A sweep of the filter takes about as long for fewer rows, and more CTAs would only crowd L2.
-_MIN_FILTER_ROWS = 8
+# A split of `rescore` has at least two steps.
+_MIN_SPLIT_ENTRIES = 512
 _WORKSPACE_BYTES = 240 * 2**20
 
 
@@ -60,6 +62,9 @@ class Schedule(NamedTuple):
     item_rows: int = MAX_ITEM_ROWS
     # With fewer rows on the same keys, lists are too short to pay for loading their blocks.
     min_listed_rows: int = 256
+    # With `candidate_topk`. A sweep of the filter takes as long for one row as for 64 on each SM.
+    # It pays in a chunk of so many rows, for those of which a third as many have the same keys.
+    min_filtered_rows: int = 3072
 
 
 class Sizes(NamedTuple):
@@ -85,6 +90,13 @@ class QueueShape(NamedTuple):
     regions: int
 
 
+class CandidateShape(NamedTuple):
+    """The grids of the kernels in `candidates`."""
+
+    filter_rows: int  # of a CTA, or 0 if the filter does not run
+    rescore_splits: int
+
+
 class Scratch(NamedTuple):
     """A plan's workspace. The fields of type `Any` are None in a call that does not need them."""
 
@@ -97,10 +109,12 @@ class Scratch(NamedTuple):
     scores: Tensor
     means: Any
     mean_scales: Any
-    # With `candidate_topk`. See `candidates.filter`, whose lists take the place of the scores.
+    # With `candidate_topk`. The last three lie within `scores`, which the short rows use later.
     summed_queries: Any
     span_ends: Any
-    shortlists: Any  # of each CTA, where they do not fit in shared memory
+    shortlists: Any
+    stored_estimates: Any
+    rescored: Any
     # The inputs that the kernels can't take as they are. See `widening`.
     k_copy: Any
     scale_copy: Any
@@ -117,9 +131,6 @@ class Plan:
     group_rows: int
     max_short_keys: int  # rows with more are left to `long_rows`
     long_group_rows: int  # 0 if no row can be long
-    long_capacity: int
-    filter_rows: int  # of a CTA of `candidates.filter`, or 0 if no row can be left to it
-    stores_estimates: bool  # in `plan_and_score`
     exact: bool
     drops_blocks: bool  # False if no row can
     drops_tokens: bool
@@ -128,7 +139,9 @@ class Plan:
     stripe_rows: int  # 0 if the means are scored query-major
     splits: int  # the CTAs that select from one row
     queues: QueueShape | None  # None if no row can be scored key-major
+    min_listed_rows: int  # see `plan_rows.ChunkWindows`
     workspace: Workspace[Scratch]
+    candidates: CandidateShape | None = None  # None unless a row may be too long to be exact
 
 
 def make_plan(
@@ -136,7 +149,7 @@ def make_plan(
 ) -> Plan:
     budget = schedule.chunk_mib * 2**20
     budget = max(budget - bytes_of(*widths.key_copies(sizes.keys)), budget // 4)
-    if settings.candidate_topk is not None:
+    if settings.candidates and sizes.keys > settings.exact_keys:
         return _plan_candidates(sizes, widths, settings, schedule, budget, arch, sms)
     if settings.block_topk is None:
         return _plan_exact(sizes, widths, settings, budget, arch, sms)
@@ -152,12 +165,12 @@ def _plan_blocks(
     arch: str,
     sms: int,
 ) -> Plan:
-    """A row has at most `candidates` scores, so a chunk is one round."""
+    """A row has at most `max_kept_keys` scores, so a chunk is one round."""
     assert settings.block_topk is not None
     blocks = ceil_div(sizes.keys, settings.block_size)
     kept = min(blocks, settings.block_topk)
     drops_blocks = blocks > kept
-    drops_tokens = min(sizes.keys, settings.candidates) > settings.topk_tokens
+    drops_tokens = min(sizes.keys, settings.max_kept_keys) > settings.topk_tokens
     # Token scores take the place of block scores, which are dead by then.
     width = SCORE_SPAN * ceil_div(max(kept * settings.block_size, blocks), SCORE_SPAN)
     row_bytes = 4 * (width + settings.block_topk + TABLE_LINES) + bytes_of(*widths.query_copies(1))
@@ -185,9 +198,6 @@ def _plan_blocks(
         group_rows=max_group_rows(widths.heads, arch),
         max_short_keys=sizes.keys,
         long_group_rows=0,
-        long_capacity=0,
-        filter_rows=0,
-        stores_estimates=False,
         exact=False,
         drops_blocks=drops_blocks,
         drops_tokens=drops_tokens,
@@ -196,6 +206,7 @@ def _plan_blocks(
         stripe_rows=_stripe_rows(min(sizes.rows, chunk_rows), whole_blocks, schedule, arch, sms),
         splits=1,
         queues=QueueShape(queue_rows, schedule.item_rows, lists.regions) if lists else None,
+        min_listed_rows=schedule.min_listed_rows if lists else 0,
         workspace=_workspace(
             sizes,
             widths,
@@ -234,7 +245,9 @@ def _plan_exact(
     capacity = min(capacity, tiles * longest.group_rows * ceil_div(chunk_rows, longest.group_rows))
 
     launched, max_short_keys = longest, sizes.keys
-    if sizes.rows > sms and chunk_rows > _MAX_LAUNCHED_ROUNDS * longest.rows:
+    # With `candidate_topk`, only a call whose rows are all exact comes here. It has no `long_rows`.
+    divisible = sizes.rows > sms and not settings.candidates
+    if divisible and chunk_rows > _MAX_LAUNCHED_ROUNDS * longest.rows:
         # A row's scores begin with its first block, so they may take one tile more than its keys.
         round_rows = max_group * ceil_div(chunk_rows, _MAX_LAUNCHED_ROUNDS * max_group)
         fitting_keys = (capacity // round_rows - 1) * TILE
@@ -254,9 +267,6 @@ def _plan_exact(
         group_rows=launched.group_rows,
         max_short_keys=max_short_keys,
         long_group_rows=longest.group_rows if has_long_rows else 0,
-        long_capacity=capacity,
-        filter_rows=0,
-        stores_estimates=False,
         exact=True,
         drops_blocks=False,
         drops_tokens=sizes.keys > settings.topk_tokens,
@@ -265,12 +275,13 @@ def _plan_exact(
         stripe_rows=0,
         splits=splits,
         queues=None,
+        min_listed_rows=0,
         workspace=_workspace(
             sizes,
             widths,
             chunk_rows,
             split_lists=split_lists,
-            counters=_row_counters(2 if has_long_rows else list_count),
+            counters=_row_counters(TICKET_COUNTERS if has_long_rows else list_count),
             chosen=((1, 1), torch.int32),
             scores=((capacity + SPARE_TILES, TILE), torch.float32),
         ),
@@ -286,75 +297,69 @@ def _plan_candidates(
     arch: str,
     sms: int,
 ) -> Plan:
-    """The host launches the rounds of the rows that are exact, and all others are long.
-
-    A decoding step that fits one round is not so divided. Half as much again as a row's scores
-    holds its estimates too.
-    """
-    candidates = settings.candidate_topk
-    assert candidates is not None
-    max_short_keys = min(EXACT_KEYS_PER_CANDIDATE * candidates, sizes.keys)
-    has_long_rows = max_short_keys < sizes.keys
-    filters = has_long_rows and sizes.rows >= schedule.min_listed_rows
-    tiles, entries = ceil_div(sizes.keys, TILE), list_capacity(candidates)
+    """The long rows come first. The others then get the exact mode's rounds, in the same memory."""
+    tiles, entries = ceil_div(sizes.keys, TILE), list_capacity(settings.candidates)
     spans = ceil_div(sizes.keys, 2**SPAN_BITS)
+    ctas = sms * cta_threads(arch) // RESCORE_THREADS
+    rescored = (min(ctas, sizes.rows), len(FIELDS), entries), torch.float32
 
-    list_count = 1 if shortlist_is_shared(candidates, arch) else min(sms, sizes.rows)
-    shortlists = (list_count, FIELDS, entries), torch.float32
-    budget -= bytes_of(shortlists)
-    row_bytes = bytes_of(*widths.query_copies(1)) + filters * (widths.dim + 4 * spans)
-    fitting_rows = min(budget // 4 // max(row_bytes, 1), budget // (row_bytes + 2 * entries))
+    # Beside the shortlists lie first the estimates of at least one row, and then what is rescored.
+    row_bytes = bytes_of(*widths.query_copies(1)) + widths.dim + 4 * spans
+    spare = budget - max(2 * TILE * tiles, bytes_of(rescored))
+    fitting_rows = min(max(spare // (row_bytes + 2 * entries), 1), budget // 4 // row_bytes)
     chunk_rows = even_share(
-        sizes.rows, min(_MAX_CHUNK_ROWS, _MAX_CHUNK_TILES // tiles, max(fitting_rows, 1))
+        sizes.rows, min(_MAX_CHUNK_ROWS, _MAX_CHUNK_TILES // tiles, fitting_rows)
     )
+    budget -= chunk_rows * row_bytes
+    rescored = (min(ctas, chunk_rows), len(FIELDS), entries), torch.float32
+    shortlists = (chunk_rows, entries), torch.uint16
+    padded_rows = GROUP_ROWS * ceil_div(chunk_rows, GROUP_ROWS)
+    fitting_tiles = (budget - bytes_of(shortlists)) // (2 * TILE)
+    estimate_tiles = max(min(fitting_tiles, padded_rows * tiles), tiles)
+    estimates = (estimate_tiles, TILE), torch.uint16
+    long_bytes = bytes_of(shortlists) + max(bytes_of(estimates), bytes_of(rescored))
 
-    long_group = max_group_rows(widths.heads, arch, halved=not has_large_sms(arch))
-    all_rows = tiles * 32 * ceil_div(chunk_rows, 32)  # no row group crosses a multiple of 32
-    fitting = (budget - chunk_rows * row_bytes) // (6 * TILE)
-    long_capacity = max(min(fitting, all_rows), tiles)
-    lists = filters * ceil_div(chunk_rows * entries, 2 * TILE)
-    size = max(ceil_div(3 * long_capacity, 2), lists)
-    longest = _RoundShape.of(tiles, long_capacity, long_group)
-    short_tiles = min(ceil_div(max_short_keys, TILE) + 1, tiles)
-    launched = _RoundShape.of(short_tiles, size, max_group_rows(widths.heads, arch))
+    short_tiles = min(ceil_div(settings.exact_keys, TILE) + 1, tiles)
+    short_bytes = min(budget, 4 * TILE * short_tiles * padded_rows)
+    capacity = max(ceil_div(max(long_bytes, short_bytes), 4 * TILE), short_tiles)
+    launched = _RoundShape.of(short_tiles, capacity, max_group_rows(widths.heads, arch))
 
-    few_rows = sizes.rows <= sms
-    step = _RoundShape.of(tiles, long_capacity, max_group_rows(widths.heads, arch, halved=True))
-    decodes = few_rows and _can_fuse_plan(sizes, min(chunk_rows, step.rows), arch)
-    if decodes:
-        launched, has_long_rows, filters = step, False, False
-    cta_rows = min(max(ceil_div(chunk_rows, sms), _MIN_FILTER_ROWS), cta_threads(arch) // ROW_LANES)
+    filters = chunk_rows >= schedule.min_filtered_rows
+    filter_rows = min(ceil_div(chunk_rows, sms), cta_threads(arch) // ROW_LANES)
+    splits = max(min(ctas // chunk_rows, entries // _MIN_SPLIT_ENTRIES), 1)
     return Plan(
         chunks=[
             Chunk(first, rows, rounds=ceil_div(rows, launched.rows))
             for first, rows in chunks(sizes.rows, chunk_rows)
         ],
-        capacity=long_capacity if decodes else size,
+        capacity=capacity,
         min_pitch=1,
         group_rows=launched.group_rows,
-        max_short_keys=max_short_keys,
-        long_group_rows=longest.group_rows if has_long_rows else 0,
-        long_capacity=long_capacity,
-        filter_rows=cta_rows if filters else 0,
-        stores_estimates=decodes,
+        max_short_keys=settings.exact_keys,
+        long_group_rows=_RoundShape.of(tiles, estimate_tiles, GROUP_ROWS).group_rows,
         exact=True,
         drops_blocks=False,
-        drops_tokens=sizes.keys > settings.topk_tokens,
-        few_rows=few_rows,
-        fuses_plan=decodes,
+        drops_tokens=True,
+        few_rows=sizes.rows <= sms,
+        fuses_plan=False,
         stripe_rows=0,
         splits=1,
         queues=None,
+        min_listed_rows=schedule.min_filtered_rows // 3 if filters else 0,
+        candidates=CandidateShape(filter_rows if filters else 0, splits),
         workspace=_workspace(
             sizes,
             widths,
             chunk_rows,
             split_lists=_split_lists(1, settings, arch),
-            counters=_row_counters(2),
+            counters=_row_counters(TICKET_COUNTERS + (chunk_rows if splits > 1 else 0)),
             chosen=((1, 1), torch.int32),
-            scores=((size + SPARE_TILES, TILE), torch.float32),
-            shortlists=shortlists,
-            spans=filters * spans,
+            scores=((capacity + SPARE_TILES, TILE), torch.float32),
+            summed_queries=((chunk_rows, widths.dim), torch.float8_e4m3fn),
+            span_ends=((chunk_rows, spans), torch.int32),
+            shortlists=Overlay(shortlists, "scores"),
+            stored_estimates=Overlay(estimates, "scores", bytes_of(shortlists)),
+            rescored=Overlay(rescored, "scores", bytes_of(shortlists)),
         ),
     )
 
@@ -429,8 +434,11 @@ def _workspace(
     scores: Part,
     queue_entries: Part | None = None,
     pooled_blocks: int = 0,
-    shortlists: Part | None = None,
-    spans: int = 0,
+    summed_queries: Part | None = None,
+    span_ends: Part | None = None,
+    shortlists: Overlay | None = None,
+    stored_estimates: Overlay | None = None,
+    rescored: Overlay | None = None,
 ) -> Workspace[Scratch]:
     """A kernel takes no empty tensor, so a part that it is given but does not use has one row."""
     k_copy, scale_copy = widths.key_copies(sizes.keys)
@@ -447,9 +455,11 @@ def _workspace(
         scores=scores,
         means=((pooled_blocks, widths.dim), torch.float8_e4m3fn) if pooled_blocks else None,
         mean_scales=((pooled_blocks,), torch.float32) if pooled_blocks else None,
-        summed_queries=((chunk_rows, widths.dim), torch.float8_e4m3fn) if spans else None,
-        span_ends=((chunk_rows, spans), torch.int32) if spans else None,
+        summed_queries=summed_queries,
+        span_ends=span_ends,
         shortlists=shortlists,
+        stored_estimates=stored_estimates,
+        rescored=rescored,
         k_copy=k_copy,
         scale_copy=scale_copy,
         q_copy=q_copy,

@@ -27,8 +27,9 @@ from cann_ops_tilelang._cuda.primitives import (
     warp_prefix_sum,
 )
 from cann_ops_tilelang._jit.programs import Program
-from cann_ops_tilelang.attention.hisa.contract import EXACT_KEYS_PER_CANDIDATE, Settings
+from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda import row_table
+from cann_ops_tilelang.attention.hisa.cuda.candidates.shapes import STEP_ROWS
 from cann_ops_tilelang.attention.hisa.cuda.row_table import line
 from cann_ops_tilelang.attention.hisa.cuda.shapes import (
     BLOCK_STAGE,
@@ -164,74 +165,75 @@ def plan_segment(
         count, lower, upper = _locate(own, chunk, chunk.window_end.shape[0], None)
         end = T.Select(count > 0 and count < chunk.offset_count, T.clamp(end, 0, chunk.max_keys), 0)
         shift, source, sibling_rows = 0, count - 1, upper - lower
-        listed_from = source if settings.candidate_topk else T.max(lower - chunk.first_row, 0)
+        listed_from = source if settings.candidates else T.max(lower - chunk.first_row, 0)
     else:
         count, lower, upper = _locate(start, chunk, chunk.max_keys, chunk.boundaries)
         shift, source, sibling_rows = lower % settings.block_size, count, chunk.min_listed_rows
-        # Long windows that start this close to each other overlap.
-        cell = EXACT_KEYS_PER_CANDIDATE * (settings.candidate_topk or 0)
-        listed_from = materialize(start // cell) if cell else 0
+        # The windows of long rows that start this close to each other overlap.
+        listed_from = materialize(start // settings.exact_keys) if settings.candidates else 0
         end = T.clamp(end, start, upper) - shift
         start -= shift
 
     window = Window(start, end, settings)
-    listed = T.alloc_var(T.bool)
-    listed = chunk.min_listed_rows > 0
-    if settings.candidate_topk is None:
-        listed &= window.drops_blocks and window.drops_tokens
-        listed &= sibling_rows >= chunk.min_listed_rows
-    elif chunk.max_short_keys is not None:
-        listed &= window.is_long(chunk.max_short_keys)
-        if materialize(listed):
-            listed = _has_long_neighbours(chunk, row, window, start + shift, (lower, upper))
+    if settings.candidates:
+        has_siblings = _has_long_neighbours(chunk, row, window, start + shift, (lower, upper))
+    listed = chunk.min_listed_rows > 0 and (
+        has_siblings
+        if settings.candidates
+        else window.drops_blocks and window.drops_tokens and sibling_rows >= chunk.min_listed_rows
+    )
     table[row_table.START, row] = start
     table[row_table.END, row] = end
     table[row_table.SHIFT, row] = shift
     table[row_table.SOURCE, row] = source
     table[row_table.LISTED_FROM, row] = T.Select(listed, listed_from, -1)
 
-    form_groups = partial(_form_row_groups, table, segment, chunk, step_rows)
+    form_groups = partial(_form_row_groups, table, segment, chunk)
     if settings.block_topk is not None:
         scored = T.Select(window.drops_blocks, window.end_block_column, 0)
         origin = source if chunk.window_start is None else window.first_scored_block
-        form_groups(BLOCK_STAGE, scored, origin, scattered=T.bool(False))
+        form_groups(step_rows, BLOCK_STAGE, scored, origin, scattered=T.bool(False))
     if settings.block_topk is None or both_stages:
         scored = T.Select(window.drops_tokens and not listed, window.end_column, 0)
         first_key = T.Select(window.drops_blocks, 0, start - window.first_column) + shift
         origin = source if chunk.window_start is None else first_key
         long = False if chunk.max_short_keys is None else window.is_long(chunk.max_short_keys)
-        form_groups(TOKEN_STAGE, T.Select(long, 0, scored), origin, scattered=window.drops_blocks)
+        form_groups(
+            step_rows, TOKEN_STAGE, T.Select(long, 0, scored), origin, scattered=window.drops_blocks
+        )
         if chunk.max_short_keys is not None and chunk.long_group_rows > 0:
-            form_groups(LONG_STAGE, T.Select(long, scored, 0), origin, scattered=T.bool(False))
+            long_step = STEP_ROWS if settings.candidates else step_rows
+            form_groups(
+                long_step, LONG_STAGE, T.Select(long, scored, 0), origin, scattered=T.bool(False)
+            )
 
 
 @T.macro
 def _has_long_neighbours(
     chunk: ChunkWindows, row: Expr, window: Window, first_key: Expr, request: tuple[Expr, Expr]
 ) -> Expr:
-    """Whether enough long rows around this one have its keys, to pay for a sweep of the filter.
+    """Whether this row is long, and `min_listed_rows` long rows around it have its keys.
 
-    It looks at the nearest eight rows of a grid, on which `min_listed_rows` rows meet four. All
-    rows of a prefill so come to the same answer. `request` is the range of a paged row's request.
+    It looks at the nearest eight rows of a grid, of which so many rows would include four. All rows
+    of a prefill then come to the same answer. With pages, `request` is the rows of its request.
     """
-    found = T.alloc_var(T.int32)
-    limit = chunk.max_short_keys
-    # Rescoring takes most of what the filter would save on a row that is barely long.
-    factor = T.Select(window.is_long(2 * limit), 2, 5)
-    stride = materialize(T.max(chunk.min_listed_rows * factor // 6, 1))
-    nearest = materialize(row - T.truncmod(row, stride))
+    found, limit = T.alloc_var(T.int32), window.settings.exact_keys
     found = 0
-    for step in T.unroll(-3, 5):
-        other = materialize(nearest + step * stride)
-        own = materialize(chunk.first_row + T.clamp(other, 0, chunk.rows - 1))
-        end = T.clamp(chunk.window_end[own], 0, chunk.max_keys)
-        if chunk.window_start is None:
-            shares_keys = request[0] <= own and own < request[1] and end > limit
-            found += T.cast(other >= 0 and other < chunk.rows and shares_keys, T.int32)
-        else:
-            start = T.clamp(chunk.window_start[own], 0, chunk.max_keys)
-            shares_keys = T.abs(start - first_key) < limit and end - start > limit
-            found += T.cast(other >= 0 and other < chunk.rows and shares_keys, T.int32)
+    if chunk.min_listed_rows > 0 and window.is_long(limit):
+        stride = materialize(T.ceildiv(chunk.min_listed_rows, 4))
+        nearest = materialize(row - T.truncmod(row, stride))
+        for step in T.unroll(8):
+            other = materialize(nearest + (step - 3) * stride)
+            exists = other >= 0 and other < chunk.rows
+            own = materialize(chunk.first_row + T.clamp(other, 0, chunk.rows - 1))
+            end = T.clamp(chunk.window_end[own], 0, chunk.max_keys)
+            if chunk.window_start is None:
+                in_request = request[0] <= own and own < request[1]
+                found += T.cast(exists and in_request and end > limit, T.int32)
+            else:
+                start = T.clamp(chunk.window_start[own], 0, chunk.max_keys)
+                overlaps = start > first_key - limit and start < first_key + limit
+                found += T.cast(exists and overlaps and end - start > limit, T.int32)
     return found >= 4
 
 

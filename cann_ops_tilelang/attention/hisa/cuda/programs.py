@@ -12,9 +12,10 @@ def indexer(
     heads: int, dim: int, settings: Settings, cached_dim: int | None, slots: bool, arch: str
 ) -> Programs:
     """`cached_dim` is the width of the keys in pages, or None if there are no pages."""
-    from .candidates.decode import pick_few_rows_program
     from .candidates.filter import filter_program
     from .candidates.rescore import rescore_program
+    from .candidates.stored_rows import stored_rows_program
+    from .candidates.sum_queries import sum_queries_program
     from .keys import Storage
     from .long_rows import long_rows_program
     from .plan_rows import plan_program
@@ -43,19 +44,18 @@ def indexer(
     }
     if paged and has_large_sms(arch):
         first = keys if settings.block_topk is None else means
-        common["plan_and_score"] = partial(
-            plan_and_score_program, heads, dim, first, settings, arch
-        )
-    if settings.candidate_topk is not None:
-        common["filter_keys"] = partial(filter_program, heads, dim, keys, settings, arch)
-        common["rescore"] = partial(rescore_program, heads, dim, keys, settings, slots, arch)
-        if "plan_and_score" in common:
-            common["pick_few_rows"] = partial(pick_few_rows_program, settings, slots, arch)
+        common["plan_and_score"] = partial(plan_and_score_program, heads, dim, first, plain, arch)
     if settings.block_topk is None:
+        common["stream_tokens"] = partial(stream_tokens, few_rows=False)
+        if settings.candidate_topk is None:
+            long_rows = partial(long_rows_program, heads, dim, keys, settings, slots, arch)
+            return {**common, "long_rows": long_rows}
         return {
             **common,
-            "stream_tokens": partial(stream_tokens, few_rows=False),
-            "long_rows": partial(long_rows_program, heads, dim, keys, settings, slots, arch),
+            "sum_queries": partial(sum_queries_program, heads, dim, settings, arch),
+            "filter_keys": partial(filter_program, dim, keys, settings, arch),
+            "stored_rows": partial(stored_rows_program, dim, keys, settings, arch),
+            "rescore": partial(rescore_program, heads, dim, keys, settings, slots, arch),
         }
     if not paged:
         common["pool_keys"] = partial(pool_program, dim, size, arch)
@@ -73,12 +73,8 @@ def indexer(
 
 
 def every(arch: str, heads: int = 64, dim: int = 128, block_size: int = 128, **_: int) -> Programs:
-    """Each kernel once: HISA's, and those that only the other two modes have."""
-    exact = indexer(heads, dim, Settings(TILE, None), None, False, arch)
-    candidates = indexer(heads, dim, Settings(TILE, None, candidate_topk=8192), None, False, arch)
-    return {
-        **indexer(heads, dim, Settings(block_size), None, False, arch),
-        "long_rows": exact["long_rows"],
-        "filter_keys": candidates["filter_keys"],
-        "rescore": candidates["rescore"],
-    }
+    """HISA's kernels, and those that only the other two modes have."""
+    modes = Settings(TILE, None, candidate_topk=8192), Settings(TILE, None), Settings(block_size)
+    candidates, exact, blocks = (indexer(heads, dim, mode, None, False, arch) for mode in modes)
+    del exact["stream_tokens"], candidates["stream_tokens"]  # `stream_few_rows` is its program too
+    return candidates | exact | blocks

@@ -14,7 +14,7 @@ SPARE_TILES = SPARE_COLUMNS // TILE
 
 # The shape of the table in `row_table`. A warp holds one value for each segment, so there are 32.
 BLOCK_STAGE, TOKEN_STAGE = 0, 1
-LONG_STAGE = BLOCK_STAGE  # of the exact mode, which has no blocks to score
+LONG_STAGE = BLOCK_STAGE  # where there are no blocks to score
 ROW_FIELDS, STAGE_FIELDS = 5, 7
 TABLE_LINES = ROW_FIELDS + 2 * STAGE_FIELDS
 SEGMENT_ROWS, MAX_SEGMENTS = 256, 32
@@ -29,6 +29,8 @@ AFTER_BLOCKS = 2  # one for the rows that drop blocks: it may also score the row
 MAX_ITEM_ROWS = 128
 # Atomics on one 32-byte sector take turns, so each counter has a sector of its own.
 COUNTER_STRIDE = 8
+# The first counters are those of `long_rounds`. With `candidate_topk`, one for each row follows.
+TICKET_COUNTERS = 2
 # A queue's two busiest counters, of tickets and of work items, have a cache line each.
 COUNTER_HEADER = 64
 
@@ -36,11 +38,6 @@ COUNTER_HEADER = 64
 MAX_STRIPE_ROWS = 64
 
 
-def max_group_rows(heads: int, arch: str, halved: bool = False) -> int:
-    """The queries of a row group must fit in shared memory, and one warp must plan all its rows.
-
-    A scorer that stores estimates needs room for the summed queries too. Its groups are `halved`,
-    except in `long_rows` on large SMs.
-    """
-    steps = 16 if has_large_sms(arch) else 8
-    return min(steps // (2 if halved else 1) * STEP_HEADS // heads, 32)
+def max_group_rows(heads: int, arch: str) -> int:
+    """The queries of a row group must fit in shared memory, and one warp must plan all its rows."""
+    return min((16 if has_large_sms(arch) else 8) * STEP_HEADS // heads, 32)

@@ -2,6 +2,8 @@
 
     plan the rows -> score blocks -> choose blocks -> score tokens -> select tokens -> long rows
 
+With `candidate_topk`, the kernels of `candidates` take the long rows, right after the plan.
+
 Only shapes decide what is launched: whatever depends on a window is in a kernel.
 """
 
@@ -12,10 +14,10 @@ from torch import Tensor
 from cann_ops_tilelang._jit.loader import Kernels
 from cann_ops_tilelang._torch.layouts import as_aligned
 from cann_ops_tilelang.attention.hisa.cuda.plan import (
+    CandidateShape,
     Chunk,
     Plan,
     QueueShape,
-    Schedule,
     Scratch,
     Sizes,
 )
@@ -67,7 +69,6 @@ class Stages:
     sms: int
     sizes: Sizes
     widths: Widths
-    schedule: Schedule
     plan: Plan
 
     def run(self, call: Call) -> None:
@@ -89,8 +90,8 @@ class Stages:
                 after = AFTER_BLOCKS
             if plan.queues:
                 self._score_lists(call, chunk, queries, plan.queues)
-            if plan.filter_rows:
-                self._filter_and_rescore(call, chunk, queries)
+            if plan.candidates:
+                self._candidates(call, chunk, queries, plan.candidates)
                 after = AFTER_OTHER
             for round_index in range(chunk.rounds):
                 if plan.fuses_plan and after == AFTER_PLAN:
@@ -100,7 +101,7 @@ class Stages:
                     after = AFTER_OTHER
                 self._select_tokens(call, chunk, round_index, after)
                 after = AFTER_OTHER
-            if plan.long_group_rows:
+            if plan.long_group_rows and not plan.candidates:
                 self._long_rows(call, chunk, queries)
 
     def _queries(self, call: Call, chunk: Chunk) -> _Queries:
@@ -111,7 +112,6 @@ class Stages:
         return _Queries(q, widen(call.weights[rows], call.scratch.weights_copy), first_row=0)
 
     def _plan_rows(self, call: Call, chunk: Chunk) -> None:
-        lists_rows = self.plan.queues or self.plan.filter_rows
         self.kernels.plan_rows(
             window_start=call.window_start,
             window_end=call.window_end,
@@ -121,7 +121,7 @@ class Stages:
             first_row=chunk.first_row,
             rows=chunk.rows,
             group_rows=self.plan.group_rows,
-            min_listed_rows=self.schedule.min_listed_rows if lists_rows else 0,
+            min_listed_rows=self.plan.min_listed_rows,
             max_short_keys=self.plan.max_short_keys,
             long_group_rows=self.plan.long_group_rows,
             table=call.scratch.table,
@@ -225,7 +225,7 @@ class Stages:
         self.kernels.route(
             table=scratch.table,
             rows=chunk.rows,
-            min_listed_rows=self.schedule.min_listed_rows,
+            min_listed_rows=self.plan.min_listed_rows,
             block_table=call.block_table,
             chosen=scratch.chosen,
             counters=scratch.counters,
@@ -277,17 +277,7 @@ class Stages:
     def _select_tokens(self, call: Call, chunk: Chunk, round_index: int, after: int) -> None:
         """The two streaming kernels are one program, built with a large CTA and a small one."""
         plan, scratch = self.plan, call.scratch
-        if plan.stores_estimates:
-            self.kernels.pick_few_rows(
-                out=call.out,
-                block_table=call.block_table,
-                pages=call.k.shape[0],
-                scores=scratch.scores,
-                table=scratch.table,
-                capacity=plan.capacity,
-                shortlists=scratch.shortlists,
-            )
-        elif plan.few_rows:
+        if plan.few_rows:
             self.kernels.stream_few_rows(
                 out=call.out,
                 first_row=chunk.first_row,
@@ -359,44 +349,65 @@ class Stages:
             ctas=self.sms,
             table=scratch.table,
             rows=chunk.rows,
-            capacity=plan.long_capacity,
+            capacity=plan.capacity,
             group_rows=plan.long_group_rows,
             max_short_keys=plan.max_short_keys,
             counters=scratch.counters,
-            shortlists=scratch.shortlists,
         )
 
-    def _filter_and_rescore(self, call: Call, chunk: Chunk, queries: _Queries) -> None:
-        """With `candidate_topk`, the long rows that have their keys in common with many others."""
-        scratch = call.scratch
-        self.kernels.filter_keys(
+    def _candidates(
+        self, call: Call, chunk: Chunk, queries: _Queries, shape: CandidateShape
+    ) -> None:
+        kernels, scratch = self.kernels, call.scratch
+        kernels.sum_queries(
             q=queries.q,
             weights=queries.weights,
             first_row=queries.first_row,
+            table=scratch.table,
+            rows=chunk.rows,
+            summed_queries=scratch.summed_queries,
+        )
+        if shape.filter_rows:
+            kernels.filter_keys(
+                summed_queries=scratch.summed_queries,
+                k=call.k,
+                k_scale=call.k_scale,
+                block_table=call.block_table,
+                table=scratch.table,
+                rows=chunk.rows,
+                cta_rows=shape.filter_rows,
+                shortlists=scratch.shortlists,
+                span_ends=scratch.span_ends,
+            )
+        kernels.stored_rows(
+            summed_queries=scratch.summed_queries,
             k=call.k,
             k_scale=call.k_scale,
             block_table=call.block_table,
+            ctas=self.sms,
             table=scratch.table,
             rows=chunk.rows,
-            cta_rows=self.plan.filter_rows,
-            summed_queries=scratch.summed_queries,
-            scores=scratch.scores,
+            group_rows=self.plan.long_group_rows,
+            counters=scratch.counters,
+            stored_estimates=scratch.stored_estimates,
+            shortlists=scratch.shortlists,
             span_ends=scratch.span_ends,
         )
-        self.kernels.rescore(
+        kernels.rescore(
             out=call.out,
             first_out_row=chunk.first_row,
             q=queries.q,
             weights=queries.weights,
             first_row=queries.first_row,
+            summed_queries=scratch.summed_queries,
             k=call.k,
             k_scale=call.k_scale,
             block_table=call.block_table,
             table=scratch.table,
             rows=chunk.rows,
-            ctas=min(self.sms, chunk.rows),
-            summed_queries=scratch.summed_queries,
-            scores=scratch.scores,
-            span_ends=scratch.span_ends,
             shortlists=scratch.shortlists,
+            span_ends=scratch.span_ends,
+            rescored=scratch.rescored,
+            splits=shape.rescore_splits,
+            counters=scratch.counters,
         )

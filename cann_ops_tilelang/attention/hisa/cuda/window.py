@@ -47,14 +47,14 @@ class Window:
         return T.Select(self.drops_blocks, self.settings.block_topk or 0, self.visible_blocks)
 
     @property
-    def candidates(self) -> Expr:
+    def kept_keys(self) -> Expr:
         """The number of visible tokens in the kept blocks."""
         dropped = self.visible_blocks - self.kept_blocks
         return self.end - self.start - dropped * self.settings.block_size
 
     @property
     def drops_tokens(self) -> Expr:
-        return self.candidates > self.settings.topk_tokens
+        return self.kept_keys > self.settings.topk_tokens
 
     def is_long(self, max_short_keys: Expr) -> Expr:
         """Whether it is left out of the rounds that the host launches."""
@@ -66,7 +66,7 @@ class Window:
 
     @property
     def end_column(self) -> Expr:
-        return self.first_column + self.candidates
+        return self.first_column + self.kept_keys
 
     @property
     def first_scored_block(self) -> Expr:

@@ -1,10 +1,9 @@
-"""The indexer with `candidate_topk`, for the rows that are too long to be exact.
+"""The indexer with `candidate_topk`, for the *long* rows, which see too many keys to be exact.
 
-Such a row gets a *shortlist*: the keys whose estimates pass a threshold, which are its C candidates
-and some more. `select` cuts the shortlist to the candidates, and those to the picks. There are two
-routes to it, which give the same bits:
+    sum_queries --> filter, where thousands of rows share their keys --> rescore
+                `-> stored_rows, for all other long rows ------------'
 
-    many rows share their keys   `filter` lists the keys, and `rescore` scores only those
-    any other row                the query-major scorer stores every key's score and estimate,
-                                 as it reads every key anyway, and `stored` lists from those
+Both routes give a row a *shortlist*: the keys whose estimates pass a sampled threshold, which are
+its C candidates and about a fifth more. `rescore` scores those, and cuts them exactly. So neither
+the route nor the threshold can change a result.
 """

@@ -50,7 +50,7 @@ def _address(source: Buffer, index: tiles.Index) -> Expr:
 
 
 @T.macro
-def fetch(gatherer: Gatherer) -> Expr:
+def fetch(gatherer: Gatherer, policy: Expr = None) -> Expr:
     """Start to copy the warp's keys. Returns the scale of this lane's."""
     keys, staged = gatherer.keys, gatherer.staged
     base, distance = gatherer.next_key[0], gatherer.next_key[1]
@@ -66,6 +66,6 @@ def fetch(gatherer: Gatherer) -> Expr:
             staged,
             (slab, warp_index() * 16 + row, column),
             exists=column < dim if dim < across * 16 else None,
-            policy=None,
+            policy=policy,
         )
     return keys.scale(base, distance)

@@ -1,15 +1,16 @@
-"""Scores the keys that `filter` has listed for a row, and picks from them.
+"""Scores the shortlist of each long row, and picks from it.
 
-    shortlist[e] = score(m, n), estimate(m, n)    for the key n of each entry e of row m's list
-    out[m]       = the picks from that shortlist, as in `select`
+    rescored[e] = score(m, n), estimate(m, n)    for the key n of each entry e of row m's shortlist
+    out[m]      = the picks, as in `picks`
 
-The CTAs take the rows in turn. The estimates are computed again, as the lists have no room for
-them. Each warp has four sets of 32 entries under way:
+The CTAs take the rows in turn. With few rows, each is split over several CTAs, and the last of them
+to finish picks. A shortlist has no room for its estimates, so they are computed again.
+Each warp has four sets of 32 entries under way:
 
-    step i + 3   list --> the key's position
+    step i + 3   shortlist --> the key's position
     step i + 2   block table --> its page
     step i + 1   global -cp.async-> shared
-    step i       shared -ldmatrix-> registers -GEMM-> weigh heads -> shortlist
+    step i       shared -ldmatrix-> registers -GEMM-> weigh heads -> store
 
 Every row reads other keys, so L2's bandwidth bounds the kernel.
 """
@@ -19,273 +20,290 @@ from functools import partial
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import panels, tiles
+from cann_ops_tilelang._cuda import hoisting, tiles
 from cann_ops_tilelang._cuda.barriers import join_team
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize, pdl_wait, search
+from cann_ops_tilelang._cuda.primitives import (
+    Buffer,
+    Expr,
+    lane_index,
+    materialize,
+    pdl_wait,
+    search,
+)
 from cann_ops_tilelang._cuda.topk import radix
 from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda import row_table
-from cann_ops_tilelang.attention.hisa.cuda.candidates import gather, select
+from cann_ops_tilelang.attention.hisa.cuda.candidates import gather, picks
 from cann_ops_tilelang.attention.hisa.cuda.candidates.shapes import (
-    COLUMN,
     ESTIMATE,
     FIELDS,
+    RESCORE_THREADS,
     SCORE,
     SPAN_BITS,
     cta_threads,
     list_capacity,
-    shortlist_is_shared,
 )
 from cann_ops_tilelang.attention.hisa.cuda.keys import Keys, Storage
 from cann_ops_tilelang.attention.hisa.cuda.score import dots
 from cann_ops_tilelang.attention.hisa.cuda.select.output import Output
-from cann_ops_tilelang.attention.hisa.cuda.shapes import TABLE_LINES, TILE
-from cann_ops_tilelang.attention.hisa.cuda.window import load_window
+from cann_ops_tilelang.attention.hisa.cuda.shapes import (
+    COUNTER_STRIDE,
+    TABLE_LINES,
+    TICKET_COUNTERS,
+    TILE,
+)
+from cann_ops_tilelang.attention.hisa.cuda.window import Window, load_window
 
-_PRELUDE = gather.PRELUDE + radix.PRELUDE + panels.PRELUDE
+_PRELUDE = gather.PRELUDE + radix.PRELUDE + hoisting.PRELUDE
+_NO_ROW = 2**30
 
 
 @dataclass(frozen=True)
-class _List:
-    """One row's list, as `filter` wrote it."""
+class _Shortlist:
+    """One row's. `filter` counts positions from the first key, and `stored_rows` from column 0."""
 
-    lists: Buffer
-    capacity: int
+    entries: Buffer
     span_ends: Buffer
     row: Expr
+    request: Expr
+    origin: Expr  # the key at position 0
+    origin_column: Expr
     first_span: Expr
     spans: Expr
     length: Expr
 
-    def low_bits(self, entry: Expr) -> Expr:
-        return T.cast(self.lists[materialize(self.row * self.capacity + entry)], T.int32)
-
 
 @dataclass(frozen=True)
-class _Query:
-    """One row's, in shared memory."""
-
-    heads: Buffer
-    weights: Buffer
+class _Scorer:
+    gatherer: gather.Gatherer
+    queries: Buffer
     summed: Buffer  # eight copies, so that every lane of a quad gets its keys' estimates
+    head_weights: Buffer
+    exchange: dots.Exchange | None
+    arch: str
 
 
 def rescore_program(
-    heads: int,
-    dim: int,
-    storage: Storage,
-    settings: Settings,
-    slots: bool,
-    arch: str,
-    threads: int = 0,
-    shared: bool = True,
+    heads: int, dim: int, storage: Storage, settings: Settings, slots: bool, arch: str
 ) -> Program:
-    """`scores` holds the lists. Without pages, `block_table` is not read."""
-    all_rows, query_rows, table_rows = T.dynamic("all_rows, query_rows, table_rows")
-    chunk_rows, spans, list_count = T.dynamic("chunk_rows, spans, list_count")
-    score_rows, width, requests, table_width = T.dynamic("score_rows, width, requests, table_width")
+    """The grid is `row_ctas` by `splits`. With splits, `row_ctas` must be `rows`."""
+    all_rows, all_queries, table_rows = T.dynamic("all_rows, all_queries, table_rows")
+    chunk_rows, spans, row_ctas = T.dynamic("chunk_rows, spans, row_ctas")
+    requests, table_width, counter_count = T.dynamic("requests, table_width, counter_count")
     values_type, scales_type = storage.parameters()
-    candidates, threads = settings.candidate_topk, threads or cta_threads(arch)
-    assert candidates is not None
-    capacity, topk = list_capacity(candidates), settings.topk_tokens
-    shared = shared and shortlist_is_shared(candidates, arch)
+    capacity = list_capacity(settings.candidates)
 
     @T.prim_func
     def hisa_rescore(
-        out: T.Tensor((all_rows, topk), T.int32),
+        out: T.Tensor((all_rows, settings.topk_tokens), T.int32),
         first_out_row: T.int32,
-        q: T.Tensor((query_rows, heads, dim), T.float8_e4m3fn),
-        weights: T.Tensor((query_rows, heads), T.float32),
+        q: T.Tensor((all_queries, heads, dim), T.float8_e4m3fn),
+        weights: T.Tensor((all_queries, heads), T.float32),
         first_row: T.int32,
+        summed_queries: T.Tensor((chunk_rows, dim), T.float8_e4m3fn),
         k: values_type(),
         k_scale: scales_type(),
         block_table: T.Tensor((requests, table_width), T.int32),
         table: T.Tensor((TABLE_LINES, table_rows), T.int32),
         rows: T.int32,
-        ctas: T.int32,
-        summed_queries: T.Tensor((chunk_rows, dim), T.float8_e4m3fn),
-        scores: T.Tensor((score_rows, width), T.float32),
+        shortlists: T.Tensor((chunk_rows, capacity), T.uint16),
         span_ends: T.Tensor((chunk_rows, spans), T.int32),
-        shortlists: T.Tensor((list_count, FIELDS, capacity), T.float32),
+        rescored: T.Tensor((row_ctas, len(FIELDS), capacity), T.float32),
+        splits: T.int32,
+        counters: T.Tensor((1, counter_count), T.int32),
     ) -> None:
-        with T.Kernel(ctas, threads=threads, prelude=_PRELUDE) as cta:
-            T.annotate_min_blocks_per_sm(cta_threads(arch) // threads)
-            gatherer = gather.allocate(Keys(k, k_scale), block_table, dim, threads)
-            query = _allocate_query(heads, dim)
-            picks = T.alloc_shared((1, topk), T.int32)
-            shortlist = select.allocate_shortlist(shortlists, COLUMN, shared)
-            exchange = dots.allocate_exchange(threads, 2, arch)
+        with T.Kernel(row_ctas, splits, threads=RESCORE_THREADS, prelude=_PRELUDE) as (cta, split):
+            T.annotate_min_blocks_per_sm(cta_threads(arch) // RESCORE_THREADS)
+            scorer = _allocate(Keys(k, k_scale), block_table, heads, dim, arch)
             next_row = T.alloc_var(T.int32)
 
             pdl_wait(arch)
-            next_row = _next_listed(table, rows, cta, ctas)
+            next_row = _next_long_row(table, settings, rows, cta, row_ctas)
             while next_row < rows:
+                hoisting.stop()
                 row = materialize(next_row)
-                _fetch_query(query, q, weights, first_row + row, summed_queries, row, threads)
+                _fetch_query(scorer, q, weights, first_row + row, summed_queries, row)
                 window = load_window(table, row, settings)
-                shift = materialize(table[row_table.SHIFT, row])
-                request = materialize(table[row_table.SOURCE, row])
-                next_row = _next_listed(table, rows, row + ctas, ctas)
-                first_span = materialize(window.start + shift >> SPAN_BITS)
-                last_span = materialize(window.end + shift - 1 >> SPAN_BITS)
-                length = materialize(span_ends[row, last_span])
-                listed = _List(
-                    lists=T.view(scores, (2 * score_rows * width,), T.uint16),
-                    capacity=capacity,
-                    span_ends=span_ends,
-                    row=row,
-                    first_span=first_span,
-                    spans=last_span - first_span + 1,
-                    length=length,
-                )
-                _score(shortlist, listed, request, gatherer, query, exchange, arch)
-                T.sync_threads()
-                output = Output(
-                    out=out,
-                    out_row=first_out_row + row,
-                    window=window,
-                    table=table,
-                    row=row,
-                    chosen=table,
-                    block_table=block_table if slots else None,
-                    pages=k.shape[0],
-                )
-                column_zero = materialize(window.start - window.first_column + shift)
-                column_of = partial(_column_of, listed, column_zero)
-                select.write_picks(output, shortlist, length, column_of, picks, threads)
+                shortlist = _load_shortlist(shortlists, span_ends, table, row, window)
+                next_row = _next_long_row(table, settings, rows, row + row_ctas, row_ctas)
+                share = materialize(T.truncdiv(shortlist.length // TILE + splits, splits) * TILE)
+                end = materialize(T.min((split + 1) * share, shortlist.length))
+                _score(rescored, cta, scorer, shortlist, materialize(split * share), end)
+                if _is_last_split(counters, row, splits):
+                    output = Output(
+                        out=out,
+                        out_row=first_out_row + row,
+                        window=window,
+                        table=table,
+                        row=row,
+                        chosen=table,  # it is not read
+                        block_table=block_table if slots else None,
+                        pages=k.shape[0],
+                    )
+                    column_of = partial(_column_of, shortlist)
+                    picks.write(output, rescored, cta, shortlist.length, column_of)
 
     return hisa_rescore
 
 
 @T.macro
-def _next_listed(table: Buffer, rows: Expr, first: Expr, stride: Expr) -> Expr:
-    """The first listed row of `first`, `first + stride` and so on. A warp tries 32 at a time."""
+def _allocate(keys: Keys, block_table: Buffer, heads: int, dim: int, arch: str) -> _Scorer:
+    gatherer = gather.allocate(keys, block_table, dim, RESCORE_THREADS)
+    queries = tiles.operand(1, heads, dim, T.float8_e4m3fn)
+    summed = tiles.operand(1, 8, dim, T.float8_e4m3fn)
+    head_weights = T.alloc_shared((1, heads), T.float32)
+    exchange = dots.allocate_exchange(RESCORE_THREADS, 2, arch)
+    return _Scorer(gatherer, queries, summed, head_weights, exchange, arch)
+
+
+@T.macro
+def _next_long_row(
+    table: Buffer, settings: Settings, rows: Expr, first: Expr, stride: Expr
+) -> Expr:
+    """Among `first`, `first + stride` and so on. A warp tries 32 at a time."""
     row, found = T.alloc_var(T.int32), T.alloc_var(T.int32)
-    row = first + T.get_thread_binding() % 32 * stride
-    found = -1
-    while found < 0:
-        stops = T.if_then_else(row < rows, table[row_table.LISTED_FROM, row] >= 0, True)
-        lowest = materialize(T.warp_reduce_min(T.Select(stops, row, 2**30)))
-        found = T.Select(lowest < 2**30, lowest, -1)
+    row = first + lane_index() * stride
+    found = _NO_ROW
+    while found == _NO_ROW:
+        window = load_window(table, materialize(T.min(row, rows - 1)), settings)
+        stops = row >= rows or window.is_long(settings.exact_keys)
+        found = T.warp_reduce_min(T.Select(stops, row, _NO_ROW))
         row += 32 * stride
     return found
 
 
 @T.macro
-def _allocate_query(heads: int, dim: int) -> _Query:
-    queries = tiles.operand(1, heads, dim, T.float8_e4m3fn)
-    head_weights = T.alloc_shared((1, heads), T.float32)
-    summed = tiles.operand(1, 8, dim, T.float8_e4m3fn)
-    return _Query(queries, head_weights, summed)
+def _load_shortlist(
+    entries: Buffer, span_ends: Buffer, table: Buffer, row: Expr, window: Window
+) -> _Shortlist:
+    column_zero = materialize(window.start - window.first_column + table[row_table.SHIFT, row])
+    origin = materialize(T.Select(table[row_table.LISTED_FROM, row] >= 0, 0, column_zero))
+    origin_column = materialize(origin - column_zero)
+    first_span = materialize(window.first_column - origin_column >> SPAN_BITS)
+    last_span = materialize(window.end_column - 1 - origin_column >> SPAN_BITS)
+    return _Shortlist(
+        entries=entries,
+        span_ends=span_ends,
+        row=row,
+        request=materialize(table[row_table.SOURCE, row]),
+        origin=origin,
+        origin_column=origin_column,
+        first_span=first_span,
+        spans=last_span - first_span + 1,
+        length=materialize(span_ends[row, last_span]),
+    )
 
 
 @T.macro
 def _fetch_query(
-    query: _Query,
-    q: Buffer,
-    weights: Buffer,
-    row: Expr,
-    summed_queries: Buffer,
-    summed_row: Expr,
-    threads: int,
+    scorer: _Scorer, q: Buffer, weights: Buffer, row: Expr, summed_queries: Buffer, summed_row: Expr
 ) -> None:
     heads, across = int(q.shape[1]), int(q.shape[2]) // 16
     thread = T.get_thread_binding()
     column = thread % across * 16
-    for first in tuple(range(0, heads, threads // across)):
+    for first in tuple(range(0, heads, RESCORE_THREADS // across)):
         head = first + thread // across
         if head < heads:
-            tiles.fetch_elements(q, (row, head, column), query.heads, (0, head, column), 16, None)
+            place = 0, head, column
+            tiles.fetch_elements(q, (row, head, column), scorer.queries, place, 16, None)
     if thread < 8 * across:
         place = 0, thread // across, column
-        tiles.fetch_elements(summed_queries, (summed_row, column), query.summed, place, 16, None)
+        tiles.fetch_elements(summed_queries, (summed_row, column), scorer.summed, place, 16, None)
     if thread * 4 < heads:
-        tiles.fetch_elements(weights, (row, thread * 4), query.weights, (0, thread * 4), 4, None)
+        first_head = thread * 4
+        tiles.fetch_elements(
+            weights, (row, first_head), scorer.head_weights, (0, first_head), 4, None
+        )
     T.ptx_commit_group()
 
 
 @T.macro
 def _score(
-    shortlist: select.Shortlist,
-    listed: _List,
-    request: Expr,
-    gatherer: gather.Gatherer,
-    query: _Query,
-    exchange: dots.Exchange | None,
-    arch: str,
+    rescored: Buffer, index: Expr, scorer: _Scorer, shortlist: _Shortlist, begin: Expr, end: Expr
 ) -> None:
-    threads, heads = 2 * int(gatherer.staged.shape[1]), int(query.weights.shape[1])
+    """Fill in the entries from `begin` to `end`, and up to the end of that tile."""
+    gatherer, arch, threads = scorer.gatherer, scorer.arch, RESCORE_THREADS
+    heads = int(scorer.head_weights.shape[1])
     accumulators = [tiles.accumulator(threads // 2, heads) for _ in range(2)]
     summed_dots = [tiles.accumulator(threads // 2, 8) for _ in range(2)]
     sums = T.alloc_local((2, 2), T.float32)
     first, low_bits, span, span_end = (T.alloc_var(T.int32) for _ in range(4))
     next_scale = T.alloc_var(T.float32)
-    thread = T.get_thread_binding()
-    read = partial(_read_entry, listed)
+    team, thread = join_team(TILE, threads // TILE), T.get_thread_binding()
+    look_up, read = partial(_look_up, gatherer, shortlist), partial(_read_entry, shortlist)
 
-    span = listed.first_span
-    span_end = listed.span_ends[listed.row, span]
-    read(thread, low_bits, span, span_end)
-    gather.look_up(gatherer, request, (span << SPAN_BITS) + low_bits)
-    read(thread + threads, low_bits, span, span_end)
+    span = shortlist.first_span
+    span_end = shortlist.span_ends[shortlist.row, span]
+    read(begin + thread, low_bits, span, span_end)
+    look_up(span, low_bits)
+    read(begin + thread + threads, low_bits, span, span_end)
     next_scale = gather.fetch(gatherer)
     T.ptx_commit_group()
-    gather.look_up(gatherer, request, (span << SPAN_BITS) + low_bits)
-    read(thread + 2 * threads, low_bits, span, span_end)
+    look_up(span, low_bits)
+    read(begin + thread + 2 * threads, low_bits, span, span_end)
     T.ptx_wait_group(1)
     tiles.fence_and_sync(arch)
 
-    # The four warps of a GEMM must take the same number of steps.
-    first = join_team(TILE, threads // TILE).index * TILE
-    while first < listed.length:
-        entry = materialize(first + thread % TILE)
+    first = begin + team.index * TILE
+    while first < end:
+        entry = materialize(first + team.thread)
         first += threads
         dots.load_slabs(gatherer.slabs, gatherer.staged)
         scale = materialize(next_scale)
-        if first < listed.length:
+        if first < end:
             next_scale = gather.fetch(gatherer)
-            gather.look_up(gatherer, request, (span << SPAN_BITS) + low_bits)
+            look_up(span, low_bits)
             read(entry + 3 * threads, low_bits, span, span_end)
-        dots.start_gemms(gatherer.slabs, query.summed, 0, summed_dots, arch)
+
+        dots.start_gemms(gatherer.slabs, scorer.summed, 0, summed_dots, arch)
         tiles.finish_gemms(arch, *summed_dots)
         # Every thread has its own element in the register of this one.
-        halves = [T.Select(thread % 2 == 0, each[0, 0], each[8, 0]) for each in summed_dots]
-        estimate = T.cast(T.cast(T.Select(thread % 4 < 2, *halves) * scale, T.bfloat16), T.float32)
-        _hold(shortlist, ESTIMATE, entry, estimate)
+        pair = [T.Select(thread % 2 == 0, each[0, 0], each[8, 0]) for each in summed_dots]
+        estimate = T.cast(T.Select(thread % 4 < 2, *pair) * scale, T.bfloat16)
+        rescored[index, ESTIMATE, entry] = T.cast(estimate, T.float32)
 
-        # There are not enough registers to start this beside the other.
-        dots.start_gemms(gatherer.slabs, query.heads, 0, accumulators, arch)
+        # There are not enough registers for both GEMMs at once.
+        dots.start_gemms(gatherer.slabs, scorer.queries, 0, accumulators, arch)
         tiles.finish_gemms(arch, *accumulators)
-        dots.weigh_heads(sums, accumulators, (query.weights, 0), heads, 0)
-        _hold(shortlist, SCORE, entry, dots.sum_over_quad(sums, exchange) * scale)
+        dots.weigh_heads(sums, accumulators, (scorer.head_weights, 0), heads, 0)
+        rescored[index, SCORE, entry] = dots.sum_over_quad(sums, scorer.exchange) * scale
     T.ptx_wait_group(0)  # for a warp that had no step
 
 
 @T.macro
-def _hold(shortlist: select.Shortlist, field: int, entry: Expr, value: Expr) -> None:
-    if shortlist.fields.scope() == "global":
-        shortlist.fields[shortlist.index, field, entry] = value
-    else:
-        panels.store_shared_unfenced(shortlist.fields, (0, field, entry), value)
-
-
-@T.macro
-def _read_entry(listed: _List, wanted: Expr, low_bits: T.Ref, span: T.Ref, span_end: T.Ref) -> None:
+def _read_entry(
+    shortlist: _Shortlist, wanted: Expr, low_bits: T.Ref, span: T.Ref, span_end: T.Ref
+) -> None:
     """A thread reads its entries in ascending order. Past the end, the last entry repeats."""
-    entry = materialize(T.min(wanted, listed.length - 1))
-    low_bits = listed.low_bits(entry)  # noqa: F841, these are references
+    entry = materialize(T.min(wanted, shortlist.length - 1))
+    low_bits = shortlist.entries[shortlist.row, entry]  # noqa: F841, these are references
     while entry >= span_end:
         span += 1
-        span_end = listed.span_ends[listed.row, span]
+        span_end = shortlist.span_ends[shortlist.row, span]
+
+
+def _look_up(gatherer: gather.Gatherer, shortlist: _Shortlist, span: Expr, low_bits: Expr) -> None:
+    origin = 0 if gatherer.keys.paged else shortlist.origin
+    gather.look_up(gatherer, shortlist.request, origin + (span << SPAN_BITS) + low_bits)
 
 
 @T.macro
-def _column_of(listed: _List, column_zero: Expr, entry: Expr) -> Expr:
-    low_bits = materialize(listed.low_bits(entry))
-    span = listed.first_span + search(
-        listed.spans,
-        lambda index: listed.span_ends[listed.row, listed.first_span + index - 1],
-        entry,
-    )
-    return (span << SPAN_BITS) + low_bits - column_zero
+def _is_last_split(counters: Buffer, row: Expr, splits: Expr) -> Expr:
+    """After this barrier, the last CTA of a row sees what all have written."""
+    is_last = T.alloc_var(T.bool)
+    is_last = splits == 1
+    if splits > 1:
+        T.sync_threads()
+        if T.get_thread_binding() == 0:
+            place = 0, (TICKET_COUNTERS + row) * COUNTER_STRIDE
+            is_last = T.atomic_add(counters[place], 1, "acq_rel", return_prev=True) == splits - 1
+    return materialize(T.syncthreads_or(is_last) != 0)
+
+
+@T.macro
+def _column_of(shortlist: _Shortlist, entry: Expr) -> Expr:
+    row, first_span = shortlist.row, shortlist.first_span
+    low_bits = materialize(T.cast(shortlist.entries[row, entry], T.int32))
+    later = search(shortlist.spans, lambda i: shortlist.span_ends[row, first_span + i - 1], entry)
+    return shortlist.origin_column + (first_span + later << SPAN_BITS) + low_bits

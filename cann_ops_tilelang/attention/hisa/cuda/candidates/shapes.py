@@ -6,13 +6,16 @@ from typing import NamedTuple
 from cann_ops_tilelang._cuda import has_large_sms
 from cann_ops_tilelang._sizes import ceil_div
 
-# A list in global memory holds the low 16 bits of each position. The high ones are its *span*.
+# A shortlist holds the low 16 bits of each position. The high ones are its *span*.
 SPAN_BITS = 16
-# A shortlist has these fields for each entry.
-FIELDS = 3
-SCORE, ESTIMATE, COLUMN = range(FIELDS)
+# What `rescore` works out for each entry of a shortlist.
+SCORE, ESTIMATE = FIELDS = range(2)
 # The lanes of the filter that share a row.
 ROW_LANES = 8
+# The threads of a CTA of `rescore`. While one CTA of an SM selects, the other gathers keys.
+RESCORE_THREADS = 256
+# The most rows in a row group of `stored_rows`, and as many as cost it one step of a scorer.
+GROUP_ROWS, STEP_ROWS = 32, 8
 
 # A row is sampled so that at least this many samples are expected among its candidates.
 _MIN_HITS = 512
@@ -53,8 +56,3 @@ def list_capacity(candidates: int) -> int:
 def cta_threads(arch: str) -> int:
     """Of the kernels that take a whole SM."""
     return 512 if has_large_sms(arch) else 256
-
-
-def shortlist_is_shared(candidates: int, arch: str) -> bool:
-    """Otherwise each CTA keeps its shortlist in the workspace."""
-    return has_large_sms(arch) and list_capacity(candidates) <= 12_288

@@ -12,6 +12,7 @@ that holds the wanted rank is small enough, which is after two bytes unless many
 the shortlist then turns out too short or too long, the search is repeated with every key a sample.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import tilelang.language as T
@@ -30,7 +31,7 @@ from cann_ops_tilelang.attention.hisa.cuda.candidates.shapes import Sampling
 BINS, DIGITS = 256, 4
 # A spare bin counts the keys that belong in no other, which is quicker than a branch.
 HISTOGRAM_WORDS = BINS + 4
-_CELL_BITS = 8  # the positions of one cell have the same key
+CELL_BITS = 8  # the positions of one cell have the same key
 _NAN, _MINUS_INFINITY, _ZERO = 0xFFFF, 0xFF80, 0x8000  # their upper halves of a key
 
 # `count_unseen` is here because TileLang, if it saw the write, would fence before the next GEMM.
@@ -64,16 +65,6 @@ def sample_position(number: Expr, shift: Expr) -> Expr:
 def sample_range(begin: Expr, end: Expr, shift: Expr) -> tuple[Expr, Expr]:
     """The samples whose whole stride lies in `[begin, end)`."""
     return begin + (1 << shift) - 1 >> shift, end >> shift
-
-
-def orders(pair: Expr) -> Expr:
-    """The upper halves of the keys of two estimates."""
-    return T.call_extern(T.uint32, "bf16_orders", pair)
-
-
-def key_of(pair_orders: Expr, half: Expr, position: Expr) -> Expr:
-    cell = T.cast(position >> _CELL_BITS, T.uint32)
-    return T.call_extern(T.uint32, "__byte_perm", cell, pair_orders, 0x5410 + half * 0x2200)
 
 
 @dataclass(frozen=True)
@@ -110,12 +101,26 @@ def _low_bits(digit: Expr) -> Expr:
 
 @T.macro
 def count(
-    histograms: Buffer, row: Expr, search: Search, digit: Expr, key: Expr, exists: Expr
+    histograms: Buffer,
+    row: Expr,
+    threshold: Expr,
+    digit: Expr,
+    pairs: Sequence[Expr],
+    position: Expr,
+    exists: Expr,
 ) -> None:
-    """A key that matches the settled bytes is counted in the bin of its inverted next byte."""
-    inverted = T.min((key ^ search.threshold[0]) >> _low_bits(digit), BINS)
-    number = materialize(T.Select(exists, T.cast(inverted, T.int32), BINS))
-    T.call_extern("handle", "count_unseen", T.access_ptr(histograms[row, number], "r", 1))
+    """Count some samples of one cell, given in pairs, each in the bin of its inverted next byte.
+
+    A sample counts if it matches the settled bytes, and its bit of `exists` is set.
+    """
+    cell = materialize(T.cast(position >> CELL_BITS, T.uint32))
+    for number, pair in enumerate(pairs):
+        orders = materialize(T.call_extern(T.uint32, "bf16_orders", pair))
+        for half, selector in enumerate((0x5410, 0x7610)):
+            key = T.call_extern(T.uint32, "__byte_perm", cell, orders, selector)
+            inverted = T.cast(T.min((key ^ threshold) >> _low_bits(digit), BINS), T.int32)
+            place = materialize(T.Select(exists & 1 << 2 * number + half != 0, inverted, BINS))
+            T.call_extern("handle", "count_unseen", T.access_ptr(histograms[row, place], "r", 1))
 
 
 @T.macro
@@ -148,27 +153,35 @@ def settle(histograms: Buffer, row: Expr, search: Search, digit: Expr, lanes: in
     search.wanted[0] = found // BINS
 
 
-@T.macro
-def passing(masks: Buffer, words: Buffer, search: Search, position: Expr) -> None:
-    """Bit `i` of `masks[p]` says whether estimate `32 p + i` of `words` passes the threshold.
+def _worst_order(search: Search, position: Expr) -> Expr:
+    """That of the estimates that pass at this position."""
+    beyond = position >> CELL_BITS > T.cast(search.threshold[0] & 0xFFFF, T.int32)
+    return materialize(T.cast(search.threshold[0] >> 16, T.int32) - T.cast(beyond, T.int32))
 
-    They begin at `position`, and lie in one cell.
-    """
-    halves = T.alloc_local((2,), T.uint32)
-    threshold = search.threshold[0]
-    beyond = position >> _CELL_BITS > T.cast(threshold & 0xFFFF, T.int32)
-    worst = materialize(T.cast(threshold >> 16, T.int32) - T.cast(beyond, T.int32))
-    # Back to BF16. The order next to that of zero stands for no value, and means "above zero".
+
+def passes_nan(search: Search, position: Expr) -> Expr:
+    """Then every estimate of this position's cell passes, whatever `at_least` says."""
+    return _worst_order(search, position) == _NAN
+
+
+@T.macro
+def bound_at(search: Search, position: Expr) -> Expr:
+    """The lowest BF16 value that passes in this position's cell, in both halves of a word."""
+    worst = _worst_order(search, position)
+    # The order next to that of zero stands for no value, and means "above zero".
     bound = T.Select(worst >= _ZERO, T.min(worst, _MINUS_INFINITY), T.max(_ZERO - 1 - worst, 1))
-    bounds = materialize(T.cast(bound, T.uint32) * 0x10001)
-    for pack in T.unroll(masks.shape[0]):
-        for half in T.unroll(2):
-            halves[half] = 0
-            for i in T.unroll(8):
-                both = T.call_extern(
-                    T.uint32, "bf16_at_least", words[pack * 16 + half * 8 + i], bounds
-                )
-                halves[half] |= both & T.uint32(0x20001) << T.cast(2 * i, T.uint32)
-        even = T.call_extern(T.uint32, "__byte_perm", halves[0], halves[1], 0x5410)
-        odd = T.call_extern(T.uint32, "__byte_perm", halves[0], halves[1], 0x7632)
-        masks[pack] = T.Select(worst == _NAN, ALL_BITS, even | odd)
+    return materialize(T.cast(bound, T.uint32) * 0x10001)
+
+
+@T.macro
+def at_least(pairs: Sequence[Expr], bounds: Sequence[Expr]) -> Expr:
+    """Which of 32 estimates, given as 16 pairs, reach their pair's bound."""
+    halves = T.alloc_local((2,), T.uint32)
+    halves[0] = 0
+    halves[1] = 0
+    for number, (pair, bound) in enumerate(zip(pairs, bounds, strict=True)):
+        both = T.call_extern(T.uint32, "bf16_at_least", pair, bound)
+        halves[number // 8] |= both & T.uint32(0x20001 << number % 8 * 2)
+    even = T.call_extern(T.uint32, "__byte_perm", halves[0], halves[1], 0x5410)
+    odd = T.call_extern(T.uint32, "__byte_perm", halves[0], halves[1], 0x7632)
+    return materialize(even | odd)

@@ -45,7 +45,7 @@ def plan_and_score_program(
     all_rows, table_rows, chunk_rows = T.dynamic("all_rows, table_rows, chunk_rows")
     score_rows, width, requests, table_width = T.dynamic("score_rows, width, requests, table_width")
     values_type, scales_type = storage.parameters()
-    shape = Shape.of(heads, dim, arch, halved=settings.candidate_topk is not None)
+    shape = Shape.of(heads, dim, arch)
     context_rows, offset_count, counter_count = T.dynamic(
         "context_rows, offset_count, counter_count"
     )
@@ -140,6 +140,6 @@ def _read_ahead(
     entry = materialize(T.min(lap * count + number, block_table.shape[1] - 1))
     length = materialize(lengths[T.truncdiv(request * lengths.shape[0], block_table.shape[0])])
     page = materialize(block_table[request, entry])
-    needed = length > T.max(entry * size, settings.topk_tokens) and length <= settings.candidates
+    needed = length > T.max(entry * size, settings.topk_tokens) and length <= settings.max_kept_keys
     if needed and is_page(page, cache.shape[0]):
         l2.prefetch_bulk(cache, (page, 0, 0), size * int(cache.shape[2]))

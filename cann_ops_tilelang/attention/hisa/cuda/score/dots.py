@@ -35,9 +35,6 @@ __device__ __forceinline__ void transpose_quad(float* v, unsigned put, unsigned 
 }
 """
 
-# What a WGMMA descriptor calls the swizzle of rows of so many bytes.
-_SWIZZLES = {64: 2, 128: 1}
-
 
 class Exchange(NamedTuple):
     """The addresses in shared memory through which a quad transposes its 4 x 4 partial sums."""
@@ -117,36 +114,12 @@ def _load_matrices(target: Buffer, source: Buffer, index: tiles.Index) -> Expr:
 def start_gemms(
     slabs: Sequence[Buffer], queries: Buffer, buffer_index: Expr, dots: Sequence[Buffer], arch: str
 ) -> None:
-    """Each slab's keys with a buffer's queries, whose number may be any multiple of 8."""
+    """Each slab's keys with a buffer's queries, of which there are 8, 16, 32 or 64."""
     if arch == HOPPER:
         for keys, accumulator in zip(slabs, dots, strict=True):
-            if int(accumulator.shape[1]) % 16 == 0:
-                tiles.start_dots(keys, queries[buffer_index, :, :], accumulator, arch)
-            else:
-                _start_odd_octets(keys, queries, buffer_index, accumulator)
+            tiles.start_dots(keys, queries[buffer_index, :, :], accumulator, arch)
     else:
         _gemms_mma_sync(slabs, queries, buffer_index, dots, has_fp8(arch))
-
-
-@T.macro
-def _start_odd_octets(keys: Buffer, queries: Buffer, buffer_index: Expr, dots: Buffer) -> None:
-    """One WGMMA as wide as `dots`, where `T.wgmma_gemm` would issue one for each octet."""
-    _, width, dim = map(int, queries.shape)
-    descriptor = T.alloc_wgmma_desc()
-    # A row is as long as the swizzle. The last two are strides in units of 16 bytes: one that this
-    # layout does not use, and the one between octets.
-    T.initialize_wgmma_descriptor(descriptor, queries.access_ptr("r"), _SWIZZLES[dim], 1, dim // 2)
-    T.increase_descriptor_offset(descriptor, buffer_index * width * dim)
-    T.warpgroup_fence_operand(keys, num_regs=dim // 8)
-    T.warpgroup_fence_operand(dots, num_regs=width // 2)
-    T.warpgroup_arrive()
-    for step in T.unroll(dim // 32):
-        form = T.float32, f"m64n{width}k32", True, "e4m3", "e4m3", "fp32"
-        operands = keys.data, step * 16, descriptor.data, step * 2, dots.data, 0
-        T.ptx_wgmma_rs(*form, *operands, T.Select(step > 0, 1, 0), 1, 1)
-    T.warpgroup_commit_batch()
-    T.warpgroup_fence_operand(dots, num_regs=width // 2)
-    T.warpgroup_fence_operand(keys, num_regs=dim // 8)
 
 
 @T.macro

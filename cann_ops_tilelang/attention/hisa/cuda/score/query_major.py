@@ -15,8 +15,6 @@ CTA's teams. Each warp has 32 keys of a tile, and three tiles under way:
 
 A warp copies only its own keys, and moving them to registers frees their stage for the next tile.
 So nothing in the loop over tiles waits for a barrier.
-
-With `candidate_topk`, it also stores the estimates of the rows that are too long to be exact.
 """
 
 from dataclasses import dataclass
@@ -34,8 +32,7 @@ from cann_ops_tilelang._cuda.primitives import (
     pdl_wait,
     warp_index,
 )
-from cann_ops_tilelang.attention.hisa.contract import EXACT_KEYS_PER_CANDIDATE, Settings
-from cann_ops_tilelang.attention.hisa.cuda.candidates import estimates, store
+from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda.keys import Keys, Storage
 from cann_ops_tilelang.attention.hisa.cuda.row_table import Rounds, Share
 from cann_ops_tilelang.attention.hisa.cuda.score import dots, tile_scheduler
@@ -46,7 +43,7 @@ from cann_ops_tilelang.attention.hisa.cuda.shapes import (
     max_group_rows,
 )
 
-PRELUDE = l2.PRELUDE + dots.PRELUDE + estimates.PRELUDE
+PRELUDE = l2.PRELUDE + dots.PRELUDE
 
 _SLAB = TILE // 2
 
@@ -59,12 +56,11 @@ class Shape(NamedTuple):
     max_steps: int
 
     @classmethod
-    def of(cls, heads: int, dim: int, arch: str, halved: bool = False) -> "Shape":
+    def of(cls, heads: int, dim: int, arch: str) -> "Shape":
         """As many teams as have 128 registers a thread, or as fit in 99 KiB of shared memory."""
         step_rows = STEP_HEADS // heads
         teams = 4 if has_large_sms(arch) else 2
-        max_steps = max_group_rows(heads, arch, halved) // step_rows
-        return cls(heads, dim, teams, step_rows, max_steps)
+        return cls(heads, dim, teams, step_rows, max_group_rows(heads, arch) // step_rows)
 
     @property
     def threads(self) -> int:
@@ -112,11 +108,6 @@ def score(
     next_scale = T.alloc_var(T.float32)
     sums = T.alloc_local((len(slabs), 2), T.float32)
     flat_scores = T.reshape(scores, (scores.shape[0] * scores.shape[1],))
-    candidates = source.settings.candidate_topk
-    if candidates is not None:
-        group_rows = max_steps * step_rows
-        allocated = store.allocate(scores, rounds.capacity, group_rows, dim, shape.threads, arch)
-    estimator = None if candidates is None else allocated
 
     # Within a caller's loop, whatever is not set here would be kept from one trip to the next.
     next_scale = 0
@@ -139,10 +130,6 @@ def score(
             next_scale = _fetch_keys(source, base, staged, policy)
         T.ptx_commit_group()
         base = _look_up(source, item, tile + 1)
-        # The group's rows have no more keys than fill its tiles.
-        is_long = item.tiles * TILE > EXACT_KEYS_PER_CANDIDATE * (candidates or 0)
-        if estimator is not None and is_long:
-            store.sum_queries(estimator, q, weights, first_row + item.first_row, item.rows)
         T.ptx_wait_group(1)
         tiles.fence_and_sync(arch)
         if work.has_work:
@@ -159,8 +146,6 @@ def score(
             if steps_left > 0:
                 next_scale = _fetch_keys(source, base, staged, policy)
                 base = _look_up(source, item, tile + 1)
-            if estimator is not None and is_long and step == 0:
-                store.store_tile(estimator, slabs, scale, offset, work.round.pitch, item.rows)
 
             while step < end_step:
                 this_step = step

@@ -51,11 +51,11 @@ def value_of(output: Output, column: Expr) -> Expr:
 
 @T.macro
 def keep_all(output: Output, threads: int) -> None:
-    """Write a row that keeps all its candidates, and so needs no scores."""
+    """Write a row that keeps all its tokens, and so needs no scores."""
     window, vector = output.window, output.vector
     topk = window.settings.topk_tokens
     values = T.alloc_local((vector,), T.int32)
-    count = materialize(window.candidates)
+    count = materialize(window.kept_keys)
     # Not `T.serial(thread, ...)`: TileLang runs a loop of zero or one trips once, unguarded.
     for sweep in T.serial(T.ceildiv(topk, threads * vector)):
         first = (sweep * threads + T.get_thread_binding()) * vector

@@ -1,6 +1,6 @@
 """The best tokens of each row, for few rows of any length, or for the exact mode's short rows.
 
-    out[m] = the topk_tokens candidates of row m with the best scores, ascending, then -1
+    out[m] = the topk_tokens kept keys of row m with the best scores, ascending, then -1
 
 The CTAs take the rows of a round in turn, and run the streaming top-k on each. With few rows, the
 grid's second axis splits each row over several CTAs.

@@ -1,8 +1,8 @@
 """The best tokens of each row's kept blocks, for many rows. One CTA takes one row.
 
-    out[m] = the topk_tokens candidates of row m with the best scores, ascending, then -1
+    out[m] = the topk_tokens kept keys of row m with the best scores, ascending, then -1
 
-A row whose candidates all fit needs no scores. Any other runs the radix select with its scores in
+A row whose kept keys all fit needs no scores. Any other runs the radix select with its scores in
 registers: four warps hold the default 8,192, and other settings get as many warps as they need.
 """
 
@@ -73,7 +73,7 @@ def select_program(settings: Settings, slots: bool) -> Program:
 
 
 def _warps(settings: Settings) -> int:
-    return ceil_div(settings.candidates, _WARP_COLUMNS)
+    return ceil_div(settings.max_kept_keys, _WARP_COLUMNS)
 
 
 @T.macro

@@ -179,4 +179,4 @@ def _prepare(
         return None
     lengths = Sizes(rows, width * page_size, requests + 1, paged=True)
     plan = make_plan(lengths, widths, settings, schedule, gpu.arch, gpu.sms)
-    return Stages(kernels, gpu.sms, lengths, widths, schedule, plan)
+    return Stages(kernels, gpu.sms, lengths, widths, plan)

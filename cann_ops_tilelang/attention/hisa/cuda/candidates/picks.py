@@ -7,7 +7,7 @@ Both are radix selects in registers. The entries ascend by position, so ties go 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import tilelang.language as T
 
@@ -16,62 +16,31 @@ from cann_ops_tilelang._cuda.topk import radix_select
 from cann_ops_tilelang._cuda.topk.radix_select import BF16_DIGITS, FP32_DIGITS
 from cann_ops_tilelang._cuda.topk.shapes import WARP_COLUMNS
 from cann_ops_tilelang._sizes import ceil_div
-from cann_ops_tilelang.attention.hisa.cuda.candidates.shapes import ESTIMATE, SCORE
+from cann_ops_tilelang.attention.hisa.cuda.candidates.shapes import ESTIMATE, RESCORE_THREADS, SCORE
 from cann_ops_tilelang.attention.hisa.cuda.select.output import Output, value_of
 
 
-@dataclass(frozen=True)
-class Shortlist:
-    """This CTA's, in shared memory or in the workspace."""
-
-    fields: Buffer  # [lists, fields, capacity], FP32
-    index: Expr
-
-    @property
-    def capacity(self) -> int:
-        return int(self.fields.shape[2])
-
-    def get(self, field: int, entry: Expr) -> Expr:
-        return self.fields[self.index, field, entry]
-
-
 @T.macro
-def allocate_shortlist(workspace: Buffer, fields: int, shared: bool) -> Shortlist:
-    if shared:
-        shortlist = T.alloc_shared((1, fields, workspace.shape[2]), T.float32)
-    return Shortlist(shortlist, 0) if shared else Shortlist(workspace, T.get_block_binding())
-
-
-@T.macro
-def write_picks(
-    output: Output,
-    shortlist: Shortlist,
-    length: Expr,
-    column_of: Callable[[Expr], Expr],
-    picks: Buffer,
-    threads: int,
+def write(
+    output: Output, rescored: Buffer, index: Expr, length: Expr, column_of: Callable[[Expr], Expr]
 ) -> None:
     """The whole CTA calls this, after a barrier. `column_of` gives an entry's column in the row.
 
-    `picks` is shared memory for `[1, topk_tokens]` entries.
+    `rescored[index, field, entry]` has the scores, and the estimates as FP32.
     """
-    settings, topk = output.window.settings, output.window.settings.topk_tokens
-    packs = ceil_div(shortlist.capacity, threads * 32)
+    settings, topk, threads = output.window.settings, int(output.out.shape[1]), RESCORE_THREADS
+    packs = ceil_div(int(rescored.shape[2]), threads * 32)
+    picks = T.alloc_shared((1, topk), T.int32)
     planes = T.alloc_local((packs, 32), T.uint32)
     candidates = T.alloc_local((packs,), T.uint32)
     live_warps = materialize(T.ceildiv(length, packs * WARP_COLUMNS))
     if warp_index() < live_warps:
-        by_score = radix_select.Selection(
-            topk=topk,
-            digits=FP32_DIGITS,
-            warps=threads // 32,
-            live_warps=live_warps,
-            low_latency=packs == 1,
-        )
-        by_estimate = replace(by_score, topk=settings.candidate_topk, digits=BF16_DIGITS)
-        radix_select.load(planes, lambda entry: shortlist.get(ESTIMATE, entry), length, FP32_DIGITS)
+        by_score = radix_select.Selection(topk, FP32_DIGITS, threads // 32, live_warps)
+        by_estimate = replace(by_score, topk=settings.candidates, digits=BF16_DIGITS)
+        # The estimates are already rounded.
+        radix_select.load(planes, lambda e: rescored[index, ESTIMATE, e], length, FP32_DIGITS)
         radix_select.best_set(candidates, planes, length, by_estimate)
-        radix_select.load(planes, lambda entry: shortlist.get(SCORE, entry), length, FP32_DIGITS)
+        radix_select.load(planes, lambda e: rescored[index, SCORE, e], length, FP32_DIGITS)
         radix_select.select(picks, planes, 0, length, lambda entry: entry, by_score, candidates)
     T.sync_threads()
 

@@ -1,0 +1,163 @@
+"""The shortlists of the long rows that `filter` does not take, in one launch.
+
+    estimates[m, c] = estimate(m, the key of column c)
+    shortlists[m]   = the columns whose estimates pass row m's threshold, as in `stored_lists`
+
+Like `long_rows`, it is persistent, and loops over rounds of as many rows as the workspace holds.
+In a round's first phase, `tile_scheduler` spreads the tiles of the row groups over all CTAs, so a
+decoding step reads its keys at the speed of memory. In the second, a CTA takes a row at a time.
+
+    tile t + 2   block table --> the keys' page
+    tile t + 1   global -cp.async-> shared
+    tile t       shared -ldmatrix-> registers -GEMM with the group's summed queries-> store
+"""
+
+import tilelang.language as T
+
+from cann_ops_tilelang._cuda import hoisting, l2, overlay, tiles
+from cann_ops_tilelang._cuda.barriers import join_team
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize, pdl_wait
+from cann_ops_tilelang._jit.programs import Program
+from cann_ops_tilelang.attention.hisa.contract import Settings
+from cann_ops_tilelang.attention.hisa.cuda import long_rounds, row_table
+from cann_ops_tilelang.attention.hisa.cuda.candidates import (
+    estimates,
+    gather,
+    stored_lists,
+    thresholds,
+)
+from cann_ops_tilelang.attention.hisa.cuda.candidates.shapes import (
+    GROUP_ROWS,
+    STEP_ROWS,
+    cta_threads,
+    list_capacity,
+)
+from cann_ops_tilelang.attention.hisa.cuda.keys import Keys, Storage
+from cann_ops_tilelang.attention.hisa.cuda.row_table import Rounds, Share
+from cann_ops_tilelang.attention.hisa.cuda.score import dots, tile_scheduler
+from cann_ops_tilelang.attention.hisa.cuda.shapes import LONG_STAGE, TABLE_LINES, TILE
+from cann_ops_tilelang.attention.hisa.cuda.window import load_window
+
+_PRELUDE = gather.PRELUDE + estimates.PRELUDE + thresholds.PRELUDE + hoisting.PRELUDE
+
+
+def stored_rows_program(dim: int, storage: Storage, settings: Settings, arch: str) -> Program:
+    """Without pages, `block_table` is not read."""
+    table_rows, chunk_rows, spans, capacity = T.dynamic("table_rows, chunk_rows, spans, capacity")
+    requests, table_width, counter_count = T.dynamic("requests, table_width, counter_count")
+    values_type, scales_type = storage.parameters()
+    threads = cta_threads(arch)
+
+    @overlay.enabled
+    @T.prim_func
+    def hisa_stored_rows(
+        summed_queries: T.Tensor((chunk_rows, dim), T.float8_e4m3fn),
+        k: values_type(),
+        k_scale: scales_type(),
+        block_table: T.Tensor((requests, table_width), T.int32),
+        ctas: T.int32,
+        table: T.Tensor((TABLE_LINES, table_rows), T.int32),
+        rows: T.int32,
+        group_rows: T.int32,
+        counters: T.Tensor((1, counter_count), T.int32),
+        stored_estimates: T.Tensor((capacity, TILE), T.uint16),
+        shortlists: T.Tensor((chunk_rows, list_capacity(settings.candidates)), T.uint16),
+        span_ends: T.Tensor((chunk_rows, spans), T.int32),
+    ) -> None:
+        with T.Kernel(ctas, threads=threads, prelude=_PRELUDE):
+            T.annotate_min_blocks_per_sm(1)
+            next_row = T.alloc_var(T.int32)
+            rounds = Rounds(rows, LONG_STAGE, None, capacity, None, group_rows)
+            tickets = long_rounds.allocate(table, rounds, ctas, counters)
+            pdl_wait(arch)
+            has_rows = long_rounds.has_rows(tickets)
+            while has_rows:
+                hoisting.stop()
+                long_rounds.draw(tickets)
+                if not tickets.has_work:
+                    break
+                share = long_rounds.load_share(tickets)
+                if materialize(tickets.scores):
+                    with overlay.phase():
+                        gatherer = gather.allocate(Keys(k, k_scale), block_table, dim, threads)
+                        _store(stored_estimates, summed_queries, gatherer, tickets, share, arch)
+                else:
+                    with overlay.phase():
+                        next_row = share.round.first + share.index
+                        while next_row < share.round.end:
+                            row = materialize(next_row)
+                            window = load_window(table, row, settings)
+                            unlisted = table[row_table.LISTED_FROM, row] < 0
+                            if materialize(unlisted and window.is_long(settings.exact_keys)):
+                                stored = stored_lists.StoredRow(
+                                    estimates=stored_estimates,
+                                    offset=materialize(share.round.offset(row)),
+                                    begin=materialize(window.first_column),
+                                    end=materialize(window.end_column),
+                                )
+                                stored_lists.write(
+                                    shortlists, span_ends, row, stored, settings.candidates, threads
+                                )
+                            next_row += ctas
+                long_rounds.finish(tickets)
+
+    return hisa_stored_rows
+
+
+@T.macro
+def _store(
+    stored_estimates: Buffer,
+    summed_queries: Buffer,
+    gatherer: gather.Gatherer,
+    tickets: long_rounds.Tickets,
+    share: Share,
+    arch: str,
+) -> None:
+    """The teams take a work item's tiles in turn."""
+    threads = cta_threads(arch)
+    summed = tiles.operand(1, GROUP_ROWS, int(summed_queries.shape[1]), T.float8_e4m3fn)
+    accumulators = [tiles.accumulator(threads // 2, GROUP_ROWS) for _ in range(2)]
+    quads = T.view(stored_estimates, (stored_estimates.shape[0] * (TILE // 4), 2), T.uint32)
+    pairs = T.alloc_local((2,), T.uint32)
+    tile, next_scale = T.alloc_var(T.int32), T.alloc_var(T.float32)
+    team = join_team(TILE, threads // TILE)
+
+    work = tile_scheduler.assign(tickets.table, tickets.rounds, share)
+    while work.has_work:
+        item = tile_scheduler.next_item(work, STEP_ROWS)
+        estimates.fetch_summed(summed, summed_queries, item.first_row, item.rows)
+        # The keys of a row group that is at most half full are taken to be read only once.
+        policy = materialize(l2.policy(2 * item.rows <= GROUP_ROWS))
+        tile = item.first_tile + team.index
+        _look_up(gatherer, item, tile * TILE + team.thread)
+        next_scale = gather.fetch(gatherer, policy)
+        T.ptx_commit_group()
+        _look_up(gatherer, item, tile * TILE + threads + team.thread)
+        T.ptx_wait_group(1)
+        tiles.fence_and_sync(arch)
+
+        while tile < item.end_tile:
+            first_quad = materialize(
+                (work.round.offset(item.first_row) + tile * TILE + team.thread) // 4
+            )
+            tile += team.count
+            dots.load_slabs(gatherer.slabs, gatherer.staged)
+            scales = estimates.quad_scales(next_scale)
+            if tile < item.end_tile:
+                next_scale = gather.fetch(gatherer, policy)
+                _look_up(gatherer, item, tile * TILE + threads + team.thread)
+            dots.start_gemms(gatherer.slabs, summed, 0, accumulators, arch)
+            tiles.finish_gemms(arch, *accumulators)
+            for number in T.unroll(GROUP_ROWS // 4):
+                member = estimates.own_member(number)
+                if member < item.rows:
+                    for i, pair in enumerate(estimates.quad_pairs(accumulators, scales, number)):
+                        pairs[i] = pair
+                    quad = materialize(first_quad + member * (work.round.pitch // 4))
+                    for i in T.vectorized(2):
+                        quads[quad, i] = pairs[i]
+        T.ptx_wait_group(0)  # for a team that had no tile
+
+
+def _look_up(gatherer: gather.Gatherer, item: tile_scheduler.WorkItem, column: Expr) -> None:
+    gather.look_up(gatherer, item.origin, column if gatherer.keys.paged else item.origin + column)
