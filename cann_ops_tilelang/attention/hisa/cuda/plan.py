@@ -18,6 +18,7 @@ from cann_ops_tilelang.attention.hisa.cuda.candidates.shapes import (
     ROW_LANES,
     SPAN_BITS,
     cta_threads,
+    has_decode_kernels,
     list_capacity,
 )
 from cann_ops_tilelang.attention.hisa.cuda.shapes import (
@@ -49,6 +50,7 @@ _MAX_LAUNCHED_ROUNDS = 6
 _MAX_SHORT_KEYS = 32_768
 # A split of `rescore` has at least two steps.
 _MIN_SPLIT_ENTRIES = 512
+_MAX_STEP_QUERIES = 2  # of a request, on average
 _WORKSPACE_BYTES = 240 * 2**20
 
 
@@ -109,7 +111,7 @@ class Scratch(NamedTuple):
     scores: Tensor
     means: Any
     mean_scales: Any
-    # With `candidate_topk`. The last three lie within `scores`, which the short rows use later.
+    # With `candidate_topk`. Except in a decoding step, the last three lie within `scores`.
     summed_queries: Any
     span_ends: Any
     shortlists: Any
@@ -149,6 +151,8 @@ def make_plan(
 ) -> Plan:
     budget = schedule.chunk_mib * 2**20
     budget = max(budget - bytes_of(*widths.key_copies(sizes.keys)), budget // 4)
+    if settings.candidates and (step := _plan_step(sizes, widths, settings, budget, arch)):
+        return step
     if settings.candidates and sizes.keys > settings.exact_keys:
         return _plan_candidates(sizes, widths, settings, schedule, budget, arch, sms)
     if settings.block_topk is None:
@@ -245,7 +249,8 @@ def _plan_exact(
     capacity = min(capacity, tiles * longest.group_rows * ceil_div(chunk_rows, longest.group_rows))
 
     launched, max_short_keys = longest, sizes.keys
-    # With `candidate_topk`, only a call whose rows are all exact comes here. It has no `long_rows`.
+    # With `candidate_topk`, a call comes here if all its rows are exact. It then has neither
+    # `long_rows` nor a `plan_and_score` that goes without estimates.
     divisible = sizes.rows > sms and not settings.candidates
     if divisible and chunk_rows > _MAX_LAUNCHED_ROUNDS * longest.rows:
         # A row's scores begin with its first block, so they may take one tile more than its keys.
@@ -271,7 +276,8 @@ def _plan_exact(
         drops_blocks=False,
         drops_tokens=sizes.keys > settings.topk_tokens,
         few_rows=sizes.rows <= sms,
-        fuses_plan=not has_long_rows and _can_fuse_plan(sizes, chunk_rows, arch),
+        fuses_plan=not (has_long_rows or settings.candidates)
+        and _can_fuse_plan(sizes, chunk_rows, arch),
         stripe_rows=0,
         splits=splits,
         queues=None,
@@ -284,6 +290,55 @@ def _plan_exact(
             counters=_row_counters(TICKET_COUNTERS if has_long_rows else list_count),
             chosen=((1, 1), torch.int32),
             scores=((capacity + SPARE_TILES, TILE), torch.float32),
+        ),
+    )
+
+
+def _plan_step(
+    sizes: Sizes, widths: Widths, settings: Settings, budget: int, arch: str
+) -> Plan | None:
+    """For the kernels of `candidates.decode`, or None if they do not suit the call.
+
+    With more queries for each request, scoring only the shortlists is quicker.
+    """
+    group_rows, requests = max_group_rows(widths.heads, arch, halved=True), sizes.offsets - 1
+    capacity = ceil_div(sizes.keys, TILE) * group_rows * ceil_div(sizes.rows, group_rows)
+    scores, estimates = (
+        ((capacity + SPARE_TILES, TILE), torch.float32),
+        ((capacity, TILE), torch.uint16),
+    )
+    if not (
+        has_decode_kernels(settings.candidates, arch)
+        and _can_fuse_plan(sizes, sizes.rows, arch)
+        and sizes.rows <= max(_MAX_STEP_QUERIES * requests, group_rows)
+        and bytes_of(scores, estimates, *widths.query_copies(sizes.rows)) <= budget
+    ):
+        return None
+    return Plan(
+        chunks=[Chunk(0, sizes.rows, rounds=1)],
+        capacity=capacity,
+        min_pitch=1,
+        group_rows=group_rows,
+        max_short_keys=sizes.keys,
+        long_group_rows=0,
+        exact=True,
+        drops_blocks=False,
+        drops_tokens=True,
+        few_rows=True,
+        fuses_plan=True,
+        stripe_rows=0,
+        splits=1,
+        queues=None,
+        min_listed_rows=0,
+        workspace=_workspace(
+            sizes,
+            widths,
+            sizes.rows,
+            split_lists=_split_lists(1, settings, arch),
+            counters=_row_counters(1),
+            chosen=((1, 1), torch.int32),
+            scores=scores,
+            stored_estimates=estimates,
         ),
     )
 
@@ -437,7 +492,7 @@ def _workspace(
     summed_queries: Part | None = None,
     span_ends: Part | None = None,
     shortlists: Overlay | None = None,
-    stored_estimates: Overlay | None = None,
+    stored_estimates: Part | Overlay | None = None,
     rescored: Overlay | None = None,
 ) -> Workspace[Scratch]:
     """A kernel takes no empty tensor, so a part that it is given but does not use has one row."""

@@ -5,6 +5,7 @@ from functools import partial
 from cann_ops_tilelang._cuda import HOPPER, has_large_sms
 from cann_ops_tilelang._jit.programs import Programs
 from cann_ops_tilelang.attention.hisa.contract import Settings
+from cann_ops_tilelang.attention.hisa.cuda.candidates.shapes import has_decode_kernels
 from cann_ops_tilelang.attention.hisa.cuda.shapes import STEP_HEADS, TILE
 
 
@@ -12,6 +13,7 @@ def indexer(
     heads: int, dim: int, settings: Settings, cached_dim: int | None, slots: bool, arch: str
 ) -> Programs:
     """`cached_dim` is the width of the keys in pages, or None if there are no pages."""
+    from .candidates.decode import pick_step_program
     from .candidates.filter import filter_program
     from .candidates.rescore import rescore_program
     from .candidates.stored_rows import stored_rows_program
@@ -42,14 +44,21 @@ def indexer(
         "score_tokens": partial(query_major, keys, plain, arch, "hisa_score_tokens"),
         "stream_few_rows": partial(stream_tokens, few_rows=True),
     }
-    if paged and has_large_sms(arch):
+    if paged and has_large_sms(arch) and not settings.candidates:
         first = keys if settings.block_topk is None else means
-        common["plan_and_score"] = partial(plan_and_score_program, heads, dim, first, plain, arch)
+        common["plan_and_score"] = partial(
+            plan_and_score_program, heads, dim, first, settings, arch
+        )
     if settings.block_topk is None:
         common["stream_tokens"] = partial(stream_tokens, few_rows=False)
         if settings.candidate_topk is None:
             long_rows = partial(long_rows_program, heads, dim, keys, settings, slots, arch)
             return {**common, "long_rows": long_rows}
+        if paged and has_decode_kernels(settings.candidates, arch):
+            common["plan_and_score"] = partial(
+                plan_and_score_program, heads, dim, keys, settings, arch
+            )
+            common["pick_step"] = partial(pick_step_program, settings, slots, arch)
         return {
             **common,
             "sum_queries": partial(sum_queries_program, heads, dim, settings, arch),

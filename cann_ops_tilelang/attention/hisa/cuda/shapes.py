@@ -38,6 +38,10 @@ COUNTER_HEADER = 64
 MAX_STRIPE_ROWS = 64
 
 
-def max_group_rows(heads: int, arch: str) -> int:
-    """The queries of a row group must fit in shared memory, and one warp must plan all its rows."""
-    return min((16 if has_large_sms(arch) else 8) * STEP_HEADS // heads, 32)
+def max_group_rows(heads: int, arch: str, halved: bool = False) -> int:
+    """The queries of a row group must fit in shared memory, and one warp must plan all its rows.
+
+    A scorer that stores estimates needs room for the summed queries, so its groups are `halved`.
+    """
+    steps = 16 if has_large_sms(arch) and not halved else 8
+    return min(steps * STEP_HEADS // heads, 32)

@@ -154,6 +154,7 @@ class Stages:
             max_keys=self.sizes.keys,
             counters=scratch.counters,
             cache=call.k,
+            stored_estimates=scratch.stored_estimates,
         )
 
     def _pool_keys(self, call: Call) -> None:
@@ -277,7 +278,16 @@ class Stages:
     def _select_tokens(self, call: Call, chunk: Chunk, round_index: int, after: int) -> None:
         """The two streaming kernels are one program, built with a large CTA and a small one."""
         plan, scratch = self.plan, call.scratch
-        if plan.few_rows:
+        if plan.fuses_plan and scratch.stored_estimates is not None:
+            self.kernels.pick_step(
+                out=call.out,
+                block_table=call.block_table,
+                pages=call.k.shape[0],
+                scores=scratch.scores,
+                stored_estimates=scratch.stored_estimates,
+                table=scratch.table,
+            )
+        elif plan.few_rows:
             self.kernels.stream_few_rows(
                 out=call.out,
                 first_row=chunk.first_row,

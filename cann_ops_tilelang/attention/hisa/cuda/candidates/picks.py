@@ -16,26 +16,33 @@ from cann_ops_tilelang._cuda.topk import radix_select
 from cann_ops_tilelang._cuda.topk.radix_select import BF16_DIGITS, FP32_DIGITS
 from cann_ops_tilelang._cuda.topk.shapes import WARP_COLUMNS
 from cann_ops_tilelang._sizes import ceil_div
-from cann_ops_tilelang.attention.hisa.cuda.candidates.shapes import ESTIMATE, RESCORE_THREADS, SCORE
+from cann_ops_tilelang.attention.hisa.cuda.candidates.shapes import ESTIMATE, SCORE
 from cann_ops_tilelang.attention.hisa.cuda.select.output import Output, value_of
 
 
 @T.macro
 def write(
-    output: Output, rescored: Buffer, index: Expr, length: Expr, column_of: Callable[[Expr], Expr]
+    output: Output,
+    rescored: Buffer,
+    index: Expr,
+    length: Expr,
+    column_of: Callable[[Expr], Expr],
+    threads: int,
 ) -> None:
     """The whole CTA calls this, after a barrier. `column_of` gives an entry's column in the row.
 
     `rescored[index, field, entry]` has the scores, and the estimates as FP32.
     """
-    settings, topk, threads = output.window.settings, int(output.out.shape[1]), RESCORE_THREADS
+    settings, topk = output.window.settings, output.window.settings.topk_tokens
     packs = ceil_div(int(rescored.shape[2]), threads * 32)
     picks = T.alloc_shared((1, topk), T.int32)
     planes = T.alloc_local((packs, 32), T.uint32)
     candidates = T.alloc_local((packs,), T.uint32)
     live_warps = materialize(T.ceildiv(length, packs * WARP_COLUMNS))
     if warp_index() < live_warps:
-        by_score = radix_select.Selection(topk, FP32_DIGITS, threads // 32, live_warps)
+        by_score = radix_select.Selection(
+            topk, FP32_DIGITS, threads // 32, live_warps, low_latency=packs == 1
+        )
         by_estimate = replace(by_score, topk=settings.candidates, digits=BF16_DIGITS)
         # The estimates are already rounded.
         radix_select.load(planes, lambda e: rescored[index, ESTIMATE, e], length, FP32_DIGITS)

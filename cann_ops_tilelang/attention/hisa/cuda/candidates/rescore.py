@@ -142,7 +142,7 @@ def rescore_program(
                         pages=k.shape[0],
                     )
                     column_of = partial(_column_of, shortlist)
-                    picks.write(output, rescored, cta, shortlist.length, column_of)
+                    picks.write(output, rescored, cta, shortlist.length, column_of, RESCORE_THREADS)
 
     return hisa_rescore
 

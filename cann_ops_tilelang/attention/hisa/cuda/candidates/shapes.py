@@ -56,3 +56,8 @@ def list_capacity(candidates: int) -> int:
 def cta_threads(arch: str) -> int:
     """Of the kernels that take a whole SM."""
     return 512 if has_large_sms(arch) else 256
+
+
+def has_decode_kernels(candidates: int, arch: str) -> bool:
+    """`decode` holds a shortlist, with its scores and estimates, in shared memory."""
+    return has_large_sms(arch) and list_capacity(candidates) <= 12_288

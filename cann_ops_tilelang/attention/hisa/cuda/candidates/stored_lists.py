@@ -1,7 +1,6 @@
 """The shortlist of a row whose estimates lie in global memory.
 
-    shortlists[m]   = the low 16 bits of each column c whose estimate passes, ascending
-    span_ends[m, s] = the number of those c with c >> 16 <= s
+    listed = the columns whose estimates pass the row's threshold, ascending
 
 One CTA finds the threshold, as `thresholds` explains, and then reads the estimates once. A step
 takes 64 of them for each thread, and the next step's copy overlaps its work:
@@ -14,7 +13,7 @@ from dataclasses import dataclass
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import tiles
+from cann_ops_tilelang._cuda import VECTOR, tiles
 from cann_ops_tilelang._cuda.primitives import (
     ALL_BITS,
     Buffer,
@@ -33,8 +32,9 @@ from cann_ops_tilelang._cuda.topk import radix
 from cann_ops_tilelang._cuda.topk.shortlist import await_all_fetches, await_own_fetches
 from cann_ops_tilelang.attention.hisa.cuda.candidates import thresholds
 from cann_ops_tilelang.attention.hisa.cuda.candidates.shapes import SPAN_BITS, Sampling
+from cann_ops_tilelang.attention.hisa.cuda.row_table import Round
+from cann_ops_tilelang.attention.hisa.cuda.window import Window
 
-_VECTOR = 8  # estimates in 16 bytes
 _OWN_VECTORS = 8  # of a thread, in a step
 _OWN_SAMPLES = 16  # that a thread has in flight
 
@@ -52,41 +52,41 @@ class StoredRow:
 
 
 @T.macro
-def write(
-    shortlists: Buffer,
-    span_ends: Buffer,
-    number: Expr,
+def locate(stored_estimates: Buffer, current: Round, row: Expr, window: Window) -> StoredRow:
+    places = current.offset(row), window.first_column, window.end_column
+    return StoredRow(stored_estimates, *[materialize(place) for place in places])
+
+
+@T.macro
+def find(
+    listed: Buffer,
     row: StoredRow,
     candidates: int,
     threads: int,
-) -> None:
-    """The whole CTA writes row `number` of both tensors. It begins with a barrier."""
-    capacity = int(shortlists.shape[1])
-    staged = T.alloc_shared((threads * _OWN_VECTORS, _VECTOR), T.uint16)
-    listed = T.alloc_shared((capacity,), T.uint16)
+    span_ends: tuple[Buffer, Expr] | None = None,
+) -> Expr:
+    """Fill `listed`, and return its length. The whole CTA calls this. It has a barrier at each end.
+
+    If `listed` has only the columns' low bits, the row of `span_ends` that goes with it is written.
+    """
+    staged = T.alloc_shared((threads * _OWN_VECTORS, VECTOR), T.uint16)
     histograms = T.alloc_shared((thresholds.DIGITS, thresholds.HISTOGRAM_WORDS), T.int32)
     search = thresholds.allocate_search()
-    shift, length, vector = (T.alloc_var(T.int32) for _ in range(3))
+    shift, length = T.alloc_var(T.int32), T.alloc_var(T.int32)
 
     thresholds.start(search, Sampling.sparse(candidates))
     shift = Sampling.sparse(candidates).shift
     length = 0
-    while length < candidates or length > capacity:
+    while length < candidates or length > listed.shape[0]:
         T.sync_threads()
         _prefetch(row, 0, staged)
         fill_shared(histograms, 0, threads)
         T.sync_threads()
         _find_threshold(search, row, shift, histograms, threads)
-        _list_columns(listed, length, (span_ends, number), row, search, staged)
+        _list_columns(listed, length, span_ends, row, search, staged)
         thresholds.start(search, Sampling.full(candidates))
         shift = 0
-
-    vector = T.get_thread_binding()
-    while vector * _VECTOR < length:
-        first = materialize(vector)
-        for i in T.vectorized(_VECTOR):
-            shortlists[number, first * _VECTOR + i] = listed[first * _VECTOR + i]
-        vector += threads
+    return materialize(length)
 
 
 @T.macro
@@ -130,31 +130,31 @@ def _staged_vector(thread: Expr, number: Expr) -> Expr:
 def _prefetch(row: StoredRow, first: Expr, staged: Buffer) -> None:
     """Start to copy the step from the column `first` on. Each warp copies its own estimates."""
     lane, warp = lane_index(), warp_index()
-    column = materialize(first + (warp * 32 * _OWN_VECTORS + lane) * _VECTOR)
-    vector = materialize((row.offset + column) // _VECTOR)
+    column = materialize(first + (warp * 32 * _OWN_VECTORS + lane) * VECTOR)
+    vector = materialize((row.offset + column) // VECTOR)
     for sweep in T.unroll(_OWN_VECTORS):
-        if column + sweep * 32 * _VECTOR < row.end:
+        if column + sweep * 32 * VECTOR < row.end:
             place = _staged_vector(warp * 32 + sweep * 4 + lane // 8, lane % 8), 0
-            source = ((vector + sweep * 32) * _VECTOR,)
-            tiles.fetch_elements(row.flat, source, staged, place, _VECTOR, None)
+            source = ((vector + sweep * 32) * VECTOR,)
+            tiles.fetch_elements(row.flat, source, staged, place, VECTOR, None)
 
 
 @T.macro
 def _list_columns(
     listed: Buffer,
     length: T.Ref,
-    span_ends: tuple[Buffer, Expr],
+    span_ends: tuple[Buffer, Expr] | None,
     row: StoredRow,
     search: thresholds.Search,
     staged: Buffer,
 ) -> None:
     """`length` counts the columns that pass, even those that do not fit. It ends with a barrier."""
-    threads, packs = int(staged.shape[0]) // _OWN_VECTORS, _OWN_VECTORS * _VECTOR // 32
+    threads, packs = int(staged.shape[0]) // _OWN_VECTORS, _OWN_VECTORS * VECTOR // 32
     warp_tables = T.alloc_shared((2, threads // 32), T.int32)
     pairs = T.alloc_local((packs * 16,), T.uint32)
     masks = T.alloc_local((packs,), T.uint32)
     first, turn, count, entry = (T.alloc_var(T.int32) for _ in range(4))
-    staged_pairs = T.view(staged, (threads * _OWN_VECTORS, _VECTOR // 2), T.uint32)
+    staged_pairs = T.view(staged, (threads * _OWN_VECTORS, VECTOR // 2), T.uint32)
     thread = T.get_thread_binding()
     length = 0
     first = 0
@@ -183,12 +183,12 @@ def _list_columns(
         turn ^= 1
         entry = length + prefix + T.warp_reduce_sum(of_lower_warps(totals))
         length += T.warp_reduce_sum(totals)
-        if thread == 0:
+        if span_ends is not None and thread == 0:
             span_ends[0][span_ends[1], own_first >> SPAN_BITS] = length
         if length <= listed.shape[0]:
             for pack in tuple(reversed(range(packs))):
                 while masks[pack] != 0:
                     entry -= 1
                     column = own_first + pack * 32 + radix.pop_highest(masks[pack])
-                    listed[entry] = T.cast(column, T.uint16)
+                    listed[entry] = T.cast(column, listed.dtype)
     await_all_fetches()

@@ -1,7 +1,8 @@
 """The shortlists of the long rows that `filter` does not take, in one launch.
 
     estimates[m, c] = estimate(m, the key of column c)
-    shortlists[m]   = the columns whose estimates pass row m's threshold, as in `stored_lists`
+    shortlists[m]   = the low 16 bits of each column c that `stored_lists` finds, ascending
+    span_ends[m, s] = the number of those c with c >> 16 <= s
 
 Like `long_rows`, it is persistent, and loops over rounds of as many rows as the workspace holds.
 In a round's first phase, `tile_scheduler` spreads the tiles of the row groups over all CTAs, so a
@@ -14,7 +15,7 @@ decoding step reads its keys at the speed of memory. In the second, a CTA takes 
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import hoisting, l2, overlay, tiles
+from cann_ops_tilelang._cuda import VECTOR, hoisting, l2, overlay, tiles
 from cann_ops_tilelang._cuda.barriers import join_team
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize, pdl_wait
 from cann_ops_tilelang._jit.programs import Program
@@ -89,15 +90,10 @@ def stored_rows_program(dim: int, storage: Storage, settings: Settings, arch: st
                             window = load_window(table, row, settings)
                             unlisted = table[row_table.LISTED_FROM, row] < 0
                             if materialize(unlisted and window.is_long(settings.exact_keys)):
-                                stored = stored_lists.StoredRow(
-                                    estimates=stored_estimates,
-                                    offset=materialize(share.round.offset(row)),
-                                    begin=materialize(window.first_column),
-                                    end=materialize(window.end_column),
+                                stored = stored_lists.locate(
+                                    stored_estimates, share.round, row, window
                                 )
-                                stored_lists.write(
-                                    shortlists, span_ends, row, stored, settings.candidates, threads
-                                )
+                                _write_list(shortlists, span_ends, row, stored, settings, threads)
                             next_row += ctas
                 long_rounds.finish(tickets)
 
@@ -117,8 +113,6 @@ def _store(
     threads = cta_threads(arch)
     summed = tiles.operand(1, GROUP_ROWS, int(summed_queries.shape[1]), T.float8_e4m3fn)
     accumulators = [tiles.accumulator(threads // 2, GROUP_ROWS) for _ in range(2)]
-    quads = T.view(stored_estimates, (stored_estimates.shape[0] * (TILE // 4), 2), T.uint32)
-    pairs = T.alloc_local((2,), T.uint32)
     tile, next_scale = T.alloc_var(T.int32), T.alloc_var(T.float32)
     team = join_team(TILE, threads // TILE)
 
@@ -137,9 +131,7 @@ def _store(
         tiles.fence_and_sync(arch)
 
         while tile < item.end_tile:
-            first_quad = materialize(
-                (work.round.offset(item.first_row) + tile * TILE + team.thread) // 4
-            )
+            offset = materialize(work.round.offset(item.first_row) + tile * TILE + team.thread)
             tile += team.count
             dots.load_slabs(gatherer.slabs, gatherer.staged)
             scales = estimates.quad_scales(next_scale)
@@ -148,16 +140,30 @@ def _store(
                 _look_up(gatherer, item, tile * TILE + threads + team.thread)
             dots.start_gemms(gatherer.slabs, summed, 0, accumulators, arch)
             tiles.finish_gemms(arch, *accumulators)
-            for number in T.unroll(GROUP_ROWS // 4):
-                member = estimates.own_member(number)
-                if member < item.rows:
-                    for i, pair in enumerate(estimates.quad_pairs(accumulators, scales, number)):
-                        pairs[i] = pair
-                    quad = materialize(first_quad + member * (work.round.pitch // 4))
-                    for i in T.vectorized(2):
-                        quads[quad, i] = pairs[i]
+            stored = estimates.StoredRows(offset, work.round.pitch, item.rows)
+            estimates.store(stored_estimates, accumulators, scales, stored)
         T.ptx_wait_group(0)  # for a team that had no tile
 
 
 def _look_up(gatherer: gather.Gatherer, item: tile_scheduler.WorkItem, column: Expr) -> None:
     gather.look_up(gatherer, item.origin, column if gatherer.keys.paged else item.origin + column)
+
+
+@T.macro
+def _write_list(
+    shortlists: Buffer,
+    span_ends: Buffer,
+    row: Expr,
+    stored: stored_lists.StoredRow,
+    settings: Settings,
+    threads: int,
+) -> None:
+    listed = T.alloc_shared((shortlists.shape[1],), T.uint16)
+    vector = T.alloc_var(T.int32)
+    length = stored_lists.find(listed, stored, settings.candidates, threads, (span_ends, row))
+    vector = T.get_thread_binding()
+    while vector * VECTOR < length:
+        own = materialize(vector)
+        for i in T.vectorized(VECTOR):
+            shortlists[row, own * VECTOR + i] = listed[own * VECTOR + i]
+        vector += threads

@@ -52,14 +52,16 @@ def sum_queries_program(heads: int, dim: int, settings: Settings, arch: str) -> 
                 window = load_window(table, T.min(row, rows - 1), settings)
                 wanted &= window.is_long(settings.exact_keys)
             if wanted:
-                _sum(summed_queries, row, q, weights, materialize(first_row + row))
+                sum_query(summed_queries, (row,), q, weights, materialize(first_row + row))
             pdl_wait(arch)
 
     return hisa_sum_queries
 
 
 @T.macro
-def _sum(summed_queries: Buffer, target_row: Expr, q: Buffer, weights: Buffer, row: Expr) -> None:
+def sum_query(
+    target: Buffer, target_row: tuple[Expr, ...], q: Buffer, weights: Buffer, row: Expr
+) -> None:
     """A lane sums 16 columns over some of the heads, and then gets a few columns' totals."""
     heads, dim = int(q.shape[1]), int(q.shape[2])
     across, own = dim // _VECTOR, dim // 32
@@ -95,4 +97,4 @@ def _sum(summed_queries: Buffer, target_row: Expr, q: Buffer, weights: Buffer, r
     fp8_rows.divide(packed, total, fp8_rows.scale_of(absmax, 32, 0), 0)
     vector = materialize(column // own)
     for i in T.vectorized(own):
-        summed_queries[target_row, vector * own + i] = packed[i]
+        target[(*target_row, vector * own + i)] = packed[i]

@@ -23,6 +23,7 @@ from cann_ops_tilelang._cuda.primitives import (
 from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda import plan_rows
+from cann_ops_tilelang.attention.hisa.cuda.candidates import estimates, estimator
 from cann_ops_tilelang.attention.hisa.cuda.keys import Keys, Storage, is_page
 from cann_ops_tilelang.attention.hisa.cuda.row_table import Rounds, Share
 from cann_ops_tilelang.attention.hisa.cuda.score.query_major import (
@@ -35,21 +36,28 @@ from cann_ops_tilelang.attention.hisa.cuda.score.query_major import (
 from cann_ops_tilelang.attention.hisa.cuda.shapes import (
     SEGMENT_ROWS,
     TABLE_LINES,
+    TILE,
 )
+
+_PRELUDE = PRELUDE + l2.BULK_PRELUDE + estimates.PRELUDE
 
 
 def plan_and_score_program(
     heads: int, dim: int, storage: Storage, settings: Settings, arch: str
 ) -> Program:
-    """`k` is what the first stage scores, which is means or keys. `cache` is always the keys."""
+    """`k` is what the first stage scores, which is means or keys. `cache` is always the keys.
+
+    Without `candidate_topk`, `stored_estimates` is not used.
+    """
     all_rows, table_rows, chunk_rows = T.dynamic("all_rows, table_rows, chunk_rows")
     score_rows, width, requests, table_width = T.dynamic("score_rows, width, requests, table_width")
     values_type, scales_type = storage.parameters()
-    shape = Shape.of(heads, dim, arch)
+    shape = Shape.of(heads, dim, arch, halved=bool(settings.candidates))
     context_rows, offset_count, counter_count = T.dynamic(
         "context_rows, offset_count, counter_count"
     )
     cache_pages, cache_stride = T.dynamic("cache_pages"), T.dynamic("cache_stride", T.int64)
+    estimate_tiles = T.dynamic("estimate_tiles")
     page_shape = settings.block_size, storage.dim
     # Pages that a CTA reads ahead: about what memory delivers before the first keys are scored.
     ahead = (256 if settings.block_topk is None else 896) // settings.block_size
@@ -77,8 +85,9 @@ def plan_and_score_program(
         max_keys: T.int32,
         counters: T.Tensor((1, counter_count), T.int32),
         cache: T.StridedTensor((cache_pages, *page_shape), (cache_stride, storage.dim, 1), T.uint8),
+        stored_estimates: T.Tensor((estimate_tiles, TILE), T.uint16),
     ) -> None:
-        with T.Kernel(ctas, threads=shape.threads, prelude=PRELUDE + l2.BULK_PRELUDE) as cta:
+        with T.Kernel(ctas, threads=shape.threads, prelude=_PRELUDE) as cta:
             own_table = T.alloc_shared((TABLE_LINES, SEGMENT_ROWS), T.int32)
             thread = T.get_thread_binding()
             chunk = plan_rows.ChunkWindows(
@@ -115,7 +124,24 @@ def plan_and_score_program(
             source = KeySource(Keys(k, k_scale), storage, settings, block_table, chosen)
             rounds = Rounds(rows, stage, round_index, capacity, min_pitch, group_rows)
             share = Share(cta, ctas)
-            score(scores, q, weights, first_row, source, own_table, rounds, share, shape, arch)
+            estimating = (
+                estimator.allocate(stored_estimates, shape.group_rows, dim, shape.threads, arch)
+                if settings.candidates
+                else None
+            )
+            score(
+                scores,
+                q,
+                weights,
+                first_row,
+                source,
+                own_table,
+                rounds,
+                share,
+                shape,
+                arch,
+                estimating=estimating,
+            )
 
     return hisa_plan_and_score
 

@@ -15,6 +15,8 @@ CTA's teams. Each warp has 32 keys of a tile, and three tiles under way:
 
 A warp copies only its own keys, and moving them to registers frees their stage for the next tile.
 So nothing in the loop over tiles waits for a barrier.
+
+In a decoding step with `candidate_topk`, it also stores the long rows' estimates.
 """
 
 from dataclasses import dataclass
@@ -33,6 +35,7 @@ from cann_ops_tilelang._cuda.primitives import (
     warp_index,
 )
 from cann_ops_tilelang.attention.hisa.contract import Settings
+from cann_ops_tilelang.attention.hisa.cuda.candidates import estimates, estimator
 from cann_ops_tilelang.attention.hisa.cuda.keys import Keys, Storage
 from cann_ops_tilelang.attention.hisa.cuda.row_table import Rounds, Share
 from cann_ops_tilelang.attention.hisa.cuda.score import dots, tile_scheduler
@@ -56,11 +59,16 @@ class Shape(NamedTuple):
     max_steps: int
 
     @classmethod
-    def of(cls, heads: int, dim: int, arch: str) -> "Shape":
+    def of(cls, heads: int, dim: int, arch: str, halved: bool = False) -> "Shape":
         """As many teams as have 128 registers a thread, or as fit in 99 KiB of shared memory."""
         step_rows = STEP_HEADS // heads
         teams = 4 if has_large_sms(arch) else 2
-        return cls(heads, dim, teams, step_rows, max_group_rows(heads, arch) // step_rows)
+        max_steps = max_group_rows(heads, arch, halved) // step_rows
+        return cls(heads, dim, teams, step_rows, max_steps)
+
+    @property
+    def group_rows(self) -> int:
+        return self.max_steps * self.step_rows
 
     @property
     def threads(self) -> int:
@@ -89,6 +97,7 @@ def score(
     shape: Shape,
     arch: str,
     independent: Expr = False,
+    estimating: estimator.Estimator | None = None,
 ) -> None:
     """Score the work items of a share. It reads the table and the queries before its `pdl_wait`.
 
@@ -130,6 +139,10 @@ def score(
             next_scale = _fetch_keys(source, base, staged, policy)
         T.ptx_commit_group()
         base = _look_up(source, item, tile + 1)
+        # The group's rows have no more keys than fill its tiles.
+        is_long = item.tiles * TILE > source.settings.exact_keys
+        if estimating is not None and is_long:
+            estimator.sum_queries(estimating, q, weights, first_row + item.first_row, item.rows)
         T.ptx_wait_group(1)
         tiles.fence_and_sync(arch)
         if work.has_work:
@@ -146,6 +159,9 @@ def score(
             if steps_left > 0:
                 next_scale = _fetch_keys(source, base, staged, policy)
                 base = _look_up(source, item, tile + 1)
+            if estimating is not None and is_long and step == 0:
+                stored = estimates.StoredRows(offset, work.round.pitch, item.rows)
+                estimator.store_tile(estimating, slabs, scale, stored)
 
             while step < end_step:
                 this_step = step

@@ -54,6 +54,7 @@ class WorkItem:
     scattered: Expr
     first_tile: Expr
     end_tile: Expr
+    tiles: Expr  # of the whole row group
 
 
 @T.macro
@@ -116,4 +117,4 @@ def next_item(work: Assignment, step_rows: int) -> WorkItem:
     first_tile = materialize(T.truncdiv(T.max(begin - start, 0) + cost - 1, cost))
     end_tile = materialize(T.min(T.truncdiv(T.max(end - start, 0) + cost - 1, cost), tiles))
     work.cursor[0] = segment_start + start + tiles * cost
-    return WorkItem(row, rows, origin, scattered != 0, first_tile, end_tile)
+    return WorkItem(row, rows, origin, scattered != 0, first_tile, end_tile, tiles)
