@@ -29,12 +29,13 @@ FP32_DIGITS, BF16_DIGITS = 16, 8
 
 @dataclass(frozen=True)
 class Selection:
-    topk: int
+    topk: Expr
     digits: int  # of two bits each, which says whether scores are compared as FP32 or as BF16
     warps: int
     live_warps: Expr  # warps past the end of the scores take no part
     low_latency: bool = False  # spend more instructions to finish this one row sooner
     after_loads: Callable[[], None] | None = None  # is called once every warp holds its scores
+    upper_half: Expr = None  # whether the FP32 scores are all BF16 values, if that can vary
 
     def sync(self) -> Expr:
         return NamedBarrier(FIRST_FREE_BARRIER, 32 * self.live_warps).sync()
@@ -73,13 +74,11 @@ def select(
     end: Expr,
     value_of: Callable[[Expr], Expr],
     selection: Selection,
-    among: Buffer = None,
 ) -> None:
     """Fill the first row of `picks` with the values of the best columns, in the columns' order.
 
     `value_of` gives the value of a pack's first column, and the others must follow consecutively.
-    The live warps call this, and meet at a barrier at its end. `among`, a result of `best_set`,
-    takes the place of the range of columns.
+    The live warps call this, and meet at a barrier at its end.
     """
     packs = len(_packs(planes))
     greater = T.alloc_local((packs,), T.uint32)
@@ -90,8 +89,7 @@ def select(
     for pack in _packs(planes):
         number = T.get_thread_binding() * packs + pack
         first_values[pack] = value_of(materialize(T.min(number, (end - 1) // 32)) * 32)
-        members = radix.column_range(number * 32, begin, end) if among is None else among[pack]
-        _begin(planes, greater, equal, pack, members)
+        _begin(planes, greater, equal, pack, radix.column_range(number * 32, begin, end))
     _find_pivot(planes, greater, equal, wanted, selection)
 
     before = T.alloc_var(T.uint32)
@@ -112,22 +110,26 @@ def select(
 
 
 @T.macro
-def best_set(best: Buffer, planes: Buffer, end: Expr, selection: Selection) -> None:
-    """The best of the columns before `end`, as a set for each of the thread's packs."""
+def keep_best(members: Buffer, position: T.Ref, planes: Buffer, selection: Selection) -> None:
+    """Narrow `members`, a set of columns for each of the thread's packs, to the best of the row.
+
+    `position` gets the number of those that lie in lower threads.
+    """
     packs = len(_packs(planes))
     greater = T.alloc_local((packs,), T.uint32)
     equal = T.alloc_local((packs,), T.uint32)
     wanted, before = T.alloc_var(T.int32), T.alloc_var(T.uint32)
     wanted = selection.topk
     for pack in _packs(planes):
-        first = (T.get_thread_binding() * packs + pack) * 32
-        _begin(planes, greater, equal, pack, radix.column_range(first, 0, end))
+        _begin(planes, greater, equal, pack, members[pack])
     _find_pivot(planes, greater, equal, wanted, selection)
 
     _count_lower_columns(before, greater, equal, selection)
+    greater_before, equal_before = radix.unpack_sizes(before)
+    position = greater_before + T.min(equal_before, wanted)  # noqa: F841, a reference
     for pack in _packs(equal):
         quota = materialize(wanted - radix.unpack_sizes(before)[1])
-        radix.take_picks(best[pack], greater[pack], equal[pack], quota)
+        radix.take_picks(members[pack], greater[pack], equal[pack], quota)
         before += radix.set_sizes(greater[pack], equal[pack])
 
 
@@ -180,6 +182,8 @@ def _find_pivot(
             # If the picks end exactly where a digit ends, all of `equal` is kept, and the
             # later digits do not matter.
             searching = counts[0] != wanted and counts[1] != wanted and counts[2] != wanted
+            if selection.upper_half is not None and digit == BF16_DIGITS - 1:
+                searching = searching and not selection.upper_half
             pivot = radix.settle_digit(counts, wanted)
             for pack in _packs(equal):
                 radix.narrow(

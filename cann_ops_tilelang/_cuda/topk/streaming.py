@@ -63,7 +63,7 @@ def select(
     if split is not None:
         if split.count > 1 and row.end > MAX_UNSPLIT_COLUMNS:
             task = _FILTER_SPLIT
-            splits.take_columns(row, split, cursor, stop)
+            splits.take_columns(split, cursor, stop)
         elif split.index > 0:
             task = _HAS_NOTHING
     T.sync_threads()
@@ -81,11 +81,12 @@ def select(
                 # A list is padded with NaN, which would win the tie with a later split's NaN.
                 padding_wins = length % 4 != 0 and threshold.passes_nan(stop)
                 usable = materialize(cursor == stop and not padding_wins)
-                is_last = splits.write_list(shortlist, split, length, usable)
+                is_last = splits.write_list(_entries(shortlist), split, length, usable)
                 task = T.Select(is_last, _FILTER_ROW, _HAS_NOTHING)
                 stop = row.end
                 if is_last:
-                    splits.combine(shortlist, row, split, cursor, length)
+                    splits.combine(_entries(shortlist), split, length)
+                    cursor = T.Select(length > 0, row.end, row.begin)
 
         if materialize(task == _FILTER_ROW and length < shortlist.topk):  # RESTART
             if cursor == row.end:  # as it is not after a failed COMBINE
@@ -105,6 +106,11 @@ def select(
     if long and has_picks:
         _entries_to_values(shortlist, picks, value_of)
     return picks, has_picks
+
+
+def _entries(shortlist: Shortlist) -> splits.Entries:
+    fields = (T.view(shortlist.scores, dtype=T.int32), 0), (shortlist.columns, 0)
+    return splits.Entries(fields, shortlist.capacity, shortlist.topk, shortlist.threads)
 
 
 def own_positions(shortlist: Shortlist) -> tuple[tuple[Expr, Expr], ...]:

@@ -20,6 +20,8 @@ from cann_ops_tilelang.attention.hisa.cuda.candidates.shapes import (
     cta_threads,
     has_decode_kernels,
     list_capacity,
+    step_list_words,
+    stored_tiles,
 )
 from cann_ops_tilelang.attention.hisa.cuda.shapes import (
     COUNTER_HEADER,
@@ -93,9 +95,10 @@ class QueueShape(NamedTuple):
 
 
 class CandidateShape(NamedTuple):
-    """The grids of the kernels in `candidates`."""
+    """The sizes of the kernels in `candidates`."""
 
     filter_rows: int  # of a CTA, or 0 if the filter does not run
+    capacity: int  # of the stored estimates, in tiles
     rescore_splits: int
 
 
@@ -151,7 +154,7 @@ def make_plan(
 ) -> Plan:
     budget = schedule.chunk_mib * 2**20
     budget = max(budget - bytes_of(*widths.key_copies(sizes.keys)), budget // 4)
-    if settings.candidates and (step := _plan_step(sizes, widths, settings, budget, arch)):
+    if settings.candidates and (step := _plan_step(sizes, widths, settings, budget, arch, sms)):
         return step
     if settings.candidates and sizes.keys > settings.exact_keys:
         return _plan_candidates(sizes, widths, settings, schedule, budget, arch, sms)
@@ -237,8 +240,7 @@ def _plan_exact(
         sizes.rows, min(_MAX_CHUNK_ROWS, _MAX_CHUNK_TILES // tiles, copied_rows)
     )
 
-    splits = min(sizes.keys // _MIN_SPLIT_COLUMNS, sms // sizes.rows, _MAX_SPLITS)
-    splits = max(splits, 1) if sizes.keys > MAX_UNSPLIT_COLUMNS else 1
+    splits = _splits(sizes, sms) if sizes.keys > MAX_UNSPLIT_COLUMNS else 1
     list_count = sizes.rows * splits if splits > 1 else 1
     split_lists = _split_lists(list_count, settings, arch)
 
@@ -295,7 +297,7 @@ def _plan_exact(
 
 
 def _plan_step(
-    sizes: Sizes, widths: Widths, settings: Settings, budget: int, arch: str
+    sizes: Sizes, widths: Widths, settings: Settings, budget: int, arch: str, sms: int
 ) -> Plan | None:
     """For the kernels of `candidates.decode`, or None if they do not suit the call.
 
@@ -303,15 +305,16 @@ def _plan_step(
     """
     group_rows, requests = max_group_rows(widths.heads, arch, halved=True), sizes.offsets - 1
     capacity = ceil_div(sizes.keys, TILE) * group_rows * ceil_div(sizes.rows, group_rows)
-    scores, estimates = (
-        ((capacity + SPARE_TILES, TILE), torch.float32),
-        ((capacity, TILE), torch.uint16),
-    )
+    scores = (capacity + SPARE_TILES, TILE), torch.float32
+    estimates = (stored_tiles(capacity, settings.candidates), TILE), torch.uint16
+    splits = _splits(sizes, sms) if sizes.keys > settings.exact_keys else 1
+    list_count = sizes.rows * splits if splits > 1 else 1
+    split_lists = (list_count, step_list_words(settings.candidates)), torch.int32
     if not (
         has_decode_kernels(settings.candidates, arch)
         and _can_fuse_plan(sizes, sizes.rows, arch)
         and sizes.rows <= max(_MAX_STEP_QUERIES * requests, group_rows)
-        and bytes_of(scores, estimates, *widths.query_copies(sizes.rows)) <= budget
+        and bytes_of(scores, estimates, split_lists, *widths.query_copies(sizes.rows)) <= budget
     ):
         return None
     return Plan(
@@ -327,15 +330,15 @@ def _plan_step(
         few_rows=True,
         fuses_plan=True,
         stripe_rows=0,
-        splits=1,
+        splits=splits,
         queues=None,
         min_listed_rows=0,
         workspace=_workspace(
             sizes,
             widths,
             sizes.rows,
-            split_lists=_split_lists(1, settings, arch),
-            counters=_row_counters(1),
+            split_lists=split_lists,
+            counters=_row_counters(list_count),
             chosen=((1, 1), torch.int32),
             scores=scores,
             stored_estimates=estimates,
@@ -360,7 +363,8 @@ def _plan_candidates(
 
     # Beside the shortlists lie first the estimates of at least one row, and then what is rescored.
     row_bytes = bytes_of(*widths.query_copies(1)) + widths.dim + 4 * spans
-    spare = budget - max(2 * TILE * tiles, bytes_of(rescored))
+    row_tiles = stored_tiles(tiles, settings.candidates)
+    spare = budget - max(2 * TILE * row_tiles, bytes_of(rescored))
     fitting_rows = min(max(spare // (row_bytes + 2 * entries), 1), budget // 4 // row_bytes)
     chunk_rows = even_share(
         sizes.rows, min(_MAX_CHUNK_ROWS, _MAX_CHUNK_TILES // tiles, fitting_rows)
@@ -369,9 +373,9 @@ def _plan_candidates(
     rescored = (min(ctas, chunk_rows), len(FIELDS), entries), torch.float32
     shortlists = (chunk_rows, entries), torch.uint16
     padded_rows = GROUP_ROWS * ceil_div(chunk_rows, GROUP_ROWS)
-    fitting_tiles = (budget - bytes_of(shortlists)) // (2 * TILE)
+    fitting_tiles = (budget - bytes_of(shortlists)) // (2 * TILE) * tiles // row_tiles
     estimate_tiles = max(min(fitting_tiles, padded_rows * tiles), tiles)
-    estimates = (estimate_tiles, TILE), torch.uint16
+    estimates = (stored_tiles(estimate_tiles, settings.candidates), TILE), torch.uint16
     long_bytes = bytes_of(shortlists) + max(bytes_of(estimates), bytes_of(rescored))
 
     short_tiles = min(ceil_div(settings.exact_keys, TILE) + 1, tiles)
@@ -401,7 +405,7 @@ def _plan_candidates(
         splits=1,
         queues=None,
         min_listed_rows=schedule.min_filtered_rows // 3 if filters else 0,
-        candidates=CandidateShape(filter_rows if filters else 0, splits),
+        candidates=CandidateShape(filter_rows if filters else 0, estimate_tiles, splits),
         workspace=_workspace(
             sizes,
             widths,
@@ -429,6 +433,10 @@ class _RoundShape(NamedTuple):
         while group_rows * tiles > capacity:
             group_rows //= 2
         return cls(capacity // (tiles * group_rows) * group_rows, group_rows)
+
+
+def _splits(sizes: Sizes, sms: int) -> int:
+    return max(min(sizes.keys // _MIN_SPLIT_COLUMNS, sms // sizes.rows, _MAX_SPLITS), 1)
 
 
 def _can_fuse_plan(sizes: Sizes, chunk_rows: int, arch: str) -> bool:

@@ -284,8 +284,12 @@ class Stages:
                 block_table=call.block_table,
                 pages=call.k.shape[0],
                 scores=scratch.scores,
+                capacity=plan.capacity,
                 stored_estimates=scratch.stored_estimates,
                 table=scratch.table,
+                split_count=plan.splits,
+                counters=scratch.counters,
+                split_lists=scratch.split_lists,
             )
         elif plan.few_rows:
             self.kernels.stream_few_rows(
@@ -399,6 +403,7 @@ class Stages:
             rows=chunk.rows,
             group_rows=self.plan.long_group_rows,
             counters=scratch.counters,
+            capacity=shape.capacity,
             stored_estimates=scratch.stored_estimates,
             shortlists=scratch.shortlists,
             span_ends=scratch.span_ends,

@@ -7,13 +7,11 @@ four consecutive keys, and each of its lanes with two of every eight rows.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import tiles
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
-from cann_ops_tilelang.attention.hisa.cuda.shapes import TILE
 
 PRELUDE = """
 __device__ __forceinline__ unsigned pack_bf16(float low, float high) {
@@ -46,33 +44,9 @@ def own_member(number: Expr) -> Expr:
     return tiles.own_column(number // 2, number % 2)
 
 
-def quad_pairs(dots: Sequence[Buffer], scales: Sequence[Expr], number: Expr) -> list[Expr]:
-    """The estimates of the quad's keys for `own_member(number)`, in two words."""
+def quad_pair(dots: Buffer, scales: Sequence[Expr], slab: int, number: Expr) -> Expr:
+    """The estimates of the quad's two keys of a slab for `own_member(number)`, in one word."""
     # Every thread has its own element in the register of this one.
     column = number // 2 * 8 + number % 2
-    products = [dots[key // 2][key % 2 * 8, column] * scales[key] for key in range(4)]
-    return [T.call_extern(T.uint32, "pack_bf16", *products[first : first + 2]) for first in (0, 2)]
-
-
-class StoredRows(NamedTuple):
-    """Where a tile's estimates go."""
-
-    offset: Expr  # of this thread's key, for the first row
-    pitch: Expr
-    count: Expr
-
-
-@T.macro
-def store(
-    stored_estimates: Buffer, dots: Sequence[Buffer], scales: Sequence[Expr], rows: StoredRows
-) -> None:
-    quads = T.view(stored_estimates, (stored_estimates.shape[0] * (TILE // 4), 2), T.uint32)
-    pairs = T.alloc_local((2,), T.uint32)
-    for number in T.unroll(dots[0].shape[1] // 4):
-        member = own_member(number)
-        if member < rows.count:
-            for i, pair in enumerate(quad_pairs(dots, scales, number)):
-                pairs[i] = pair
-            quad = materialize((rows.offset + member * rows.pitch) // 4)
-            for i in T.vectorized(2):
-                quads[quad, i] = pairs[i]
+    products = [dots[key * 8, column] * scales[2 * slab + key] for key in range(2)]
+    return materialize(T.call_extern(T.uint32, "pack_bf16", *products))

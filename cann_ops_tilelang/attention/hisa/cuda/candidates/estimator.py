@@ -2,8 +2,7 @@
 
     estimates[m, t * TILE + j] = estimate(m, key j of tile t)    for each row m of a work item
 
-This takes one more GEMM for a tile, with the summed queries of the whole row group. The estimates
-lie as the scores do.
+This takes one more GEMM for a tile, with the summed queries of the whole row group.
 """
 
 from collections.abc import Sequence
@@ -13,14 +12,17 @@ import tilelang.language as T
 
 from cann_ops_tilelang._cuda import tiles
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize, warp_index
-from cann_ops_tilelang.attention.hisa.cuda.candidates import estimates
+from cann_ops_tilelang.attention.hisa.cuda.candidates import estimates, storage
+from cann_ops_tilelang.attention.hisa.cuda.candidates.storage import StoredEstimates
 from cann_ops_tilelang.attention.hisa.cuda.candidates.sum_queries import sum_query
+from cann_ops_tilelang.attention.hisa.cuda.row_table import Round
 from cann_ops_tilelang.attention.hisa.cuda.score import dots
+from cann_ops_tilelang.attention.hisa.cuda.score.tile_scheduler import WorkItem
 
 
 @dataclass(frozen=True)
 class Estimator:
-    stored_estimates: Buffer
+    stored: StoredEstimates
     summed: Buffer
     accumulators: list[Buffer]
     threads: int
@@ -29,11 +31,11 @@ class Estimator:
 
 @T.macro
 def allocate(
-    stored_estimates: Buffer, group_rows: int, dim: int, threads: int, arch: str
+    stored: StoredEstimates, group_rows: int, dim: int, threads: int, arch: str
 ) -> Estimator:
     summed = tiles.operand(1, group_rows, dim, T.float8_e4m3fn)
     accumulators = [tiles.accumulator(threads // 2, group_rows) for _ in range(2)]
-    return Estimator(stored_estimates, summed, accumulators, threads, arch)
+    return Estimator(stored, summed, accumulators, threads, arch)
 
 
 @T.macro
@@ -50,7 +52,12 @@ def sum_queries(
 
 @T.macro
 def store_tile(
-    estimator: Estimator, slabs: Sequence[Buffer], scale: Expr, rows: estimates.StoredRows
+    estimator: Estimator,
+    slabs: Sequence[Buffer],
+    scale: Expr,
+    current: Round,
+    item: WorkItem,
+    tile: Expr,
 ) -> None:
     """A team calls this."""
     for accumulator in estimator.accumulators:
@@ -58,4 +65,4 @@ def store_tile(
     dots.start_gemms(slabs, estimator.summed, 0, estimator.accumulators, estimator.arch)
     scales = estimates.quad_scales(scale)
     tiles.finish_gemms(estimator.arch, *estimator.accumulators)
-    estimates.store(estimator.stored_estimates, estimator.accumulators, scales, rows)
+    storage.store_tile(estimator.stored, estimator.accumulators, scales, current, item, tile)

@@ -239,7 +239,7 @@ def _look_up(state: _Filter, group: _Group, first: Expr, shift: Expr) -> None:
 
 @T.macro
 def _estimate(state: _Filter, group: _Group, first: Expr, shift: Expr, scale: T.Ref) -> Buffer:
-    """A step's estimates, as `estimates.quad_pairs` for each of this thread's members."""
+    """A step's estimates, as both `estimates.quad_pair` of each of this thread's members."""
     gatherer, arch = state.gatherer, state.arch
     accumulators = [tiles.accumulator(state.threads // 2, state.members) for _ in range(2)]
     pairs = T.alloc_local((state.members // 4, 2), T.uint32)
@@ -248,11 +248,12 @@ def _estimate(state: _Filter, group: _Group, first: Expr, shift: Expr, scale: T.
     if first + state.threads < group.end >> shift:
         scale = gather.fetch(gatherer)
         _look_up(state, group, first + 2 * state.threads, shift)
-    dots.start_gemms(gatherer.slabs, state.summed, 0, accumulators, arch)
-    tiles.finish_gemms(arch, *accumulators)
-    for number in T.unroll(state.members // 4):
-        for i, pair in enumerate(estimates.quad_pairs(accumulators, scales, number)):
-            pairs[number, i] = pair
+    # A slab at a time, to spare registers.
+    for half, (slab, accumulator) in enumerate(zip(gatherer.slabs, accumulators, strict=True)):
+        dots.start_gemms([slab], state.summed, 0, [accumulator], arch)
+        tiles.finish_gemms(arch, accumulator)
+        for number in T.unroll(state.members // 4):
+            pairs[number, half] = estimates.quad_pair(accumulator, scales, half, number)
     return pairs
 
 

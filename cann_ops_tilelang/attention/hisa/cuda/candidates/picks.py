@@ -7,55 +7,72 @@ Both are radix selects in registers. The entries ascend by position, so ties go 
 """
 
 from collections.abc import Callable
-from dataclasses import replace
+from functools import partial
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize, warp_index
-from cann_ops_tilelang._cuda.topk import radix_select
-from cann_ops_tilelang._cuda.topk.radix_select import BF16_DIGITS, FP32_DIGITS
+from cann_ops_tilelang._cuda import hoisting
+from cann_ops_tilelang._cuda.primitives import Expr, materialize, popcount, warp_index
+from cann_ops_tilelang._cuda.topk import radix, radix_select
+from cann_ops_tilelang._cuda.topk.radix_select import FP32_DIGITS
 from cann_ops_tilelang._cuda.topk.shapes import WARP_COLUMNS
 from cann_ops_tilelang._sizes import ceil_div
-from cann_ops_tilelang.attention.hisa.cuda.candidates.shapes import ESTIMATE, SCORE
+from cann_ops_tilelang.attention.hisa.cuda.candidates.shapes import ESTIMATE, SCORE, list_capacity
 from cann_ops_tilelang.attention.hisa.cuda.select.output import Output, value_of
+
+PRELUDE = radix.PRELUDE + hoisting.PRELUDE
 
 
 @T.macro
 def write(
     output: Output,
-    rescored: Buffer,
-    index: Expr,
+    field_of: Callable[[Expr, Expr], Expr],
     length: Expr,
     column_of: Callable[[Expr], Expr],
     threads: int,
 ) -> None:
-    """The whole CTA calls this, after a barrier. `column_of` gives an entry's column in the row.
+    """The whole CTA calls this, after a barrier.
 
-    `rescored[index, field, entry]` has the scores, and the estimates as FP32.
+    `field_of(field, entry)` is an entry's estimate or score, in FP32, and `column_of(entry)` its
+    column in the row.
     """
     settings, topk = output.window.settings, output.window.settings.topk_tokens
-    packs = ceil_div(int(rescored.shape[2]), threads * 32)
-    picks = T.alloc_shared((1, topk), T.int32)
+    packs = ceil_div(list_capacity(settings.candidates), threads * 32)
+    picks = T.alloc_shared((topk,), T.int32)
     planes = T.alloc_local((packs, 32), T.uint32)
-    candidates = T.alloc_local((packs,), T.uint32)
+    members = T.alloc_local((packs,), T.uint32)
+    field, place = T.alloc_var(T.int32), T.alloc_var(T.int32)
     live_warps = materialize(T.ceildiv(length, packs * WARP_COLUMNS))
+    own_first = T.get_thread_binding() * (packs * 32)
     if warp_index() < live_warps:
-        by_score = radix_select.Selection(
-            topk, FP32_DIGITS, threads // 32, live_warps, low_latency=packs == 1
-        )
-        by_estimate = replace(by_score, topk=settings.candidates, digits=BF16_DIGITS)
-        # The estimates are already rounded.
-        radix_select.load(planes, lambda e: rescored[index, ESTIMATE, e], length, FP32_DIGITS)
-        radix_select.best_set(candidates, planes, length, by_estimate)
-        radix_select.load(planes, lambda e: rescored[index, SCORE, e], length, FP32_DIGITS)
-        radix_select.select(picks, planes, 0, length, lambda entry: entry, by_score, candidates)
+        for pack in T.unroll(packs):
+            members[pack] = radix.column_range(own_first + pack * 32, 0, length)
+        # A loop, as a short call spends most of a radix select in fetching its instructions.
+        field = ESTIMATE
+        while field <= hoisting.opaque(SCORE):
+            selection = radix_select.Selection(
+                topk=T.Select(field == ESTIMATE, settings.candidates, topk),
+                digits=FP32_DIGITS,
+                warps=threads // 32,
+                live_warps=live_warps,
+                upper_half=field == ESTIMATE,
+            )
+            radix_select.load(planes, partial(field_of, field), length, FP32_DIGITS)
+            radix_select.keep_best(members, place, planes, selection)
+            field += 1
+        for pack in T.unroll(packs):
+            place += popcount(members[pack])
+        for pack in tuple(reversed(range(packs))):
+            while members[pack] != 0:
+                place -= 1
+                picks[place] = own_first + pack * 32 + radix.pop_highest(members[pack])
     T.sync_threads()
 
     # The loads of a few picks overlap. Threads past the end repeat the last one.
     batch = min(ceil_div(topk, threads), 8)
     for first in T.serial(0, topk, batch * threads):
         positions = [first + i * threads + T.get_thread_binding() for i in range(batch)]
-        entries = [materialize(picks[0, T.min(position, topk - 1)]) for position in positions]
+        entries = [materialize(picks[T.min(position, topk - 1)]) for position in positions]
         columns = [materialize(column_of(entry)) for entry in entries]
         values = [value_of(output, column) for column in columns]
         for position, value in zip(positions, values, strict=True):

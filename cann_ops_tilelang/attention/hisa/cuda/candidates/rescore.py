@@ -30,7 +30,6 @@ from cann_ops_tilelang._cuda.primitives import (
     pdl_wait,
     search,
 )
-from cann_ops_tilelang._cuda.topk import radix
 from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda import row_table
@@ -55,7 +54,7 @@ from cann_ops_tilelang.attention.hisa.cuda.shapes import (
 )
 from cann_ops_tilelang.attention.hisa.cuda.window import Window, load_window
 
-_PRELUDE = gather.PRELUDE + radix.PRELUDE + hoisting.PRELUDE
+_PRELUDE = gather.PRELUDE + picks.PRELUDE
 _NO_ROW = 2**30
 
 
@@ -142,7 +141,13 @@ def rescore_program(
                         pages=k.shape[0],
                     )
                     column_of = partial(_column_of, shortlist)
-                    picks.write(output, rescored, cta, shortlist.length, column_of, RESCORE_THREADS)
+                    picks.write(
+                        output,
+                        lambda field, entry: rescored[cta, field, entry],
+                        shortlist.length,
+                        column_of,
+                        RESCORE_THREADS,
+                    )
 
     return hisa_rescore
 
@@ -226,8 +231,9 @@ def _score(
     gatherer, arch, threads = scorer.gatherer, scorer.arch, RESCORE_THREADS
     heads = int(scorer.head_weights.shape[1])
     accumulators = [tiles.accumulator(threads // 2, heads) for _ in range(2)]
-    summed_dots = [tiles.accumulator(threads // 2, 8) for _ in range(2)]
-    sums = T.alloc_local((2, 2), T.float32)
+    summed_accumulators = [tiles.accumulator(threads // 2, 8) for _ in range(2)]
+    sums, slab_sums = T.alloc_local((2, 2), T.float32), T.alloc_local((1, 2), T.float32)
+    dot = T.alloc_var(T.float32)
     first, low_bits, span, span_end = (T.alloc_var(T.int32) for _ in range(4))
     next_scale = T.alloc_var(T.float32)
     team, thread = join_team(TILE, threads // TILE), T.get_thread_binding()
@@ -255,18 +261,19 @@ def _score(
             next_scale = gather.fetch(gatherer)
             look_up(span, low_bits)
             read(entry + 3 * threads, low_bits, span, span_end)
-
-        dots.start_gemms(gatherer.slabs, scorer.summed, 0, summed_dots, arch)
-        tiles.finish_gemms(arch, *summed_dots)
-        # Every thread has its own element in the register of this one.
-        pair = [T.Select(thread % 2 == 0, each[0, 0], each[8, 0]) for each in summed_dots]
-        estimate = T.cast(T.Select(thread % 4 < 2, *pair) * scale, T.bfloat16)
-        rescored[index, ESTIMATE, entry] = T.cast(estimate, T.float32)
-
-        # There are not enough registers for both GEMMs at once.
-        dots.start_gemms(gatherer.slabs, scorer.queries, 0, accumulators, arch)
-        tiles.finish_gemms(arch, *accumulators)
-        dots.weigh_heads(sums, accumulators, (scorer.head_weights, 0), heads, 0)
+        # A slab at a time: with both, the loads that are under way would be spilled, and awaited.
+        for number, slab in enumerate(gatherer.slabs):
+            summed_dots, accumulator = summed_accumulators[number], accumulators[number]
+            dots.start_gemms([slab], scorer.summed, 0, [summed_dots], arch)
+            dots.start_gemms([slab], scorer.queries, 0, [accumulator], arch)
+            tiles.finish_gemms(arch, summed_dots, accumulator)
+            if number == 0 or thread % 4 >= 2:
+                # Every thread has its own element in the register of this one.
+                dot = T.Select(thread % 2 == 0, summed_dots[0, 0], summed_dots[8, 0])
+            dots.weigh_heads(slab_sums, [accumulator], (scorer.head_weights, 0), heads, 0)
+            for key in T.unroll(2):
+                sums[number, key] = slab_sums[0, key]
+        rescored[index, ESTIMATE, entry] = T.cast(T.cast(dot * scale, T.bfloat16), T.float32)
         rescored[index, SCORE, entry] = dots.sum_over_quad(sums, scorer.exchange) * scale
     T.ptx_wait_group(0)  # for a warp that had no step
 

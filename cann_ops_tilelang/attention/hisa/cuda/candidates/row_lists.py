@@ -20,7 +20,12 @@ from cann_ops_tilelang._cuda.primitives import (
 from cann_ops_tilelang._cuda.topk import radix
 from cann_ops_tilelang.attention.hisa.cuda.candidates.shapes import ROW_LANES
 
-PRELUDE = panels.PRELUDE
+# The store is in PTX so that its address is counted down in one register.
+PRELUDE = f"""{panels.PRELUDE}
+__device__ __forceinline__ void store_entry(unsigned address, int entry) {{
+  asm volatile("st.shared.u16 [%0], %1;" :: "r"(address), "h"((unsigned short)entry) : "memory");
+}}
+"""
 
 _VECTOR = ROW_LANES  # entries in 16 bytes
 
@@ -51,19 +56,23 @@ def begin(shortlists: Buffer, row: Expr, staged: Buffer, member: Expr) -> RowLis
 def append(own: RowList, masks: Buffer, first: Expr) -> None:
     """Add the positions `first + i` for this lane's set bits `i`. Whole warps call this."""
     packs = int(masks.shape[0])
-    entry = T.alloc_var(T.int32)
+    address = T.alloc_var(T.uint32)
     entry = prefix_sum_over_lanes(sum([popcount(masks[pack]) for pack in range(packs)]), ROW_LANES)
     added = materialize(T.shfl_sync(entry, ROW_LANES - 1, ROW_LANES))
     if T.any_sync(own.counts[1] + added > own.staged.shape[1]) != 0:
         flush(own, 0)
-    entry += own.counts[1]
+    address = _address(own.staged, (own.member, materialize(own.counts[1] + entry)))
     own.counts[0] += added
     own.counts[1] += added
     for pack in tuple(reversed(range(packs))):
         while masks[pack] != 0:
-            entry -= 1
+            address -= 2
             position = first + pack * 32 + radix.pop_highest(masks[pack])
-            panels.store_shared_unfenced(own.staged, (own.member, entry), position)
+            T.call_extern("handle", "store_entry", address, position)
+
+
+def _address(staged: Buffer, index: tuple[Expr, Expr]) -> Expr:
+    return T.call_extern(T.uint32, "held_address", T.access_ptr(staged[index], "r", 1))
 
 
 @T.macro

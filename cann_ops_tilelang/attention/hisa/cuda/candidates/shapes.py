@@ -4,12 +4,13 @@ import math
 from typing import NamedTuple
 
 from cann_ops_tilelang._cuda import has_large_sms
+from cann_ops_tilelang._cuda.topk.shapes import SPLIT_HEADER
 from cann_ops_tilelang._sizes import ceil_div
 
 # A shortlist holds the low 16 bits of each position. The high ones are its *span*.
 SPAN_BITS = 16
 # What `rescore` works out for each entry of a shortlist.
-SCORE, ESTIMATE = FIELDS = range(2)
+ESTIMATE, SCORE = FIELDS = range(2)
 # The lanes of the filter that share a row.
 ROW_LANES = 8
 # The threads of a CTA of `rescore`. While one CTA of an SM selects, the other gathers keys.
@@ -61,3 +62,13 @@ def cta_threads(arch: str) -> int:
 def has_decode_kernels(candidates: int, arch: str) -> bool:
     """`decode` holds a shortlist, with its scores and estimates, in shared memory."""
     return has_large_sms(arch) and list_capacity(candidates) <= 12_288
+
+
+def step_list_words(candidates: int) -> int:
+    """The size of one split's list in `decode`: a header, the fields and the columns."""
+    return SPLIT_HEADER + (len(FIELDS) + 1) * list_capacity(candidates)
+
+
+def stored_tiles(capacity: int, candidates: int) -> int:
+    """The size of so many tiles of estimates with their samples. See `storage`."""
+    return capacity + ceil_div(capacity, 2 ** Sampling.sparse(candidates).shift)

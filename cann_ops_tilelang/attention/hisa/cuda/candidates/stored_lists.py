@@ -18,7 +18,6 @@ from cann_ops_tilelang._cuda.primitives import (
     ALL_BITS,
     Buffer,
     Expr,
-    bits_below,
     fill_shared,
     lane_index,
     materialize,
@@ -31,90 +30,106 @@ from cann_ops_tilelang._cuda.primitives import (
 from cann_ops_tilelang._cuda.topk import radix
 from cann_ops_tilelang._cuda.topk.shortlist import await_all_fetches, await_own_fetches
 from cann_ops_tilelang.attention.hisa.cuda.candidates import thresholds
-from cann_ops_tilelang.attention.hisa.cuda.candidates.shapes import SPAN_BITS, Sampling
+from cann_ops_tilelang.attention.hisa.cuda.candidates.shapes import (
+    SPAN_BITS,
+    Sampling,
+    list_capacity,
+)
+from cann_ops_tilelang.attention.hisa.cuda.candidates.storage import StoredEstimates
 from cann_ops_tilelang.attention.hisa.cuda.row_table import Round
 from cann_ops_tilelang.attention.hisa.cuda.window import Window
 
 _OWN_VECTORS = 8  # of a thread, in a step
-_OWN_SAMPLES = 16  # that a thread has in flight
+_OWN_QUADS = 4  # of samples, that a thread has in flight
 
 
 @dataclass(frozen=True)
 class StoredRow:
-    estimates: Buffer
-    offset: Expr  # of column 0, in whole vectors
+    stored: StoredEstimates
+    offset: Expr  # of column 0
     begin: Expr
     end: Expr
 
-    @property
-    def flat(self) -> Buffer:
-        return T.reshape(self.estimates, (self.estimates.shape[0] * self.estimates.shape[1],))
+
+@dataclass(frozen=True)
+class Listing:
+    """The columns `[begin, end)` that a CTA is to list, and where to."""
+
+    begin: Expr
+    end: Expr
+    listed: Buffer
+    first_entry: int  # the place of entry 0 in `listed`
+    # If `listed` has only the columns' low bits: `span_ends`, and the row in it.
+    span_ends: tuple[Buffer, Expr] | None = None
 
 
 @T.macro
-def locate(stored_estimates: Buffer, current: Round, row: Expr, window: Window) -> StoredRow:
+def locate(stored: StoredEstimates, current: Round, row: Expr, window: Window) -> StoredRow:
     places = current.offset(row), window.first_column, window.end_column
-    return StoredRow(stored_estimates, *[materialize(place) for place in places])
+    return StoredRow(stored, *[materialize(place) for place in places])
 
 
 @T.macro
-def find(
-    listed: Buffer,
-    row: StoredRow,
-    candidates: int,
-    threads: int,
-    span_ends: tuple[Buffer, Expr] | None = None,
-) -> Expr:
-    """Fill `listed`, and return its length. The whole CTA calls this. It has a barrier at each end.
+def find(length: T.Ref, row: StoredRow, listing: Listing, sparse: Expr, threads: int) -> Expr:
+    """The whole CTA calls this. It has a barrier at each end, and returns whether NaN may pass.
 
-    If `listed` has only the columns' low bits, the row of `span_ends` that goes with it is written.
+    `length` counts the columns that pass, even those that do not fit. Unless the sample is
+    `sparse`, the whole row has at least C of them, and they all fit.
     """
+    candidates = row.stored.candidates
     staged = T.alloc_shared((threads * _OWN_VECTORS, VECTOR), T.uint16)
     histograms = T.alloc_shared((thresholds.DIGITS, thresholds.HISTOGRAM_WORDS), T.int32)
     search = thresholds.allocate_search()
-    shift, length = T.alloc_var(T.int32), T.alloc_var(T.int32)
-
-    thresholds.start(search, Sampling.sparse(candidates))
-    shift = Sampling.sparse(candidates).shift
-    length = 0
-    while length < candidates or length > listed.shape[0]:
-        T.sync_threads()
-        _prefetch(row, 0, staged)
-        fill_shared(histograms, 0, threads)
-        T.sync_threads()
-        _find_threshold(search, row, shift, histograms, threads)
-        _list_columns(listed, length, span_ends, row, search, staged)
+    if sparse:
+        thresholds.start(search, Sampling.sparse(candidates))
+    else:
         thresholds.start(search, Sampling.full(candidates))
-        shift = 0
-    return materialize(length)
+    T.sync_threads()
+    fill_shared(histograms, 0, threads)
+    _prefetch(row, _first_column(listing), listing.end, staged)
+    _find_threshold(search, row, sparse, histograms, threads)
+    _list_columns(length, row, listing, search, staged)
+    return materialize(thresholds.passes_nan(search, 0))
+
+
+def _first_column(listing: Listing) -> Expr:
+    return listing.begin >> thresholds.CELL_BITS << thresholds.CELL_BITS
 
 
 @T.macro
 def _find_threshold(
-    search: thresholds.Search, row: StoredRow, shift: Expr, histograms: Buffer, threads: int
+    search: thresholds.Search, row: StoredRow, sparse: Expr, histograms: Buffer, threads: int
 ) -> None:
     """Samples that fit in registers are loaded only once."""
-    samples = T.alloc_local((_OWN_SAMPLES,), T.uint32)
+    pairs = T.alloc_local((_OWN_QUADS, 2), T.uint32)
     digit, first = T.alloc_var(T.int32), T.alloc_var(T.int32)
+    shift = materialize(T.Select(sparse, row.stored.shift, 0))
+    first_quad = materialize(T.Select(sparse, row.stored.first_sample(row.offset), row.offset) // 4)
     begin, end = (materialize(each) for each in thresholds.sample_range(row.begin, row.end, shift))
-    batch = _OWN_SAMPLES * threads
+    batch = 4 * _OWN_QUADS * threads
     digit = 0
     while search.is_open:
-        first = begin // 2 * 2
+        first = 0
         while first < end:
-            # A thread has pairs of neighbouring samples.
-            pairs = [first + i + 2 * T.get_thread_binding() for i in range(0, batch, 2 * threads)]
-            if digit == 0 or end - begin // 2 * 2 > batch:
-                for i, number in enumerate([pair + half for pair in pairs for half in (0, 1)]):
-                    column = thresholds.sample_position(T.min(number, end - 1), shift)
-                    samples[i] = row.flat[materialize(row.offset + column)]
-            for i, number in enumerate(pairs):
-                exists = materialize(bits_below(end - number) & ~bits_below(begin - number))
-                pair = samples[2 * i] | samples[2 * i + 1] << 16
-                threshold = search.threshold[0]
-                thresholds.count(
-                    histograms, digit, threshold, digit, [pair], number << shift, exists
-                )
+            samples = [first + i + 4 * T.get_thread_binding() for i in range(0, batch, 4 * threads)]
+            if digit == 0 or end > batch:
+                for number, sample in enumerate(samples):
+                    quad = materialize(first_quad + T.min(sample, end - 1) // 4)
+                    for i in T.vectorized(2):
+                        pairs[number, i] = row.stored.quads[quad, i]
+            if digit == 0 and first == 0:
+                T.sync_threads()  # the histograms are clear
+            for number, sample in enumerate(samples):
+                if first + number * 4 * threads < end:
+                    thresholds.count(
+                        histograms,
+                        digit,
+                        search.threshold[0],
+                        digit,
+                        [pairs[number, 0], pairs[number, 1]],
+                        sample << shift,
+                        exists=materialize(radix.column_range(sample, begin, end)),
+                    )
             first += batch
         T.sync_threads()
         thresholds.settle(histograms, digit, search, digit, 32)
@@ -127,28 +142,23 @@ def _staged_vector(thread: Expr, number: Expr) -> Expr:
 
 
 @T.macro
-def _prefetch(row: StoredRow, first: Expr, staged: Buffer) -> None:
+def _prefetch(row: StoredRow, first: Expr, end: Expr, staged: Buffer) -> None:
     """Start to copy the step from the column `first` on. Each warp copies its own estimates."""
     lane, warp = lane_index(), warp_index()
     column = materialize(first + (warp * 32 * _OWN_VECTORS + lane) * VECTOR)
     vector = materialize((row.offset + column) // VECTOR)
     for sweep in T.unroll(_OWN_VECTORS):
-        if column + sweep * 32 * VECTOR < row.end:
+        if column + sweep * 32 * VECTOR < end:
             place = _staged_vector(warp * 32 + sweep * 4 + lane // 8, lane % 8), 0
             source = ((vector + sweep * 32) * VECTOR,)
-            tiles.fetch_elements(row.flat, source, staged, place, VECTOR, None)
+            tiles.fetch_elements(row.stored.flat, source, staged, place, VECTOR, None)
 
 
 @T.macro
 def _list_columns(
-    listed: Buffer,
-    length: T.Ref,
-    span_ends: tuple[Buffer, Expr] | None,
-    row: StoredRow,
-    search: thresholds.Search,
-    staged: Buffer,
+    length: T.Ref, row: StoredRow, listing: Listing, search: thresholds.Search, staged: Buffer
 ) -> None:
-    """`length` counts the columns that pass, even those that do not fit. It ends with a barrier."""
+    listed, span_ends = listing.listed, listing.span_ends
     threads, packs = int(staged.shape[0]) // _OWN_VECTORS, _OWN_VECTORS * VECTOR // 32
     warp_tables = T.alloc_shared((2, threads // 32), T.int32)
     pairs = T.alloc_local((packs * 16,), T.uint32)
@@ -157,9 +167,9 @@ def _list_columns(
     staged_pairs = T.view(staged, (threads * _OWN_VECTORS, VECTOR // 2), T.uint32)
     thread = T.get_thread_binding()
     length = 0
-    first = 0
+    first = _first_column(listing)
     turn = 0
-    while first < row.end:
+    while first < listing.end:
         own_first = materialize(first + thread * packs * 32)
         first += threads * packs * 32
         await_own_fetches()
@@ -169,14 +179,14 @@ def _list_columns(
             for i in T.vectorized(4):
                 pairs[number * 4 + i] = staged_pairs[vector, i]
         T.sync_warp()
-        _prefetch(row, first, staged)
+        _prefetch(row, first, listing.end, staged)
 
         bounds = [thresholds.bound_at(search, own_first)] * 16
         count = 0
         for pack in tuple(range(packs)):
             masks[pack] = thresholds.at_least([pairs[pack * 16 + i] for i in range(16)], bounds)
             masks[pack] = T.Select(thresholds.passes_nan(search, own_first), ALL_BITS, masks[pack])
-            masks[pack] &= radix.column_range(own_first + pack * 32, row.begin, row.end)
+            masks[pack] &= radix.column_range(own_first + pack * 32, listing.begin, listing.end)
             count += popcount(masks[pack])
         prefix = warp_prefix_sum(count)
         totals = share_among_warps(warp_tables, prefix, turn)
@@ -185,10 +195,10 @@ def _list_columns(
         length += T.warp_reduce_sum(totals)
         if span_ends is not None and thread == 0:
             span_ends[0][span_ends[1], own_first >> SPAN_BITS] = length
-        if length <= listed.shape[0]:
+        if length <= list_capacity(row.stored.candidates):
             for pack in tuple(reversed(range(packs))):
                 while masks[pack] != 0:
                     entry -= 1
                     column = own_first + pack * 32 + radix.pop_highest(masks[pack])
-                    listed[entry] = T.cast(column, listed.dtype)
+                    listed[listing.first_entry + entry] = T.cast(column, listed.dtype)
     await_all_fetches()

@@ -24,6 +24,7 @@ from cann_ops_tilelang.attention.hisa.cuda import long_rounds, row_table
 from cann_ops_tilelang.attention.hisa.cuda.candidates import (
     estimates,
     gather,
+    storage,
     stored_lists,
     thresholds,
 )
@@ -33,6 +34,7 @@ from cann_ops_tilelang.attention.hisa.cuda.candidates.shapes import (
     cta_threads,
     list_capacity,
 )
+from cann_ops_tilelang.attention.hisa.cuda.candidates.storage import StoredEstimates
 from cann_ops_tilelang.attention.hisa.cuda.keys import Keys, Storage
 from cann_ops_tilelang.attention.hisa.cuda.row_table import Rounds, Share
 from cann_ops_tilelang.attention.hisa.cuda.score import dots, tile_scheduler
@@ -42,11 +44,12 @@ from cann_ops_tilelang.attention.hisa.cuda.window import load_window
 _PRELUDE = gather.PRELUDE + estimates.PRELUDE + thresholds.PRELUDE + hoisting.PRELUDE
 
 
-def stored_rows_program(dim: int, storage: Storage, settings: Settings, arch: str) -> Program:
+def stored_rows_program(dim: int, keys: Storage, settings: Settings, arch: str) -> Program:
     """Without pages, `block_table` is not read."""
-    table_rows, chunk_rows, spans, capacity = T.dynamic("table_rows, chunk_rows, spans, capacity")
+    table_rows, chunk_rows, spans = T.dynamic("table_rows, chunk_rows, spans")
+    estimate_tiles = T.dynamic("estimate_tiles")
     requests, table_width, counter_count = T.dynamic("requests, table_width, counter_count")
-    values_type, scales_type = storage.parameters()
+    values_type, scales_type = keys.parameters()
     threads = cta_threads(arch)
 
     @overlay.enabled
@@ -61,7 +64,8 @@ def stored_rows_program(dim: int, storage: Storage, settings: Settings, arch: st
         rows: T.int32,
         group_rows: T.int32,
         counters: T.Tensor((1, counter_count), T.int32),
-        stored_estimates: T.Tensor((capacity, TILE), T.uint16),
+        capacity: T.int32,
+        stored_estimates: T.Tensor((estimate_tiles, TILE), T.uint16),
         shortlists: T.Tensor((chunk_rows, list_capacity(settings.candidates)), T.uint16),
         span_ends: T.Tensor((chunk_rows, spans), T.int32),
     ) -> None:
@@ -69,6 +73,7 @@ def stored_rows_program(dim: int, storage: Storage, settings: Settings, arch: st
             T.annotate_min_blocks_per_sm(1)
             next_row = T.alloc_var(T.int32)
             rounds = Rounds(rows, LONG_STAGE, None, capacity, None, group_rows)
+            stored = StoredEstimates(stored_estimates, capacity, settings.candidates)
             tickets = long_rounds.allocate(table, rounds, ctas, counters)
             pdl_wait(arch)
             has_rows = long_rounds.has_rows(tickets)
@@ -81,7 +86,7 @@ def stored_rows_program(dim: int, storage: Storage, settings: Settings, arch: st
                 if materialize(tickets.scores):
                     with overlay.phase():
                         gatherer = gather.allocate(Keys(k, k_scale), block_table, dim, threads)
-                        _store(stored_estimates, summed_queries, gatherer, tickets, share, arch)
+                        _store(stored, summed_queries, gatherer, tickets, share, arch)
                 else:
                     with overlay.phase():
                         next_row = share.round.first + share.index
@@ -90,10 +95,8 @@ def stored_rows_program(dim: int, storage: Storage, settings: Settings, arch: st
                             window = load_window(table, row, settings)
                             unlisted = table[row_table.LISTED_FROM, row] < 0
                             if materialize(unlisted and window.is_long(settings.exact_keys)):
-                                stored = stored_lists.locate(
-                                    stored_estimates, share.round, row, window
-                                )
-                                _write_list(shortlists, span_ends, row, stored, settings, threads)
+                                own = stored_lists.locate(stored, share.round, row, window)
+                                _write_list(shortlists, span_ends, row, own, threads)
                             next_row += ctas
                 long_rounds.finish(tickets)
 
@@ -102,7 +105,7 @@ def stored_rows_program(dim: int, storage: Storage, settings: Settings, arch: st
 
 @T.macro
 def _store(
-    stored_estimates: Buffer,
+    stored: StoredEstimates,
     summed_queries: Buffer,
     gatherer: gather.Gatherer,
     tickets: long_rounds.Tickets,
@@ -131,7 +134,6 @@ def _store(
         tiles.fence_and_sync(arch)
 
         while tile < item.end_tile:
-            offset = materialize(work.round.offset(item.first_row) + tile * TILE + team.thread)
             tile += team.count
             dots.load_slabs(gatherer.slabs, gatherer.staged)
             scales = estimates.quad_scales(next_scale)
@@ -140,8 +142,7 @@ def _store(
                 _look_up(gatherer, item, tile * TILE + threads + team.thread)
             dots.start_gemms(gatherer.slabs, summed, 0, accumulators, arch)
             tiles.finish_gemms(arch, *accumulators)
-            stored = estimates.StoredRows(offset, work.round.pitch, item.rows)
-            estimates.store(stored_estimates, accumulators, scales, stored)
+            storage.store_tile(stored, accumulators, scales, work.round, item, tile - team.count)
         T.ptx_wait_group(0)  # for a team that had no tile
 
 
@@ -151,16 +152,16 @@ def _look_up(gatherer: gather.Gatherer, item: tile_scheduler.WorkItem, column: E
 
 @T.macro
 def _write_list(
-    shortlists: Buffer,
-    span_ends: Buffer,
-    row: Expr,
-    stored: stored_lists.StoredRow,
-    settings: Settings,
-    threads: int,
+    shortlists: Buffer, span_ends: Buffer, row: Expr, source: stored_lists.StoredRow, threads: int
 ) -> None:
     listed = T.alloc_shared((shortlists.shape[1],), T.uint16)
-    vector = T.alloc_var(T.int32)
-    length = stored_lists.find(listed, stored, settings.candidates, threads, (span_ends, row))
+    length, vector, sparse = T.alloc_var(T.int32), T.alloc_var(T.int32), T.alloc_var(T.bool)
+    listing = stored_lists.Listing(source.begin, source.end, listed, 0, (span_ends, row))
+    length = 0
+    sparse = True
+    while length < source.stored.candidates or length > listed.shape[0]:
+        stored_lists.find(length, source, listing, sparse, threads)
+        sparse = False
     vector = T.get_thread_binding()
     while vector * VECTOR < length:
         own = materialize(vector)

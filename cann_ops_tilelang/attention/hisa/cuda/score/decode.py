@@ -24,6 +24,7 @@ from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda import plan_rows
 from cann_ops_tilelang.attention.hisa.cuda.candidates import estimates, estimator
+from cann_ops_tilelang.attention.hisa.cuda.candidates.storage import StoredEstimates
 from cann_ops_tilelang.attention.hisa.cuda.keys import Keys, Storage, is_page
 from cann_ops_tilelang.attention.hisa.cuda.row_table import Rounds, Share
 from cann_ops_tilelang.attention.hisa.cuda.score.query_major import (
@@ -124,8 +125,9 @@ def plan_and_score_program(
             source = KeySource(Keys(k, k_scale), storage, settings, block_table, chosen)
             rounds = Rounds(rows, stage, round_index, capacity, min_pitch, group_rows)
             share = Share(cta, ctas)
+            stored = StoredEstimates(stored_estimates, capacity, settings.candidates)
             estimating = (
-                estimator.allocate(stored_estimates, shape.group_rows, dim, shape.threads, arch)
+                estimator.allocate(stored, shape.group_rows, dim, shape.threads, arch)
                 if settings.candidates
                 else None
             )

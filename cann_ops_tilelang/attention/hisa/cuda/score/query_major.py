@@ -35,7 +35,7 @@ from cann_ops_tilelang._cuda.primitives import (
     warp_index,
 )
 from cann_ops_tilelang.attention.hisa.contract import Settings
-from cann_ops_tilelang.attention.hisa.cuda.candidates import estimates, estimator
+from cann_ops_tilelang.attention.hisa.cuda.candidates import estimator
 from cann_ops_tilelang.attention.hisa.cuda.keys import Keys, Storage
 from cann_ops_tilelang.attention.hisa.cuda.row_table import Rounds, Share
 from cann_ops_tilelang.attention.hisa.cuda.score import dots, tile_scheduler
@@ -160,8 +160,7 @@ def score(
                 next_scale = _fetch_keys(source, base, staged, policy)
                 base = _look_up(source, item, tile + 1)
             if estimating is not None and is_long and step == 0:
-                stored = estimates.StoredRows(offset, work.round.pitch, item.rows)
-                estimator.store_tile(estimating, slabs, scale, stored)
+                estimator.store_tile(estimating, slabs, scale, work.round, item, tile - 1)
 
             while step < end_step:
                 this_step = step
