@@ -125,6 +125,8 @@ def test_ampere_has_every_kernel_that_ada_has(arch):
 def largest(arch):
     """The kernels for FP8 that take the most shared memory."""
     listed = hisa.indexer(64, 128, Settings(256, 128, 8192), None, False, arch)
+    listed |= hisa.indexer(64, 128, Settings(128, None, 8192), None, False, arch)
+    listed |= hisa.indexer(64, 128, Settings(128, None, 8192, 16_384), None, False, arch)
     attention = mla.forward(group_heads(128, arch), KEY_DIM, FP8_DS_MLA, arch)
     return listed | attention
 
@@ -133,7 +135,7 @@ def largest(arch):
     ("arch", "kib", "name"),
     up_to_level(
         [],
-        [("sm_86", 99, "score_tokens")],
+        [("sm_86", 99, name) for name in ("score_tokens", "filter_keys", "stored_rows")],
         [
             (arch, kib, name)
             for arch, kib in [(AMPERE, 163), ("sm_87", 99)]

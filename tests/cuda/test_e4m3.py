@@ -60,18 +60,17 @@ def test_ampere_multiplies_every_pair_of_codes_exactly_at_every_depth(device, ru
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("arch", [None, ADA, AMPERE], ids=["native", "ada", "ampere"])
-@pytest.mark.parametrize(("dim", "width"), [(128, 8), (128, 72), (64, 24)])
+@pytest.mark.parametrize(("dim", "width"), [(128, 8), (128, 32), (64, 16)])
 def test_a_dot_product_has_the_same_bits_among_any_number_of_queries(
     device, run_as, arch, dim, width
 ):
     if arch:
         run_as(arch)
     rng = torch.Generator().manual_seed(0)
-    shapes = (4, 72, dim), (4, SLABS * SLAB, dim)
+    shapes = (4, 64, dim), (4, SLABS * SLAB, dim)
 
     q, k = (torch.randint(-4, 5, shape, generator=rng).to(FP8).to(device) for shape in shapes)
     assert torch.equal(dot_products(q[:, :width], k).double(), in_fp64(q[:, :width], k))
 
     q, k = ((20 * torch.randn(shape, generator=rng)).to(FP8).to(device) for shape in shapes)
-    expected = torch.cat([dot_products(q[:, :64], k)[..., :8], dot_products(q[:, 8:], k)], 2)
-    assert torch.equal(dot_products(q[:, :width], k), expected[..., :width])
+    assert torch.equal(dot_products(q[:, :width], k), dot_products(q, k)[..., :width])

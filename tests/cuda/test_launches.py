@@ -34,12 +34,16 @@ def indexer():
         for block_topk in (64, None):
             inputs = q, k, empty(FP32, keys), weights, ints(rows), ints(rows)
             ops.hisa_indexer(*inputs, block_topk=block_topk)
+    inputs = empty(FP8, 4096, 64, 128), *inputs[1:3], empty(FP32, 4096, 64), ints(4096), ints(4096)
+    for candidate_topk in (None, 8192):
+        ops.hisa_indexer(*inputs, block_topk=None, candidate_topk=candidate_topk)
 
     cache, means = empty(BYTES, 9, 64, 132), empty(BYTES, 9, 144)
     ops.store_index_keys(empty(BF16, 7, 128), cache, ints(7), means)
     ops.pool_index_pages(cache, means, ints(3))
     q, weights = empty(FP8, 2, 64, 128), empty(FP32, 2, 64)
     ops.hisa_indexer_paged(q, cache, weights, ints(2, 512), ints(3), ints(2), means, block_topk=64)
+    ops.hisa_indexer_paged(q, cache, weights, ints(2, 1024), ints(3), ints(2), candidate_topk=8192)
 
 
 def sparse_mla():

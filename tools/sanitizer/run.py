@@ -16,6 +16,9 @@ from torch import Tensor
 
 import cann_ops_tilelang as ops
 from cann_ops_tilelang.attention import xattention
+from cann_ops_tilelang.attention.hisa.cuda import launcher
+from cann_ops_tilelang.attention.hisa.cuda.plan import Schedule
+from cann_ops_tilelang.attention.hisa.paged.cuda import launcher as paged_launcher
 
 
 def normal(*shape: int) -> Tensor:
@@ -47,27 +50,41 @@ def paged_indexer(block_topk: int | None) -> None:
     ops.hisa_indexer_paged(q, cache, *batch, means, **settings)
 
 
-def candidates(paged: bool) -> None:
-    """A few long rows, more rows than SMs, and enough for the filter. Then with every key tied."""
-    keys, page, settings = 5000, 32, {"topk_tokens": 256, "candidate_topk": 1024}
+def long_rows(candidate_topk: int | None, paged: bool) -> None:
+    """The schedule brings small inputs to the kernels for long rows. The last keys all tie."""
+    keys, page = 5000, 32
     table = torch.randperm(keys // page + 1, dtype=torch.int32)
     slots = (table[:, None] * page + torch.arange(page)).flatten()[:keys]
     cache = torch.zeros(len(table), page, 132, dtype=torch.uint8)
+    schedule = Schedule(min_filtered_rows=140) if candidate_topk else Schedule(chunk_mib=1)
+    settings = {"block_topk": None, "topk_tokens": 256, "candidate_topk": candidate_topk}
     drawn = normal(keys, 128)
-    for k, rows in [(drawn, 3), (drawn, 150), (drawn, 700), (drawn[:1].expand_as(drawn), 700)]:
+    tied = drawn[:1].expand_as(drawn)
+    shapes = [(drawn, 3), (drawn, 20), (drawn, 140), (tied, 3), (tied, 140)]
+    for k, rows in shapes if candidate_topk else [(drawn, 400)]:
         q, _ = ops.quantize_fp8(normal(rows, 64, 128))
         weights, ends = torch.rand(rows, 64), torch.arange(keys + 1 - rows, keys + 1).int()
-        ends[0] = 3000  # a row that is exact
+        ends[1] = 1000  # a row that is short
+        out = torch.empty(rows, 256, dtype=torch.int32)
         if paged:
             ops.store_index_keys(k, cache, slots, scale_format="fp32")
-            batch = table[None], integers(0, rows), ends
-            ops.hisa_indexer_paged(
-                q, cache, weights, *batch, slots=True, scale_format="fp32", **settings
+            wide_table = torch.nn.functional.pad(table[None], (0, 1000))  # so that rows are split
+            batch = wide_table, integers(0, rows), ends, None, None
+            paged_launcher.hisa_indexer_paged(
+                out,
+                q,
+                cache,
+                weights,
+                *batch,
+                **settings,
+                slots=True,
+                scale_format="fp32",
+                schedule=schedule,
             )
         else:
-            windows = torch.full_like(ends, 37), ends
-            ops.hisa_indexer(
-                q, *ops.quantize_fp8(k), weights, *windows, block_topk=None, **settings
+            windows = torch.full_like(ends, 37), ends, None, 128
+            launcher.hisa_indexer(
+                out, q, *ops.quantize_fp8(k), weights, *windows, **settings, schedule=schedule
             )
 
 
@@ -132,10 +149,11 @@ def mhc() -> None:
 CASES: dict[str, Callable[[], None]] = {
     "indexer_exact": partial(indexer, None),
     "indexer_blocks": partial(indexer, 8),
-    "indexer_candidates": partial(candidates, paged=False),
+    "indexer_candidates": partial(long_rows, 1024, paged=False),
+    "indexer_long_rows": partial(long_rows, None, paged=False),
     "paged_exact": partial(paged_indexer, None),
     "paged_blocks": partial(paged_indexer, 16),
-    "paged_candidates": partial(candidates, paged=True),
+    "paged_candidates": partial(long_rows, 1024, paged=True),
     "paged_blocks_of_32": small_pages,
     **{
         f"mla_{heads}_{form}": partial(mla, heads, form)

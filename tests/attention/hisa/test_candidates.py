@@ -1,7 +1,7 @@
 """`candidate_topk`: a long row scores only the keys with the best estimates.
 
-A GPU has two routes to them. About 600 neighbouring long rows on the same keys go through a filter,
-and other long rows store every estimate, with one kernel for up to 132 rows and another for more.
+A GPU has two routes to them. From 600 rows on (see `conftest.py`), neighbours on the same keys go
+through a filter, and other long rows store every estimate. Few rows are split over several CTAs.
 """
 
 import itertools
@@ -170,8 +170,19 @@ def test_a_window_ends_with_its_sequence_and_is_then_judged_long_or_short(backen
         Oracle([*inputs[:4], *bounds(cut)], **ODD.flat).assert_equal(out, sample(rows, 6))
 
 
+def _moving_samples(stride, by):
+    """Misleads a GPU, which samples every second key for `ODD`, and every 16th for `CANDIDATES`."""
+
+    def estimates(keys):
+        n = torch.arange(keys)
+        return noise(keys) + by * (n % stride == (n // stride * 0x9E3779B1 % 2**32 >> 27) % stride)
+
+    return estimates
+
+
 ESTIMATES = PATTERNS | {
-    "few_values": lambda keys: noise(keys).round(),
+    **{f"too_few_pass_{stride}": _moving_samples(stride, 100) for stride in (2, 16)},
+    **{f"too_many_pass_{stride}": _moving_samples(stride, -100) for stride in (2, 16)},
     "negative": lambda keys: -noise(keys).abs(),
     "wide_range": lambda keys: noise(keys) * 10 ** (4 * noise(keys).flip(0)),
     "nan": lambda keys: torch.full((keys,), torch.nan),
@@ -327,6 +338,26 @@ def test_the_op_queues_on_the_current_stream_and_does_not_wait(backend, rows):
         out = hisa_indexer(*late, **ODD.flat)
         assert not torch.cuda.current_stream().query()
         Oracle(inputs, **ODD.flat).assert_equal(out, sample(rows, 8))
+
+
+@pytest.mark.cuda
+@BOTH_SIZES
+@pytest.mark.parametrize(
+    "schedule",
+    [{}, {"chunk_mib": 32}, {"min_filtered_rows": 2**30}, {"min_filtered_rows": 3}],
+    ids=str,
+)
+def test_the_schedule_does_not_change_the_result(backend, setting, keys, schedule):
+    from cann_ops_tilelang.attention.hisa.cuda import launcher
+
+    windows = [*chunk(2200, keys), *scattered(200, keys), *chunk(700, 70_000, start=5)]
+    inputs = normal(windows, keys, *setting[:2]).to("cuda")
+    expected = hisa_indexer(*inputs, **setting.flat)
+    out = torch.zeros_like(expected)
+    launcher.hisa_indexer(
+        out, *inputs, None, **setting.flat, schedule=launcher.Schedule(**schedule)
+    )
+    assert torch.equal(out, expected)
 
 
 @pytest.mark.cuda

@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 from cann_ops_tilelang._cuda import ADA, HOPPER
 from cann_ops_tilelang.attention.hisa.contract import BLOCK_SIZES, HEAD_DIMS, Settings
 from cann_ops_tilelang.attention.hisa.cuda import shapes
-from cann_ops_tilelang.attention.hisa.cuda.plan import Schedule, Sizes, make_plan
+from cann_ops_tilelang.attention.hisa.cuda.candidates import shapes as candidate_shapes
+from cann_ops_tilelang.attention.hisa.cuda.plan import Schedule, Sizes
+from cann_ops_tilelang.attention.hisa.cuda.planners import make_plan
 from cann_ops_tilelang.attention.hisa.cuda.shapes import TILE
 from cann_ops_tilelang.attention.hisa.widening import Widths
 
@@ -26,7 +28,7 @@ def lengths(most):
 def calls(draw):
     """Anything for which the docs bound the workspace."""
     paged = draw(st.booleans())
-    size = draw(st.sampled_from((64, 128) if paged else BLOCK_SIZES))
+    size = draw(st.sampled_from((32, 64, 128) if paged else BLOCK_SIZES))
     block_topk = draw(st.none() | st.integers(2, 32_768 // size))
     if block_topk is None and not paged:
         size = TILE
@@ -117,3 +119,53 @@ def test_only_calls_that_could_take_many_rounds_have_long_rows(rows, keys, round
     assert [chunk.rounds for chunk in plan.chunks] == [rounds]
     assert plan.max_short_keys == (32_768 if has_long_rows else keys)
     assert plan.group_rows == 16
+
+
+@settings(max_examples=600)
+@given(call=calls(), count=lengths(16_384), arch=st.sampled_from((HOPPER, ADA)))
+def test_property_the_workspace_of_candidates_is_bounded_and_large_enough(call, count, arch):
+    sizes, widths, setting = call
+    size = setting.block_size if sizes.paged else TILE
+    setting = Settings(size, None, min(setting.topk_tokens, count), count)
+    plan = make_plan(sizes, widths, setting, Schedule(), arch, 132)
+    assert plan.workspace.nbytes < 250 * 2**20
+    scratch = plan.workspace.allocate(torch.empty(0, device="meta"))
+    assert scratch.scores.numel() >= (plan.capacity + shapes.SPARE_TILES) * TILE
+    assert sum(rows for _, rows, _ in plan.chunks) == sizes.rows
+
+    widest, (_, rows, rounds) = math.ceil(sizes.keys / TILE), plan.chunks[0]
+    pitch = min(math.ceil((plan.max_short_keys + size - 1) / TILE), widest)
+    assert rows <= rounds * (plan.capacity // (pitch * plan.group_rows) * plan.group_rows)
+    if plan.estimating_step:
+        assert len(scratch.stored_estimates) >= candidate_shapes.stored_tiles(plan.capacity, count)
+        assert plan.splits == 1 or len(scratch.split_lists) >= rows * plan.splits
+        assert rounds <= 4
+    elif sizes.keys > 4 * count:
+        filter_rows, capacity, splits = plan.candidates
+        assert plan.max_short_keys == 4 * count
+        assert 0 < plan.long_group_rows * widest <= capacity
+        assert len(scratch.stored_estimates) >= candidate_shapes.stored_tiles(capacity, count)
+        assert len(scratch.shortlists) == len(scratch.span_ends) == rows
+        assert scratch.span_ends.shape[1] * 2**16 >= sizes.keys
+        assert 8 * filter_rows <= candidate_shapes.cta_threads(arch)
+        if splits > 1:
+            assert len(scratch.rescored) == rows
+            assert scratch.counters.numel() >= (2 + rows) * shapes.COUNTER_STRIDE
+    else:
+        assert (plan.long_group_rows, plan.fuses_plan) == (0, False)
+
+
+@pytest.mark.parametrize("keys", [65_536, 2**20, 2**22])
+def test_the_launches_of_candidates_follow_the_rows_alone(keys):
+    widths = Widths.of(64, 128, torch.float32, torch.bfloat16)
+    setting = Settings(64, None, 2048, 8192)
+    plan = make_plan(Sizes(65_536, keys, 17, True), widths, setting, Schedule(), HOPPER, 132)
+    assert [chunk[1:] for chunk in plan.chunks] == [(8192, 5)] * 8
+
+
+@given(count=lengths(16_384))
+def test_property_a_sampled_shortlist_is_expected_to_hold_the_candidates_and_to_fit(count):
+    shift, rank, slack = candidate_shapes.Sampling.sparse(count)
+    spread = 4 * math.sqrt(rank * (2**shift - 1) * 2**shift)
+    assert count <= (rank << shift) - spread
+    assert (rank + slack << shift) + spread <= candidate_shapes.list_capacity(count)

@@ -1,5 +1,5 @@
-"""The indexer on NVIDIA GPUs. `plan` sizes a call, and `stages` launches its kernels.
+"""The indexer on NVIDIA GPUs. `planners` size a call, and `stages` launches its kernels.
 
-The kernel that plans a chunk's rows is here, with what all kernels read. The others are in `score`
-and `select`.
+The kernel that plans a chunk's rows is here, with what all kernels read. The others are in `score`,
+`select` and `candidates`.
 """

@@ -9,7 +9,8 @@ from cann_ops_tilelang._cuda.gpu import Gpu, gpu_of
 from cann_ops_tilelang._torch.layouts import as_aligned
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda import programs
-from cann_ops_tilelang.attention.hisa.cuda.plan import Schedule, Sizes, make_plan
+from cann_ops_tilelang.attention.hisa.cuda.plan import Schedule, Sizes
+from cann_ops_tilelang.attention.hisa.cuda.planners import make_plan
 from cann_ops_tilelang.attention.hisa.cuda.shapes import TILE
 from cann_ops_tilelang.attention.hisa.cuda.stages import Call, Stages
 from cann_ops_tilelang.attention.hisa.widening import Widths, widen

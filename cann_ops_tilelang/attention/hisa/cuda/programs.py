@@ -44,7 +44,12 @@ def indexer(
         "score_tokens": partial(query_major, keys, plain, arch, "hisa_score_tokens"),
         "stream_few_rows": partial(stream_tokens, few_rows=True),
     }
-    if paged and has_large_sms(arch) and not settings.candidates:
+    decodes = (
+        has_decode_kernels(settings.candidates, arch)
+        if settings.candidates
+        else has_large_sms(arch)
+    )
+    if paged and decodes:
         first = keys if settings.block_topk is None else means
         common["plan_and_score"] = partial(
             plan_and_score_program, heads, dim, first, settings, arch
@@ -54,10 +59,7 @@ def indexer(
         if settings.candidate_topk is None:
             long_rows = partial(long_rows_program, heads, dim, keys, settings, slots, arch)
             return {**common, "long_rows": long_rows}
-        if paged and has_decode_kernels(settings.candidates, arch):
-            common["plan_and_score"] = partial(
-                plan_and_score_program, heads, dim, keys, settings, arch
-            )
+        if paged and decodes:
             common["pick_step"] = partial(pick_step_program, settings, slots, arch)
         return {
             **common,

@@ -79,6 +79,9 @@ class Stages:
 
         for chunk in plan.chunks:
             queries, after = self._queries(call, chunk), AFTER_PLAN
+            if plan.estimating_step:
+                self._estimating_step(call, chunk, queries)
+                continue
             if not plan.fuses_plan:
                 self._plan_rows(call, chunk)
             if plan.drops_blocks:
@@ -129,8 +132,10 @@ class Stages:
             counters=call.scratch.counters,
         )
 
-    def _plan_and_score(self, call: Call, chunk: Chunk, queries: _Queries, stage: int) -> None:
-        """`_plan_rows`, and the first round of the first stage that scores, in one launch."""
+    def _plan_and_score(
+        self, call: Call, chunk: Chunk, queries: _Queries, stage: int, round_index: int = 0
+    ) -> None:
+        """`_plan_rows`, and a round of the first stage that scores, in one launch."""
         plan, scratch = self.plan, call.scratch
         self.kernels.plan_and_score(
             q=queries.q,
@@ -145,7 +150,7 @@ class Stages:
             table=scratch.table,
             rows=chunk.rows,
             stage=stage,
-            round_index=0,
+            round_index=round_index,
             capacity=plan.capacity,
             min_pitch=plan.min_pitch,
             group_rows=plan.group_rows,
@@ -278,20 +283,7 @@ class Stages:
     def _select_tokens(self, call: Call, chunk: Chunk, round_index: int, after: int) -> None:
         """The two streaming kernels are one program, built with a large CTA and a small one."""
         plan, scratch = self.plan, call.scratch
-        if plan.fuses_plan and scratch.stored_estimates is not None:
-            self.kernels.pick_step(
-                out=call.out,
-                block_table=call.block_table,
-                pages=call.k.shape[0],
-                scores=scratch.scores,
-                capacity=plan.capacity,
-                stored_estimates=scratch.stored_estimates,
-                table=scratch.table,
-                split_count=plan.splits,
-                counters=scratch.counters,
-                split_lists=scratch.split_lists,
-            )
-        elif plan.few_rows:
+        if plan.few_rows:
             self.kernels.stream_few_rows(
                 out=call.out,
                 first_row=chunk.first_row,
@@ -426,3 +418,22 @@ class Stages:
             splits=shape.rescore_splits,
             counters=scratch.counters,
         )
+
+    def _estimating_step(self, call: Call, chunk: Chunk, queries: _Queries) -> None:
+        plan, scratch = self.plan, call.scratch
+        for round_index in range(chunk.rounds):
+            self._plan_and_score(call, chunk, queries, TOKEN_STAGE, round_index)
+            self.kernels.pick_step(
+                out=call.out,
+                block_table=call.block_table,
+                pages=call.k.shape[0],
+                scores=scratch.scores,
+                stored_estimates=scratch.stored_estimates,
+                table=scratch.table,
+                round_index=round_index,
+                capacity=plan.capacity,
+                group_rows=plan.group_rows,
+                split_count=plan.splits,
+                counters=scratch.counters,
+                split_lists=scratch.split_lists,
+            )

@@ -67,6 +67,33 @@ def test_hard_estimates(backend, setting, name):
             context_lens=batch.context_lens.repeat(copies),
         )
         assert torch.equal(more, out.repeat(copies, 1))
+    # Decoding steps, whose rows are split over many CTAs, over two, and not at all.
+    for requests in (1, 60, 200) if backend.large else ():
+        own = [number % len(lengths) for number in range(requests)]
+        step = batch.run(
+            q=inputs.rows(own).q,
+            weights=inputs.weights[own],
+            block_table=batch.block_table.repeat(requests, 1),
+            cu_seqlens_q=int32(range(requests + 1), device),
+            context_lens=batch.context_lens[own],
+        )
+        assert torch.equal(step, out[own])
+
+
+@pytest.mark.large
+@BOTH_SIZES
+@pytest.mark.parametrize("table_keys", [140_032, 2**19, 2**22], ids=["one", "several", "too_many"])
+def test_a_decoding_step_in_any_number_of_rounds(backend, setting, table_keys):
+    lengths = [
+        min(table_keys, 450_001),
+        5,
+        setting.reach,
+        70_000,
+        setting.topk + 1,
+        setting.reach + 1,
+    ] * 20
+    requests = [last_rows(1 + number % 2, length) for number, length in enumerate(lengths)]
+    Batch(setting, "packed", "cuda", requests, width=table_keys // setting.page).check(most_rows=16)
 
 
 @BOTH_SIZES

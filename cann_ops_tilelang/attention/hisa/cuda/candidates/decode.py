@@ -45,7 +45,7 @@ _ENTRIES_IN_FLIGHT = 7  # of a thread
 
 
 def pick_step_program(settings: Settings, slots: bool, arch: str) -> Program:
-    """All rows must be in one round. Without `slots`, `block_table` is not read."""
+    """The CTAs of other rounds end at once. Without `slots`, `block_table` is not read."""
     table_rows, rows, estimate_tiles = T.dynamic("table_rows, rows, estimate_tiles")
     list_count, counter_count = T.dynamic("list_count, counter_count")
     score_rows, requests, table_width = T.dynamic("score_rows, requests, table_width")
@@ -59,9 +59,11 @@ def pick_step_program(settings: Settings, slots: bool, arch: str) -> Program:
         block_table: T.Tensor((requests, table_width), T.int32),
         pages: T.int32,
         scores: T.Tensor((score_rows, TILE), T.float32),
-        capacity: T.int32,
         stored_estimates: T.Tensor((estimate_tiles, TILE), T.uint16),
         table: T.Tensor((TABLE_LINES, table_rows), T.int32),
+        round_index: T.int32,
+        capacity: T.int32,
+        group_rows: T.int32,
         split_count: T.int32,
         counters: T.Tensor((1, counter_count), T.int32),
         split_lists: T.Tensor((list_count, step_list_words(settings.candidates)), T.int32),
@@ -71,9 +73,9 @@ def pick_step_program(settings: Settings, slots: bool, arch: str) -> Program:
             T.annotate_min_blocks_per_sm(1)
             pdl_wait(arch)
             window = load_window(table, row, settings)
-            current = row_table.load_round(
-                table, row_table.Rounds(rows, TOKEN_STAGE, 0, capacity, 1, 1)
-            )
+            rounds = row_table.Rounds(rows, TOKEN_STAGE, round_index, capacity, 1, group_rows)
+            current = row_table.load_round(table, rounds)
+            in_round = materialize(current.first <= row and row < current.end)
             output = Output(
                 out=out,
                 out_row=row,
@@ -84,17 +86,17 @@ def pick_step_program(settings: Settings, slots: bool, arch: str) -> Program:
                 block_table=block_table if slots else None,
                 pages=pages,
             )
-            if materialize(window.is_long(settings.exact_keys)):
+            if materialize(in_round and window.is_long(settings.exact_keys)):
                 stored = StoredEstimates(stored_estimates, capacity, settings.candidates)
                 counter = 0, row * COUNTER_STRIDE
                 split = Split(index, split_count, split_lists, row * split_count, counters, counter)
                 with overlay.phase():
                     own = stored_lists.locate(stored, current, row, window)
                     _pick_long_row(output, scores, own, split, shape.threads)
-            elif index == 0 and window.drops_tokens:
+            elif in_round and index == 0 and window.drops_tokens:
                 with overlay.phase():
                     select_row(output, allocate_shortlist(topk, shape), scores, current)
-            elif index == 0:
+            elif in_round and index == 0:
                 keep_all(output, shape.threads)
 
     return hisa_pick_step

@@ -11,7 +11,8 @@ from cann_ops_tilelang._sizes import ceil_div
 from cann_ops_tilelang._torch.arguments import dtype_name
 from cann_ops_tilelang._torch.layouts import ALIGNMENT, as_aligned
 from cann_ops_tilelang.attention.hisa.contract import Settings
-from cann_ops_tilelang.attention.hisa.cuda.plan import Schedule, Sizes, make_plan
+from cann_ops_tilelang.attention.hisa.cuda.plan import Schedule, Sizes
+from cann_ops_tilelang.attention.hisa.cuda.planners import make_plan
 from cann_ops_tilelang.attention.hisa.cuda.programs import indexer
 from cann_ops_tilelang.attention.hisa.cuda.stages import Call, Stages
 from cann_ops_tilelang.attention.hisa.paged.cache import mean_views, sizes, views
