@@ -26,7 +26,6 @@ from cann_ops_tilelang.attention.nsa.contract import BRANCHES, DEFAULTS, Setting
 from cann_ops_tilelang.attention.nsa.decode import op as decode
 from cann_ops_tilelang.attention.nsa.decode.contract import INFO_COLUMNS
 from cann_ops_tilelang.attention.nsa.native import op as native
-from cann_ops_tilelang.attention.nsa.projections import project
 
 
 class NativeSparseAttention(nn.Module):
@@ -199,7 +198,7 @@ class NativeSparseAttention(nn.Module):
         return self._settings.kernel_size, self._settings.kernel_stride
 
     def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        *heads, gates = project(x, (self.q_proj, self.k_proj, self.v_proj, self.gate_proj))
+        *heads, gates = self.q_proj(x), self.k_proj(x), self.v_proj(x), self.gate_proj(x)
         q, k, v = (each.unflatten(1, (-1, self._head_dim)) for each in heads)
         contract.check_packed("x", q, "T", "Hq", "D")
         return q, k, v, gates.unflatten(1, (-1, BRANCHES)).sigmoid()

@@ -17,7 +17,6 @@ from cann_ops_tilelang.attention.nsa import contract
 from cann_ops_tilelang.attention.nsa.compression import positions
 from cann_ops_tilelang.attention.nsa.contract import BRANCHES, DEFAULTS
 from cann_ops_tilelang.attention.nsa.cuda.shapes import Heads
-from cann_ops_tilelang.attention.nsa.projections import project
 from cann_ops_tilelang.attention.nsa.selected.cuda.plan import Blocks, Shape
 from cann_ops_tilelang.attention.nsa.selected.cuda.schedule import (
     first_key_major_position,
@@ -215,7 +214,7 @@ class Layer(_Batch):
         position = torch.arange(len(x), dtype=torch.int32, device=x.device) % self.tokens
 
         def forward() -> Tensor:
-            q, k, v = (each.unflatten(1, (-1, self.dim)) for each in project(x, projections))
+            q, k, v = (each(x).unflatten(1, (-1, self.dim)) for each in projections)
             rotated = (positions.rotate(each, position, _ROPE_THETA) for each in (q, k))
             return layer.o_proj(self._dense(*rotated, v).flatten(1))
 
