@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cann_ops_tilelang import hisa_indexer, native_sparse_attention, selected_attention
-from cann_ops_tilelang._cuda.workspace import Workspace, bytes_of
+from cann_ops_tilelang._cuda.workspace import Overlay, Workspace, bytes_of
 from tests.attention.hisa.inputs import causal, normal
 from tests.attention.nsa import oracle
 from tests.attention.nsa.inputs import DEFAULT, make_inputs, offsets, qkv, random_blocks
@@ -36,6 +36,15 @@ def test_parts_lie_in_the_order_of_the_fields_and_inside_the_whole():
     whole, first, second = workspace.allocate(torch.empty(0))
     assert (first.data_ptr(), second.data_ptr()) == (whole.data_ptr(), whole.data_ptr() + 512)
     assert (workspace.ends["first"], whole.nbytes) == (512 // 16, 768)
+
+
+def test_an_overlay_lies_within_its_part_and_takes_no_memory():
+    scratch, host = namedtuple("Scratch", "first host guest"), ((128,), torch.float32)
+    guest = Overlay(((3, 8), torch.uint16), "host", offset=32)
+    workspace = Workspace(scratch, first=((1,), torch.int32), host=host, guest=guest)
+    tensors = workspace.allocate(torch.empty(0))
+    assert tensors.guest.data_ptr() == tensors.host.data_ptr() + 32
+    assert (tensors.guest.shape, workspace.nbytes) == ((3, 8), 768)
 
 
 @pytest.mark.parametrize(("parts", "wrong"), [(["a"], "b"), (["a", "b", "c"], "c")])

@@ -145,8 +145,8 @@ def test_property_the_workspace_of_candidates_is_bounded_and_large_enough(call, 
         assert plan.max_short_keys == 4 * count
         assert 0 < plan.long_group_rows * widest <= capacity
         assert len(scratch.stored_estimates) >= candidate_shapes.stored_tiles(capacity, count)
-        assert len(scratch.shortlists) == len(scratch.span_ends) == rows
-        assert scratch.span_ends.shape[1] * 2**16 >= sizes.keys
+        assert len(scratch.shortlists) == len(scratch.container_ends) == rows
+        assert scratch.container_ends.shape[1] * 2**16 >= sizes.keys
         assert 8 * filter_rows <= candidate_shapes.cta_threads(arch)
         if splits > 1:
             assert len(scratch.rescored) == rows

@@ -74,7 +74,7 @@ class Scratch(NamedTuple):
     mean_scales: Any
     # With `candidate_topk`. Except in a decoding step, the last three lie within `scores`.
     summed_queries: Any
-    span_ends: Any
+    container_ends: Any
     shortlists: Any
     stored_estimates: Any
     rescored: Any

@@ -383,7 +383,7 @@ class Stages:
                 rows=chunk.rows,
                 cta_rows=shape.filter_rows,
                 shortlists=scratch.shortlists,
-                span_ends=scratch.span_ends,
+                container_ends=scratch.container_ends,
             )
         kernels.stored_rows(
             summed_queries=scratch.summed_queries,
@@ -398,7 +398,7 @@ class Stages:
             capacity=shape.capacity,
             stored_estimates=scratch.stored_estimates,
             shortlists=scratch.shortlists,
-            span_ends=scratch.span_ends,
+            container_ends=scratch.container_ends,
         )
         kernels.rescore(
             out=call.out,
@@ -413,7 +413,7 @@ class Stages:
             table=scratch.table,
             rows=chunk.rows,
             shortlists=scratch.shortlists,
-            span_ends=scratch.span_ends,
+            container_ends=scratch.container_ends,
             rescored=scratch.rescored,
             splits=shape.rescore_splits,
             counters=scratch.counters,

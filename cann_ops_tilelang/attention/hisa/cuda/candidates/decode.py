@@ -1,9 +1,10 @@
 """The picks of a decoding step with `candidate_topk`, after `plan_and_score`.
 
-    out[m] = the picks of `picks` if row m is long, or else those of the streaming top-k
+    out[m] = the best of row m's candidates if it is long, or else of all its keys
 
 With a query or two for each request, memory bounds the scorer, so every key's score comes free with
 its estimate. A long row's shortlist then looks its scores up, and no key is read a second time.
+
 A CTA takes a row. With few rows, the long ones are split as the streaming top-k splits its own, and
 the last CTA to finish picks. The two selections lie over each other in shared memory.
 """

@@ -1,7 +1,7 @@
 """The shortlists of many rows that share their keys. No estimate leaves the SM.
 
-    shortlists[m]   = the low 16 bits of each key n whose estimate passes, ascending
-    span_ends[m, s] = the number of those n with n >> 16 <= s
+    shortlists[m]        = the low 16 bits of each key n whose estimate passes, in order
+    container_ends[m, s] = the number of those n with n >> 16 <= s
 
 A CTA has some neighbouring rows, its *members*, and makes *sweeps* over their keys: two or more
 over a sample, to find the thresholds, and one over all keys, to list them. `thresholds` explains
@@ -12,8 +12,8 @@ both. A step of a sweep takes a key for each thread:
     step i       shared -ldmatrix-> registers -GEMM-> count in the histograms, or compare -> masks
     a batch ago  masks --> the shortlists
 
-After the GEMM a thread has a few keys of many rows. For all else, eight lanes have one row. The
-masks pass from one layout to the other through shared memory, and the CTA meets only once for a
+After the GEMM a thread has a few keys of many rows. At all other times, eight lanes share one row.
+The masks pass from one layout to the other through shared memory, and the CTA meets only once for a
 *batch* of steps, so that one team's GEMM overlaps another's loads.
 """
 
@@ -44,8 +44,8 @@ from cann_ops_tilelang.attention.hisa.cuda.candidates import (
     thresholds,
 )
 from cann_ops_tilelang.attention.hisa.cuda.candidates.shapes import (
+    CONTAINER_BITS,
     ROW_LANES,
-    SPAN_BITS,
     Sampling,
     cta_threads,
     list_capacity,
@@ -95,7 +95,7 @@ class _Filter:
     bounds: Buffer  # [the cells of two batches, members], with each thread's members side by side
     masks: Buffer  # [the steps of two batches, members, warps and padding]
     shortlists: Buffer
-    span_ends: Buffer
+    container_ends: Buffer
     candidates: int
     threads: int
     arch: str
@@ -107,7 +107,7 @@ class _Filter:
 
 def filter_program(dim: int, storage: Storage, settings: Settings, arch: str) -> Program:
     """Without pages, `block_table` is not read."""
-    table_rows, chunk_rows, spans = T.dynamic("table_rows, chunk_rows, spans")
+    table_rows, chunk_rows, containers = T.dynamic("table_rows, chunk_rows, containers")
     requests, table_width = T.dynamic("requests, table_width")
     values_type, scales_type = storage.parameters()
     threads, paged = cta_threads(arch), storage.page_size is not None
@@ -123,7 +123,7 @@ def filter_program(dim: int, storage: Storage, settings: Settings, arch: str) ->
         rows: T.int32,
         cta_rows: T.int32,
         shortlists: T.Tensor((chunk_rows, list_capacity(settings.candidates)), T.uint16),
-        span_ends: T.Tensor((chunk_rows, spans), T.int32),
+        container_ends: T.Tensor((chunk_rows, containers), T.int32),
     ) -> None:
         with T.Kernel(T.ceildiv(rows, cta_rows), threads=threads, prelude=_PRELUDE) as cta:
             T.annotate_min_blocks_per_sm(1)
@@ -135,7 +135,7 @@ def filter_program(dim: int, storage: Storage, settings: Settings, arch: str) ->
                 bounds=T.alloc_shared((2 * ROW_LANES, members), T.uint32),
                 masks=T.alloc_shared((2 * _BATCH_KEYS // threads, members, warps + 2), T.uint32),
                 shortlists=shortlists,
-                span_ends=span_ends,
+                container_ends=container_ends,
                 candidates=settings.candidates,
                 threads=threads,
                 arch=arch,
@@ -304,9 +304,9 @@ def _list(state: _Filter, group: _Group, row: _Row, takes_part: Expr) -> Expr:
         first += state.threads
         if earlier >= begin:
             _append(state, own, row, earlier, own_end)
-            last = earlier + state.threads >= T.min(end, (earlier | 2**SPAN_BITS - 1) + 1)
+            last = earlier + state.threads >= T.min(end, (earlier | 2**CONTAINER_BITS - 1) + 1)
             if takes_part and last:
-                state.span_ends[row.number, earlier >> SPAN_BITS] = own.length
+                state.container_ends[row.number, earlier >> CONTAINER_BITS] = own.length
     row_lists.flush(own)
     return own.length
 

@@ -1,7 +1,7 @@
 """Scores the shortlist of each long row, and picks from it.
 
     rescored[e] = score(m, n), estimate(m, n)    for the key n of each entry e of row m's shortlist
-    out[m]      = the picks, as in `picks`
+    out[m]      = the best entries by their scores, among the best by their estimates
 
 The CTAs take the rows in turn. With few rows, each is split over several CTAs, and the last of them
 to finish picks. A shortlist has no room for its estimates, so they are computed again.
@@ -35,11 +35,11 @@ from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda import row_table
 from cann_ops_tilelang.attention.hisa.cuda.candidates import gather, picks
 from cann_ops_tilelang.attention.hisa.cuda.candidates.shapes import (
+    CONTAINER_BITS,
     ESTIMATE,
     FIELDS,
     RESCORE_THREADS,
     SCORE,
-    SPAN_BITS,
     cta_threads,
     list_capacity,
 )
@@ -63,13 +63,13 @@ class _Shortlist:
     """One row's. `filter` counts positions from the first key, and `stored_rows` from column 0."""
 
     entries: Buffer
-    span_ends: Buffer
+    container_ends: Buffer
     row: Expr
     request: Expr
     origin: Expr  # the key at position 0
     origin_column: Expr
-    first_span: Expr
-    spans: Expr
+    first_container: Expr
+    containers: Expr
     length: Expr
 
 
@@ -88,7 +88,7 @@ def rescore_program(
 ) -> Program:
     """The grid is `row_ctas` by `splits`. With splits, `row_ctas` must be `rows`."""
     all_rows, all_queries, table_rows = T.dynamic("all_rows, all_queries, table_rows")
-    chunk_rows, spans, row_ctas = T.dynamic("chunk_rows, spans, row_ctas")
+    chunk_rows, containers, row_ctas = T.dynamic("chunk_rows, containers, row_ctas")
     requests, table_width, counter_count = T.dynamic("requests, table_width, counter_count")
     values_type, scales_type = storage.parameters()
     capacity = list_capacity(settings.candidates)
@@ -107,7 +107,7 @@ def rescore_program(
         table: T.Tensor((TABLE_LINES, table_rows), T.int32),
         rows: T.int32,
         shortlists: T.Tensor((chunk_rows, capacity), T.uint16),
-        span_ends: T.Tensor((chunk_rows, spans), T.int32),
+        container_ends: T.Tensor((chunk_rows, containers), T.int32),
         rescored: T.Tensor((row_ctas, len(FIELDS), capacity), T.float32),
         splits: T.int32,
         counters: T.Tensor((1, counter_count), T.int32),
@@ -124,7 +124,7 @@ def rescore_program(
                 row = materialize(next_row)
                 _fetch_query(scorer, q, weights, first_row + row, summed_queries, row)
                 window = load_window(table, row, settings)
-                shortlist = _load_shortlist(shortlists, span_ends, table, row, window)
+                shortlist = _load_shortlist(shortlists, container_ends, table, row, window)
                 next_row = _next_long_row(table, settings, rows, row + row_ctas, row_ctas)
                 share = materialize(T.truncdiv(shortlist.length // TILE + splits, splits) * TILE)
                 end = materialize(T.min((split + 1) * share, shortlist.length))
@@ -180,23 +180,23 @@ def _next_long_row(
 
 @T.macro
 def _load_shortlist(
-    entries: Buffer, span_ends: Buffer, table: Buffer, row: Expr, window: Window
+    entries: Buffer, container_ends: Buffer, table: Buffer, row: Expr, window: Window
 ) -> _Shortlist:
     column_zero = materialize(window.start - window.first_column + table[row_table.SHIFT, row])
     origin = materialize(T.Select(table[row_table.LISTED_FROM, row] >= 0, 0, column_zero))
     origin_column = materialize(origin - column_zero)
-    first_span = materialize(window.first_column - origin_column >> SPAN_BITS)
-    last_span = materialize(window.end_column - 1 - origin_column >> SPAN_BITS)
+    first_container = materialize(window.first_column - origin_column >> CONTAINER_BITS)
+    last_container = materialize(window.end_column - 1 - origin_column >> CONTAINER_BITS)
     return _Shortlist(
         entries=entries,
-        span_ends=span_ends,
+        container_ends=container_ends,
         row=row,
         request=materialize(table[row_table.SOURCE, row]),
         origin=origin,
         origin_column=origin_column,
-        first_span=first_span,
-        spans=last_span - first_span + 1,
-        length=materialize(span_ends[row, last_span]),
+        first_container=first_container,
+        containers=last_container - first_container + 1,
+        length=materialize(container_ends[row, last_container]),
     )
 
 
@@ -234,20 +234,20 @@ def _score(
     summed_accumulators = [tiles.accumulator(threads // 2, 8) for _ in range(2)]
     sums, slab_sums = T.alloc_local((2, 2), T.float32), T.alloc_local((1, 2), T.float32)
     dot = T.alloc_var(T.float32)
-    first, low_bits, span, span_end = (T.alloc_var(T.int32) for _ in range(4))
+    first, low_bits, container, container_end = (T.alloc_var(T.int32) for _ in range(4))
     next_scale = T.alloc_var(T.float32)
     team, thread = join_team(TILE, threads // TILE), T.get_thread_binding()
     look_up, read = partial(_look_up, gatherer, shortlist), partial(_read_entry, shortlist)
 
-    span = shortlist.first_span
-    span_end = shortlist.span_ends[shortlist.row, span]
-    read(begin + thread, low_bits, span, span_end)
-    look_up(span, low_bits)
-    read(begin + thread + threads, low_bits, span, span_end)
+    container = shortlist.first_container
+    container_end = shortlist.container_ends[shortlist.row, container]
+    read(begin + thread, low_bits, container, container_end)
+    look_up(container, low_bits)
+    read(begin + thread + threads, low_bits, container, container_end)
     next_scale = gather.fetch(gatherer)
     T.ptx_commit_group()
-    look_up(span, low_bits)
-    read(begin + thread + 2 * threads, low_bits, span, span_end)
+    look_up(container, low_bits)
+    read(begin + thread + 2 * threads, low_bits, container, container_end)
     T.ptx_wait_group(1)
     tiles.fence_and_sync(arch)
 
@@ -259,8 +259,8 @@ def _score(
         scale = materialize(next_scale)
         if first < end:
             next_scale = gather.fetch(gatherer)
-            look_up(span, low_bits)
-            read(entry + 3 * threads, low_bits, span, span_end)
+            look_up(container, low_bits)
+            read(entry + 3 * threads, low_bits, container, container_end)
         # A slab at a time: with both, the loads that are under way would be spilled, and awaited.
         for number, slab in enumerate(gatherer.slabs):
             summed_dots, accumulator = summed_accumulators[number], accumulators[number]
@@ -280,19 +280,21 @@ def _score(
 
 @T.macro
 def _read_entry(
-    shortlist: _Shortlist, wanted: Expr, low_bits: T.Ref, span: T.Ref, span_end: T.Ref
+    shortlist: _Shortlist, wanted: Expr, low_bits: T.Ref, container: T.Ref, container_end: T.Ref
 ) -> None:
     """A thread reads its entries in ascending order. Past the end, the last entry repeats."""
     entry = materialize(T.min(wanted, shortlist.length - 1))
     low_bits = shortlist.entries[shortlist.row, entry]  # noqa: F841, these are references
-    while entry >= span_end:
-        span += 1
-        span_end = shortlist.span_ends[shortlist.row, span]
+    while entry >= container_end:
+        container += 1
+        container_end = shortlist.container_ends[shortlist.row, container]
 
 
-def _look_up(gatherer: gather.Gatherer, shortlist: _Shortlist, span: Expr, low_bits: Expr) -> None:
+def _look_up(
+    gatherer: gather.Gatherer, shortlist: _Shortlist, container: Expr, low_bits: Expr
+) -> None:
     origin = 0 if gatherer.keys.paged else shortlist.origin
-    gather.look_up(gatherer, shortlist.request, origin + (span << SPAN_BITS) + low_bits)
+    gather.look_up(gatherer, shortlist.request, origin + (container << CONTAINER_BITS) + low_bits)
 
 
 @T.macro
@@ -310,7 +312,11 @@ def _is_last_split(counters: Buffer, row: Expr, splits: Expr) -> Expr:
 
 @T.macro
 def _column_of(shortlist: _Shortlist, entry: Expr) -> Expr:
-    row, first_span = shortlist.row, shortlist.first_span
+    row, first_container = shortlist.row, shortlist.first_container
     low_bits = materialize(T.cast(shortlist.entries[row, entry], T.int32))
-    later = search(shortlist.spans, lambda i: shortlist.span_ends[row, first_span + i - 1], entry)
-    return shortlist.origin_column + (first_span + later << SPAN_BITS) + low_bits
+    later = search(
+        shortlist.containers,
+        lambda i: shortlist.container_ends[row, first_container + i - 1],
+        entry,
+    )
+    return shortlist.origin_column + (first_container + later << CONTAINER_BITS) + low_bits

@@ -7,8 +7,9 @@ from cann_ops_tilelang._cuda import has_large_sms
 from cann_ops_tilelang._cuda.topk.shapes import SPLIT_HEADER
 from cann_ops_tilelang._sizes import ceil_div
 
-# A shortlist holds the low 16 bits of each position. The high ones are its *span*.
-SPAN_BITS = 16
+# As in a Roaring bitmap, a shortlist holds the low 16 bits of each position, and the high ones are
+# its *container*. So those of a whole chunk fit the workspace.
+CONTAINER_BITS = 16
 # What `rescore` works out for each entry of a shortlist.
 ESTIMATE, SCORE = FIELDS = range(2)
 # The lanes of the filter that share a row.
@@ -20,8 +21,8 @@ GROUP_ROWS, STEP_ROWS = 32, 8
 
 # A row is sampled so that at least this many samples are expected among its candidates.
 _MIN_HITS = 512
-# The threshold lies this many standard deviations below the candidates' expected edge. It is then
-# too high in about one row of three million.
+# The threshold lies this many standard deviations below the candidates' expected edge. For
+# independent estimates it is then too high in about one row of three million.
 _MARGIN = 5
 # A whole number of the spans in which `radix_select.load` reads one to three packs.
 _CAPACITY_STEP = 1536

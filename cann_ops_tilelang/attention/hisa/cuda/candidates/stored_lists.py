@@ -31,7 +31,7 @@ from cann_ops_tilelang._cuda.topk import radix
 from cann_ops_tilelang._cuda.topk.shortlist import await_all_fetches, await_own_fetches
 from cann_ops_tilelang.attention.hisa.cuda.candidates import thresholds
 from cann_ops_tilelang.attention.hisa.cuda.candidates.shapes import (
-    SPAN_BITS,
+    CONTAINER_BITS,
     Sampling,
     list_capacity,
 )
@@ -59,8 +59,8 @@ class Listing:
     end: Expr
     listed: Buffer
     first_entry: int  # the place of entry 0 in `listed`
-    # If `listed` has only the columns' low bits: `span_ends`, and the row in it.
-    span_ends: tuple[Buffer, Expr] | None = None
+    # If `listed` has only the columns' low bits: `container_ends`, and the row in it.
+    container_ends: tuple[Buffer, Expr] | None = None
 
 
 @T.macro
@@ -158,7 +158,7 @@ def _prefetch(row: StoredRow, first: Expr, end: Expr, staged: Buffer) -> None:
 def _list_columns(
     length: T.Ref, row: StoredRow, listing: Listing, search: thresholds.Search, staged: Buffer
 ) -> None:
-    listed, span_ends = listing.listed, listing.span_ends
+    listed, container_ends = listing.listed, listing.container_ends
     threads, packs = int(staged.shape[0]) // _OWN_VECTORS, _OWN_VECTORS * VECTOR // 32
     warp_tables = T.alloc_shared((2, threads // 32), T.int32)
     pairs = T.alloc_local((packs * 16,), T.uint32)
@@ -193,8 +193,8 @@ def _list_columns(
         turn ^= 1
         entry = length + prefix + T.warp_reduce_sum(of_lower_warps(totals))
         length += T.warp_reduce_sum(totals)
-        if span_ends is not None and thread == 0:
-            span_ends[0][span_ends[1], own_first >> SPAN_BITS] = length
+        if container_ends is not None and thread == 0:
+            container_ends[0][container_ends[1], own_first >> CONTAINER_BITS] = length
         if length <= list_capacity(row.stored.candidates):
             for pack in tuple(reversed(range(packs))):
                 while masks[pack] != 0:

@@ -1,8 +1,8 @@
 """The shortlists of the long rows that `filter` does not take, in one launch.
 
-    estimates[m, c] = estimate(m, the key of column c)
-    shortlists[m]   = the low 16 bits of each column c that `stored_lists` finds, ascending
-    span_ends[m, s] = the number of those c with c >> 16 <= s
+    estimates[m, c]      = estimate(m, the key of column c)
+    shortlists[m]        = the low 16 bits of each column c that `stored_lists` finds, in order
+    container_ends[m, s] = the number of those c with c >> 16 <= s
 
 Like `long_rows`, it is persistent, and loops over rounds of as many rows as the workspace holds.
 In a round's first phase, `tile_scheduler` spreads the tiles of the row groups over all CTAs, so a
@@ -46,7 +46,7 @@ _PRELUDE = gather.PRELUDE + estimates.PRELUDE + thresholds.PRELUDE + hoisting.PR
 
 def stored_rows_program(dim: int, keys: Storage, settings: Settings, arch: str) -> Program:
     """Without pages, `block_table` is not read."""
-    table_rows, chunk_rows, spans = T.dynamic("table_rows, chunk_rows, spans")
+    table_rows, chunk_rows, containers = T.dynamic("table_rows, chunk_rows, containers")
     estimate_tiles = T.dynamic("estimate_tiles")
     requests, table_width, counter_count = T.dynamic("requests, table_width, counter_count")
     values_type, scales_type = keys.parameters()
@@ -67,7 +67,7 @@ def stored_rows_program(dim: int, keys: Storage, settings: Settings, arch: str) 
         capacity: T.int32,
         stored_estimates: T.Tensor((estimate_tiles, TILE), T.uint16),
         shortlists: T.Tensor((chunk_rows, list_capacity(settings.candidates)), T.uint16),
-        span_ends: T.Tensor((chunk_rows, spans), T.int32),
+        container_ends: T.Tensor((chunk_rows, containers), T.int32),
     ) -> None:
         with T.Kernel(ctas, threads=threads, prelude=_PRELUDE):
             T.annotate_min_blocks_per_sm(1)
@@ -96,7 +96,7 @@ def stored_rows_program(dim: int, keys: Storage, settings: Settings, arch: str) 
                             unlisted = table[row_table.LISTED_FROM, row] < 0
                             if materialize(unlisted and window.is_long(settings.exact_keys)):
                                 own = stored_lists.locate(stored, share.round, row, window)
-                                _write_list(shortlists, span_ends, row, own, threads)
+                                _write_list(shortlists, container_ends, row, own, threads)
                             next_row += ctas
                 long_rounds.finish(tickets)
 
@@ -152,11 +152,15 @@ def _look_up(gatherer: gather.Gatherer, item: tile_scheduler.WorkItem, column: E
 
 @T.macro
 def _write_list(
-    shortlists: Buffer, span_ends: Buffer, row: Expr, source: stored_lists.StoredRow, threads: int
+    shortlists: Buffer,
+    container_ends: Buffer,
+    row: Expr,
+    source: stored_lists.StoredRow,
+    threads: int,
 ) -> None:
     listed = T.alloc_shared((shortlists.shape[1],), T.uint16)
     length, vector, sparse = T.alloc_var(T.int32), T.alloc_var(T.int32), T.alloc_var(T.bool)
-    listing = stored_lists.Listing(source.begin, source.end, listed, 0, (span_ends, row))
+    listing = stored_lists.Listing(source.begin, source.end, listed, 0, (container_ends, row))
     length = 0
     sparse = True
     while length < source.stored.candidates or length > listed.shape[0]:

@@ -1,15 +1,15 @@
 """Finds the threshold of a row's shortlist, and the estimates that pass it.
 
-    key(n)    = order(estimate(n)) << 16 | n >> 8     lower is better, and NaN is last
-    threshold = the key of the sample of some rank, rounded up to the end of its bin
-    shortlist = the visible n with key(n) <= threshold
+    sort_key(n) = order(estimate(n)) << 16 | n >> 8     lower is better, and NaN is last
+    threshold   = the sort key of the sample of some rank, rounded up to the end of its bin
+    shortlist   = the visible n with sort_key(n) <= threshold
 
-The position is part of the key, so tied estimates need no case of their own. And as ties go to the
-lower position, any shortlist of at least C keys holds all the candidates.
+The position is part of the sort key, so tied estimates need no case of their own. And as ties go to
+the lower position, any shortlist of at least C keys holds all the candidates.
 
-The search is a radix select with a histogram for each byte of the key. It stops as soon as the bin
-that holds the wanted rank is small enough, which is after two bytes unless many estimates tie. If
-the shortlist then turns out too short or too long, the search is repeated with every key a sample.
+The search is a radix select with a histogram for each byte. It stops as soon as the bin that holds
+the wanted rank is small enough, which is after two bytes unless many estimates tie. If the
+shortlist then turns out too short or too long, the search is repeated with every key as a sample.
 """
 
 from collections.abc import Sequence
@@ -29,10 +29,10 @@ from cann_ops_tilelang._cuda.primitives import (
 from cann_ops_tilelang.attention.hisa.cuda.candidates.shapes import Sampling
 
 BINS, DIGITS = 256, 4
-# A spare bin counts the keys that belong in no other, which is quicker than a branch.
+# A spare bin counts the samples that belong in no other, which is quicker than a branch.
 HISTOGRAM_WORDS = BINS + 4
-CELL_BITS = 8  # the positions of one cell have the same key
-_NAN, _MINUS_INFINITY, _ZERO = 0xFFFF, 0xFF80, 0x8000  # their upper halves of a key
+CELL_BITS = 8  # the sort key tells positions apart only by their *cell* of 256
+_NAN, _MINUS_INFINITY, _ZERO = 0xFFFF, 0xFF80, 0x8000  # their orders
 
 # `count_unseen` is here because TileLang, if it saw the write, would fence before the next GEMM.
 PRELUDE = """
@@ -117,8 +117,8 @@ def count(
     for number, pair in enumerate(pairs):
         orders = materialize(T.call_extern(T.uint32, "bf16_orders", pair))
         for half, selector in enumerate((0x5410, 0x7610)):
-            key = T.call_extern(T.uint32, "__byte_perm", cell, orders, selector)
-            inverted = T.cast(T.min((key ^ threshold) >> _low_bits(digit), BINS), T.int32)
+            sort_key = T.call_extern(T.uint32, "__byte_perm", cell, orders, selector)
+            inverted = T.cast(T.min((sort_key ^ threshold) >> _low_bits(digit), BINS), T.int32)
             place = materialize(T.Select(exists & 1 << 2 * number + half != 0, inverted, BINS))
             T.call_extern("handle", "count_unseen", T.access_ptr(histograms[row, place], "r", 1))
 
@@ -129,7 +129,7 @@ def settle(histograms: Buffer, row: Expr, search: Search, digit: Expr, lanes: in
     own = BINS // lanes
     counts = T.alloc_local((own,), T.int32)
     total, passed, found = (T.alloc_var(T.int32) for _ in range(3))
-    # The best keys are in the last bin, and go to the first lane.
+    # The best samples are in the last bin, and go to the first lane.
     first_bin = BINS - own - lane_index() % lanes * own
     for first in T.unroll(0, own, 4):
         for i in T.vectorized(4):
@@ -139,7 +139,7 @@ def settle(histograms: Buffer, row: Expr, search: Search, digit: Expr, lanes: in
         total += counts[i]
     passed = prefix_sum_over_lanes(total, lanes) - total
 
-    # One bin holds the wanted rank. Its number goes below what is still wanted from it.
+    # One bin holds the wanted rank. `found` packs its number with what is still wanted from it.
     wanted = materialize(search.wanted[0])
     found = 0
     for i in tuple(reversed(range(own))):

@@ -6,11 +6,11 @@ from cann_ops_tilelang._cuda.workspace import Overlay, bytes_of
 from cann_ops_tilelang._sizes import ceil_div, chunks, even_share
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda.candidates.shapes import (
+    CONTAINER_BITS,
     FIELDS,
     GROUP_ROWS,
     RESCORE_THREADS,
     ROW_LANES,
-    SPAN_BITS,
     cta_threads,
     has_decode_kernels,
     list_capacity,
@@ -99,12 +99,12 @@ def plan_candidates(
 ) -> Plan:
     """The long rows come first. The others then get the exact mode's rounds, in the same memory."""
     tiles, entries = ceil_div(sizes.keys, TILE), list_capacity(settings.candidates)
-    spans = ceil_div(sizes.keys, 2**SPAN_BITS)
+    containers = ceil_div(sizes.keys, 2**CONTAINER_BITS)
     ctas = sms * cta_threads(arch) // RESCORE_THREADS
     rescored_bytes = min(ctas, sizes.rows) * len(FIELDS) * entries * 4
 
     # Beside the shortlists lie first the estimates of at least one row, and then what is rescored.
-    row_bytes = bytes_of(*widths.query_copies(1)) + widths.dim + 4 * spans
+    row_bytes = bytes_of(*widths.query_copies(1)) + widths.dim + 4 * containers
     row_tiles = stored_tiles(tiles, settings.candidates)
     spare = budget - max(2 * TILE * row_tiles, rescored_bytes)
     fitting_rows = min(max(spare // (row_bytes + 2 * entries), 1), budget // 4 // row_bytes)
@@ -147,7 +147,7 @@ def plan_candidates(
             counters=row_counters(TICKET_COUNTERS + (chunk_rows if splits > 1 else 0)),
             scores=((capacity + SPARE_TILES, TILE), torch.float32),
             summed_queries=((chunk_rows, widths.dim), torch.float8_e4m3fn),
-            span_ends=((chunk_rows, spans), torch.int32),
+            container_ends=((chunk_rows, containers), torch.int32),
             shortlists=Overlay(shortlists, "scores"),
             stored_estimates=Overlay(estimates, "scores", bytes_of(shortlists)),
             rescored=Overlay(rescored, "scores", bytes_of(shortlists)),
