@@ -60,6 +60,6 @@ def test_an_update_rewrites_its_own_line_only(check, tmp_path):
 
 
 def test_every_accelerator_case_has_a_committed_baseline():
-    lines = (baselines.FOLDER / "nvidia_h100_80gb_hbm3.jsonl").read_text().splitlines()
+    lines = [line for path in baselines.FOLDER.iterdir() for line in path.read_text().splitlines()]
     recorded = {(line["op"], line["name"]) for line in map(json.loads, lines)}
     assert recorded == {(case.op, case.name) for case in cases.load() if case.tier != "smoke"}

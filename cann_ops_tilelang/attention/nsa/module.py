@@ -198,10 +198,12 @@ class NativeSparseAttention(nn.Module):
         return self._settings.kernel_size, self._settings.kernel_stride
 
     def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        *heads, gates = self.q_proj(x), self.k_proj(x), self.v_proj(x), self.gate_proj(x)
-        q, k, v = (each.unflatten(1, (-1, self._head_dim)) for each in heads)
+        heads = -1, self._head_dim
+        q = torch.unflatten(self.q_proj(x), 1, heads)
+        k = torch.unflatten(self.k_proj(x), 1, heads)
+        v = torch.unflatten(self.v_proj(x), 1, heads)
         contract.check_packed("x", q, "T", "Hq", "D")
-        return q, k, v, gates.unflatten(1, (-1, BRANCHES)).sigmoid()
+        return q, k, v, torch.unflatten(self.gate_proj(x), 1, (-1, BRANCHES)).sigmoid()
 
     def _rotate(self, x: Tensor, position: Tensor) -> Tensor:
         return positions.rotate(x, position, self._rope_theta)

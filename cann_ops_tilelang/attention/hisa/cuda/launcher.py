@@ -63,11 +63,12 @@ def hisa_indexer(
         window_start=start,
         window_end=end,
         offsets=start if sequence_offsets is None else as_aligned(sequence_offsets),
+        boundaries=start if sequence_offsets is None else scratch.boundaries,
         k=k,
         k_scale=k_scale,
         means=scratch.means,
         mean_scales=scratch.mean_scales,
-        block_table=scratch.table,
+        block_table=None,
         scratch=scratch,
     )
     stages.run(call)

@@ -64,11 +64,11 @@ class Scratch(NamedTuple):
     """A plan's workspace. The fields of type `Any` are None in a call that does not need them."""
 
     table: Tensor  # see `row_table`
-    boundaries: Tensor  # the sequences' offsets, clamped and made ascending
-    split_lists: Tensor  # the shortlists of rows that are split over several CTAs
+    boundaries: Any  # the sequences' offsets, clamped and made ascending
+    split_lists: Any  # the shortlists of rows that are split over several CTAs
     counters: Tensor  # of the work queues, or in the exact mode of the split rows or the tickets
     queue_entries: Any
-    chosen: Tensor  # the blocks that each row keeps
+    chosen: Any  # the blocks that each row keeps
     scores: Tensor
     means: Any
     mean_scales: Any

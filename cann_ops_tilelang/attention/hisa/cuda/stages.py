@@ -44,11 +44,12 @@ class Call:
     window_start: Tensor  # not read with pages
     window_end: Tensor
     offsets: Tensor  # of the sequences in the keys, or with pages of the requests in the rows
+    boundaries: Tensor | None  # `Scratch.boundaries`, where there are sequence offsets
     k: Tensor
     k_scale: Tensor
     means: Tensor  # not read unless a row may drop blocks
     mean_scales: Tensor
-    block_table: Tensor  # not read without pages
+    block_table: Tensor | None
     scratch: Scratch
 
 
@@ -128,7 +129,7 @@ class Stages:
             max_short_keys=self.plan.max_short_keys,
             long_group_rows=self.plan.long_group_rows,
             table=call.scratch.table,
-            boundaries=call.scratch.boundaries,
+            boundaries=call.boundaries,
             counters=call.scratch.counters,
         )
 
@@ -166,7 +167,7 @@ class Stages:
         self.kernels.pool_keys(
             k=call.k,
             k_scale=call.k_scale,
-            boundaries=call.scratch.boundaries,
+            boundaries=call.boundaries,
             boundary_count=self.sizes.offsets,
             means=call.means,
             mean_scales=call.mean_scales,

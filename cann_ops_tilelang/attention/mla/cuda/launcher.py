@@ -9,7 +9,7 @@ from cann_ops_tilelang._cuda.gpu import gpu_of
 from cann_ops_tilelang._sizes import chunks
 from cann_ops_tilelang._torch.arguments import dtype_name
 from cann_ops_tilelang._torch.autograd import refuse_if_deterministic
-from cann_ops_tilelang._torch.layouts import as_aligned
+from cann_ops_tilelang._torch.layouts import as_aligned, untracked_views
 from cann_ops_tilelang.attention.mla.cache import as_pages, divider, slot_count
 from cann_ops_tilelang.attention.mla.contract import LSE
 from cann_ops_tilelang.attention.mla.cuda import plan, programs
@@ -38,11 +38,11 @@ def sparse_mla_forward(
 
     work = plan.forward(tokens, heads, indices.shape[-1], gpu.arch, gpu.sms)
     scratch = work.workspace.allocate(q)
-    sinks, has_sinks = _optional(sinks, scratch.partial_stats.view(-1))
-    latent = as_pages(kv)
+    with untracked_views():
+        sinks, has_sinks = _optional(sinks, scratch.partial_stats.view(-1))
+        latent, indices = as_pages(kv), _as_matrix(indices)
+        offsets, words_per_offset = _as_words(offsets, indices)
     page_factor, page_shift = divider(latent.shape[1])
-    indices = _as_matrix(indices)
-    offsets, words_per_offset = _as_words(offsets, indices)
     kernels.attend(
         q=as_aligned(q, strided=True),
         latent=latent,

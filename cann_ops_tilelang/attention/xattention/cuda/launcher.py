@@ -10,7 +10,7 @@ from cann_ops_tilelang._cuda.gpu import gpu_of
 from cann_ops_tilelang._jit.loader import Kernels
 from cann_ops_tilelang._sizes import ceil_div, chunks
 from cann_ops_tilelang._torch.arguments import dtype_name
-from cann_ops_tilelang._torch.layouts import as_aligned
+from cann_ops_tilelang._torch.layouts import as_aligned, untracked_views
 from cann_ops_tilelang.attention.xattention import definitions
 from cann_ops_tilelang.attention.xattention.cuda import programs
 from cann_ops_tilelang.attention.xattention.cuda.plan import (
@@ -226,7 +226,8 @@ def block_sparse_attention(
     if not mask.numel():
         out.zero_()
         return
-    mask_rows = as_aligned(mask).view(torch.uint8).flatten(0, 2)
+    with untracked_views():
+        mask_rows = as_aligned(mask).view(torch.uint8).flatten(0, 2)
     sinks_or_any = q.new_empty(1, dtype=torch.float32) if sinks is None else _fp32(sinks)
     scale, cap_scale = _scales((softmax_scale or dim**-0.5) * LOG2_E, softcap)
     kernels.attention(
@@ -257,10 +258,12 @@ def _choose(
     keep_sink: bool = False,
     keep_recent: bool = False,
 ) -> None:
+    with untracked_views():
+        sum_rows, mask_rows = sums.flatten(0, 2), mask.view(torch.uint8).flatten(0, 2)
     kernels.choose_blocks(
-        sums=sums.flatten(0, 2),
+        sums=sum_rows,
         thresholds=thresholds,
-        mask=mask.view(torch.uint8).flatten(0, 2),
+        mask=mask_rows,
         head_rows=sums.shape[2],
         count=-1 if count is None else count,
         first_diagonal=first_diagonals.start,

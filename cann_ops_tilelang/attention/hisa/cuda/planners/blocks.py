@@ -14,7 +14,6 @@ from cann_ops_tilelang.attention.hisa.cuda.planners.common import (
     can_fuse_plan,
     make_workspace,
     row_counters,
-    split_lists_part,
 )
 from cann_ops_tilelang.attention.hisa.cuda.shapes import (
     COUNTER_HEADER,
@@ -84,7 +83,6 @@ def plan_blocks(
             sizes,
             widths,
             chunk_rows,
-            split_lists=split_lists_part(1, settings, arch),
             counters=lists.counters(queues, queue_rows) if lists else row_counters(1),
             queue_entries=lists.entries(queues, queue_rows) if lists else None,
             # Two more rows hold the `SPARE_TILES`.

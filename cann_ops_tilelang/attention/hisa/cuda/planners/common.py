@@ -64,10 +64,10 @@ def make_workspace(
     widths: Widths,
     chunk_rows: int,
     *,
-    split_lists: Part,
     counters: Part,
     scores: Part,
-    chosen: Part = ((1, 1), torch.int32),
+    chosen: Part | None = None,
+    split_lists: Part | None = None,
     queue_entries: Part | None = None,
     pooled_blocks: int = 0,
     summed_queries: Part | None = None,
@@ -76,14 +76,17 @@ def make_workspace(
     stored_estimates: Part | Overlay | None = None,
     rescored: Overlay | None = None,
 ) -> Workspace[Scratch]:
-    """A kernel takes no empty tensor, so a part that it is given but does not use has one row."""
+    """A kernel takes None for a part that its code never names, which saves the host a view.
+
+    It takes no empty tensor, so a part that only this call does not use has one row.
+    """
     k_copy, scale_copy = widths.key_copies(sizes.keys)
     q_copy, weights_copy = widths.query_copies(chunk_rows)
     return Workspace(
         Scratch,
         limit=_WORKSPACE_BYTES,
         table=((TABLE_LINES, SEGMENT_ROWS * ceil_div(chunk_rows, SEGMENT_ROWS)), torch.int32),
-        boundaries=((1 if sizes.paged else max(sizes.offsets, 1),), torch.int32),
+        boundaries=((sizes.offsets,), torch.int32) if sizes.offsets and not sizes.paged else None,
         split_lists=split_lists,
         counters=counters,
         queue_entries=queue_entries,

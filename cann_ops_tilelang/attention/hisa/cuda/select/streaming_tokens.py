@@ -28,13 +28,16 @@ from cann_ops_tilelang.attention.hisa.cuda.window import Window
 def stream_tokens_program(settings: Settings, slots: bool, arch: str, few_rows: bool) -> Program:
     """Rows of over `max_short_keys` keys are skipped.
 
-    Without `slots`, `block_table` is not read. Without `few_rows`, `splits` must be 1.
+    Without `slots`, `block_table` is not read. `splits` may exceed 1 only for `few_rows` that
+    keep all their blocks.
     """
     table_rows, chunk_rows, all_rows = T.dynamic("table_rows, chunk_rows, all_rows")
     score_rows, width, requests, table_width = T.dynamic("score_rows, width, requests, table_width")
     queue_count, counter_count, list_count = T.dynamic("queue_count, counter_count, list_count")
     topk = settings.topk_tokens
     shape = ShortlistShape.of(topk, few_rows, arch)
+    # A row that drops blocks has too few scores to be split.
+    splittable = few_rows and settings.block_topk is None
     threads, list_words = shape.threads, split_list_words(topk, arch)
 
     @T.prim_func
@@ -102,7 +105,7 @@ def stream_tokens_program(settings: Settings, slots: bool, arch: str, few_rows: 
                         counters=counters,
                         counter=(0, row * COUNTER_STRIDE),
                     )
-                    select_row(output, shortlist, scores, current, split if few_rows else None)
+                    select_row(output, shortlist, scores, current, split if splittable else None)
                 next_row += ctas
             pdl_wait(arch)
 

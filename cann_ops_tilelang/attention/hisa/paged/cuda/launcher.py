@@ -9,7 +9,7 @@ from cann_ops_tilelang._cuda.gpu import Gpu, gpu_of
 from cann_ops_tilelang._jit.loader import Kernels
 from cann_ops_tilelang._sizes import ceil_div
 from cann_ops_tilelang._torch.arguments import dtype_name
-from cann_ops_tilelang._torch.layouts import ALIGNMENT, as_aligned
+from cann_ops_tilelang._torch.layouts import ALIGNMENT, as_aligned, untracked_views
 from cann_ops_tilelang.attention.hisa.contract import Settings
 from cann_ops_tilelang.attention.hisa.cuda.plan import Schedule, Sizes
 from cann_ops_tilelang.attention.hisa.cuda.planners import make_plan
@@ -36,7 +36,9 @@ def store_index_keys(
     kernels = gpu.load(programs.writer, dim, page_size, dtype_name(k), dtype_name(slot_mapping))
     if not pages or not slot_mapping.shape[0]:
         return
-    (keys, scales), slots = views(cache, k_scale), slot_mapping.contiguous()
+    with untracked_views():
+        keys, scales = views(cache, k_scale)
+    slots = slot_mapping.contiguous()
     kernels.store_keys(
         k=as_aligned(k),
         slot_mapping=slots,
@@ -131,10 +133,11 @@ def hisa_indexer_paged(
 
     in_place = out.is_contiguous() and out.data_ptr() % ALIGNMENT == 0
     result = out if in_place else out.new_empty(out.shape)
-    (keys, scales), lengths = views(cache, k_scale), context_lens.contiguous()
-    means, mean_scales = keys, scales
-    if page_means is not None and stages.plan.drops_blocks:
-        means, mean_scales = mean_views(page_means)
+    with untracked_views():
+        means, mean_scales = keys, scales = views(cache, k_scale)
+        if page_means is not None and stages.plan.drops_blocks:
+            means, mean_scales = mean_views(page_means)
+    lengths = context_lens.contiguous()
     call = Call(
         out=result,
         q=q,
@@ -142,6 +145,7 @@ def hisa_indexer_paged(
         window_start=lengths,
         window_end=lengths,
         offsets=cu_seqlens_q.contiguous(),
+        boundaries=None,
         k=keys,
         k_scale=scales,
         means=means,
