@@ -29,6 +29,7 @@ from tests.attention.hisa.paged.engine import (
     CANDIDATES,
     EVERY_CANDIDATE_SETTING,
     ODD_CANDIDATES,
+    Batch,
     Setting,
     cases,
     int32,
@@ -36,6 +37,7 @@ from tests.attention.hisa.paged.engine import (
 )
 from tests.attention.hisa.patterns import PATTERNS
 from tests.backends import quick_compiler
+from tests.levels import up_to_level
 from tests.tensors import strided, transposed, unaligned
 
 pytestmark = pytest.mark.no_ascend
@@ -254,6 +256,16 @@ def test_any_layout_and_dtype_is_accepted(backend, rows, layout):
 def test_the_fewest_and_the_most_candidates(topk, count):
     setting = Setting(5, 32, 32, None, topk, candidate_topk=count)
     check_integers(causal(5, 6 * count + 3), 6 * count + 3, setting, "cpu")
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("topk", "count"), up_to_level([(100, 600)], [], [(1, 1)]))
+def test_so_few_candidates_that_every_key_is_a_sample(device, topk, count):
+    setting = Setting(5, 32, 32, None, topk, candidate_topk=count)
+    for rows, keys in [(5, 4 * count + 3), (150, 70_001), (700, 9001)]:
+        check_integers(chunk(rows, keys), keys, setting, device)
+        Batch(setting, "packed", device, [last_rows(rows, keys)]).check(most_rows=8)
+    Batch(setting, "packed", device, [[70_001], [9000, 9001]]).check()
 
 
 @pytest.mark.large

@@ -98,6 +98,7 @@ def plan_candidates(
     sms: int,
 ) -> Plan:
     """The long rows come first. The others then get the exact mode's rounds, in the same memory."""
+    budget += budget // 16  # which HISA leaves for its means
     tiles, entries = ceil_div(sizes.keys, TILE), list_capacity(settings.candidates)
     containers = ceil_div(sizes.keys, 2**CONTAINER_BITS)
     ctas = sms * cta_threads(arch) // RESCORE_THREADS
