@@ -23,9 +23,10 @@ def writer(dim: int, page_size: int, dtype: str, index_dtype: str, arch: str) ->
 
 
 def every(arch: str, heads: int = 64, dim: int = 128, **_: int) -> Programs:
-    """Of the indexer's kernels, those that read pages."""
-    listed = indexer(heads, dim, Settings(64, 128), dim, True, arch)
-    readers = "plan_and_score", "score_tokens", "route", "score_lists"
+    """Of the indexer's kernels, those that read pages, and the one that only pages have."""
+    listed = indexer(heads, dim, Settings(64, None, candidate_topk=8192), dim, True, arch)
+    listed |= indexer(heads, dim, Settings(64, 128), dim, True, arch)
+    readers = "plan_and_score", "score_tokens", "route", "score_lists", "pick_step"
     return writer(dim, 64, "bfloat16", "int64", arch) | {
         name: trace for name, trace in listed.items() if name in readers
     }
