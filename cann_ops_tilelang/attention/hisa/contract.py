@@ -150,7 +150,7 @@ def check_settings(
     if candidate_topk is not None:
         if block_topk is not None:
             raise ValueError(
-                f"block_topk must be None beside candidate_topk, got {block_topk}: "
+                f"block_topk must be None beside candidate_topk, got {int(block_topk)}: "
                 "pass block_topk=None"
             )
         why = " (it is at least topk_tokens)"

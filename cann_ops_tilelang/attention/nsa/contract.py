@@ -111,7 +111,8 @@ def check_kernel(kernel_size: int, kernel_stride: int) -> None:
     require_range("kernel_size", kernel_size, kernel_stride, MAX_KERNEL_SIZE)
     if kernel_size % kernel_stride:
         raise ValueError(
-            f"kernel_size must be a multiple of kernel_stride ({kernel_stride}), got {kernel_size}"
+            f"kernel_size must be a multiple of kernel_stride ({int(kernel_stride)}), "
+            f"got {int(kernel_size)}"
         )
 
 

@@ -70,6 +70,13 @@ def test_hisa_compile_keeps_error_messages(backend, message, dynamic):
         compiled(**bad_call(backend, message))
 
 
+@pytest.mark.usefixtures("fresh_compiler")
+def test_hisa_compile_names_the_value_of_a_symbolic_setting(backend):
+    compiled = torch.compile(hisa_indexer, backend="eager", fullgraph=True, dynamic=True)
+    with pytest.raises(Exception, match="beside candidate_topk, got 6:"):
+        compiled(*small_inputs(backend), block_topk=6, candidate_topk=8192)
+
+
 def test_hisa_compile_export(backend):
     rows, keys = {0: torch.export.Dim("rows")}, {0: torch.export.Dim("keys", max=2**24)}
     exported = torch.export.export(
