@@ -8,12 +8,7 @@ from torch import Tensor
 
 from cann_ops_tilelang._sizes import chunks
 from cann_ops_tilelang._torch.fp8 import E4M3_MAX
-from cann_ops_tilelang.attention.hisa.contract import (
-    EXACT_KEYS_PER_CANDIDATE,
-    MAX_KEYS,
-    MIN_POOLED_SCALE,
-    Settings,
-)
+from cann_ops_tilelang.attention.hisa.contract import MAX_KEYS, MIN_POOLED_SCALE, Settings
 from cann_ops_tilelang.quantize.reference import quantize_fp8
 
 # Key elements that one step holds in floating point. Steps this small stay in the CPU's caches.
@@ -98,7 +93,7 @@ def pick(
         out[part, : tokens.shape[1]] = torch.where(tokens < 0, -1, tokens - start).int()
 
     if (count := settings.candidate_topk) is not None:
-        long = window_end[rows] - window_start[rows] > EXACT_KEYS_PER_CANDIDATE * count
+        long = window_end[rows] - window_start[rows] > settings.exact_keys
         for part, queries, start, end in steps(rows[long]):
             by_estimate = functools.partial(estimate, summed_query(*queries))
             candidates = choose_among_all(by_estimate, fetch, start, end, count)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang.attention.hisa.contract import EXACT_KEYS_PER_CANDIDATE, Settings
+from cann_ops_tilelang.attention.hisa.contract import Settings
 
 # Scores computed at a time. Each has a BF16 term for every head.
 _SCORES = 2**21
@@ -29,7 +29,7 @@ def in_pytorch(inputs: Inputs, settings: Settings) -> Tensor:
     k = inputs.k.bfloat16() * inputs.k_scale[:, None].bfloat16()
     if block_topk is not None:
         scored = _kept(inputs, k, block_size, block_topk)
-    elif candidate_topk is not None and len(k) > EXACT_KEYS_PER_CANDIDATE * candidate_topk:
+    elif candidate_topk is not None and len(k) > settings.exact_keys:
         scored = _candidates(inputs, k, candidate_topk)
     else:
         scored = _all_keys(inputs, k)

@@ -105,7 +105,7 @@ class Hisa:
         candidates = end - start - dropped * self.k_block_size
         estimated = 0
         if self.candidate_topk is not None:
-            long = candidates > contract.EXACT_KEYS_PER_CANDIDATE * self.candidate_topk
+            long = candidates > self._settings.exact_keys
             estimated = int(candidates[long].sum())
             candidates[long] = self.candidate_topk
         scored = (visible - 2) * (dropped > 0) + candidates * (candidates > self.topk_tokens)
