@@ -7,7 +7,15 @@ import re
 from cann_ops_tilelang._jit.programs import PACKAGE
 
 SHARED = "_torch", "_jit", "_cuda", "_ascend"
-OPS = "attention.hisa", "attention.mla", "attention.nsa", "attention.xattention", "mhc", "quantize"
+OPS = (
+    "attention.hisa",
+    "attention.indexer_loss",
+    "attention.mla",
+    "attention.nsa",
+    "attention.xattention",
+    "mhc",
+    "quantize",
+)
 
 # By their dotted names within the package.
 MODULES = {
