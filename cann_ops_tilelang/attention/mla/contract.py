@@ -22,7 +22,7 @@ from cann_ops_tilelang.attention.mla.cache import (
     has_kernel_limits,
     refuse_other_byte_order,
 )
-from cann_ops_tilelang.attention.mla.formats import KEY_DIM, LATENT_DIM, format_of
+from cann_ops_tilelang.attention.mla.formats import KEY_DIM, LATENT_DIM, ROPE_DIM, format_of
 
 MAX_HEADS = 128
 MAX_INDICES = 8192
@@ -41,12 +41,20 @@ def sparse_mla_forward(
     rope: Tensor | None,
     offsets: Tensor | None,
     sinks: Tensor | None,
+    q_rope: Tensor | None,
     value_dim: int,
 ) -> tuple[Tensor, Tensor]:
-    _check_attention(q, kv, indices, softmax_scale, rope, offsets, sinks, value_dim, None, None)
+    _check_attention(
+        q, kv, indices, softmax_scale, rope, offsets, sinks, q_rope, value_dim, None, None
+    )
     _check_layouts(kv, rope)
     tokens, heads, _ = q.shape
     return q.new_empty(tokens, heads, value_dim), new_statistics(q)
+
+
+def query_dim(q: Tensor, q_rope: Tensor | None) -> int:
+    """D, the columns of a whole query."""
+    return q.shape[2] if q_rope is None else q.shape[2] + q_rope.shape[2]
 
 
 def new_statistics(q: Tensor) -> Tensor:
@@ -63,10 +71,11 @@ def sparse_mla_into(
     rope: Tensor | None,
     offsets: Tensor | None,
     sinks: Tensor | None,
+    q_rope: Tensor | None,
     value_dim: int,
 ) -> None:
     _check_attention(
-        q, kv, indices, softmax_scale, rope, offsets, sinks, value_dim, out, statistics
+        q, kv, indices, softmax_scale, rope, offsets, sinks, q_rope, value_dim, out, statistics
     )
     _check_layouts(kv, rope)
     _check_result_layouts(out, statistics)
@@ -82,15 +91,16 @@ def sparse_mla_backward(
     rope: Tensor | None,
     offsets: Tensor | None,
     sinks: Tensor | None,
+    q_rope: Tensor | None,
     out: Tensor,
     statistics: Tensor,
     key_gradients: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The gradients of `q`, `kv`, `rope` and `sinks`. One that is not wanted has no elements."""
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The gradients of `q`, `kv`, `rope`, `sinks` and `q_rope`. An unwanted one is empty."""
     require_rank("out", out, "T", "H", "value_dim")
     value_dim = out.shape[2]
     _check_attention(
-        q, kv, indices, softmax_scale, rope, offsets, sinks, value_dim, out, statistics
+        q, kv, indices, softmax_scale, rope, offsets, sinks, q_rope, value_dim, out, statistics
     )
     _check_layouts(kv, rope)
     _check_result_layouts(out, statistics)
@@ -106,6 +116,7 @@ def sparse_mla_backward(
         q.new_empty(kv.shape if key_gradients else 0),
         q.new_empty(rope.shape if key_gradients and rope is not None else 0),
         q.new_empty(0 if sinks is None else sinks.shape, dtype=torch.float32),
+        q.new_empty(0 if q_rope is None else q_rope.shape),
     )
 
 
@@ -118,6 +129,7 @@ def _check_attention(
     rope: Tensor | None,
     offsets: Tensor | None,
     sinks: Tensor | None,
+    q_rope: Tensor | None,
     value_dim: int,
     out: Tensor | None,
     statistics: Tensor | None,
@@ -127,14 +139,18 @@ def _check_attention(
     require_dtype("kv", kv, *_float_dtypes(q), torch.uint8)
     require_dtype("q", q, *_float_dtypes(q))
     require_rank("q", q, "T", "H", "D")
-    tokens, heads, dim = q.shape
+    tokens, heads, _ = q.shape
     require_range("H, the second size of q,", heads, 1, MAX_HEADS)
-    if has_kernel_limits(q) or format_of(kv).quantized:
+    standard_widths = has_kernel_limits(q) or format_of(kv).quantized
+    if q_rope is not None:
+        _check_q_rope(q, q_rope, standard_widths)
+    dim = query_dim(q, q_rope)
+    if standard_widths:
         require_one_of("D, the last size of q,", dim, (LATENT_DIM, KEY_DIM))
     if has_kernel_limits(q):
         require_one_of("value_dim", value_dim, [LATENT_DIM])
-    _check_keys(q, kv, rope)
-    require_range("value_dim", value_dim, 1, dim, " (the last size of q)")
+    _check_keys(q, dim, kv, rope)
+    require_range("value_dim", value_dim, 1, dim, " (D)")
     require_factor("softmax_scale", softmax_scale)
 
     require_dtype("indices", indices, torch.int32)
@@ -159,14 +175,24 @@ def _check_attention(
         require_shape("statistics", statistics, f"[{PLANES}, T, H]", PLANES, tokens, heads)
 
 
-def _check_keys(q: Tensor, kv: Tensor, rope: Tensor | None) -> None:
+def _check_q_rope(q: Tensor, q_rope: Tensor, standard_widths: bool) -> None:
+    require_device("q", q, q_rope=q_rope)
+    require_dtype("q_rope", q_rope, q.dtype)
+    require_rank("q_rope", q_rope, "T", "H", "RoPE")
+    if standard_widths:
+        require_one_of("the last size of q, with q_rope,", q.shape[2], [LATENT_DIM])
+    rope_dim = ROPE_DIM if standard_widths else q_rope.shape[2]
+    require_shape("q_rope", q_rope, "[T, H, RoPE]", *q.shape[:2], rope_dim)
+
+
+def _check_keys(q: Tensor, dim: int, kv: Tensor, rope: Tensor | None) -> None:
     check_shape("kv", kv)
     if format_of(kv).quantized:
         if rope is not None:
             raise ValueError("rope must be None with a uint8 kv, which holds its own RoPE values")
         return
     require_dtype("kv", kv, q.dtype, torch.uint8)
-    dim, (*rows, width) = q.shape[2], kv.shape
+    *rows, width = kv.shape
     if rope is None:
         require_one_of("the last size of kv, without rope,", width, _row_widths(dim))
         return

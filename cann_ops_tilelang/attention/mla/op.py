@@ -28,6 +28,7 @@ def sparse_mla(
     indices: Tensor,
     softmax_scale: float,
     *,
+    q_rope: Tensor | None = None,
     rope: Tensor | None = None,
     offsets: Tensor | None = None,
     sinks: Tensor | None = None,
@@ -40,10 +41,10 @@ def sparse_mla(
     ``out[t, h] = sum_j softmax_j(softmax_scale * q[t, h] . kv[i_j]) * kv[i_j, :value_dim]``, where
     ``i = indices[t]``. The list is the only mask.
 
-    Gradients go to `q`, `kv`, `rope` and `sinks`, but a uint8 cache is forward only, and so is
+    Gradients go to the queries, the keys and `sinks`, but a uint8 cache is forward only, and so is
     Ascend. On a GPU those of the keys are summed with atomics, which
     `torch.use_deterministic_algorithms` refuses.
-    Autocast lowers `q` and keys of shape ``[N, D]`` to bfloat16, and never converts pages.
+    Autocast lowers the queries and keys of shape ``[N, D]`` to bfloat16, and never converts pages.
 
     Args:
         q: ``[T, H, D]`` bfloat16 queries. H is from 1 to 128, and D is 576, or 512 without RoPE.
@@ -55,6 +56,8 @@ def sparse_mla(
         indices: ``[T, K]`` or ``[T, 1, K]`` int32 rows of `kv`: ``page * page size + offset``. K is
             at most 8192. Those outside `kv` are skipped, and a repeated one counts each time.
         softmax_scale: Positive.
+        q_rope: ``[T, H, 64]``, the queries' last columns, if `q` has only the first 512. D then
+            counts both. A GPU reads the two in place, also from slices and transposed views.
         rope: The keys' last 64 columns, if `kv` has only the first 512. It has the same rows.
         offsets: ``[T]`` int32 or int64, added to each of a query's indices that is not negative.
         sinks: ``[H]`` float32. One more logit in each head's softmax, which has no value.
@@ -69,16 +72,18 @@ def sparse_mla(
         valid index gives zeros and -inf.
     """
     require_tensors(q=q, kv=kv, indices=indices)
-    require_optional_tensors(rope=rope, offsets=offsets, sinks=sinks, out=out)
+    require_optional_tensors(q_rope=q_rope, rope=rope, offsets=offsets, sinks=sinks, out=out)
     scale = require_number("softmax_scale", softmax_scale)
     (value_dim,) = require_integers(value_dim=value_dim)
     (return_lse,) = require_flags(return_lse=return_lse)
     if out is None:
-        out, statistics = _FORWARD(q, kv, indices, scale, rope, offsets, sinks, value_dim)
+        out, statistics = _FORWARD(q, kv, indices, scale, rope, offsets, sinks, q_rope, value_dim)
     else:
-        require_no_gradient("sparse_mla with out=", q=q, kv=kv, rope=rope, sinks=sinks, out=out)
+        require_no_gradient(
+            "sparse_mla with out=", q=q, q_rope=q_rope, kv=kv, rope=rope, sinks=sinks, out=out
+        )
         statistics = contract.new_statistics(q)
-        _INTO(out, statistics, q, kv, indices, scale, rope, offsets, sinks, value_dim)
+        _INTO(out, statistics, q, kv, indices, scale, rope, offsets, sinks, q_rope, value_dim)
     return (out, statistics[contract.LSE]) if return_lse else out
 
 
@@ -117,31 +122,43 @@ def _with_log_sum_exp(
     rope: Tensor | None = None,
     offsets: Tensor | None = None,
     sinks: Tensor | None = None,
+    q_rope: Tensor | None = None,
     *,
     value_dim: int = LATENT_DIM,
 ) -> tuple[Tensor, Tensor]:
     """The public op, ``torch.ops.cann_ops_tilelang.sparse_mla``, which always returns both."""
-    out, statistics = _FORWARD(q, kv, indices, softmax_scale, rope, offsets, sinks, value_dim)
+    out, statistics = _FORWARD(
+        q, kv, indices, softmax_scale, rope, offsets, sinks, q_rope, value_dim
+    )
     return out, statistics[contract.LSE]
 
 
 def _autocast(
-    q: Tensor, kv: Tensor, indices: Tensor, scale: float, rope: Tensor | None, *others: Any
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    scale: float,
+    rope: Tensor | None,
+    offsets: Tensor | None,
+    sinks: Tensor | None,
+    q_rope: Tensor | None,
+    value_dim: int,
 ) -> tuple[Any, ...]:
     """Lower to BF16 whatever autocast's dtype, since no kernel takes another. Never copy pages."""
     if kv.dim() == 2:
         kv = lower(kv, torch.bfloat16)
         rope = None if rope is None else lower(rope, torch.bfloat16)
-    q = lower(q, torch.float32 if kv.dtype == torch.float32 else torch.bfloat16)
-    return q, kv, indices, scale, rope, *others
+    dtype = torch.float32 if kv.dtype == torch.float32 else torch.bfloat16
+    q_rope = None if q_rope is None else lower(q_rope, dtype)
+    return lower(q, dtype), kv, indices, scale, rope, offsets, sinks, q_rope, value_dim
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    q, kv, indices, ctx.scale, rope, offsets, sinks, _ = inputs
+    q, kv, indices, ctx.scale, rope, offsets, sinks, q_rope, _ = inputs
     # A quantised cache is not saved. An engine goes on writing it, and autograd's error about that
     # would hide ours, which says that such a cache is forward only.
     ctx.save_for_backward(
-        q, None if format_of(kv).quantized else kv, indices, rope, offsets, sinks, *output
+        q, None if format_of(kv).quantized else kv, indices, rope, offsets, sinks, q_rope, *output
     )
     ctx.set_materialize_grads(False)
     ctx.key_gradients = kv.requires_grad or (rope is not None and rope.requires_grad)
@@ -151,17 +168,18 @@ def _backward(
     ctx: Any, grad_out: Tensor | None, grad_statistics: Tensor | None
 ) -> tuple[Tensor | None, ...]:
     if grad_out is None and grad_statistics is None:
-        return (None,) * 8
-    q, kv, indices, rope, offsets, sinks, out, statistics = ctx.saved_tensors
+        return (None,) * 9
+    q, kv, indices, rope, offsets, sinks, q_rope, out, statistics = ctx.saved_tensors
     grad_out = torch.zeros_like(out) if grad_out is None else grad_out
     grad_lse = None if grad_statistics is None else grad_statistics[contract.LSE]
     if kv is None:
         given = [grad for grad in (grad_out, grad_lse) if grad is not None]
         never = refusal("sparse_mla on a uint8 cache", *given)
         grad_q, grad_kv, grad_rope = never.expand_as(q).to(q.dtype), None, None
+        grad_q_rope = None if q_rope is None else never.expand_as(q_rope).to(q.dtype)
         grad_sinks = never.expand(q.shape[1])
     else:
-        grad_q, grad_kv, grad_rope, grad_sinks = _BACKWARD(
+        grad_q, grad_kv, grad_rope, grad_sinks, grad_q_rope = _BACKWARD(
             grad_out,
             grad_lse,
             q,
@@ -171,13 +189,16 @@ def _backward(
             rope,
             offsets,
             sinks,
+            q_rope,
             out,
             statistics,
             ctx.key_gradients,
         )
     grad_kv = grad_kv if ctx.key_gradients else None
     grad_rope = grad_rope if ctx.key_gradients and rope is not None else None
-    return grad_q, grad_kv, None, None, grad_rope, None, None if sinks is None else grad_sinks, None
+    grad_sinks = None if sinks is None else grad_sinks
+    grad_q_rope = None if q_rope is None else grad_q_rope
+    return grad_q, grad_kv, None, None, grad_rope, None, grad_sinks, grad_q_rope, None
 
 
 def _cuda_launcher() -> ModuleType:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cann_ops_tilelang._sizes import chunks
 from cann_ops_tilelang.attention.mla.cache import MAX_SLOTS, as_pages, slot_count
-from cann_ops_tilelang.attention.mla.contract import LSE
+from cann_ops_tilelang.attention.mla.contract import LSE, query_dim
 from cann_ops_tilelang.attention.mla.formats import CacheFormat, format_of
 from cann_ops_tilelang.quantize.reference import quantize_fp8
 
@@ -47,11 +47,12 @@ def sparse_mla_forward(
     rope: Tensor | None,
     offsets: Tensor | None,
     sinks: Tensor | None,
+    q_rope: Tensor | None,
     value_dim: int,
 ) -> None:
     out.zero_()
     statistics.zero_()[LSE] = -torch.inf  # this back end's backward pass reads no plane
-    for chunk in _chunks(q, kv, indices, rope, offsets):
+    for chunk in _chunks(q, kv, indices, rope, offsets, q_rope):
         softmax = _softmax(chunk, softmax_scale, sinks)
         statistics[LSE, chunk.rows] = softmax.lse
         out[chunk.rows] = softmax.probabilities @ chunk.keys[..., :value_dim]
@@ -65,6 +66,7 @@ def sparse_mla_backward(
     grad_kv: Tensor,
     grad_rope: Tensor,
     grad_sinks: Tensor,
+    grad_q_rope: Tensor,
     grad_out: Tensor,
     grad_lse: Tensor | None,
     q: Tensor,
@@ -74,16 +76,17 @@ def sparse_mla_backward(
     rope: Tensor | None,
     offsets: Tensor | None,
     sinks: Tensor | None,
+    q_rope: Tensor | None,
     out: Tensor,
     _statistics: Tensor,
     key_gradients: bool,
 ) -> None:
-    dim, value_dim = q.shape[2], out.shape[2]
+    dim, value_dim = query_dim(q, q_rope), out.shape[2]
     width = max(dim, kv.shape[-1])
     grad_keys = q.new_zeros((slot_count(kv) if key_gradients else 0, width), dtype=torch.float32)
-    grad_q.zero_()
-    grad_sinks.zero_()
-    for chunk in _chunks(q, kv, indices, rope, offsets):
+    for gradient in (grad_q, grad_sinks, grad_q_rope):
+        gradient.zero_()
+    for chunk in _chunks(q, kv, indices, rope, offsets, q_rope):
         softmax = _softmax(chunk, softmax_scale, sinks)
         probabilities, grad = softmax.probabilities, grad_out[chunk.rows].float()
         grad_probabilities = grad @ chunk.keys[..., :value_dim].mT
@@ -92,7 +95,10 @@ def sparse_mla_backward(
         if grad_lse is not None:
             through_lse = softmax.among_keys * (grad_lse[chunk.rows, :, None] * softmax_scale)
             grad_scores += through_lse.where(chunk.valid[:, None], 0)
-        grad_q[chunk.rows] = grad_scores @ chunk.keys
+        grad_queries = grad_scores @ chunk.keys
+        grad_q[chunk.rows] = grad_queries[..., : q.shape[2]]
+        if q_rope is not None:
+            grad_q_rope[chunk.rows] = grad_queries[..., q.shape[2] :]
         if sinks is not None:
             grad_sinks -= (softmax.sink_share * delta).sum(0)
         if key_gradients:
@@ -107,10 +113,15 @@ def sparse_mla_backward(
 
 
 def _chunks(
-    q: Tensor, kv: Tensor, indices: Tensor, rope: Tensor | None, offsets: Tensor | None
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    rope: Tensor | None,
+    offsets: Tensor | None,
+    q_rope: Tensor | None,
 ) -> Iterator[_Chunk]:
     """A chunk's lists end at the last valid entry of any. A chunk with none is left out."""
-    (tokens, heads, dim), indices = q.shape, indices.flatten(1)
+    (tokens, heads, _), dim, indices = q.shape, query_dim(q, q_rope), indices.flatten(1)
     step = max(_CHUNK_ELEMENTS // (max(indices.shape[1], heads) * max(dim, heads)), 1)
     for first, count in chunks(tokens, step):
         rows = slice(first, first + count)
@@ -124,7 +135,8 @@ def _chunks(
         slots, valid = slots[valid], valid[:, : valid.any(0).nonzero().max() + 1]
         keys = q.new_zeros((*valid.shape, dim), dtype=torch.float32)
         keys[valid] = _read_keys(kv, rope, slots)[:, :dim]
-        yield _Chunk(rows, q[rows].float(), keys, valid, slots)
+        queries = q[rows] if q_rope is None else torch.cat((q[rows], q_rope[rows]), 2)
+        yield _Chunk(rows, queries.float(), keys, valid, slots)
 
 
 def _softmax(chunk: _Chunk, scale: float, sinks: Tensor | None) -> _Softmax:

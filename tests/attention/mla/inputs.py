@@ -16,6 +16,7 @@ INT32, INT64 = torch.iinfo(torch.int32), torch.iinfo(torch.int64)
 
 BF16_FORMS = ["flat", "paged", "strided", "split", "split-strided"]
 FP8_FORMS = ["fp8", "fp8-strided"]
+DIFFERENTIABLE = "q", "q_rope", "kv", "rope", "sinks"
 # Whole pages of each form hold any multiple of this many rows.
 ROWS = 192
 
@@ -82,6 +83,7 @@ class Case:
     rope: torch.Tensor | None = None
     offsets: torch.Tensor | None = None
     sinks: torch.Tensor | None = None
+    q_rope: torch.Tensor | None = None
     value_dim: int = 512
     # Whether every sum of products in a score is exact in FP32.
     exact_scores: bool = False
@@ -101,6 +103,12 @@ class Case:
     def but(self, **changes):
         return dataclasses.replace(self, **changes)
 
+    def with_q_rope(self, latent=512):
+        """The queries as vLLM has them: a transposed result of `bmm`, and a slice."""
+        q = self.q[..., :latent].transpose(0, 1).contiguous().transpose(0, 1)
+        wider = torch.cat((poison(self.q.new_empty(*q.shape[:2], 136)), self.q[..., latent:]), 2)
+        return self.but(q=q, q_rope=wider[..., 136:])
+
     def arguments(self):
         return {name: value for name, value in vars(self).items() if name != "exact_scores"}
 
@@ -114,7 +122,7 @@ class Case:
         shape = *self.q.shape[:2], self.value_dim
         return Random(self.q.device, 99).normal(*shape, dtype=self.q.dtype)
 
-    def with_gradients(self, grad_out, function=sparse_mla, names=("q", "kv", "rope", "sinks")):
+    def with_gradients(self, grad_out, function=sparse_mla, names=DIFFERENTIABLE):
         """The output, the log-sum-exp, and the gradients by name, if there are any."""
         if self.kv.dtype == torch.uint8 or on_ascend(self.q):
             return *self.run(function), {}

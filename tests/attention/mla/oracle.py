@@ -84,9 +84,10 @@ def slots_of(case):
 
 def expect(case, grad_out=None, grad_lse=None):
     """The listed slots, and what is `Expected` by name. `grad_keys` has a row for each slot."""
+    q = case.q if case.q_rope is None else torch.cat((case.q, case.q_rope), 2)
     slots = slots_of(case)
     listed = slots[slots >= 0].unique()
-    keys = keys_of(case.kv.detach(), case.rope, listed).detach()[:, : case.q.shape[2]]
+    keys = keys_of(case.kv.detach(), case.rope, listed).detach()[:, : q.shape[2]]
     step = max(_CHUNK_SCORES // (case.q.shape[1] * max(len(listed), 576)), 1)
     parts, sums = {}, {}
     for first in range(0, max(len(slots), 1), step):
@@ -96,7 +97,7 @@ def expect(case, grad_out=None, grad_lse=None):
         counts.scatter_add_(1, columns, (slots[rows] >= 0).double())
         grad = None if grad_out is None else fp64(grad_out[rows])
         of_lse = 0 if grad_lse is None else fp64(grad_lse[rows, :, None])
-        for name, pair in _attend(case, case.q[rows], keys, counts[:, None, :-1], grad, of_lse):
+        for name, pair in _attend(case, q[rows], keys, counts[:, None, :-1], grad, of_lse):
             if name in ("grad_keys", "grad_sinks"):
                 sums[name] = sums.get(name, 0) + torch.stack(pair)
             else:
@@ -168,8 +169,12 @@ def check(case, out, lse, grad_out=None, grads=None, grad_lse=None):
     expected["lse"].check("lse", lse)
     for name, got in (grads or {}).items():
         assert (got.shape, got.dtype) == (getattr(case, name).shape, getattr(case, name).dtype)
-        if name in ("q", "sinks"):
-            expected[f"grad_{name}"].check(f"grad_{name}", got)
+        if name == "sinks":
+            expected["grad_sinks"].check("grad_sinks", got)
+            continue
+        if name in ("q", "q_rope"):
+            part = slice(case.q.shape[2]) if name == "q" else slice(case.q.shape[2], None)
+            Expected(*(x[..., part] for x in expected["grad_q"])).check(f"grad_{name}", got)
             continue
         first = case.kv.shape[-1] if name == "rope" else 0
         columns = Expected(*(x[:, first : first + got.shape[-1]] for x in expected["grad_keys"]))

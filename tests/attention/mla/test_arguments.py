@@ -28,6 +28,7 @@ def good_arguments(function, device):
         "kv": zeros(5, 4, 512),
         "indices": zeros(3, 6, dtype=torch.int32),
         "softmax_scale": 0.1,
+        "q_rope": None,
         "rope": zeros(5, 4, 64),
         "offsets": zeros(3, dtype=torch.int32),
         "sinks": zeros(8, dtype=torch.float32),
@@ -189,6 +190,24 @@ def test_wrong_values(device, function, changes, message):
     check_refusal(device, ValueError, function, changes, message)
 
 
+@pytest.mark.parametrize(
+    ("error", "q_width", "q_rope", "message"),
+    [
+        (TypeError, 512, becomes(0), "q_rope must be Tensor or None, got int"),
+        (TypeError, 512, HALF, "q_rope must have dtype torch.bfloat16, got torch.float16"),
+        (ValueError, 512, elsewhere, "q_rope must be on"),
+        (ValueError, 512, like(3, 64), "q_rope must have shape [T, H, RoPE], got [3, 64]"),
+        (ValueError, 512, like(3, 1, 64), "[T, H, RoPE] = [3, 8, 64], got [3, 1, 64]"),
+        (ValueError, 512, like(3, 8, 32), "[T, H, RoPE] = [3, 8, 64], got [3, 8, 32]"),
+        (ValueError, 576, like(3, 8, 64), "of q, with q_rope, must be 512, got 576"),
+    ],
+)
+def test_a_wrong_q_rope(device, error, q_width, q_rope, message):
+    q_rope = q_rope(torch.zeros(3, 8, 64, dtype=BF16, device=device))
+    changes = {"q": like(3, 8, q_width), "q_rope": becomes(q_rope), "kv": QUANTIZED} | NO_ROPE
+    check_refusal(device, error, ATTEND, changes, message)
+
+
 @each_of(NOT_FOR_KERNELS)
 def test_what_only_an_accelerator_refuses(function, changes, message):
     arguments = good_arguments(function, "cpu")
@@ -222,9 +241,9 @@ def test_an_address_that_is_not_aligned(device, function, name):
     check_refusal(device, ValueError, function, {name: unaligned}, message)
 
 
-@pytest.mark.parametrize("name", ["q", "sinks"])
+@pytest.mark.parametrize("name", ["q", "q_rope", "sinks"])
 def test_a_quantised_cache_is_forward_only(device, name):
-    case = draw(device, 2, 16, 9, "fp8")
+    case = draw(device, 2, 16, 9, "fp8").with_q_rope()
     getattr(case, name).requires_grad_()
     out, _ = case.run()
     case.kv.zero_()
@@ -240,9 +259,9 @@ def test_there_is_no_second_derivative(device):
         torch.autograd.grad(case.run()[0].sum(), case.q, create_graph=True)
 
 
-@pytest.mark.parametrize("name", ["q", "kv", "rope", "sinks", "out"])
+@pytest.mark.parametrize("name", ["q", "q_rope", "kv", "rope", "sinks", "out"])
 def test_out_refuses_to_drop_a_gradient(device, name):
-    case = draw(device, 2, 16, 9, "split")
+    case = draw(device, 2, 16, 9, "split").with_q_rope()
     arguments = case.arguments() | {"out": case.q.new_zeros(2, 16, 512)}
     arguments[name].requires_grad_()
     with pytest.raises(ValueError, match=f"out= has no gradient, so {name} must not require one"):

@@ -19,8 +19,8 @@ def under_autocast(dtype):
 @pytest.mark.no_ascend
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_autocast_lowers_queries_and_unpaged_keys_to_bf16(device, dtype):
-    case = draw(device, 4, 8, 70, "split")
-    wide = case.but(q=case.q.float(), kv=case.kv.float(), rope=case.rope.float())
+    case = draw(device, 4, 8, 70, "split").with_q_rope()
+    wide = case.but(**{name: getattr(case, name).float() for name in ("q", "q_rope", "kv", "rope")})
     out, lse, grads = wide.with_gradients(case.grad_out(), under_autocast(dtype))
     assert {grad.dtype for grad in grads.values()} == {torch.float32}
     grads = {name: grad.to(getattr(case, name).dtype) for name, grad in grads.items()}

@@ -88,6 +88,7 @@ def test_mla_compile_trains_on_new_lengths(device, form, addresses):
         for tokens, count, rows in [(5, 70, 2 * ROWS), (11, 130, ROWS)]:
             offsets = torch.arange(tokens, device=device)
             case = draw(device, tokens, 8, count, form, rows=rows, offsets=offsets)
+            case = case if form == "flat" else case.with_q_rope()
             case.check(function=compiled)
             assert case.kv.data_ptr() in addresses[-1]
 
@@ -131,10 +132,11 @@ def test_mla_compile_opcheck(device, name, opcheck):
         keys.masked_fill_(keys == 0xFF if keys.dtype == torch.uint8 else keys.isnan(), 0)
     # With one query for each key, the order of the atomics changes nothing.
     case.indices = torch.arange(27, dtype=torch.int32, device=device).view(3, 9)
+    case.q, case.q_rope = (part.contiguous() for part in case.q.split([512, 64], 2))
     *arguments, value_dim = case.arguments().values()
     results = OPS._sparse_mla_forward(*arguments, value_dim)
     if name in ("public", "forward"):
-        for leaf in (case.q, case.kv, case.rope, case.sinks):
+        for leaf in (case.q, case.q_rope, case.kv, case.rope, case.sinks):
             leaf.requires_grad_()
 
     if name == "store":
@@ -153,8 +155,8 @@ def test_mla_compile_opcheck(device, name, opcheck):
 def test_the_public_schemas():
     assert str(OPS.sparse_mla.default._schema) == (
         "cann_ops_tilelang::sparse_mla(Tensor q, Tensor kv, Tensor indices, float softmax_scale, "
-        "Tensor? rope=None, Tensor? offsets=None, Tensor? sinks=None, *, SymInt value_dim=512) "
-        "-> (Tensor, Tensor)"
+        "Tensor? rope=None, Tensor? offsets=None, Tensor? sinks=None, Tensor? q_rope=None, *, "
+        "SymInt value_dim=512) -> (Tensor, Tensor)"
     )
     assert str(OPS.store_mla_kv.default._schema) == (
         "cann_ops_tilelang::store_mla_kv(Tensor latent, Tensor? rope, Tensor(a2!) cache, "

@@ -94,6 +94,19 @@ def test_the_stride_of_an_axis_of_size_1_does_not_matter(device, shape):
     case.but(kv=case.kv.as_strided((*shape, 576), (*strides, 1))).check()
 
 
+@EACH_KERNEL
+@pytest.mark.parametrize("tokens", [3, large(140)])
+def test_queries_in_two_parts_give_the_bits_of_the_joined_ones(device, heads, form, tokens):
+    joined = draw(device, tokens, heads, by_device(device, 40, 300), form)
+    case = joined.with_q_rope()
+    *results, grads = case.check()
+    *expected, joined_grads = joined.with_gradients(case.grad_out())
+    assert all(map(same_bits, results, expected))
+    assert all(map(same_bits, case.run(out=torch.empty_like(results[0])), expected))
+    if grads:
+        assert same_bits(torch.cat((grads["q"], grads["q_rope"]), 2), joined_grads["q"])
+
+
 def test_kv_and_rope_may_be_slices_of_one_tensor(device):
     case = draw(device, 4, 8, 70, "paged")
     case.but(kv=case.kv[..., :512], rope=case.kv[..., 512:]).check()
@@ -149,8 +162,8 @@ def test_the_same_bits_twice(device, heads, form, tokens):
 @pytest.mark.parametrize("form", ["split-strided", "fp8-strided"])
 def test_any_layout_of_the_other_inputs_and_none_is_modified(device, form, layout):
     case = draw(device, 4, 8, 70, form, offsets=torch.arange(4, device=device))
-    case.indices = case.indices[:, None]
-    others = "q", "indices", "offsets", "sinks"
+    case = case.with_q_rope().but(indices=case.indices[:, None])
+    others = "q", "q_rope", "indices", "offsets", "sinks"
     case = case.but(**{name: layout(getattr(case, name)) for name in others})
     grad_out = layout(case.grad_out())
     inputs = [grad_out, *case.tensors().values()]
@@ -192,7 +205,9 @@ def test_the_cpu_takes_tiny_models_in_any_layout(dtype, dim, value_dim, latent):
     q, kv = random.normal(9, 3, dim, dtype=dtype), transposed(random.normal(5, 4, dim, dtype=dtype))
     kv, rope = (kv, None) if latent is None else kv.tensor_split([latent], 2)
     indices, sinks = ragged(random.integers(0, 20, 9, 6), random), torch.zeros(3)
-    Case(q, kv, indices, 0.3, rope, sinks=sinks, value_dim=value_dim).check()
+    case = Case(q, kv, indices, 0.3, rope, sinks=sinks, value_dim=value_dim)
+    case.check()
+    case.with_q_rope(latent=3).check()
 
 
 def test_the_cpu_takes_fp32_queries_on_a_quantised_cache():

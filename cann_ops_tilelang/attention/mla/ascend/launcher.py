@@ -9,7 +9,7 @@ from cann_ops_tilelang._ascend.chip import chip_of
 from cann_ops_tilelang._sizes import ceil_div, chunks, even_share
 from cann_ops_tilelang._torch.layouts import as_aligned
 from cann_ops_tilelang.attention.mla.cache import as_pages, divider, slot_count
-from cann_ops_tilelang.attention.mla.contract import LSE, PLANES
+from cann_ops_tilelang.attention.mla.contract import LSE, PLANES, query_dim
 from cann_ops_tilelang.attention.mla.formats import LATENT_DIM, format_of
 from cann_ops_tilelang.attention.mla.splitting import best_splits
 
@@ -30,9 +30,10 @@ def sparse_mla_forward(
     rope: Tensor | None,
     offsets: Tensor | None,
     sinks: Tensor | None,
+    q_rope: Tensor | None,
     _value_dim: int,
 ) -> None:
-    chip, (tokens, heads, dim) = chip_of(q.device), q.shape
+    chip, (tokens, heads, _), dim = chip_of(q.device), q.shape, query_dim(q, q_rope)
     group = plan.head_group(heads)
     kernels = chip.load(programs.forward, group, dim, format_of(kv))
     if not indices.numel() or not kv.numel():
@@ -73,7 +74,9 @@ def sparse_mla_forward(
             rope_step=rotary.step,
             rope_gap=rotary.gap,
         )
-        q_chunk = as_aligned(q[queries])
+        q_chunk = as_aligned(
+            q[queries] if q_rope is None else torch.cat((q[queries], q_rope[queries]), 2)
+        )
         stats = (
             chip.empty((PLANES, tokens * splits, heads), torch.float32)
             if is_split

@@ -56,7 +56,8 @@ def attend_program(group_heads: int, dim: int, cache_format: CacheFormat, arch: 
 
     @T.prim_func
     def mla_attend(
-        q: keys.heads_parameter("q", tokens, heads, dim),
+        q: keys.heads_parameter("q", tokens, heads),
+        q_rope: keys.heads_parameter("q_rope", tokens, heads),
         latent: latent_type(),
         rope: rope_type(),
         page_factor: T.int64,
@@ -88,7 +89,7 @@ def attend_program(group_heads: int, dim: int, cache_format: CacheFormat, arch: 
                     cache_format, latent, rope, dim, page_factor, page_shift, read_once != 0
                 )
                 key_lists = lists.Lists(indices, offsets, words_per_offset, cache.slot_count)
-                sources = Sources(q, cache, key_lists, items, ctas)
+                sources = Sources(keys.Heads(q, q_rope, dim), cache, key_lists, items, ctas)
                 producer = start_producer(ring, sources, join_team(pv_threads // teams, teams), cta)
                 pv_warps.run(producer, out, partial_out)
             else:

@@ -39,7 +39,7 @@ from cann_ops_tilelang.attention.mla.cuda.backward_cta import (
     Work,
     allocate_shared,
 )
-from cann_ops_tilelang.attention.mla.cuda.keys import ALL_PANELS, Cache
+from cann_ops_tilelang.attention.mla.cuda.keys import ALL_PANELS, Cache, Heads
 from cann_ops_tilelang.attention.mla.cuda.lists import Slot
 from cann_ops_tilelang.attention.mla.formats import BF16, LATENT_DIM, ROPE_DIM
 
@@ -48,13 +48,16 @@ def gradients_program(group_heads: int, dim: int, arch: str) -> Program:
     """A launch takes a chunk of the queries. `ordered` and `lengths` come from `order.py`."""
     shape = plan.backward_shape(group_heads, arch)
     tokens, chunk, slots = T.dynamic("tokens, chunk, slots", T.int64)
-    heads, entries = T.dynamic("heads, entries")
+    heads, entries, grad_q_width, grad_q_rope_width = T.dynamic(
+        "heads, entries, grad_q_width, grad_q_rope_width"
+    )
     latent_type, rope_type = keys.cache_parameters(BF16)
     prelude = l2.PRELUDE + panels.PRELUDE
 
     @T.prim_func
     def mla_gradients(
-        q: keys.heads_parameter("q", tokens, heads, dim),
+        q: keys.heads_parameter("q", tokens, heads),
+        q_rope: keys.heads_parameter("q_rope", tokens, heads),
         latent: latent_type(),
         rope: rope_type(),
         page_factor: T.int64,
@@ -65,7 +68,8 @@ def gradients_program(group_heads: int, dim: int, arch: str) -> Program:
         has_grad_lse: T.int32,
         sinks: row_stats.sinks_parameter(),
         has_sinks: T.int32,
-        grad_q: T.Tensor((tokens, heads, dim), T.bfloat16),
+        grad_q: T.Tensor((tokens, heads, grad_q_width), T.bfloat16),
+        grad_q_rope: T.Tensor((tokens, heads, grad_q_rope_width), T.bfloat16),
         grad_keys: T.Tensor((slots, dim), T.float32),
         key_gradients: T.int32,
         ordered: T.Tensor((chunk, entries), T.int32),
@@ -83,7 +87,10 @@ def gradients_program(group_heads: int, dim: int, arch: str) -> Program:
             cache = Cache(BF16, latent, rope, dim, page_factor, page_shift)
             work = Work(shape, team, cache, query, group * group_heads, scale)
             shared = allocate_shared(work)
-            for source, tile in ((q, shared.q), (grad_out, shared.grad_out)):
+            for source, tile in (
+                (Heads(q, q_rope, dim), shared.q),
+                (Heads(grad_out, None, LATENT_DIM), shared.grad_out),
+            ):
                 keys.fetch_heads(
                     source, query, work.first_head, tile, group_heads, THREADS, ALL_PANELS
                 )
@@ -91,7 +98,8 @@ def gradients_program(group_heads: int, dim: int, arch: str) -> Program:
             params = row_stats.SoftmaxParams(statistics, sinks, has_sinks, scale)
             grad_scores.load_head_terms(work, shared, params, grad_lse, has_grad_lse)
             grad_scores.compute_deltas(work, shared, out, deltas, in_chunk)
-            _walk(work, shared, key_list, statistics, grad_q, grad_keys, key_gradients)
+            grad_queries = Heads(grad_q, grad_q_rope, dim)
+            _walk(work, shared, key_list, statistics, grad_queries, grad_keys, key_gradients)
 
     return mla_gradients
 
@@ -137,7 +145,7 @@ def _walk(
     shared: Shared,
     key_list: _OrderedList,
     statistics: Buffer,
-    grad_q: Buffer,
+    grad_q: Heads,
     grad_keys: Buffer,
     key_gradients: Expr,
 ) -> None:
@@ -184,7 +192,7 @@ def _walk(
     T.sync_threads()
     staged, head = shared.q.from_row(work.warp_head), work.first_head + work.warp_head
     corner = work.query, head, work.first_column(LATENT_DIM)
-    mma.store_global(cores, dq_latent, work.latent_part(staged), grad_q, corner)
+    mma.store_global(cores, dq_latent, work.latent_part(staged), grad_q.latent, corner)
     if dim > LATENT_DIM:
-        corner = work.query, head, LATENT_DIM + work.first_column(ROPE_DIM)
-        mma.store_global(cores, dq_rope, work.rope_part(staged), grad_q, corner)
+        corner = work.query, head, grad_q.rope.shape[2] - ROPE_DIM + work.first_column(ROPE_DIM)
+        mma.store_global(cores, dq_rope, work.rope_part(staged), grad_q.rope, corner)

@@ -36,9 +36,12 @@ def cache_parameters(cache_format: CacheFormat) -> tuple[Callable[[], Buffer], .
     return partial(parameter, "latent"), partial(parameter, "rope")
 
 
-def heads_parameter(name: str, tokens: Expr, heads: Expr, dim: int) -> Buffer:
+def heads_parameter(name: str, tokens: Expr, heads: Expr, dim: int | None = None) -> Buffer:
+    """Without `dim`, its width is free."""
     strides = T.dynamic(f"{name}_token_stride, {name}_head_stride", T.int64)
-    return T.StridedTensor((tokens, heads, dim), (*strides, 1), T.bfloat16)
+    return T.StridedTensor(
+        (tokens, heads, dim or T.dynamic(f"{name}_width")), (*strides, 1), T.bfloat16
+    )
 
 
 def row_lane() -> Expr:
@@ -75,9 +78,18 @@ class TeamPanels:
 ALL_PANELS = TeamPanels(team=0, teams=1)
 
 
+@dataclass(frozen=True)
+class Heads:
+    """Like `Cache`, for queries. With a `dim` of 512, `rope` is not read."""
+
+    latent: Buffer
+    rope: Buffer
+    dim: int
+
+
 @T.macro
 def fetch_heads(
-    source: Buffer,
+    source: Heads,
     query: Expr,
     first_head: Expr,
     tile: Tile,
@@ -90,19 +102,20 @@ def fetch_heads(
     for row in rows_of_thread(heads, threads):
         if row < heads:
             head = materialize(first_head + row)
-            copy = partial(_copy_head, source, (query, head), tile, row, policy)
-            for panel in T.unroll(team_panels.count):
-                copy(team_panels.first + panel)
-            if int(source.shape[2]) > LATENT_DIM and team_panels.has_rope:
-                copy(ROPE_PANEL)
+            copy = partial(_copy_head, (query, head), row, policy)
+            for n in T.unroll(team_panels.count):
+                panel = team_panels.first + n
+                copy(source.latent, panel * PANEL, tile.panel(panel))
+            if source.dim > LATENT_DIM and team_panels.has_rope:
+                copy(source.rope, source.rope.shape[2] - PANEL, tile.panel(ROPE_PANEL))
 
 
 def _copy_head(
-    source: Buffer, index: Index, tile: Tile, row: Expr, policy: Expr, panel: Expr
+    index: Index, row: Expr, policy: Expr, source: Buffer, column: Expr, tile: Tile
 ) -> Expr:
     (query, head), heads = index, source.shape[1]
-    start = query, T.min(head, heads - 1), panel * PANEL + row_lane() * VECTOR
-    target = tile.panel(panel).vector(row, row_lane()), 0
+    start = query, T.min(head, heads - 1), column + row_lane() * VECTOR
+    target = tile.vector(row, row_lane()), 0
     return l2.fetch(source, start, tile.vectors, target, head < heads, policy)
 
 

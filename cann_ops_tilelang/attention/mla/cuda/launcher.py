@@ -11,7 +11,7 @@ from cann_ops_tilelang._torch.arguments import dtype_name
 from cann_ops_tilelang._torch.autograd import refuse_if_deterministic
 from cann_ops_tilelang._torch.layouts import as_aligned, untracked_views
 from cann_ops_tilelang.attention.mla.cache import as_pages, divider, slot_count
-from cann_ops_tilelang.attention.mla.contract import LSE
+from cann_ops_tilelang.attention.mla.contract import LSE, query_dim
 from cann_ops_tilelang.attention.mla.cuda import plan, programs
 from cann_ops_tilelang.attention.mla.formats import LATENT_DIM, format_of
 
@@ -26,9 +26,10 @@ def sparse_mla_forward(
     rope: Tensor | None,
     offsets: Tensor | None,
     sinks: Tensor | None,
+    q_rope: Tensor | None,
     _value_dim: int,
 ) -> None:
-    cache_format, (tokens, heads, dim) = format_of(kv), q.shape
+    cache_format, (tokens, heads, _), dim = format_of(kv), q.shape, query_dim(q, q_rope)
     gpu = gpu_of(q)
     kernels = gpu.load(programs.forward, plan.group_heads(heads, gpu.arch), dim, cache_format)
     if not indices.numel() or not kv.numel():
@@ -43,8 +44,10 @@ def sparse_mla_forward(
         latent, indices = as_pages(kv), _as_matrix(indices)
         offsets, words_per_offset = _as_words(offsets, indices)
     page_factor, page_shift = divider(latent.shape[1])
+    q, q_rope = _query_parts(q, q_rope)
     kernels.attend(
-        q=as_aligned(q, strided=True),
+        q=q,
+        q_rope=q_rope,
         latent=latent,
         rope=latent if rope is None else as_pages(rope),
         page_factor=page_factor,
@@ -82,6 +85,7 @@ def sparse_mla_backward(
     grad_kv: Tensor,
     grad_rope: Tensor,
     grad_sinks: Tensor,
+    grad_q_rope: Tensor,
     grad_out: Tensor,
     grad_lse: Tensor | None,
     q: Tensor,
@@ -91,16 +95,17 @@ def sparse_mla_backward(
     rope: Tensor | None,
     offsets: Tensor | None,
     sinks: Tensor | None,
+    q_rope: Tensor | None,
     out: Tensor,
     statistics: Tensor,
     key_gradients: bool,
 ) -> None:
     if key_gradients:
         refuse_if_deterministic("the gradient of sparse_mla's keys")
-    gpu, (tokens, heads, dim) = gpu_of(q), q.shape
+    gpu, (tokens, heads, _), dim = gpu_of(q), q.shape, query_dim(q, q_rope)
     kernels = gpu.load(programs.backward, plan.group_heads(heads, gpu.arch), dim)
     if not indices.numel() or not kv.numel():
-        for gradient in (grad_q, grad_kv, grad_rope, grad_sinks):
+        for gradient in (grad_q, grad_kv, grad_rope, grad_sinks, grad_q_rope):
             gradient.zero_()
         return
 
@@ -109,7 +114,8 @@ def sparse_mla_backward(
     grad_keys = q.new_zeros((slots if key_gradients else 1, dim), dtype=torch.float32)
     indices = _as_matrix(indices)
     offsets, words_per_offset = _as_words(offsets, indices)
-    q, grad_out = as_aligned(q, strided=True), as_aligned(grad_out, strided=True)
+    grad_q_rope = grad_q if q_rope is None else grad_q_rope
+    (q, q_rope), grad_out = _query_parts(q, q_rope), as_aligned(grad_out, strided=True)
     latent = as_pages(kv)
     rope_pages = latent if rope is None else as_pages(rope)
     page_factor, page_shift = divider(latent.shape[1])
@@ -129,6 +135,7 @@ def sparse_mla_backward(
         )
         kernels.gradients(
             q=q,
+            q_rope=q_rope,
             latent=latent,
             rope=rope_pages,
             page_factor=page_factor,
@@ -140,6 +147,7 @@ def sparse_mla_backward(
             sinks=sinks,
             has_sinks=has_sinks,
             grad_q=grad_q,
+            grad_q_rope=grad_q_rope,
             grad_keys=grad_keys,
             key_gradients=int(key_gradients),
             ordered=scratch.ordered,
@@ -188,6 +196,12 @@ def _round_gradient(grad_keys: Tensor, grad_kv: Tensor, grad_rope: Tensor | None
     grad_kv[:, used:].zero_()
     if grad_rope is not None:
         grad_rope.copy_(grad_keys[:, LATENT_DIM:])
+
+
+def _query_parts(q: Tensor, q_rope: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The kernels take the RoPE values from the end of the second, which may be the first again."""
+    q = as_aligned(q, strided=True)
+    return q, q if q_rope is None else as_aligned(q_rope, strided=True)
 
 
 def _optional(tensor: Tensor | None, stand_in: Tensor) -> tuple[Tensor, int]:

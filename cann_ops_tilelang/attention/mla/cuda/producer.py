@@ -13,7 +13,7 @@ from cann_ops_tilelang._cuda.barriers import Team
 from cann_ops_tilelang._cuda.panels import ROW_LANES, store_shared_unfenced
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
 from cann_ops_tilelang.attention.mla.cuda import keys, lists
-from cann_ops_tilelang.attention.mla.cuda.keys import Cache, TeamPanels
+from cann_ops_tilelang.attention.mla.cuda.keys import Cache, Heads, TeamPanels
 from cann_ops_tilelang.attention.mla.cuda.lists import Lists
 from cann_ops_tilelang.attention.mla.cuda.stages import KEYS, Ring, WorkItems
 
@@ -26,7 +26,7 @@ _ITEM, _QUERY, _OFFSET, _TILE, _TILES_LEFT = range(5)
 class Sources:
     """What the producer reads. CTA `c` takes the work items `c`, `c + ctas`, and so on."""
 
-    q: Buffer
+    q: Heads
     cache: Cache
     lists: Lists
     items: WorkItems
