@@ -8,6 +8,8 @@ from cann_ops_tilelang.attention.hisa.paged.op import (
     store_index_keys,
 )
 from cann_ops_tilelang.attention.hisa.recall import hisa_recall
+from cann_ops_tilelang.attention.indexer_loss.sparse.op import indexer_loss
+from cann_ops_tilelang.attention.mla.mass.op import attention_mass
 from cann_ops_tilelang.attention.mla.op import sparse_mla, store_mla_kv
 from cann_ops_tilelang.attention.nsa import (
     NativeSparseAttention,
@@ -26,10 +28,12 @@ __version__ = "0.2.0"
 
 __all__ = [
     "NativeSparseAttention",
+    "attention_mass",
     "block_sparse_attention",
     "hisa_indexer",
     "hisa_indexer_paged",
     "hisa_recall",
+    "indexer_loss",
     "mhc_post",
     "native_sparse_attention",
     "pool_index_pages",

@@ -1,0 +1,1 @@
+"""The indexer's loss over each query's picks, against a given target."""

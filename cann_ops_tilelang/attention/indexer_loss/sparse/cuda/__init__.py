@@ -1,0 +1,1 @@
+"""The CUDA kernels of `indexer_loss`."""

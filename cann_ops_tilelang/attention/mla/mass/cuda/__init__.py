@@ -1,0 +1,1 @@
+"""The CUDA kernel of `attention_mass`."""
