@@ -8,6 +8,7 @@ from cann_ops_tilelang.attention.hisa.paged.op import (
     store_index_keys,
 )
 from cann_ops_tilelang.attention.hisa.recall import hisa_recall
+from cann_ops_tilelang.attention.indexer_loss.dense.op import dense_indexer_loss
 from cann_ops_tilelang.attention.indexer_loss.sparse.op import indexer_loss
 from cann_ops_tilelang.attention.mla.mass.op import attention_mass
 from cann_ops_tilelang.attention.mla.op import sparse_mla, store_mla_kv
@@ -30,6 +31,7 @@ __all__ = [
     "NativeSparseAttention",
     "attention_mass",
     "block_sparse_attention",
+    "dense_indexer_loss",
     "hisa_indexer",
     "hisa_indexer_paged",
     "hisa_recall",
