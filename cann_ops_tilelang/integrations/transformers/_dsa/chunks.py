@@ -3,28 +3,43 @@
 With 128 heads a query and its result take 320 KiB, which is 40 GiB for 131,072 of them.
 """
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from cann_ops_tilelang.integrations.transformers._dsa.projections import obstacle
 
 _TOKENS = 4096
+# Up to this many keep 3 GiB for the backward pass, which saves a fifth of the layer's time.
+_KEPT_CHUNKS = 2
 
-Step = Callable[[Tensor], Tensor]
+Stage = Callable[[Tensor], Tensor]
 
 
-def in_chunks(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
-    """`function` on slices of `[batch, tokens, ...]` tensors. The first has the whole batch."""
+def in_chunks(function: Callable[..., Any], *tensors: Tensor, recompute: bool = False) -> Any:
+    """`function` on slices of `[batch, tokens, ...]` tensors. The first has the whole batch.
+
+    It returns such a tensor, or a tuple of them. With `recompute`, autograd keeps only its
+    arguments if there are many tokens, and the backward pass calls it again.
+    """
     if _is_one_chunk(tensors[0]):
         return function(*tensors)
-    parts = (tensor.split(max(_TOKENS // len(tensors[0]), 1), 1) for tensor in tensors)
-    return torch.cat([function(*chunk) for chunk in zip(*parts, strict=True)], 1)
+    batch, tokens = tensors[0].shape[:2]
+    if recompute and torch.is_grad_enabled() and batch * tokens > _KEPT_CHUNKS * _TOKENS:
+        function = functools.partial(checkpoint, function, use_reentrant=False)
+    parts = (tensor.split(max(_TOKENS // batch, 1), 1) for tensor in tensors)
+    results = [function(*chunk) for chunk in zip(*parts, strict=True)]
+    if isinstance(results[0], Tensor):
+        return torch.cat(results, 1)
+    return tuple(torch.cat(parts, 1) for parts in zip(*results, strict=True))
 
 
-def place(projection: nn.Module, tokens: Tensor) -> tuple[Step, Step]:
-    """A step for each chunk of the `tokens`, and one for all at once. One is the projection.
+def place(projection: nn.Module, tokens: Tensor) -> tuple[Stage, Stage]:
+    """A stage for each chunk of the `tokens`, and one for all at once. One is the projection.
 
     An adapter that counts from the end of its input, as activated LoRA does, must see all of it.
     """

@@ -4,9 +4,13 @@ transformers' attention interface comes too late for this: by then a layer has s
 expanded the latent ones for every head, and made a mask of its picks. So the layers change class.
 """
 
-from typing import Any, TypeVar
+from itertools import pairwise
+from types import NoneType
+from typing import Any, Literal, TypeVar
 
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from transformers import PreTrainedModel
 
 from cann_ops_tilelang._torch.arguments import (
     FLOAT_DTYPES,
@@ -29,6 +33,11 @@ from cann_ops_tilelang.integrations.transformers._dsa.indexer import (
     DeepseekV32Fp8Indexer,
     GlmMoeDsaFp8Indexer,
 )
+from cann_ops_tilelang.integrations.transformers._dsa.training.model import (
+    SETTINGS,
+    Settings,
+    trainable,
+)
 
 _ATTENTIONS = DeepseekV32SparseAttention, GlmMoeDsaSparseAttention
 _INDEXERS = DeepseekV32Fp8Indexer, GlmMoeDsaFp8Indexer
@@ -44,6 +53,8 @@ def enable_dsa(
     block_topk: int | None = None,
     k_block_size: int = 128,
     candidate_topk: int | None = None,
+    train_indexer: Literal["sparse", "dense"] | None = None,
+    context_parallel: DeviceMesh | None = None,
 ) -> _Model:
     """Run a model's DeepSeek sparse attention on `hisa_indexer` and `sparse_mla`, in place.
 
@@ -58,6 +69,13 @@ def enable_dsa(
         candidate_topk: A number, from the model's ``index_topk`` to 16384, scores only that many
             keys, those of the best estimates. That is faster in a long prefill and nearly exact.
             It needs ``block_topk=None``.
+        train_indexer: In training mode, the output gains ``indexer_loss``, which is also added to
+            its ``loss``. That is the KL divergence from the attention to each indexer, over the
+            picks if ``"sparse"``. With ``"dense"`` it is over all visible keys, and the layers
+            attend to all of them.
+        context_parallel: A one-dimensional mesh whose ranks each hold equally many tokens of every
+            row, with their ``position_ids``. They are consecutive slices in rank order, unless the
+            forward call has ``token_indices``, each token's place in its whole row.
 
     Returns:
         ``model``.
@@ -78,21 +96,69 @@ def enable_dsa(
         _check(module)
     topk = max(getattr(module, "index_topk", 1) for module in modules)
     hisa.check_settings(k_block_size, block_topk, topk, candidate_topk)
+    holders = _training_settings(model, train_indexer, context_parallel)
 
     for module in modules:
-        module.__class__ = _CLASSES[type(module)]
+        _change_class(module, _CLASSES[type(module)])
         if isinstance(module, _INDEXERS):
             module.block_topk, module.k_block_size = block_topk, k_block_size
             module.candidate_topk = candidate_topk
-        # With a `device_map`, accelerate has wrapped the stock method, and keeps it here.
-        if "_old_forward" in vars(module):
-            vars(module)["_old_forward"] = type(module).forward.__get__(module)
+    for holder, settings in holders.items():
+        if not hasattr(holder, SETTINGS):
+            _change_class(holder, trainable(holder.__class__))
+        setattr(holder, SETTINGS, settings)
     return model
 
 
+def _change_class(module: nn.Module, ours: Any) -> None:
+    module.__class__ = ours
+    # With a `device_map`, accelerate has wrapped the stock method, and keeps it here.
+    if "_old_forward" in vars(module):
+        vars(module)["_old_forward"] = ours.forward.__get__(module)
+
+
+def _is_patched(module: nn.Module) -> bool:
+    return "forward" in vars(module) and "_old_forward" not in vars(module)
+
+
+def _training_settings(
+    model: nn.Module, train_indexer: str | None, mesh: DeviceMesh | None
+) -> dict[Any, Settings | None]:
+    """For each of transformers' models around the layers, if it needs a change."""
+    require_types((str, NoneType), train_indexer=train_indexer)
+    if train_indexer is not None:
+        require_one_of("train_indexer", train_indexer, ["sparse", "dense"])
+    require_types((DeviceMesh, NoneType), context_parallel=mesh)
+    if mesh is not None:
+        require_one_of("the number of dimensions of context_parallel", mesh.ndim, [1])
+    holders = [x for x in model.modules() if isinstance(x, PreTrainedModel) and _layers(x)]
+    if train_indexer is None and mesh is None:
+        return {holder: None for holder in holders if hasattr(holder, SETTINGS)}
+
+    what = "train_indexer and context_parallel need"
+    if not holders:
+        raise ValueError(f"{what} a whole model of transformers, got {type(model).__name__}")
+    found: dict[Any, Settings | None] = {}
+    for holder in holders:
+        if _is_patched(holder) and not hasattr(holder, SETTINGS):
+            raise ValueError(
+                f"{what} the model's own forward, got a {type(holder).__name__} whose forward was "
+                f"replaced: call {CALL} before Trainer or accelerate prepares the model"
+            )
+        sharers = [pair for pair in pairwise(_layers(holder)) if pair[1].indexer is None]
+        sharing_layers = frozenset(layer.layer_idx for pair in sharers for layer in pair)
+        is_decoder = sum(inner in holders for inner in holder.modules()) == 1
+        found[holder] = Settings(train_indexer, mesh, sharing_layers, is_decoder)
+    return found
+
+
+def _layers(model: nn.Module) -> list[Any]:
+    stock = tuple(ours.__bases__[-1] for ours in _ATTENTIONS)
+    return [module for module in model.modules() if isinstance(module, stock)]
+
+
 def _check(module: Any) -> None:
-    is_patched = "forward" in vars(module) and "_old_forward" not in vars(module)
-    if type(module) not in _CLASSES or is_patched:
+    if type(module) not in _CLASSES or _is_patched(module):
         raise ValueError(
             f"{CALL} needs transformers' own attention, got a {type(module).__name__} that was "
             "subclassed or patched: call it before anything that wraps the layers"

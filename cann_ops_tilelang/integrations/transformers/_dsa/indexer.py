@@ -1,8 +1,4 @@
-"""The stock indexers' arguments, cache and result, with `hisa_indexer` in place of their scores.
-
-Their mask counts each sequence's real tokens: its last entries are the counts before the first
-query and after each. They keep the keys without the padding, so a key's place is its *rank*.
-"""
+"""The stock indexers' arguments, cache and result, with `hisa_indexer` in place of their scores."""
 
 from typing import Any
 
@@ -16,6 +12,8 @@ from cann_ops_tilelang import hisa_indexer, quantize_fp8
 from cann_ops_tilelang.integrations.transformers._dsa.chunks import in_chunks, place
 from cann_ops_tilelang.integrations.transformers._dsa.hadamard import hadamard
 from cann_ops_tilelang.integrations.transformers._dsa.rope import half_angles, rotated
+from cann_ops_tilelang.integrations.transformers._dsa.rows import Rows, rows_of
+from cann_ops_tilelang.integrations.transformers._dsa.training.targets import Operands
 
 
 class _Fp8Indexer:
@@ -37,22 +35,21 @@ class _Fp8Indexer:
         **keywords: Any,
     ) -> Tensor:
         """int32 `[batch, tokens, index_topk]` places in each sequence's cache, then -1."""
-        length, angles = hidden_states.shape[1], half_angles(position_embeddings)
-        k = self._with_rope(self.k_norm(self.wk(hidden_states)), *angles)
-        k = deepseek.prepare_indexer_keys(k.squeeze(2), attention_mask, **keywords)
+        rows = rows_of(hidden_states, attention_mask, position_ids, keywords)
+        angles = half_angles(position_embeddings)
+        k = rows.gather(self._keys(hidden_states, angles))
+        k = deepseek.prepare_indexer_keys(k, rows.mask, **keywords)
         if cache is not None:
-            k = cache.update_compressed_states(k, self.layer_idx, attention_mask, length)
+            k = cache.update_compressed_states(k, self.layer_idx, rows.mask, rows.length)
         keys = quantize_fp8(hadamard(k.flatten(0, 1)))
 
-        starts, ends = _windows(attention_mask, position_ids, length, k.shape[1])
-        places = _places(attention_mask, k.shape[1])
+        (starts, ends), places = rows.windows(k.shape[1]), rows.places(k.shape[1])
         offsets = None
         if self.block_topk is not None:
             # Blocks start with each sequence, so that its picks don't depend on its neighbours. One
             # that is too short to be among these keeps all its blocks, wherever they start.
             offsets = starts[:, :: (self.block_topk - 1) * self.k_block_size].flatten()
-        # The stock code has two more positive factors, which change no ranking.
-        weights = self.weights_proj(hidden_states.to(self.weights_proj.weight.dtype))
+        weights = self._weights(hidden_states)
         q_of_chunk, q_of_all = place(self.wq_b, q_resid)
 
         def pick(
@@ -74,7 +71,38 @@ class _Fp8Indexer:
             ).unflatten(0, start.shape)
             return places[ranks + start[..., None]].masked_fill_(ranks < 0, -1)
 
-        return in_chunks(pick, weights, q_of_all(q_resid), *angles, starts, ends)
+        windows = rows.own(starts), rows.own(ends)
+        return in_chunks(pick, weights, q_of_all(q_resid), *angles, *windows)
+
+    def operands(
+        self: Any,
+        hidden: Tensor,
+        q_resid: Tensor,
+        angles: list[Tensor],
+        rows: Rows,
+        dtype: torch.dtype,
+    ) -> Operands:
+        """Those of its loss, unrounded. Their gradients reach its own weights and no others."""
+        hidden, q_resid = hidden.detach(), q_resid.detach()
+        # Autocast may have kept the copies that `forward` made of the weights, without a graph.
+        torch.clear_autocast_cache()
+        q_of_chunk, q_of_all = place(self.wq_b, q_resid)
+
+        def queries(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+            return self._with_rope(q_of_chunk(x), cos, sin).to(dtype)
+
+        return Operands(
+            q=in_chunks(queries, q_of_all(q_resid), *angles),
+            k=rows.gather(self._keys(hidden, angles).to(dtype)),
+            weights=self._weights(hidden).float() * (self.n_heads * self.head_dim) ** -0.5,
+        )
+
+    def _keys(self: Any, hidden: Tensor, angles: list[Tensor]) -> Tensor:
+        return self._with_rope(self.k_norm(self.wk(hidden)), *angles).squeeze(2)
+
+    def _weights(self: Any, hidden: Tensor) -> Tensor:
+        """Without the stock code's two positive factors, which change no ranking."""
+        return self.weights_proj(hidden.to(self.weights_proj.weight.dtype))
 
     def _with_rope(self: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         rope, rest = x.unflatten(2, (-1, self.head_dim)).tensor_split([self.qk_rope_head_dim], 3)
@@ -87,37 +115,3 @@ class DeepseekV32Fp8Indexer(_Fp8Indexer, deepseek.DeepseekV32Indexer):
 
 class GlmMoeDsaFp8Indexer(_Fp8Indexer, glm.GlmMoeDsaIndexer):
     _interleaved_rope = True
-
-
-def _windows(
-    mask: Tensor, position_ids: Tensor | None, length: int, capacity: int
-) -> tuple[Tensor, Tensor]:
-    """The ranks that each query sees, counted through the batch. Padding sees none."""
-    counts = torch.atleast_2d(mask)[:, -length - 1 :].int()
-    before, after = counts[:, :-1], counts[:, 1:]
-    if mask.dim() == 1:  # packed sequences, between which the counts skip a rank
-        return ((after - 1) * (after > before + 1)).cummax(1).values, after
-    first = torch.arange(0, len(counts) * capacity, capacity, dtype=torch.int32, device=mask.device)
-    starts, real = first[:, None].expand_as(after), after - before
-    ends = starts.addcmul(after, real)
-    if position_ids is not None and length > 1:
-        begins = _begins_document(position_ids.to(mask.device), before, after)
-        starts = starts + (before * real * begins).cummax(1).values
-    return starts, ends
-
-
-def _begins_document(position_ids: Tensor, before: Tensor, after: Tensor) -> Tensor:
-    """Whether a token's position is no higher than that of the call's last real token before it."""
-    positions = position_ids.expand_as(after)
-    previous = torch.searchsorted(after.contiguous(), before.contiguous())
-    return (positions <= positions.gather(1, previous)) & (before > before[:, :1])
-
-
-def _places(mask: Tensor, capacity: int) -> Tensor:
-    """For each rank through the batch, the token of its sequence at which the count passes it.
-
-    Negative counts in front stand for room in the cache, and for no token.
-    """
-    counts = torch.atleast_2d(mask)
-    ranks = torch.arange(capacity, device=mask.device).expand(len(counts), -1).contiguous()
-    return (torch.searchsorted(counts, ranks, right=True) + counts[:, :1] - 1).int().flatten()
