@@ -53,6 +53,13 @@ def sparse_mla():
     ops.store_mla_kv(empty(BF16, 7, 512), empty(BF16, 7, 64), empty(BYTES, 4, 64, 656), ints(7))
 
 
+def dense_indexer_loss():
+    q, k = empty(BF16, 5, 4, 128, grad=True), empty(BF16, 9, 128, grad=True)
+    indexer = q, k, empty(BF16, 5, 4), ints(5), ints(5).long()
+    teacher = empty(BF16, 5, 3, 576), empty(BF16, 9, 576), 0.1
+    ops.dense_indexer_loss(*indexer, *teacher)
+
+
 def native_sparse_attention():
     layer = nsa.NativeSparseAttention(64, 4, 1, 64, rope_theta=1e4, schedule="fsa", dtype=BF16)
     backward(layer(empty(BF16, 300, 64), ints(3)))
@@ -81,6 +88,7 @@ def mhc_post():
 
 CALLS = {
     "attention/hisa": indexer,
+    "attention/indexer_loss/dense": dense_indexer_loss,
     "attention/mla": sparse_mla,
     "attention/nsa": native_sparse_attention,
     "attention/xattention": xattention_stages,

@@ -42,7 +42,8 @@ def dense_indexer_loss(
         valid = (positions >= starts[rows, None]) & (positions < ends[rows, None])
         own_lse, factors = (None if each is None else each[rows] for each in (lse, row_weights))
         mass = _mass(teacher_q[rows], teacher_k[span], softmax_scale, own_lse, valid)
-        losses = row_losses(q[rows], k[span], weights[rows], mass, valid, factors)
+        keys = k[span].where(valid.any(0)[:, None], 0)  # Padding between two windows may be NaN.
+        losses = row_losses(q[rows], keys, weights[rows], mass, valid, factors)
         total += losses.loss
         if query_gradients:
             grad_q[rows], grad_weights[rows] = losses.query_gradients()
