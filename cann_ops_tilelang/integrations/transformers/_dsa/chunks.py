@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from cann_ops_tilelang.integrations.transformers._dsa.projections import obstacle
 
 _TOKENS = 4096
-# Up to this many keep 3 GiB for the backward pass, which saves a fifth of the layer's time.
+# Up to this many keep what their backward pass needs, 1.4 GiB each, which is quicker.
 _KEPT_CHUNKS = 2
 
 Stage = Callable[[Tensor], Tensor]

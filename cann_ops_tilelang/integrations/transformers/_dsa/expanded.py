@@ -59,7 +59,7 @@ class Dense:
     @torch.compiler.disable  # Each span of keys would be another graph.
     def _attend(self, q: Tensor, windows: Tensor, on_host: Tensor) -> tuple[Tensor, Any]:
         span = _span(on_host, self._capacity)
-        ranks = torch.arange(span.start, span.stop, device=q.device)
+        ranks = torch.arange(span.start, span.stop, dtype=windows.dtype, device=q.device)
         starts, ends = windows[..., :1], windows[..., 1:]
         is_padding = ends <= starts  # Not every back end takes a row without a key.
         mask = ((ranks >= starts) & (ranks < ends)) | is_padding

@@ -2,6 +2,7 @@
 
 import re
 
+import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,6 +11,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import DynamicCache
 
 from cann_ops_tilelang.integrations.transformers import enable_dsa
+from tests.integrations.dsa.inputs import lora
 from tests.integrations.dsa.training.inputs import both_stages, learner, padded, stock_model
 
 
@@ -86,4 +88,10 @@ def test_the_sparse_stage_refuses_an_expansion_that_may_not_be_affine():
     model = learner("deepseek_v32", "sparse")
     model.model.layers[0].self_attn.kv_b_proj.register_forward_hook(lambda *_: None)
     with raises(ValueError, "needs kv_b_proj as a matrix, got one that has a hook"):
+        model(**padded((8,)))
+
+
+def test_indexers_that_cannot_learn_get_a_warning():
+    model = peft.get_peft_model(learner("glm_moe_dsa", "sparse"), lora("o_proj"))
+    with pytest.warns(UserWarning, match="no weight of an indexer requires a gradient"):
         model(**padded((8,)))

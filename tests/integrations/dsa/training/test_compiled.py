@@ -3,12 +3,12 @@
 import pytest
 
 from tests.integrations.dsa.training.inputs import assert_close, learner, loss_and_gradients, packed
-from tests.levels import up_to_level
 
 pytestmark = [pytest.mark.compiled, pytest.mark.usefixtures("fresh_compiler", "tiny_chunks")]
 
 
-@pytest.mark.parametrize("stage", up_to_level([], [], [None, "sparse", "dense"]))
+@pytest.mark.slow_on_model  # so only at level 2: each takes seconds to trace
+@pytest.mark.parametrize("stage", [None, "sparse", "dense"])
 def test_the_gradients_are_the_eager_ones(stage):
     """Without the loss, even recomputed chunks leave the graph whole."""
     sharing = {"num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]}

@@ -26,6 +26,7 @@ from tests.integrations.dsa.training.inputs import (
     padded,
 )
 from tests.integrations.dsa.training.trainer import train
+from tests.levels import up_to_level
 
 TOKENS = 48
 ROWS = {
@@ -134,29 +135,35 @@ def case(function, *arguments, **options):
     return "-".join(words), lambda mesh: function(mesh, *arguments, **options)
 
 
+def in_both_stages(function, *arguments, **options):
+    return [case(function, stage, *arguments, **options) for stage in ("sparse", "dense")]
+
+
 CASES = dict(
-    [
-        case(context_parallel, None, "packed", "zigzag"),
-        case(evaluation),
-        case(evaluation, block_topk=2, k_block_size=32),
-    ]
-    + [
-        each
-        for stage in ("sparse", "dense")
-        for each in (
-            case(context_parallel, stage, "packed", "slices"),
-            case(context_parallel, stage, "packed", "zigzag", reentrant=True),
-            case(context_parallel, stage, "padded", "shuffled", reentrant=False, fsdp=True),
-            case(context_parallel, stage, "rank 0 has only padding", "slices"),
-            case(mean_over_own_tokens, stage),
-            case(in_trainer, stage, "ddp"),
-            case(in_trainer, stage, "ddp", reentrant=stage == "sparse"),
-            case(in_trainer, stage, "ddp", frozen=True),
-            case(in_trainer, stage, "fsdp"),
-            case(in_trainer, stage, "fsdp", reentrant=stage == "sparse"),
-            case(in_trainer, stage, "fsdp", frozen=True),
-        )
-    ]
+    up_to_level(
+        in_both_stages(context_parallel, "packed", "zigzag", reentrant=True),
+        [
+            *in_both_stages(context_parallel, "rank 0 has only padding", "slices"),
+            *in_both_stages(context_parallel, "padded", "shuffled", reentrant=False, fsdp=True),
+            case(mean_over_own_tokens, "sparse"),
+            case(evaluation, block_topk=2, k_block_size=32),
+            case(in_trainer, "sparse", "ddp", reentrant=True),
+            case(in_trainer, "dense", "ddp"),
+            case(in_trainer, "sparse", "fsdp", reentrant=False),
+            case(in_trainer, "dense", "fsdp", frozen=True),
+        ],
+        [
+            *in_both_stages(context_parallel, "packed", "slices"),
+            case(context_parallel, None, "packed", "zigzag"),
+            case(mean_over_own_tokens, "dense"),
+            case(evaluation),
+            *in_both_stages(in_trainer, "ddp", reentrant=False),
+            *in_both_stages(in_trainer, "ddp", frozen=True),
+            *in_both_stages(in_trainer, "fsdp"),
+            *in_both_stages(in_trainer, "fsdp", reentrant=True),
+            *in_both_stages(in_trainer, "fsdp", reentrant=False, frozen=True),
+        ],
+    )
 )
 
 

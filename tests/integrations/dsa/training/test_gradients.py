@@ -140,6 +140,20 @@ def test_a_frozen_model_builds_no_graph_but_the_indexers(family, stage):
     assert_close(loss_and_gradients(model, inputs)[1], of_indexers(expected))
 
 
+@pytest.mark.parametrize("reentrant", [False, True], ids=["graph", "reentrant"])
+def test_the_indexers_loss_alone_takes_no_gradient_through_a_frozen_attention(reentrant):
+    model, inputs = learner("glm_moe_dsa", "sparse"), packed((30, 11))
+    _, expected = loss_and_gradients(model, inputs)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(".indexer." in name)
+    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    for root, calls in (("indexer_loss", 0), ("loss", 6)):
+        with Watch() as watch:
+            model(**inputs)[root].backward()
+        assert len(watch.calls.get("_sparse_mla_backward", [])) == calls
+        assert_close(gradients_of(model), of_indexers(expected))
+
+
 @both_stages
 @pytest.mark.usefixtures("tiny_chunks")
 def test_loras_dropout_is_the_same_when_a_layer_is_recomputed(stage):

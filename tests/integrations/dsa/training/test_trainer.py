@@ -23,16 +23,24 @@ LENGTHS = 40, 2, 21, 9
 
 @both_families
 def test_the_kl_falls_in_both_stages(device, family):
-    model, data = learner(family, "dense", device), documents(100, 30)
+    """The second has new documents, and the rest of the model learns slowly beside it."""
+    model, data = (
+        learner(family, "dense", device, initializer_range=0.15),
+        documents(90, 30, 90, 30),
+    )
     options = {"device": device, "bf16": device == "cuda"}
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(".indexer." in name)
-    warm_up = train(model, data, 2, 8, learning_rate=1e-2, **options).indexer_losses
+    warm_up = train(model, data[:2], 2, 8, learning_rate=1e-2, **options).indexer_losses
     assert warm_up[-1] < 0.7 * warm_up[0]
 
     enable_dsa(model, train_indexer="sparse").requires_grad_()
-    sparse = train(model, data, 2, 8, learning_rate=3e-4, **options)
-    assert sparse.indexer_losses[-1] < 0.95 * sparse.indexer_losses[0]
+    groups = [
+        {"params": list(of_indexers(dict(model.named_parameters()), wanted).values()), "lr": rate}
+        for wanted, rate in ((True, 3e-3), (False, 1e-5))
+    ]
+    sparse = train(model, data[2:], 2, 8, optimizer=torch.optim.Adam(groups), **options)
+    assert sparse.indexer_losses[-1] < 0.9 * sparse.indexer_losses[0]
     assert sparse.gradients[0].keys() == dict(model.named_parameters()).keys()
 
 
@@ -67,8 +75,7 @@ def test_the_other_weights_move_as_without_the_loss(family, stage):
 @both_stages
 @pytest.mark.parametrize("first", ["enable_dsa", "peft"])
 def test_lora_trains_beside_whole_indexers(stage, first):
-    whole = ["wq_b", "wk", "k_norm", "weights_proj"]
-    config = lora("q_b_proj", "kv_b_proj", "o_proj", modules_to_save=whole)
+    config = lora("q_b_proj", "kv_b_proj", "o_proj", modules_to_save=["indexer"])
     model = learner("glm_moe_dsa", stage if first == "enable_dsa" else None)
     model = peft.get_peft_model(model, config)
     if first == "peft":

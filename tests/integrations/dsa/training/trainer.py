@@ -1,6 +1,7 @@
 """Runs transformers' `Trainer`, and records what it does."""
 
 import tempfile
+from unittest import mock
 
 import torch
 from transformers import DataCollatorWithFlattening, Trainer, TrainerCallback, TrainingArguments
@@ -23,7 +24,16 @@ class Record(TrainerCallback):
         self.indexer_losses.append(output.get("indexer_loss", torch.zeros(())).item())
 
 
-def train(model, documents, batch, steps=1, compute_loss_func=None, device="cpu", **options):
+def train(
+    model,
+    documents,
+    batch,
+    steps=1,
+    compute_loss_func=None,
+    optimizer=None,
+    device="cpu",
+    **options,
+):
     """On the documents, packed `batch` at a time."""
     record = Record()
     with tempfile.TemporaryDirectory() as folder:
@@ -47,7 +57,9 @@ def train(model, documents, batch, steps=1, compute_loss_func=None, device="cpu"
             documents,
             compute_loss_func=compute_loss_func,
             callbacks=[record],
+            optimizers=(optimizer, None),
         )
-        with model.register_forward_hook(record.of_call):
+        # To collect the garbage would take longer than to train.
+        with model.register_forward_hook(record.of_call), mock.patch("gc.collect"):
             trainer.train()
     return record

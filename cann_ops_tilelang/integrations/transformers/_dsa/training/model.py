@@ -7,6 +7,7 @@ under the same name, which transformers looks up and saves.
 import dataclasses
 import functools
 import inspect
+import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -59,7 +60,7 @@ def _names_of(stock: type) -> dict[str, Any]:
 def _call(forward: Any, model: Any, settings: Settings, keywords: dict[str, Any]) -> Any:
     is_outermost = STEP not in keywords
     if is_outermost and _trains_indexer(model, settings, keywords):
-        keywords[STEP] = Step(settings.train_indexer == "dense", settings.sharing_layers)
+        keywords[STEP] = _step(model, settings)
     if settings.is_decoder and settings.context_parallel is not None:
         keywords |= {SHARD: _shard(settings.context_parallel, keywords), "use_cache": False}
     if (step := keywords.get(STEP)) is None:
@@ -87,6 +88,20 @@ def _trains_indexer(model: nn.Module, settings: Settings, keywords: dict[str, An
     if torch.is_grad_enabled():
         _refuse_cache("while train_indexer trains", keywords)
     return _cache(keywords) is None
+
+
+@torch.compiler.disable
+def _step(model: nn.Module, settings: Settings) -> Step:
+    learning = [name for name, x in model.named_parameters() if x.requires_grad]
+    of_indexers = sum(".indexer." in name for name in learning)
+    if not of_indexers and torch.is_grad_enabled():
+        warnings.warn(
+            "train_indexer is set, but no weight of an indexer requires a gradient. With PEFT, "
+            "name the indexers in modules_to_save",
+            stacklevel=1,
+        )
+    is_dense = settings.train_indexer == "dense"
+    return Step(is_dense, settings.sharing_layers, is_frozen=of_indexers == len(learning))
 
 
 @torch.compiler.disable

@@ -76,10 +76,13 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, shard: Shard, x: Tensor) -> Tensor:
         ctx.shard = shard
+        ctx.set_materialize_grads(False)
         return take(_all_gather(x, shard.group), shard.order)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[None, Tensor | None]:
+        if grad is None:  # on every rank, as their graphs are alike
+            return None, None
         group = ctx.shard.group
         by_rank = take(grad, ctx.shard.inverse).chunk(group.size(), 1)
         parts = [part.float().contiguous() for part in by_rank]

@@ -29,11 +29,13 @@ STEP = "dsa_step"
 class Step:
     """Checkpoints keep it with a layer's arguments, so after the call it must hold no graph."""
 
-    def __init__(self, dense: bool, sharing_layers: Collection[int]) -> None:
-        self.dense = dense
+    def __init__(self, dense: bool, sharing_layers: Collection[int], is_frozen: bool) -> None:
+        """`is_frozen` says that no weight learns but the indexers'."""
+        self.dense, self.is_frozen = dense, is_frozen
         self.windows_on_host: Tensor | None = None
         self.loss: Tensor | None = None  # on its way to the outermost model
         self.grad: Tensor | None = None
+        self.skips_attention = False  # in the backward pass
         self.mailboxes: dict[int, list[Tensor]] = {}
         self._sharing_layers = sharing_layers
         self._learns = torch.is_grad_enabled()
@@ -65,12 +67,13 @@ class Step:
             if not self._is_over:
                 self._values.append(loss.detach())
 
-        if loss is None or not self._learns:
+        if not self._learns:
             return out
         if self._is_over or not torch.is_grad_enabled() or is_fsdp_managed_module(layer):
             self._has_ties = True
-            return _Tie.apply(self, out, loss) if loss.requires_grad else out
-        self._untied.append(loss)
+            return _Tie.apply(self, out, loss)
+        if loss is not None:
+            self._untied.append(loss)
         return out
 
     @torch.compiler.disable
@@ -101,15 +104,18 @@ class Step:
 
 class _Tie(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, step: Step, out: Tensor, loss: Tensor) -> Tensor:
-        ctx.step, ctx.device = step, loss.device
+    def forward(ctx: Any, step: Step, out: Tensor, loss: Tensor | None) -> Tensor:
+        ctx.step, ctx.device = step, out.device
         ctx.set_materialize_grads(False)
         return out.detach()
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor | None) -> tuple[Tensor | None, ...]:
-        grad = ctx.step.grad
-        return None, grad_out, None if grad is None else grad.to(ctx.device)
+        step = ctx.step
+        grad = (
+            step.grad.to(ctx.device) if step.grad is not None and ctx.needs_input_grad[2] else None
+        )
+        return None, None if step.skips_attention else grad_out, grad
 
 
 class _Total(torch.autograd.Function):
@@ -136,6 +142,8 @@ class _Total(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_hidden: Tensor | None, grad: Tensor | None) -> tuple[Any, ...]:
         ctx.step.grad = grad
+        # FSDP and checkpoints would make up zeros for the hidden states, and propagate those.
+        ctx.step.skips_attention = grad_hidden is None and ctx.step.is_frozen
         for mailbox in ctx.step.mailboxes.values():
             mailbox.clear()
         for index, gradient in zip(ctx.owners, ctx.saved_tensors, strict=True):
