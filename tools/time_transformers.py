@@ -87,6 +87,54 @@ def decode(token: Callable[..., Any], cache: Any, model: Any) -> None:
     cache.crop(-1)
 
 
+class AttentionAlone(nn.Module):
+    """In the place of a decoder layer."""
+
+    def __init__(self, attention: nn.Module) -> None:
+        super().__init__()
+        self.self_attn = attention
+
+    def forward(self, hidden: torch.Tensor, **others: Any) -> torch.Tensor:
+        return self.self_attn(hidden, **others)[0]
+
+
+def training(lengths: list[int]) -> Iterator[list[str]]:
+    """In the dense warm-up, only the indexer learns."""
+    model = build(DEEPSEEK).train()
+    model.layers[0], model.norm = AttentionAlone(model.layers[0].self_attn), nn.Identity()
+    yield ["Tokens", "No loss, ms", "GiB", "Sparse stage, ms", "GiB", "Dense warm-up, ms", "GiB"]
+    for tokens in lengths:
+        row = [f"{tokens:,}"]
+        for stage in (None, "sparse", "dense"):
+            enable_dsa(model, train_indexer=stage).requires_grad_(stage != "dense")
+            model.layers[0].self_attn.indexer.requires_grad_()
+            row += both_passes(model, tokens, frozen=stage == "dense")
+        yield row
+
+
+@torch.enable_grad()
+def both_passes(model: Any, tokens: int, frozen: bool) -> list[str]:
+    """The ms, and the peak GiB of everything: the weights, the input and their gradients too."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    hidden = torch.randn(1, tokens, model.config.hidden_size, device="cuda", dtype=model.dtype)
+    grad = None if frozen else torch.randn_like(hidden)
+    times: list[float] = []
+    while len(times) < 2 or (len(times) < 8 and sum(times[1:]) < 500):
+        torch.cuda.reset_peak_memory_stats()
+        start.record()
+        output = model(inputs_embeds=hidden.detach().requires_grad_(not frozen), use_cache=False)
+        roots = [(output.last_hidden_state, grad), (output.get("indexer_loss"), None)]
+        roots = [(x, of_x) for x, of_x in roots if x is not None and x.requires_grad]
+        torch.autograd.backward(*zip(*roots, strict=True))
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end))
+        del output, roots
+        model.zero_grad()
+    peak = torch.cuda.max_memory_allocated() / 2**30
+    return [f"{statistics.median(times[1:]):.4g}", f"{peak:.2f}"]
+
+
 class Density(TorchFunctionMode):
     def __init__(self, threshold: float) -> None:
         super().__init__()
@@ -119,12 +167,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--tokens", type=int, nargs="+", default=[8192, 32_768, 131_072])
     parser.add_argument("--threshold", type=float, nargs="+", default=[0.9, 0.2])
+    parser.add_argument("--training", action="store_true", help="time both passes of DeepSeek's")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this needs an NVIDIA GPU")
 
     torch.set_grad_enabled(False)
-    for table in (deepseek(options.tokens), llama(options.tokens, options.threshold)):
+    inference = deepseek(options.tokens), llama(options.tokens, options.threshold)
+    for table in [training(options.tokens)] if options.training else inference:
         for index, row in enumerate(table):
             print(f"| {' | '.join(row)} |" + f"\n{'|---' * len(row)}|" * (index == 0), flush=True)
         print()
