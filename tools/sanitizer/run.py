@@ -79,6 +79,7 @@ def long_rows(candidate_topk: int | None, paged: bool) -> None:
                 **settings,
                 slots=True,
                 scale_format="fp32",
+                per_request=False,
                 schedule=schedule,
             )
         else:

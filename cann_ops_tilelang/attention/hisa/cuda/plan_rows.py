@@ -53,6 +53,8 @@ class ChunkWindows:
 
     With pages, `window_start` is None, and `offsets` divides the rows into requests. Without, it
     divides the keys into sequences, and goes to `boundaries` once clamped and made ascending.
+    With pages, `window_end` may have an entry for each request in place of each row. Then
+    `per_request_rows` is the number of rows in the whole call, and otherwise it is 0.
 
     A row that drops blocks and tokens is scored key-major if at least `min_listed_rows` rows have
     its keys. If that is 0, no row is. With `candidate_topk`, the same goes for the long rows that
@@ -64,6 +66,7 @@ class ChunkWindows:
 
     window_start: Buffer
     window_end: Buffer
+    per_request_rows: Expr
     offsets: Buffer
     offset_count: Expr
     max_keys: Expr
@@ -79,6 +82,20 @@ class ChunkWindows:
         is_long = self.max_short_keys is not None and stage == LONG_STAGE
         return self.long_group_rows if is_long else self.group_rows
 
+    def context_length(self, row: Expr, request: "_Request") -> Expr:
+        """The keys that a row of the call sees, if it belongs to `request`."""
+        per_request = self.per_request_rows > 0
+        entry = T.Select(per_request, T.clamp(request.number, 0, self.offset_count - 2), row)
+        later_rows = T.Select(per_request, request.end_row - 1 - row, 0)
+        return T.clamp(T.max(self.window_end[entry], 0) - later_rows, 0, self.max_keys)
+
+
+@dataclass(frozen=True)
+class _Request:
+    number: Expr
+    first_row: Expr
+    end_row: Expr
+
 
 def plan_program(settings: Settings, step_rows: int, paged: bool, arch: str) -> Program:
     all_rows, offsets_size, boundaries_size = T.dynamic("all_rows, offsets_size, boundaries_size")
@@ -89,6 +106,7 @@ def plan_program(settings: Settings, step_rows: int, paged: bool, arch: str) -> 
     def hisa_plan_rows(
         window_start: T.Tensor((all_rows,), T.int32),
         window_end: T.Tensor((all_rows,), T.int32),
+        per_request_rows: T.int32,
         offsets: T.Tensor((offsets_size,), T.int32),
         offset_count: T.int32,
         max_keys: T.int32,
@@ -111,6 +129,7 @@ def plan_program(settings: Settings, step_rows: int, paged: bool, arch: str) -> 
             chunk = ChunkWindows(
                 window_start=None if paged else window_start,
                 window_end=window_end,
+                per_request_rows=per_request_rows if paged else 0,
                 offsets=offsets,
                 offset_count=offset_count,
                 max_keys=max_keys,
@@ -157,18 +176,24 @@ def plan_segment(
     start, end = T.alloc_var(T.int32, init=0), T.alloc_var(T.int32, init=0)
     row = materialize(segment * SEGMENT_ROWS + T.get_thread_binding())
     own = chunk.first_row + row
-    if row < chunk.rows:
+    if row < chunk.rows and chunk.per_request_rows == 0:
         end = chunk.window_end[own]
         if chunk.window_start is not None:
             start = T.clamp(chunk.window_start[own], 0, chunk.max_keys)
     if chunk.window_start is None:
-        count, lower, upper = _locate(own, chunk, chunk.window_end.shape[0], None)
+        per_request = chunk.per_request_rows > 0
+        all_rows = T.Select(per_request, chunk.per_request_rows, chunk.window_end.shape[0])
+        count, lower, upper = _locate(own, chunk, materialize(all_rows), None)
+        request = _Request(count - 1, lower, upper)
+        if row < chunk.rows and per_request:
+            end = chunk.context_length(own, request)
         end = T.Select(count > 0 and count < chunk.offset_count, T.clamp(end, 0, chunk.max_keys), 0)
         shift, source, sibling_rows = 0, count - 1, upper - lower
         listed_from = source if settings.candidates else T.max(lower - chunk.first_row, 0)
     else:
         count, lower, upper = _locate(start, chunk, chunk.max_keys, chunk.boundaries)
         shift, source, sibling_rows = lower % settings.block_size, count, chunk.min_listed_rows
+        request = None
         # The windows of long rows that start this close to each other overlap.
         listed_from = materialize(start // settings.exact_keys) if settings.candidates else 0
         end = T.clamp(end, start, upper) - shift
@@ -176,7 +201,7 @@ def plan_segment(
 
     window = Window(start, end, settings)
     if settings.candidates:
-        has_siblings = _has_long_neighbours(chunk, row, window, start + shift, (lower, upper))
+        has_siblings = _has_long_neighbours(chunk, row, window, start + shift, request)
     listed = chunk.min_listed_rows > 0 and (
         has_siblings
         if settings.candidates
@@ -210,12 +235,12 @@ def plan_segment(
 
 @T.macro
 def _has_long_neighbours(
-    chunk: ChunkWindows, row: Expr, window: Window, first_key: Expr, request: tuple[Expr, Expr]
+    chunk: ChunkWindows, row: Expr, window: Window, first_key: Expr, request: _Request | None
 ) -> Expr:
     """Whether this row is long, and `min_listed_rows` long rows around it have its keys.
 
     It looks at the nearest eight rows of a grid, of which so many rows would include four. All rows
-    of a prefill then come to the same answer. With pages, `request` is the rows of its request.
+    of a prefill then come to the same answer. Without pages there is no `request`.
     """
     found, limit = T.alloc_var(T.int32), window.settings.exact_keys
     found = 0
@@ -226,11 +251,12 @@ def _has_long_neighbours(
             other = materialize(nearest + (step - 3) * stride)
             exists = other >= 0 and other < chunk.rows
             own = materialize(chunk.first_row + T.clamp(other, 0, chunk.rows - 1))
-            end = T.clamp(chunk.window_end[own], 0, chunk.max_keys)
-            if chunk.window_start is None:
-                in_request = request[0] <= own and own < request[1]
+            if request is not None:
+                end = chunk.context_length(own, request)
+                in_request = request.first_row <= own and own < request.end_row
                 found += T.cast(exists and in_request and end > limit, T.int32)
             else:
+                end = T.clamp(chunk.window_end[own], 0, chunk.max_keys)
                 start = T.clamp(chunk.window_start[own], 0, chunk.max_keys)
                 overlaps = start > first_key - limit and start < first_key + limit
                 found += T.cast(exists and overlaps and end - start > limit, T.int32)

@@ -51,6 +51,7 @@ class Call:
     mean_scales: Tensor
     block_table: Tensor | None
     scratch: Scratch
+    per_request_rows: int = 0  # as in `plan_rows.ChunkWindows`
 
 
 @dataclass(slots=True)
@@ -119,6 +120,7 @@ class Stages:
         self.kernels.plan_rows(
             window_start=call.window_start,
             window_end=call.window_end,
+            per_request_rows=call.per_request_rows,
             offsets=call.offsets,
             offset_count=self.sizes.offsets,
             max_keys=self.sizes.keys,
@@ -156,6 +158,7 @@ class Stages:
             min_pitch=plan.min_pitch,
             group_rows=plan.group_rows,
             context_lens=call.window_end,
+            per_request_rows=call.per_request_rows,
             cu_seqlens_q=call.offsets,
             max_keys=self.sizes.keys,
             counters=scratch.counters,

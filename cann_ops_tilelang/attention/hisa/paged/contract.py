@@ -70,6 +70,7 @@ def pool_index_pages(
     k_scale: Tensor | None = None,
     *,
     scale_format: str | None = None,
+    slots: bool = False,
 ) -> None:
     check_scale_format(scale_format)
     _check_pool(cache, page_means, pages, k_scale)
@@ -99,9 +100,10 @@ def hisa_indexer_paged(
     slots: bool = False,
     scale_format: str | None = None,
     candidate_topk: int | None = None,
+    per_request: bool = False,
 ) -> Tensor:
     check_scale_format(scale_format)
-    batch = block_table, cu_seqlens_q, context_lens
+    batch = block_table, cu_seqlens_q, context_lens, per_request
     counts = block_topk, topk_tokens, candidate_topk
     _check_indexer(q, cache, weights, *batch, page_means, k_scale, counts, None)
     check_layouts(cache, k_scale, page_means)
@@ -123,9 +125,10 @@ def hisa_indexer_paged_into(
     slots: bool,
     scale_format: str | None = None,
     candidate_topk: int | None = None,
+    per_request: bool = False,
 ) -> None:
     check_scale_format(scale_format)
-    batch = block_table, cu_seqlens_q, context_lens
+    batch = block_table, cu_seqlens_q, context_lens, per_request
     counts = block_topk, topk_tokens, candidate_topk
     _check_indexer(q, cache, weights, *batch, page_means, k_scale, counts, out)
     check_layouts(cache, k_scale, page_means)
@@ -144,6 +147,7 @@ def _check_indexer(
     block_table: Tensor,
     cu_seqlens_q: Tensor,
     context_lens: Tensor,
+    per_request: bool,
     page_means: Tensor | None,
     k_scale: Tensor | None,
     counts: tuple[int | None, int, int | None],
@@ -164,7 +168,10 @@ def _check_indexer(
     why = f" (a request has at most {MAX_KEYS} keys)"
     require_range("P, the second size of block_table,", width, 0, MAX_KEYS // page, why)
     require_shape("cu_seqlens_q", cu_seqlens_q, "[R + 1]", requests + 1)
-    require_shape("context_lens", context_lens, "[M]", rows)
+    if per_request:
+        require_shape("context_lens", context_lens, "[R], with per_request,", requests)
+    else:
+        require_shape("context_lens", context_lens, "[M]", rows)
 
     check_settings(page, block_topk, topk_tokens, candidate_topk, "the page size")
     if block_topk is not None and page_means is None:

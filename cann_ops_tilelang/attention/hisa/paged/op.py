@@ -65,6 +65,7 @@ def pool_index_pages(
     *,
     k_scale: Tensor | None = None,
     scale_format: str | None = None,
+    slots: bool = False,
 ) -> None:
     """Compute the means of some pages anew: after another writer, a page copy or a transfer.
 
@@ -75,11 +76,13 @@ def pool_index_pages(
         pages: ``[L]`` int32 or int64 pages. Those outside the cache, such as -1, are skipped.
         k_scale: As in `store_index_keys`.
         scale_format: Likewise.
+        slots: `pages` holds slots, such as another writer's `slot_mapping`. Pool their pages.
     """
     require_tensors(cache=cache, page_means=page_means, pages=pages)
     require_optional_tensors(k_scale=k_scale)
     require_types(_FORMAT_TYPES, scale_format=scale_format)
-    _POOL(cache, page_means, pages, k_scale, scale_format=scale_format)
+    (slots,) = require_flags(slots=slots)
+    _POOL(cache, page_means, pages, k_scale, scale_format=scale_format, slots=slots)
 
 
 def hisa_indexer_paged(
@@ -98,6 +101,7 @@ def hisa_indexer_paged(
     slots: bool = False,
     out: Tensor | None = None,
     scale_format: str | None = None,
+    per_request: bool = False,
 ) -> Tensor:
     """`hisa_indexer` on a paged cache, for prefill, decoding and draft tokens in one call.
 
@@ -123,6 +127,8 @@ def hisa_indexer_paged(
         slots: Give each pick's slot in the cache, in the place of its position.
         out: ``[M, topk_tokens]`` int32 tensor to write and return.
         scale_format: As in `store_index_keys`.
+        per_request: `context_lens` is ``[R]``, like an engine's sequence lengths. It has the keys
+            that each request's last row sees, and each row before that sees one fewer.
 
     Returns:
         ``[M, topk_tokens]`` int32 positions in the request, ascending, then -1 to the end of the
@@ -139,7 +145,8 @@ def hisa_indexer_paged(
     require_optional_tensors(page_means=page_means, k_scale=k_scale, out=out)
     block_topk = require_optional_integer("block_topk", block_topk)
     candidate_topk = require_optional_integer("candidate_topk", candidate_topk)
-    (topk_tokens,), (slots,) = require_integers(topk_tokens=topk_tokens), require_flags(slots=slots)
+    (topk_tokens,) = require_integers(topk_tokens=topk_tokens)
+    slots, per_request = require_flags(slots=slots, per_request=per_request)
     require_types(_FORMAT_TYPES, scale_format=scale_format)
     tensors = q, cache, weights, block_table, cu_seqlens_q, context_lens, page_means, k_scale
     if out is None:
@@ -150,8 +157,11 @@ def hisa_indexer_paged(
             slots=slots,
             scale_format=scale_format,
             candidate_topk=candidate_topk,
+            per_request=per_request,
         )
-    _INDEX_INTO(out, *tensors, block_topk, topk_tokens, slots, scale_format, candidate_topk)
+    _INDEX_INTO(
+        out, *tensors, block_topk, topk_tokens, slots, scale_format, candidate_topk, per_request
+    )
     return out
 
 

@@ -35,7 +35,7 @@ def store_index_keys(
     page, offset = slots // page_size, slots % page_size
     keys[page, offset], scales[page, offset] = values, scale
     if page_means is not None:
-        pool_index_pages(cache, page_means, page, k_scale, None)
+        pool_index_pages(cache, page_means, page, k_scale, None, slots=False)
 
 
 def pool_index_pages(
@@ -44,8 +44,10 @@ def pool_index_pages(
     pages: Tensor,
     k_scale: Tensor | None,
     _scale_format: str | None,
+    slots: bool,
 ) -> None:
     (keys, scales), (means, factors) = views(cache, k_scale), mean_views(page_means)
+    pages = pages // keys.shape[1] if slots else pages
     pages = pages[(pages >= 0) & (pages < len(keys))].unique()
     for part in pages.split(_STEP):
         k = keys[part].flatten(0, 1).view(torch.float8_e4m3fn)
@@ -68,15 +70,17 @@ def hisa_indexer_paged(
     slots: bool,
     _scale_format: str | None,
     candidate_topk: int | None,
+    per_request: bool,
 ) -> None:
     (keys, scales), (pages, page_size, _) = views(cache, k_scale), sizes(cache)
     settings = Settings(page_size, block_topk, topk_tokens, candidate_topk)
     out.fill_(-1)
-    end = context_lens.long().clamp(0, block_table.shape[1] * page_size if pages else 0)
+    edges = cu_seqlens_q.clamp(0, len(q)).cummax(0).values.long()
+    end = _lengths_of_rows(context_lens, edges, len(q)) if per_request else context_lens.long()
+    end = end.clamp(0, block_table.shape[1] * page_size if pages else 0)
     start = torch.zeros_like(end)
 
-    edges = cu_seqlens_q.clamp(0, len(q)).cummax(0).values.tolist()
-    for request, (first, last) in enumerate(itertools.pairwise(edges)):
+    for request, (first, last) in enumerate(itertools.pairwise(edges.tolist())):
         rows = first + end[first:last].nonzero().flatten()
         if not len(rows):
             continue
@@ -93,6 +97,12 @@ def hisa_indexer_paged(
 
 
 hisa_indexer_paged_into = hisa_indexer_paged
+
+
+def _lengths_of_rows(request_lengths: Tensor, edges: Tensor, rows: int) -> Tensor:
+    lengths = torch.arange(1, rows + 1)
+    lengths[edges[0] : edges[-1]] += (request_lengths - edges[1:]).repeat_interleave(edges.diff())
+    return lengths
 
 
 def _fetch(keys: Tensor, scales: Tensor, table: Tensor, positions: Tensor) -> Keys:

@@ -19,6 +19,7 @@ def good_arguments(layout, device):
         "slot_mapping": torch.arange(3, device=device),
         "pages": torch.arange(2, device=device),
         "power_of_two": True,
+        "per_request": False,
     }
 
 

@@ -44,7 +44,8 @@ WRONG_TYPES = [
     (INDEX, "block_topk", becomes(6.0), "must be an int or None, got float"),
     (INDEX, "candidate_topk", becomes(1e3), "must be an int or None, got float"),
     (INDEX, "topk_tokens", becomes(None), "must be an int, got NoneType"),
-    (INDEX, "slots", becomes(0), "must be True or False, got int"),
+    (INDEX + POOL, "slots", becomes(0), "must be True or False, got int"),
+    (INDEX, "per_request", becomes(0), "must be True or False, got int"),
 ]
 
 WRONG_VALUES = [

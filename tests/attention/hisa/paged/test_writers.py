@@ -59,6 +59,11 @@ class Twins:
         pool_index_pages(self.got.cache, self.got.page_means, listed, k_scale=self.got.k_scale)
         self._expect_means([page for page in pages if 0 <= page < self.pages])
 
+    def pool_slots(self, slots, dtype):
+        listed, got = torch.tensor(slots, dtype=dtype, device=self.device), self.got
+        pool_index_pages(got.cache, got.page_means, listed, k_scale=got.k_scale, slots=True)
+        self._expect_means([slot // got.page for slot in slots if 0 <= slot < self.slots])
+
     def _expect_means(self, pages):
         cache = self.wanted
         cache.put(pages, cache.keys[pages], cache.scales[pages])
@@ -132,6 +137,8 @@ def test_slots_outside_the_cache_and_spare_rows_are_skipped(backend, layout, dty
 def test_pooling_a_list_with_repeats_and_pages_outside_the_cache(backend, layout, size, dtype):
     twins = Twins(layout, size, backend)
     twins.store(twins.integers(twins.slots), list(range(twins.slots)), means=False)
+    twins.pool_slots([size[0] - 1, size[0], size[0] + 1, *outside(twins.slots, dtype), 0], dtype)
+    twins.check()
     for pages in ([], [-1], [3, *outside(twins.pages, dtype), 3, *range(twins.pages - 1, 4, -2)]):
         twins.pool(pages, dtype)
         twins.check()

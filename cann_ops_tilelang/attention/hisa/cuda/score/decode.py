@@ -82,6 +82,7 @@ def plan_and_score_program(
         min_pitch: T.int32,
         group_rows: T.int32,
         context_lens: T.Tensor((context_rows,), T.int32),
+        per_request_rows: T.int32,
         cu_seqlens_q: T.Tensor((offset_count,), T.int32),
         max_keys: T.int32,
         counters: T.Tensor((1, counter_count), T.int32),
@@ -94,6 +95,7 @@ def plan_and_score_program(
             chunk = plan_rows.ChunkWindows(
                 window_start=None,
                 window_end=context_lens,
+                per_request_rows=per_request_rows,
                 offsets=cu_seqlens_q,
                 offset_count=offset_count,
                 max_keys=max_keys,

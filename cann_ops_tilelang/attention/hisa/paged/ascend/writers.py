@@ -62,13 +62,14 @@ def pool_index_pages(
     pages: Tensor,
     k_scale: Tensor | None,
     _scale_format: str | None,
+    slots: bool,
 ) -> None:
     page_count, page_size, dim = sizes(cache)
     require_page_size(page_size)
     kernels = chip_of(cache.device).load(programs.pooler, dim, page_size, dtype_name(pages))
     if page_count:
         keys = _Quantized.of(views(cache, k_scale))
-        _pool(kernels, pages.contiguous(), 1, keys, page_means)
+        _pool(kernels, pages.contiguous(), page_size if slots else 1, keys, page_means)
 
 
 def _pool(

@@ -47,7 +47,7 @@ def store_index_keys(
         power_of_two=int(power_of_two),
     )
     if page_means is not None:
-        _pool(gpu, kernels, keys, scales, page_means, slots, indices_per_page=page_size)
+        _pool(gpu, kernels, keys, scales, page_means, slots, page_size, after_store=True)
 
 
 def pool_index_pages(
@@ -56,12 +56,13 @@ def pool_index_pages(
     pages: Tensor,
     k_scale: Tensor | None,
     scale_format: str | None,
+    slots: bool,
 ) -> None:
     gpu, (page_count, page_size, dim) = _gpu_for(cache, scale_format), sizes(cache)
     kernels = gpu.load(programs.pooler, dim, page_size, dtype_name(pages))
     if page_count and pages.shape[0]:
-        keys, scales = views(cache, k_scale)
-        _pool(gpu, kernels, keys, scales, page_means, pages.contiguous(), indices_per_page=1)
+        (keys, scales), per_page = views(cache, k_scale), page_size if slots else 1
+        _pool(gpu, kernels, keys, scales, page_means, pages.contiguous(), per_page)
 
 
 def _gpu_for(cache: Tensor, scale_format: str | None) -> Gpu:
@@ -83,12 +84,14 @@ def _pool(
     page_means: Tensor,
     indices: Tensor,
     indices_per_page: int,
+    after_store: bool = False,
 ) -> None:
     """`indices` are slots or pages."""
     means, mean_scales = mean_views(page_means)
     kernels.pool_pages(
         indices=indices,
         page_shift=indices_per_page.bit_length() - 1,
+        after_store=int(after_store),
         cta_entries=min(ceil_div(indices.shape[0], _POOLING_CTAS_PER_SM * gpu.sms), 32),
         cache_keys=keys,
         cache_scales=scales,
@@ -112,6 +115,7 @@ def hisa_indexer_paged(
     slots: bool,
     scale_format: str | None,
     candidate_topk: int | None,
+    per_request: bool,
     schedule: Schedule = _DEFAULT_SCHEDULE,
 ) -> None:
     gpu, (pages, page_size, _) = _gpu_for(cache, scale_format), sizes(cache)
@@ -152,6 +156,7 @@ def hisa_indexer_paged(
         mean_scales=mean_scales,
         block_table=block_table.contiguous(),
         scratch=stages.plan.workspace.allocate(result),
+        per_request_rows=stages.sizes.rows if per_request else 0,
     )
     stages.run(call)
     if not in_place:

@@ -35,6 +35,7 @@ def pool_pages_program(dim: int, page_size: int, index_dtype: str, arch: str) ->
     def hisa_pool_pages(
         indices: T.Tensor((count,), index_dtype),
         page_shift: T.int32,
+        after_store: T.int32,
         cta_entries: T.int32,
         cache_keys: values_type(),
         cache_scales: scales_type(),
@@ -52,9 +53,8 @@ def pool_pages_program(dim: int, page_size: int, index_dtype: str, arch: str) ->
             pending = T.alloc_var(T.uint32)
             lane = lane_index()
             entry = materialize(T.cast(cta, T.int64) * cta_entries + lane)
-            # A list of slots was an input of `store_keys`, which has waited for it. A list of pages
-            # may still be being written.
-            if page_shift == 0:
+            # `store_keys` has waited for the list. Any other kernel may still be writing it.
+            if after_store == 0:
                 pdl_wait(arch)
 
             if lane < cta_entries and entry < count:
