@@ -8,7 +8,11 @@ from torch import Tensor
 from cann_ops_tilelang._ascend.chip import chip_of
 from cann_ops_tilelang._jit.loader import Kernels
 from cann_ops_tilelang._torch.layouts import as_aligned
-from cann_ops_tilelang.attention.hisa.ascend.limits import refuse_candidate_topk, refuse_per_request, require_page_size
+from cann_ops_tilelang.attention.hisa.ascend.limits import (
+    refuse_candidate_topk,
+    refuse_per_request,
+    require_page_size,
+)
 from cann_ops_tilelang.attention.hisa.ascend.programs import for_any_storage
 from cann_ops_tilelang.attention.hisa.ascend.stages import (
     MAX_BATCH,
