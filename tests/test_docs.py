@@ -191,6 +191,6 @@ def test_the_manifest_and_its_fields_are_the_drivers(tmp_path):
 
 def test_the_readmes_times_are_those_of_the_performance_page():
     figures = re.findall(r"[\d.]*\d", read(DOCS / "performance.md"))
-    quoted = re.findall(r"([\d.]+) [mµ]s\b", read(ROOT / "README.md"))
+    quoted = re.findall(r"([\d.]+) [mµ]?s\b", read(ROOT / "README.md"))
     assert quoted
     assert set(quoted) <= set(figures)
