@@ -11,6 +11,7 @@ from cann_ops_tilelang._ascend.dialect import (
     Buffer,
     Scalar,
     Vector,
+    as_type,
     hardware_loop,
     materialize,
     on_pipe,
@@ -74,6 +75,23 @@ class BoundarySearch:
         S.mem_bar("VLD_VST")
         for field in T.unroll(5, explicit=True):
             S.vsts(self.state[field, 0], state[field])
+
+    @inline
+    def look_up(self, values: Buffer, found: Buffer) -> None:
+        """After `search`, fill `found` with the entry of `values` for each lane's span.
+
+        `values[i]` belongs to the span that begins at boundary i. A lane whose span has no entry is
+        left as it was.
+        """
+        for turn in T.serial(T.ceildiv(values.shape[0], SEGMENT)):
+            first = materialize(turn * SEGMENT)
+            size = materialize(T.min(SEGMENT, values.shape[0] - first))
+            with on_pipe("MTE2", _MUTEX):
+                T.copy(values[first : first + size], self.segment[:size])
+            with on_pipe("V", _MUTEX), T.SimdVF():
+                entry = as_type(S.vadds(S.vld(self.state[_PASSED, 0]), -1 - first), "uint32")
+                is_here = S.vcmps(entry, T.cast(size, "uint32"), op="lt")
+                S.vsts(found[0], S.vgather2(self.segment[0], entry, is_here), is_here)
 
     def spans(self) -> Span:
         """Call this in `T.SimdVF`."""

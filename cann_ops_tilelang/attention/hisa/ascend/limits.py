@@ -11,13 +11,6 @@ def refuse_candidate_topk(candidate_topk: int | None) -> None:
         )
 
 
-def refuse_per_request(per_request: bool) -> None:
-    if per_request:
-        raise NotImplementedError(
-            "per_request must be False on Ascend, got True: give context_lens an entry for each row"
-        )
-
-
 def require_page_size(page_size: int) -> None:
     if page_size not in PAGE_SIZES:
         raise NotImplementedError(

@@ -7,7 +7,7 @@ import torch
 
 from cann_ops_tilelang import hisa_indexer_paged
 from cann_ops_tilelang._ascend.topk.streaming import CAPACITY
-from cann_ops_tilelang.attention.hisa.ascend import stages
+from cann_ops_tilelang.attention.hisa.ascend import boundaries, stages
 from cann_ops_tilelang.attention.hisa.paged.ascend import launcher
 from cann_ops_tilelang.testing import AscendModelError, ascend_model
 from cann_ops_tilelang.testing._model.l2 import CYCLES_PER_SECOND
@@ -18,6 +18,7 @@ from tests.attention.hisa.paged.engine import (
     ODD_EXACT,
     SMALL,
     Batch,
+    int32,
     last_rows,
 )
 from tests.backends import MODEL_CORES, needs_npu
@@ -108,6 +109,21 @@ def test_requests_cross_batches_and_chunks(monkeypatch, setting):
     launches = launches_of(Batch(setting, "split", "cpu", lengths, width=40))
     plans = [launch.kernel for launch in launches].count("hisa_plan_requests")
     assert plans == (3 if setting.block_topk is None else 4)
+
+
+def test_lengths_per_request_cross_batches_and_outnumber_what_ub_holds(monkeypatch):
+    monkeypatch.setattr(launcher, "MAX_BATCH", 4)
+    requests = [(3, 500), *[(0, 0)] * (boundaries.SEGMENT - 2), (7, 600), (2, 400)]
+    batch = Batch(ODD_EXACT, "packed", "cpu", [last_rows(*each) for each in requests if each[0]])
+    counts, lengths = (int32(each, "cpu") for each in zip(*requests, strict=True))
+    with ascend_model(cores=MODEL_CORES):
+        out = batch.run(
+            block_table=batch.block_table[counts.sign().cumsum(0) - 1],
+            cu_seqlens_q=int32([0, *counts.cumsum(0)], "cpu"),
+            context_lens=lengths,
+            per_request=True,
+        )
+    batch.check(out)
 
 
 def test_slots_of_more_pages_than_ub_holds():

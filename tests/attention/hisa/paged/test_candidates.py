@@ -213,9 +213,6 @@ def test_ascend_refuses_what_it_has_no_kernels_for():
             hisa_indexer(*normal([(0, 9)], 9), **settings)
         with refused("candidate_topk must be None on Ascend, got 2048"):
             call(hisa_indexer_paged, good | settings)
-        with refused("per_request must be False on Ascend"):
-            lengths = good["context_lens"][:2]
-            call(hisa_indexer_paged, good | {"context_lens": lengths, "per_request": True})
         for function in (hisa_indexer_paged, store_index_keys, pool_index_pages):
             with refused("cache, must be 64 or 128 on Ascend, got 32"):
                 call(function, small_pages)

@@ -14,8 +14,6 @@ from tests.attention.hisa.paged.engine import (
     last_rows,
 )
 
-pytestmark = pytest.mark.no_ascend
-
 
 @EVERY_MODE
 @pytest.mark.parametrize("rows", [1, 3, pytest.param(700, marks=pytest.mark.large)])

@@ -10,7 +10,6 @@ from cann_ops_tilelang._jit.loader import Kernels
 from cann_ops_tilelang._torch.layouts import as_aligned
 from cann_ops_tilelang.attention.hisa.ascend.limits import (
     refuse_candidate_topk,
-    refuse_per_request,
     require_page_size,
 )
 from cann_ops_tilelang.attention.hisa.ascend.programs import for_any_storage
@@ -51,7 +50,6 @@ def hisa_indexer_paged(
 ) -> None:
     (page_count, page_size, dim), (requests, table_width) = sizes(cache), block_table.shape
     refuse_candidate_topk(candidate_topk)
-    refuse_per_request(per_request)
     require_page_size(page_size)
     settings, widths = Settings(page_size, block_topk, topk_tokens), widths_of(q, weights)
     chip = chip_of(q.device)
@@ -82,9 +80,11 @@ def hisa_indexer_paged(
     for rows, plan in stages.batches():
         kernels.plan_requests(
             plan=plan,
-            context_lens=context_lens[rows],
+            context_lens=context_lens,
             cu_seqlens_q=cu_seqlens_q,
+            per_request=int(per_request),
             first_row=rows.start,
+            total_rows=len(q),
             table_width=table_width,
             page_size=stages.block.keys,
             page_bits=stages.block.bits,

@@ -4,6 +4,8 @@ ORIGIN       = the request r with cu_seqlens_q[r] <= row < cu_seqlens_q[r + 1]
 FIRST_COLUMN = 0
 FIRST_MEAN   = table_width * min(r, the request's first row in this batch)
 length       = min(context_lens[row], table_width * page_size), or 0 if no request has the row
+
+With `per_request`, context_lens[r] less the request's later rows stands for context_lens[row].
 """
 
 import functools
@@ -25,14 +27,16 @@ def plan_requests(cores: int) -> Program:
     its first row both rise from one such request to the next, so their minimum is unique to it. It
     is also below both the number of requests and the number of rows, which bounds the workspace.
     """
-    rows, boundary_count = T.dynamic("rows, boundary_count")
+    rows, length_count, boundary_count = T.dynamic("rows, length_count, boundary_count")
 
     @T.prim_func
     def hisa_plan_requests(
         plan: T.Tensor((FIELDS, rows), "int32"),
-        context_lens: T.Tensor((rows,), "int32"),
+        context_lens: T.Tensor((length_count,), "int32"),
         cu_seqlens_q: T.Tensor((boundary_count,), "int32"),
+        per_request: T.int32,
         first_row: T.int32,
+        total_rows: T.int32,
         table_width: T.int32,
         page_size: T.int32,
         page_bits: T.int32,
@@ -47,11 +51,19 @@ def plan_requests(cores: int) -> Program:
 
             for turn in T.serial(share(T.ceildiv(rows, LANES), core, cores)):
                 row = materialize((turn * cores + core) * LANES)
-                with on_pipe("MTE2", WINDOWS):
-                    T.copy(context_lens[row], lengths)
+                if per_request == 0:
+                    with on_pipe("MTE2", WINDOWS):
+                        T.copy(context_lens[first_row + row], lengths)
                 with T.SimdVF():
-                    requests.set_points(S.vci(first_row + row, "int32"), first_row + rows)
+                    requests.set_points(S.vci(first_row + row, "int32"), total_rows)
                 requests.search()
+                if per_request != 0:
+                    requests.look_up(context_lens, lengths)
+                    with T.SimdVF():
+                        later_rows = S.vsub(
+                            requests.spans().end, S.vci(first_row + row + 1, "int32")
+                        )
+                        S.vsts(lengths[0], S.vsub(S.vmaxs(S.vld(lengths[0]), 0), later_rows))
 
                 with planner.filling(), T.SimdVF():
                     span = requests.spans()
