@@ -67,6 +67,16 @@ def fp64(tensor):
     return (tensor.cpu() if tensor.device.type == "npu" else tensor).double()
 
 
+@contextlib.contextmanager
+def deterministic():
+    """This also fills new tensors with NaN, so a result that depends on one shows it."""
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 def of_dtype(dtype):
     """Makes a tensor's like in a wrong dtype. An NPU can't convert between every two."""
     return lambda tensor: tensor.new_empty(tensor.shape, dtype=dtype)

@@ -8,7 +8,7 @@ accurate as a large one. That takes three kernels, on the tensors of `new_sums`:
 1. One learns what each row will get, by `raise_bound` and `count_terms`. A maximum and an integer
    sum don't depend on the order either.
 2. One calls `add` for each term, with its row's `scale_of`.
-3. `round_program` turns the sums into BF16. A kernel with more to do calls `to_float` itself.
+3. `round_program` turns the sums into floats. A kernel with more to do calls `to_float` itself.
 
 With n terms, the unit of a row is at most n * 2^-59 of its bound, or else 2^-126. So a bound may be
 too large by many powers of two before a BF16 result shows it. A row whose bound is NaN or infinite
@@ -85,7 +85,7 @@ def to_float(total: Expr, unit: Expr) -> Expr:
     return T.cast(total, T.float32) * unit
 
 
-def round_program() -> Program:
+def round_program(dtype: str = "bfloat16") -> Program:
     """`out` gets the columns of `sums` from `first_column` on, and zeros past their end."""
     rows, (columns, width) = T.dynamic("rows", T.int64), T.dynamic("columns, width")
 
@@ -93,7 +93,7 @@ def round_program() -> Program:
     def round_fixed_point(
         sums: T.Tensor((rows, columns), T.int64),
         bounds: bounds_parameter(rows),
-        out: T.Tensor((rows, width), T.bfloat16),
+        out: T.Tensor((rows, width), dtype),
         first_column: T.int32,
     ) -> None:
         with T.Kernel(T.ceildiv(rows, _ROWS_PER_CTA), threads=32 * _ROWS_PER_CTA) as cta:

@@ -11,6 +11,7 @@ from cann_ops_tilelang._cuda import HOPPER
 from cann_ops_tilelang._jit.launch import launches_in
 from cann_ops_tilelang._jit.programs import PACKAGE
 from cann_ops_tilelang.attention import nsa, xattention
+from tests.backends import deterministic
 from tests.cuda.recorder import Recorder, check_arguments
 
 FP8, BF16, FP32, BYTES = torch.float8_e4m3fn, torch.bfloat16, torch.float32, torch.uint8
@@ -51,6 +52,14 @@ def sparse_mla():
     sinks = empty(FP32, 16, grad=True)
     backward(*ops.sparse_mla(q, kv, ints(2, 512), 0.1, sinks=sinks, return_lse=True))
     ops.store_mla_kv(empty(BF16, 7, 512), empty(BF16, 7, 64), empty(BYTES, 4, 64, 656), ints(7))
+    ops.attention_mass(q, kv, ints(2, 512), empty(FP32, 2, 16), 0.1)
+
+
+def indexer_loss():
+    leaves = empty(BF16, 5, 4, 128, grad=True), empty(BF16, 9, 128, grad=True), empty(FP32, 5, 4)
+    backward(ops.indexer_loss(*leaves, ints(5, 70), empty(FP32, 5, 70)))
+    with deterministic():
+        ops.indexer_loss(*leaves, ints(5, 70), empty(FP32, 5, 70))
 
 
 def dense_indexer_loss():
@@ -88,7 +97,7 @@ def mhc_post():
 
 CALLS = {
     "attention/hisa": indexer,
-    "attention/indexer_loss/dense": dense_indexer_loss,
+    "attention/indexer_loss": lambda: (indexer_loss(), dense_indexer_loss()),
     "attention/mla": sparse_mla,
     "attention/nsa": native_sparse_attention,
     "attention/xattention": xattention_stages,

@@ -114,6 +114,26 @@ def mla(heads: int, form: str) -> None:
             out.sum().backward()
 
 
+def attention_mass(heads: int, dim: int) -> None:
+    """With few queries their lists are split, and with many a CTA has several."""
+    for tokens in (2, 140):
+        indices = torch.randint(-20, 660, (tokens, 260), dtype=torch.int32)
+        indices[1, 64:] = -1
+        q, lse = normal(tokens, heads, dim), torch.ones(tokens, heads)
+        ops.attention_mass(q, normal(640, dim), indices, lse, 0.05, offsets=torch.arange(tokens))
+
+
+def indexer_loss(heads: int, dim: int, deterministic: bool = False) -> None:
+    """One row has no key, and one a single tile of them."""
+    indices = torch.randint(-20, 660, (5, 330), dtype=torch.int32)
+    indices[0], indices[1, 9:] = -1, -1
+    leaves = [
+        x.requires_grad_() for x in (normal(5, heads, dim), normal(640, dim), torch.rand(5, heads))
+    ]
+    torch.use_deterministic_algorithms(deterministic)
+    ops.indexer_loss(*leaves, indices, torch.rand(5, 330), offsets=torch.arange(5)).backward()
+
+
 def nsa_layer(schedule: str = "auto") -> ops.NativeSparseAttention:
     settings = {"rope_theta": 1e4, "topk": 5, "window_size": 100, "schedule": schedule}
     return ops.NativeSparseAttention(128, 8, 2, 64, **settings, dtype=torch.bfloat16)
@@ -161,6 +181,11 @@ CASES: dict[str, Callable[[], None]] = {
         for heads in (16, 64)
         for form in ("bf16", "fp8", "backward")
     },
+    "attention_mass_100": partial(attention_mass, 100, 576),
+    "attention_mass_47": partial(attention_mass, 47, 512),
+    "indexer_loss_47": partial(indexer_loss, 47, 128),
+    "indexer_loss_3": partial(indexer_loss, 3, 32),
+    "indexer_loss_deterministic": partial(indexer_loss, 47, 128, deterministic=True),
     **{f"{schedule}_training": partial(nsa_training, schedule) for schedule in ("nsa", "fsa")},
     "nsa_decoding": nsa_decoding,
     **{f"xattention_{size}": partial(xattention_prefill, size) for size in (64, 128)},
@@ -173,7 +198,7 @@ def check(tool: str, logs: Path, name: str) -> bool:
     """The first run compiles, which under the sanitizer would be slow."""
     case = [sys.executable, __file__, "--alone", name]
     subprocess.run(case, check=True, stdout=subprocess.DEVNULL)
-    ours = "--kernel-name=regex=^(hisa|mla|nsa|xattn|mhc|quantize|clear)_"
+    ours = "--kernel-name=regex=^(hisa|mla|indexer_loss|round|nsa|xattn|mhc|quantize|clear)_"
     command = ["compute-sanitizer", f"--tool={tool}", ours, "--error-exitcode=1", *case]
     result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     (logs / f"{name}.txt").write_text(result.stdout)

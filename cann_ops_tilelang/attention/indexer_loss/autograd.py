@@ -11,6 +11,7 @@ from torch import Tensor
 
 from cann_ops_tilelang._torch.autograd import define_backward
 from cann_ops_tilelang.attention.indexer_loss.contract import Results
+from cann_ops_tilelang.attention.indexer_loss.scaling.op import scale_gradient
 
 
 def wanted(q: Tensor, k: Tensor, weights: Tensor) -> tuple[bool, bool]:
@@ -42,11 +43,6 @@ def _save(ctx: Any, inputs: Sequence[Any], results: Results) -> None:
 
 def _backward(ctx: Any, grad_loss: Tensor | None, *_: None) -> list[Tensor | None]:
     return [
-        None if gradient is None or grad_loss is None else _scaled(gradient, grad_loss, dtype)
-        for gradient, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True)
+        None if made is None or grad_loss is None else scale_gradient(made, grad_loss, dtype)
+        for made, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True)
     ] + [None] * ctx.others
-
-
-def _scaled(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
-    # With an axis, the factor stays FP32. With `out`, a GPU stores no FP32 copy of the product.
-    return torch.mul(gradient, factor[None], out=torch.empty_like(gradient, dtype=dtype))

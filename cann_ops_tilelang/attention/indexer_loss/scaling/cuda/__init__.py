@@ -1,0 +1,1 @@
+"""The CUDA kernel that scales a gradient."""

@@ -1,0 +1,17 @@
+"""The private op's registration."""
+
+from types import ModuleType
+
+from cann_ops_tilelang._torch.autograd import refuse_backward
+from cann_ops_tilelang._torch.library import define
+from cann_ops_tilelang.attention.indexer_loss.scaling import contract, reference
+
+
+def _cuda_launcher() -> ModuleType:
+    from cann_ops_tilelang.attention.indexer_loss.scaling.cuda import launcher
+
+    return launcher
+
+
+scale_gradient = define(contract.scale_gradient, cpu=reference, cuda=_cuda_launcher, private=True)
+refuse_backward(scale_gradient)
