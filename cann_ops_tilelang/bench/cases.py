@@ -14,6 +14,7 @@ from cann_ops_tilelang.bench.workloads.dsa import DsaLayer
 from cann_ops_tilelang.bench.workloads.hisa import Hisa
 from cann_ops_tilelang.bench.workloads.hisa_paged import Paged
 from cann_ops_tilelang.bench.workloads.hisa_store import Store
+from cann_ops_tilelang.bench.workloads.indexer_loss import SparseLoss
 from cann_ops_tilelang.bench.workloads.mhc import Post
 from cann_ops_tilelang.bench.workloads.mla import Attention
 from cann_ops_tilelang.bench.workloads.mla_store import StoreRows
@@ -32,6 +33,7 @@ WORKLOADS: dict[str, Any] = {
     "sparse_mla": Attention,
     "store_mla_kv": StoreRows,
     "dsa_layer": DsaLayer,
+    "indexer_loss": SparseLoss,
     "selected_attention": Selected,
     "NativeSparseAttention": Layer,
     "nsa_decoding": Decoding,

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cann_ops_tilelang import sparse_mla
-from cann_ops_tilelang._sizes import ceil_div
+from cann_ops_tilelang._sizes import ceil_div, chunks
 from cann_ops_tilelang._torch.arguments import (
     require_flags,
     require_integers,
@@ -35,6 +35,13 @@ SOFTMAX_SCALE = KEY_DIM**-0.5
 
 # Random numbers drawn at a time, to choose the lists.
 _DRAWS = 2**26
+
+
+def random_lists(rows: int, keys: int, topk: int, rng: torch.Generator) -> Tensor:
+    """Each has `topk` different keys, in any order."""
+    sizes = [count for _, count in chunks(rows, ceil_div(_DRAWS, keys))]
+    draws = (torch.rand(count, keys, generator=rng, device=rng.device) for count in sizes)
+    return torch.cat([each.topk(topk).indices for each in draws])
 
 
 class Inputs(NamedTuple):
@@ -90,12 +97,9 @@ class Attention(Untuned):
     def inputs(self, device: torch.device) -> Inputs:
         rng = torch.Generator(device).manual_seed(0)
         q, kv = self.states(rng)
-        lists = [
-            torch.rand(len(part), self.keys, generator=rng, device=device).topk(self.topk).indices
-            for part in q.split(ceil_div(_DRAWS, self.keys))
-        ]
+        positions = random_lists(len(q), self.keys, self.topk, rng)
         slots = shuffled_slots(self.requests, self._pages_each, PAGE_SIZE, rng).int()
-        positions, block_table = torch.cat(lists), slots[:, ::PAGE_SIZE] // PAGE_SIZE
+        block_table = slots[:, ::PAGE_SIZE] // PAGE_SIZE
         indices = slots.gather(1, positions.view(self.requests, -1)).view(-1, self.topk)
         grad = q.new_empty(in_passes(self.passes, 0, len(q)), self.heads, LATENT_DIM)
         if self.passes != "forward":
