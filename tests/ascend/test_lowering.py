@@ -11,9 +11,9 @@ from cann_ops_tilelang._ascend.dialect import schedule_by_hand
 from cann_ops_tilelang._ascend.lowering import CAPACITY, lower
 from cann_ops_tilelang._jit import programs as jit_programs
 from cann_ops_tilelang.attention.hisa.ascend import programs as hisa
-from cann_ops_tilelang.attention.hisa.ascend.limits import PAGE_SIZES
 from cann_ops_tilelang.attention.hisa.contract import BLOCK_SIZES, HEAD_DIMS
 from cann_ops_tilelang.attention.hisa.paged.ascend import programs as paged
+from cann_ops_tilelang.attention.hisa.paged.cache import PAGE_SIZES
 from cann_ops_tilelang.attention.hisa.widening import KERNEL_HEADS
 from cann_ops_tilelang.attention.mla.ascend import programs as mla
 from cann_ops_tilelang.attention.mla.formats import BF16, FP8_DS_MLA

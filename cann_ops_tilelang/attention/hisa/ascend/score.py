@@ -171,8 +171,9 @@ class _VectorCore:
         stage = load % _UB_STAGES
         T.evaluate(T.ascend_rls_buf("PIPE_MTE2", _SCALES + stage))
         with on_pipe("V", _SCALES + stage), T.SimdVF():
-            for i in hardware_loop(size // LANES):
-                S.vsts(self.scale_ub[stage, short(offset) + i * LANES], not_a_number())
+            in_page = S.update_mask(min(size, LANES))
+            for i in hardware_loop(T.ceildiv(size, LANES)):
+                S.vsts(self.scale_ub[stage, short(offset) + i * LANES], not_a_number(), in_page)
         T.evaluate(T.ascend_get_buf("PIPE_MTE2", _SCALES + stage))
 
     @inline

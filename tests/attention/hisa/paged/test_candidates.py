@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from cann_ops_tilelang import hisa_indexer, hisa_indexer_paged, pool_index_pages, store_index_keys
+from cann_ops_tilelang import hisa_indexer, hisa_indexer_paged
 from cann_ops_tilelang.testing import ascend_model
 from tests.attention.hisa.inputs import normal, with_estimates
 from tests.attention.hisa.paged.calls import call, good_arguments
@@ -207,12 +207,8 @@ def test_ascend_refuses_what_it_has_no_kernels_for():
         return pytest.raises(NotImplementedError, match=message)
 
     good, settings = good_arguments("packed", "cpu"), {"block_topk": None, "candidate_topk": 2048}
-    small_pages = good | {"cache": Cache("packed", 5, 32, 64, "cpu").cache}
     with ascend_model():
         with refused("candidate_topk must be None on Ascend, got 2048"):
             hisa_indexer(*normal([(0, 9)], 9), **settings)
         with refused("candidate_topk must be None on Ascend, got 2048"):
             call(hisa_indexer_paged, good | settings)
-        for function in (hisa_indexer_paged, store_index_keys, pool_index_pages):
-            with refused("cache, must be 64 or 128 on Ascend, got 32"):
-                call(function, small_pages)

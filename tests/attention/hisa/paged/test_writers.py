@@ -1,6 +1,5 @@
 """The cache's writers give the oracle's bytes, and touch nothing else."""
 
-import functools
 import random
 
 import pytest
@@ -17,14 +16,12 @@ from tests.levels import slow_on_cpu, slow_on_model, up_to_level
 from tests.quantize.inputs import special, wide_range
 from tests.tensors import strided, transposed, unaligned
 
-no_ascend = functools.partial(pytest.param, marks=pytest.mark.no_ascend)
-
 EVERY_SIZE = pytest.mark.parametrize(
     "size",
     up_to_level(
         [(64, 64)],
-        [slow_on_cpu((64, 128)), slow_on_model((128, 32)), no_ascend((32, 32))],
-        [(64, 32), (128, 64), (128, 128), no_ascend((32, 128))],
+        [slow_on_cpu((64, 128)), slow_on_model((128, 32)), slow_on_model((32, 32))],
+        [(64, 32), (128, 64), (128, 128), (32, 128)],
     ),
     ids=str,
 )

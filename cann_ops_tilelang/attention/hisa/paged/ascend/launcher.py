@@ -8,10 +8,7 @@ from torch import Tensor
 from cann_ops_tilelang._ascend.chip import chip_of
 from cann_ops_tilelang._jit.loader import Kernels
 from cann_ops_tilelang._torch.layouts import as_aligned
-from cann_ops_tilelang.attention.hisa.ascend.limits import (
-    refuse_candidate_topk,
-    require_page_size,
-)
+from cann_ops_tilelang.attention.hisa.ascend.limits import refuse_candidate_topk
 from cann_ops_tilelang.attention.hisa.ascend.programs import for_any_storage
 from cann_ops_tilelang.attention.hisa.ascend.stages import (
     MAX_BATCH,
@@ -50,7 +47,6 @@ def hisa_indexer_paged(
 ) -> None:
     (page_count, page_size, dim), (requests, table_width) = sizes(cache), block_table.shape
     refuse_candidate_topk(candidate_topk)
-    require_page_size(page_size)
     settings, widths = Settings(page_size, block_topk, topk_tokens), widths_of(q, weights)
     chip = chip_of(q.device)
     kernels = chip.load(programs.indexer, widths.heads, dim, settings, slots)

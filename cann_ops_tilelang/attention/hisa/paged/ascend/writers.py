@@ -10,7 +10,6 @@ from cann_ops_tilelang._ascend.slots import launches
 from cann_ops_tilelang._jit.loader import Kernels
 from cann_ops_tilelang._torch.arguments import dtype_name
 from cann_ops_tilelang._torch.layouts import as_aligned
-from cann_ops_tilelang.attention.hisa.ascend.limits import require_page_size
 from cann_ops_tilelang.attention.hisa.paged.cache import mean_views, sizes, views
 
 from . import programs
@@ -38,7 +37,6 @@ def store_index_keys(
     _scale_format: str | None,
 ) -> None:
     pages, page_size, dim = sizes(cache)
-    require_page_size(page_size)
     dtype, index_dtype = dtype_name(k), dtype_name(slot_mapping)
     kernels = chip_of(k.device).load(programs.writer, dim, page_size, dtype, index_dtype)
     if not pages:
@@ -65,7 +63,6 @@ def pool_index_pages(
     slots: bool,
 ) -> None:
     page_count, page_size, dim = sizes(cache)
-    require_page_size(page_size)
     kernels = chip_of(cache.device).load(programs.pooler, dim, page_size, dtype_name(pages))
     if page_count:
         keys = _Quantized.of(views(cache, k_scale))
