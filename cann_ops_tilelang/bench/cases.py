@@ -10,6 +10,7 @@ from typing import Any
 
 from cann_ops_tilelang._errors import UserError
 from cann_ops_tilelang.bench.workload import Workload
+from cann_ops_tilelang.bench.workloads.dense_indexer_loss import DenseLoss
 from cann_ops_tilelang.bench.workloads.dsa import DsaLayer
 from cann_ops_tilelang.bench.workloads.hisa import Hisa
 from cann_ops_tilelang.bench.workloads.hisa_paged import Paged
@@ -34,6 +35,7 @@ WORKLOADS: dict[str, Any] = {
     "store_mla_kv": StoreRows,
     "dsa_layer": DsaLayer,
     "indexer_loss": SparseLoss,
+    "dense_indexer_loss": DenseLoss,
     "selected_attention": Selected,
     "NativeSparseAttention": Layer,
     "nsa_decoding": Decoding,

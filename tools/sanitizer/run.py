@@ -134,6 +134,18 @@ def indexer_loss(heads: int, dim: int, deterministic: bool = False) -> None:
     ops.indexer_loss(*leaves, indices, torch.rand(5, 330), offsets=torch.arange(5)).backward()
 
 
+def dense_indexer_loss(dim: int, teacher: tuple[int, ...]) -> None:
+    """Documents that end inside tiles, and then padding that is NaN."""
+    starts = integers(0, 70, 270).repeat_interleave(integers(70, 200, 9))
+    ends = torch.arange(1, 280).where(starts < 270, 0)
+    q, k = normal(279, 11, dim), normal(279, dim)
+    q[270:], k[270:] = torch.nan, torch.nan
+    indexer = q.requires_grad_(), k.requires_grad_(), normal(279, 11) / 32
+    teacher_q, teacher_k = normal(279, 6, teacher[-1]), normal(279, *teacher)
+    for lse in (None, torch.rand(279, 6)):
+        ops.dense_indexer_loss(*indexer, starts, ends, teacher_q, teacher_k, 0.05, lse=lse)
+
+
 def nsa_layer(schedule: str = "auto") -> ops.NativeSparseAttention:
     settings = {"rope_theta": 1e4, "topk": 5, "window_size": 100, "schedule": schedule}
     return ops.NativeSparseAttention(128, 8, 2, 64, **settings, dtype=torch.bfloat16)
@@ -186,6 +198,8 @@ CASES: dict[str, Callable[[], None]] = {
     "indexer_loss_47": partial(indexer_loss, 47, 128),
     "indexer_loss_3": partial(indexer_loss, 3, 32),
     "indexer_loss_deterministic": partial(indexer_loss, 47, 128, deterministic=True),
+    "dense_loss_latent": partial(dense_indexer_loss, 128, (576,)),
+    "dense_loss_grouped": partial(dense_indexer_loss, 32, (2, 64)),
     **{f"{schedule}_training": partial(nsa_training, schedule) for schedule in ("nsa", "fsa")},
     "nsa_decoding": nsa_decoding,
     **{f"xattention_{size}": partial(xattention_prefill, size) for size in (64, 128)},

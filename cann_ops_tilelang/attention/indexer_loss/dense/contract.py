@@ -73,6 +73,8 @@ def _check_teacher(teacher_q: Tensor, teacher_k: Tensor, tokens: int, keys: int)
     require_rank("teacher_q", teacher_q, "T", "heads", "Dt")
     _, heads, dim = teacher_q.shape
     require_shape("teacher_q", teacher_q, "[T, heads, Dt]", tokens, heads, dim)
+    most_heads = MAX_TEACHER_HEADS if limited else 2**31
+    require_range("heads, the second size of teacher_q,", heads, 1, most_heads)
     if teacher_k.dim() == 3:
         key_heads = teacher_k.shape[1]
         require_shape("teacher_k", teacher_k, "[N, kv heads, Dt]", keys, key_heads, dim)
@@ -83,9 +85,7 @@ def _check_teacher(teacher_q: Tensor, teacher_k: Tensor, tokens: int, keys: int)
             )
     else:
         require_shape("teacher_k", teacher_k, "[N, kv heads, Dt] or [N, Dt]", keys, dim)
-    if limited:
-        require_range("heads, the second size of teacher_q,", heads, 1, MAX_TEACHER_HEADS)
-        if teacher_k.dim() == 3:
-            require_one_of("Dt, the last size of a teacher_k with heads,", dim, GROUPED_DIMS)
-        else:
-            require_one_of("Dt, the last size of a latent teacher_k,", dim, LATENT_DIMS)
+    if limited and teacher_k.dim() == 3:
+        require_one_of("Dt, the last size of a teacher_k with heads,", dim, GROUPED_DIMS)
+    elif limited:
+        require_one_of("Dt, the last size of a latent teacher_k,", dim, LATENT_DIMS)

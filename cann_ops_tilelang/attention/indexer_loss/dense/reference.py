@@ -37,7 +37,7 @@ def dense_indexer_loss(
     total = q.new_zeros((), dtype=torch.float64)
     for gradient in (grad_q, grad_k, grad_weights):
         gradient.zero_()
-    for rows, span in _chunks(starts, ends, max(q.shape[1], teacher_q.shape[1], 1)):
+    for rows, span in _chunks(starts, ends, max(q.shape[1], teacher_q.shape[1])):
         positions = torch.arange(span.start, span.stop, device=q.device)
         valid = (positions >= starts[rows, None]) & (positions < ends[rows, None])
         own_lse, factors = (None if each is None else each[rows] for each in (lse, row_weights))

@@ -45,6 +45,9 @@ __device__ __forceinline__ void keep_where_positive(void* pair, float low, float
 """
 
 _TILE_STEPS = TILE_KEYS // STEP_ROWS
+# Tensor cores truncate as they accumulate, and over 262,144 keys that bias outgrows the error from
+# BF16. So after this many steps a sum moves to other registers, by an addition that rounds.
+_ACCUMULATED_STEPS = 64
 
 # Writes a step's A before the ReLU's gate, as pairs of BF16.
 _Ungated = Callable[[Stage, Buffer], None]
@@ -70,7 +73,11 @@ def of_queries(
     mma.clear(sums)
     mma.clear(held)
     if group.tiles > 0:
-        _gated_sums(stream, scrubs, held, functools.partial(_read_grad_scores, key_panels), sums)
+        streams.start(stream)
+        recent = T.alloc_local((indexer.dim // 2,), T.float32)
+        ungated = functools.partial(_read_grad_scores, key_panels)
+        _gated_sums(stream, scrubs, held, ungated, recent, totals=sums)
+        _move(recent, sums)
 
     head, pair = first_head + ring.warpgroup, T.alloc_local((2,), T.float32)
     for half in HALVES:
@@ -99,7 +106,7 @@ def _load_keys(
     if step < HELD_STEPS:
         streams.copy_rows(stage, indexer.q, group.first_row, first_head + step)
     else:
-        done = materialize(step - HELD_STEPS)
+        done = step - HELD_STEPS
         streams.copy_rows(stage, indexer.k, group.first_key(0) + done * STEP_ROWS, 0)
         halves = T.view(grad_scores, (grad_scores.shape[0], _TILE_STEPS, STEP_ROWS))
         after_keys = stage.from_panel(streams.panels_of(indexer.k))
@@ -118,16 +125,15 @@ def of_keys(
     """What a row group adds to the gradient of a tile's keys, for `add_to_keys`."""
     held = T.alloc_local((indexer.dim // 2,), T.bfloat16)
     sums, own = T.alloc_local((indexer.dim // 2,), T.float32), T.alloc_local((DOTS,), T.float32)
+    stream = head_sums.key_major_stream(ring, indexer, group, tile)
+    streams.start(stream)
     for octet in T.unroll(OCTETS):
         for j in (0, 1):
             i = tiles.own_column(octet, j)
+            strip = group.strip(tile, T.min(i, group.height - 1))
             for half in HALVES:
-                value = grad_scores[
-                    group.strip(tile, T.min(i, group.height - 1)), own_key(ring, half)
-                ]
-                own[register(half, octet, j)] = T.Select(i < group.height, T.float32(value), 0.0)
-    stream = head_sums.key_major_stream(ring, indexer, group, tile)
-    mma.clear(sums)
+                value = T.float32(grad_scores[strip, own_key(ring, half)])
+                own[register(half, octet, j)] = T.Select(i < group.height, value, 0.0)
     _gated_sums(stream, scrubs, held, functools.partial(_weigh_grad_scores, own), sums)
     return sums
 
@@ -153,15 +159,21 @@ def add_to_keys(ring: Ring, sums: Buffer, first_key: Expr, grad_k: Buffer) -> No
 
 @T.macro
 def _gated_sums(
-    stream: Stream, scrubs: Expr, held: Buffer, ungated: _Ungated, sums: Buffer
+    stream: Stream,
+    scrubs: Expr,
+    held: Buffer,
+    ungated: _Ungated,
+    sums: Buffer,
+    totals: Buffer = None,
 ) -> None:
+    """A stream that may be long has `totals`, which get all but its last steps' sums."""
     ring, dim = stream.ring, 2 * int(held.shape[0])
     dots, gated = T.alloc_local((DOTS,), T.float32), T.alloc_local((DOTS,), T.bfloat16)
     wait = functools.partial(_wait, scrubs, dim)
-    streams.start(stream)
+    mma.clear(sums)
     streams.hold(stream, 0, held, wait)
     first = wait(stream, HELD_STEPS)
-    streams.dot_products(first, held, dots)
+    streams.dot_products(stream, HELD_STEPS, first, held, dots)
     _gate(ungated, first, dots, gated)
     for step in T.serial(HELD_STEPS + 1, stream.steps):
         previous, stage = streams.stage_of(stream, step - 1), wait(stream, step)
@@ -169,13 +181,23 @@ def _gated_sums(
         ring.cores.gemm(gated, previous.tile.transpose(), sums, STEP_ROWS, add=True)
         ring.cores.gemm(held, stage.tile, dots, dim)
         streams.pass_turn(ring)
+        streams.while_idle(stream, step)
         ring.cores.wait(sums, dots)
         streams.release(stream, step - 1)
         _gate(ungated, stage, dots, gated)
+        if totals is not None and step % _ACCUMULATED_STEPS == 0:
+            _move(sums, totals)
     last = streams.stage_of(stream, stream.steps - 1)
     ring.cores.gemm(gated, last.tile.transpose(), sums, STEP_ROWS, add=True)
     ring.cores.wait(sums)
     streams.release(stream, stream.steps - 1)
+
+
+@T.macro
+def _move(sums: Buffer, totals: Buffer) -> None:
+    for i in T.unroll(sums.shape[0]):
+        totals[i] += sums[i]
+        sums[i] = 0
 
 
 @T.macro

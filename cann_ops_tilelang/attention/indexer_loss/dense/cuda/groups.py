@@ -31,7 +31,8 @@ from cann_ops_tilelang.attention.indexer_loss.dense.cuda.plan import (
 # For each group: its first tile of keys, its number of tiles, that of the groups before it, and the
 # first and the end group of its round.
 FIRST_TILE, TILES, TILES_BEFORE, ROUND_FIRST, ROUND_END = range(TABLE_LINES)
-# The entries of `state`. The counters of tickets have a line of L2 each.
+# The entries of `state`: the number of groups and their height, whether a score was not finite, and
+# the tickets that are drawn and finished. Those two counters have a line of L2 each.
 GROUPS, HEIGHT, NOT_FINITE, DRAWN, FINISHED = 0, 1, 2, 32, 64
 
 
@@ -86,7 +87,7 @@ def plan_groups_program(arch: str) -> Program:
     rows, key_tiles = T.dynamic("rows, key_tiles")
 
     @T.prim_func
-    def dense_loss_plan_groups(
+    def indexer_loss_dense_plan_groups(
         starts: T.Tensor((rows,), T.int32),
         ends: T.Tensor((rows,), T.int32),
         keys: T.int32,
@@ -116,13 +117,11 @@ def plan_groups_program(arch: str) -> Program:
             _pack_rounds(table, groups, T.truncdiv(strips, height))
 
             if group < STATE_ENTRIES:
-                state[group] = T.Select(
-                    group == GROUPS, groups, T.Select(group == HEIGHT, height, 0)
-                )
+                state[group] = groups if group == GROUPS else height if group == HEIGHT else 0
             for key_tile in T.serial(group, key_tiles, MAX_GROUPS):
                 turns[key_tile] = 0
 
-    return dense_loss_plan_groups
+    return indexer_loss_dense_plan_groups
 
 
 @T.macro

@@ -60,7 +60,7 @@ def _load(heads: Heads, group: Group, tile: Expr, period: Expr, step: Expr, stag
         first_key = group.first_key(tile) + (step - key_head * period) * STEP_ROWS
         streams.copy_rows(stage, heads.k, first_key, key_head)
     else:
-        head = materialize(step - (key_head + 1) * HELD_STEPS)
+        head = step - (key_head + 1) * HELD_STEPS
         streams.copy_rows(stage, heads.q, group.first_row, head)
         streams.copy_factors(stage, heads.factors, group.index, head)
 
@@ -116,7 +116,7 @@ def _sum_over_heads(
         streams.hold(stream, key_head * period, held)
         for step in T.serial(key_head * period + HELD_STEPS, (key_head + 1) * period):
             stage = streams.wait(stream, step)
-            streams.dot_products(stage, held, dots)
+            streams.dot_products(stream, step, stage, held, dots)
             for octet in T.unroll(OCTETS):
                 factors = streams.own_factors(stage, octet)
                 for half in HALVES:

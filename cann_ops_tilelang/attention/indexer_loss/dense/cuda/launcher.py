@@ -41,9 +41,7 @@ def dense_indexer_loss(
 
     plan = plan_for(tokens, keys, heads, teacher_heads)
     scratch = plan.workspace.allocate(q)
-    k, teacher_k = (
-        as_aligned(x[:, None] if x.dim() == 2 else x, strided=True) for x in (k, teacher_k)
-    )
+    k, teacher_k = _with_heads(k), _with_heads(teacher_k)
     # What is not wanted or not given has no rows, and neither has a chunk of it.
     grad_q = grad_q.view(tokens * query_gradients, heads, dim)
     grad_weights = grad_weights.view(tokens * query_gradients, heads)
@@ -52,10 +50,8 @@ def dense_indexer_loss(
     for first, count in chunks(tokens, plan.chunk_rows):
         rows = slice(first, first + count)
         starts, ends = _as_int32(cu_seqlen_ks[rows], keys), _as_int32(cu_seqlen_ke[rows], keys)
-        chunk_teacher_q, losses = (
-            as_aligned(teacher_q[rows], strided=True),
-            scratch.row_losses[:count],
-        )
+        chunk_teacher_q = as_aligned(teacher_q[rows], strided=True)
+        losses = scratch.row_losses[:count]
         kernels.plan_groups(
             starts=starts,
             ends=ends,
@@ -114,6 +110,10 @@ def dense_indexer_loss(
             ctas=gpu.sms,
         )
         loss += losses.sum()
+
+
+def _with_heads(keys: Tensor) -> Tensor:
+    return as_aligned(keys[:, None] if keys.dim() == 2 else keys, strided=True)
 
 
 def _as_int32(bounds: Tensor, keys: int) -> Tensor:

@@ -18,7 +18,7 @@ TABLE_LINES, STATE_ENTRIES = 5, 96
 
 # A *strip* is one query's part of a tile. Its masses, scores and their gradients take 1,280 bytes,
 # so these take 220 MiB. That is one row at the most keys, and 64 rows at up to 360,448.
-_MAX_STRIPS = 180_224
+MAX_STRIPS = 180_224
 _LIMIT = 240 * 2**20
 
 
@@ -43,7 +43,7 @@ class Plan(NamedTuple):
 @functools.lru_cache(256)
 def plan_for(tokens: int, keys: int, heads: int, teacher_heads: int) -> Plan:
     key_tiles = ceil_div(keys, TILE_KEYS)
-    strips = min(ceil_div(tokens, GROUP_ROWS) * GROUP_ROWS * key_tiles, _MAX_STRIPS)
+    strips = min(ceil_div(tokens, GROUP_ROWS) * GROUP_ROWS * key_tiles, MAX_STRIPS)
     min_height = min(strips // key_tiles, GROUP_ROWS)
     groups = min(ceil_div(tokens, min_height), MAX_GROUPS)
     workspace = Workspace(

@@ -39,7 +39,7 @@ def rounds_program(dim: int, teacher_dim: int, arch: str) -> Program:
     weighted_rows, grad_rows, grad_keys = T.dynamic("weighted_rows, grad_rows, grad_keys")
 
     @T.prim_func
-    def dense_loss_rounds(
+    def indexer_loss_dense_rounds(
         q: streams.parameter("q", rows, heads, dim),
         k: streams.parameter("k", keys, 1, dim),
         weights: T.Tensor((all_groups, heads, GROUP_ROWS), T.float32),
@@ -67,12 +67,12 @@ def rounds_program(dim: int, teacher_dim: int, arch: str) -> Program:
             softmax.fast_exponentials()
             indexer, teacher = Heads(q, k, weights), Heads(teacher_q, teacher_k, shifts)
             stored = row_losses.Strips(masses, scores, grad_scores)
-            all_rows = row_losses.Rows(groups.Windows(starts, ends, keys), row_weights, losses)
+            chunk = row_losses.Chunk(groups.Windows(starts, ends, keys), row_weights, losses)
             ring = streams.allocate(arch)
             pdl_wait(arch)
             head_pairs = T.Select(grad_rows > 0, (heads + 1) // 2, 0)
             queue = tickets.allocate(table, state, head_pairs, T.min(grad_keys, 1))
-            while ctas > 0:
+            while ctas > 0:  # TileLang refuses `while True`.
                 hoisting.stop()
                 item = tickets.draw(queue)
                 group = item.group
@@ -85,7 +85,7 @@ def rounds_program(dim: int, teacher_dim: int, arch: str) -> Program:
                 elif item.kind == tickets.ROW_LOSSES:
                     row = materialize(item.number * tickets.ITEM_ROWS + ring.warp)
                     if row < group.height:
-                        row_losses.compute(stored, all_rows, weights, group, row)
+                        row_losses.compute(stored, chunk, weights, group, row)
                 else:
                     scrubs = streams.uniform(state[groups.NOT_FINITE]) != 0
                     if item.kind == tickets.QUERY_GRADIENTS:
@@ -102,4 +102,4 @@ def rounds_program(dim: int, teacher_dim: int, arch: str) -> Program:
                 tickets.finish(queue)
             streams.close(ring)
 
-    return dense_loss_rounds
+    return indexer_loss_dense_rounds

@@ -39,21 +39,19 @@ class Strips:
 
 
 @dataclass(frozen=True)
-class Rows:
+class Chunk:
     windows: Windows
     row_weights: Buffer  # empty if they are all 1
     losses: Buffer
 
 
 @T.macro
-def compute(strips: Strips, rows: Rows, weights: Buffer, group: Group, i: Expr) -> None:
+def compute(strips: Strips, chunk: Chunk, weights: Buffer, group: Group, i: Expr) -> None:
     """For row `i` of the group."""
     row = materialize(group.first_row + i)
     masses, scores = (T.alloc_local((_BATCH * _LANE_KEYS,), T.float32) for _ in range(2))
-    read = partial(_read, strips, group, i, window_of(rows.windows, row), masses, scores)
-    weight = materialize(
-        T.if_then_else(row < rows.row_weights.shape[0], rows.row_weights[row], 1.0)
-    )
+    read = partial(_read, strips, group, i, window_of(chunk.windows, row), masses, scores)
+    weight = materialize(chunk.row_weights[row] if row < chunk.row_weights.shape[0] else 1.0)
     total_mass, row_max, denominator = _sums(read, masses, scores, group.tiles)
     counts = materialize(total_mass != 0 and weight != 0)
     mass_factor, log_denominator = materialize(1 / total_mass), materialize(T.log2(denominator))
@@ -77,8 +75,8 @@ def compute(strips: Strips, rows: Rows, weights: Buffer, group: Group, i: Expr) 
                     key = lane_index() * _LANE_KEYS + j
                     strips.grad_scores[group.strip(first + n, i), key] = rounded[j]
     sum_over_lanes(loss, 32)
-    if lane_index() == 0 and row < rows.losses.shape[0]:
-        rows.losses[row] = T.Select(counts, weight * loss / LOG2_E, 0.0)
+    if lane_index() == 0 and row < chunk.losses.shape[0]:
+        chunk.losses[row] = T.Select(counts, weight * loss / LOG2_E, 0.0)
     if not counts:  # Its weights may then be NaN, which a gradient of 0 would not cancel.
         for head in T.serial(lane_index(), weights.shape[1], 32):
             weights[group.index, head, i] = 0

@@ -6,7 +6,7 @@ On Hopper they take turns on the tensor cores, so one's epilogue hides behind th
 
     warpgroup 0   | GEMMs 2 | epilogue 2 | GEMMs 3    | epilogue 3 | GEMMs 4    |
     warpgroup 1             | GEMMs 2    | epilogue 2 | GEMMs 3    | epilogue 3 |
-                                                      '-> TMA refills the stage of step 2
+                                                      '-> the stage of step 2 is free
 
 Holding 576 columns takes 144 registers, which leaves none for a producer warpgroup. So a warp of
 the second warpgroup, which is the last to release a stage, refills it. On other GPUs all threads do
@@ -21,7 +21,7 @@ import tilelang.language as T
 from cann_ops_tilelang._cuda import HOPPER, VECTOR, is_data_centre, mma, panels, tiles
 from cann_ops_tilelang._cuda.barriers import FIRST_FREE_BARRIER, NamedBarrier
 from cann_ops_tilelang._cuda.panels import PANEL, ROW_LANES, Tile
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, lane_index, materialize
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
 from cann_ops_tilelang._sizes import ceil_div
 from cann_ops_tilelang.attention.indexer_loss.dense.cuda.plan import THREADS
 
@@ -41,6 +41,8 @@ __device__ __forceinline__ void fence_global_for_tma() {
 
 _MAX_STAGES = 8
 _REFILLING_WARP = 4
+# In steps. A step may still use the stage of the one before.
+_REFILL_LAG = 2
 # Of the driver's tensor maps.
 _BF16, _NO_INTERLEAVE, _SWIZZLE_128_BYTES, _L2_128_BYTES, _ZERO_FILL = 9, 0, 3, 2, 0
 
@@ -94,7 +96,7 @@ def allocate(arch: str) -> Ring:
     memory = panels.allocate(STEP_ROWS, widest_steps * 576)
     factors = panels.table((_MAX_STAGES, STEP_ROWS), T.float32)
     full = T.alloc_barrier([1] * _MAX_STAGES) if arch == HOPPER else None
-    empty = T.alloc_barrier([THREADS // 32] * _MAX_STAGES) if arch == HOPPER else None
+    empty = T.alloc_barrier([THREADS] * _MAX_STAGES) if arch == HOPPER else None
     parities = T.alloc_local((1,), T.int32)
     parities[0] = 0
     warp = uniform(T.get_thread_binding() // 32)
@@ -153,6 +155,11 @@ class Stream:
         all_panels = int(self.ring.memory.vectors.shape[0]) // (STEP_ROWS * ROW_LANES)
         return min(all_panels // self.stage_panels, _MAX_STAGES)
 
+    @property
+    def refills_late(self) -> bool:
+        """Narrow steps have stages to spare but no time, so a later one's GEMMs hide the refill."""
+        return self.ring.arch == HOPPER and self.stages > 2 * _REFILL_LAG
+
 
 @T.macro
 def stage_of(stream: Stream, step: Expr) -> Stage:
@@ -190,16 +197,29 @@ def wait(stream: Stream, step: Expr, unreleased: int = 0) -> Stage:
 def release(stream: Stream, step: Expr) -> None:
     ring, stage = stream.ring, stage_of(stream, step)
     if ring.arch == HOPPER:
-        T.sync_warp()
-        if lane_index() == 0:
-            T.barrier_arrive(ring.empty[stage.number])
-        if ring.warp == _REFILLING_WARP and step + stream.stages < stream.steps:
-            T.barrier_wait(ring.empty[stage.number], _parity(stage))
-            _fill_by_tma(stream, step + stream.stages, stage)
+        T.barrier_arrive(ring.empty[stage.number])
         ring.parities[0] ^= 1 << stage.number
+        if not stream.refills_late:
+            _refill(stream, step)
     else:
         T.sync_threads()
         _fill_by_cp_async(stream, step + stream.stages, stage)
+
+
+@T.macro
+def while_idle(stream: Stream, step: Expr) -> None:
+    """Call this once in each step, best while its GEMMs run."""
+    if stream.refills_late:
+        _refill(stream, step - _REFILL_LAG)
+
+
+@T.macro
+def _refill(stream: Stream, step: Expr) -> None:
+    """The stage of a step that this warp has released."""
+    if stream.ring.warp == _REFILLING_WARP and step >= 0 and step + stream.stages < stream.steps:
+        stage = stage_of(stream, T.max(step, 0))
+        T.barrier_wait(stream.ring.empty[stage.number], _parity(stage) ^ 1)
+        _fill_by_tma(stream, step + stream.stages, stage)
 
 
 def _parity(stage: Stage) -> Expr:
@@ -289,15 +309,17 @@ def hold(stream: Stream, step: Expr, held: Buffer, wait: Callable[..., Stage] = 
     mma.clear(held)
     for warpgroup in T.serial(HELD_STEPS):
         stage = wait(stream, step + warpgroup)
+        while_idle(stream, step + warpgroup)
         if stream.ring.warpgroup == warpgroup:
             mma.ldmatrix_a(stream.ring.own_rows(stage.tile), held)
         release(stream, step + warpgroup)
 
 
 @T.macro
-def dot_products(stage: Stage, held: Buffer, dots: Buffer) -> None:
-    """Of each held row with each row of the stage."""
+def dot_products(stream: Stream, step: Expr, stage: Stage, held: Buffer, dots: Buffer) -> None:
+    """Of each held row with each row of the step."""
     take_turn(stage.ring)
     stage.ring.cores.gemm(held, stage.tile, dots, 2 * int(held.shape[0]))
     pass_turn(stage.ring)
+    while_idle(stream, step)
     stage.ring.cores.wait(dots)

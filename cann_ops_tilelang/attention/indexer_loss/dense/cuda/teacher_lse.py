@@ -31,6 +31,7 @@ from cann_ops_tilelang.attention.indexer_loss.dense.cuda.streams import (
     OCTETS,
     STEP_ROWS,
     Stage,
+    Stream,
     uniform,
 )
 
@@ -39,7 +40,7 @@ def teacher_lse_program(dim: int, arch: str) -> Program:
     rows, keys, heads, key_heads, all_groups = T.dynamic("rows, keys, heads, key_heads, all_groups")
 
     @T.prim_func
-    def dense_loss_teacher_lse(
+    def indexer_loss_dense_teacher_lse(
         teacher_q: streams.parameter("teacher_q", rows, heads, dim),
         teacher_k: streams.parameter("teacher_k", keys, key_heads, dim),
         scale: T.float32,
@@ -57,9 +58,8 @@ def teacher_lse_program(dim: int, arch: str) -> Program:
             row_max, partial_sum = T.alloc_local((2,), T.float32), T.alloc_local((2,), T.float32)
             ring = streams.allocate(arch)
             pdl_wait(arch)
-            first_group = 2 * (
-                pairs - 1 - y
-            )  # The last rows usually see the most, so they go first.
+            # The last rows usually see the most keys, so they go first.
+            first_group = 2 * (pairs - 1 - y)
             group, height = first_group + ring.warpgroup, uniform(state[HEIGHT])
             first_key, key_steps = _span(table, first_group)
             own_windows = [
@@ -68,12 +68,9 @@ def teacher_lse_program(dim: int, arch: str) -> Program:
             ]
             teacher = Heads(teacher_q, teacher_k, shifts)
             key_head = materialize(T.truncdiv(head, T.truncdiv(heads, key_heads)))
-            load = functools.partial(
-                _load, teacher, (first_group * height, head), height, (first_key, key_head)
-            )
-            stream = streams.Stream(
-                ring, HELD_STEPS + key_steps, streams.panels_of(teacher_q), load
-            )
+            queries = first_group * height, head
+            load = functools.partial(_load, teacher, queries, height, (first_key, key_head))
+            stream = Stream(ring, HELD_STEPS + key_steps, streams.panels_of(teacher_q), load)
             for half in HALVES:
                 row_max[half] = -INFINITY
                 partial_sum[half] = 0
@@ -81,7 +78,7 @@ def teacher_lse_program(dim: int, arch: str) -> Program:
                 streams.start(stream)
                 streams.hold(stream, 0, held)
                 for step in T.serial(HELD_STEPS, stream.steps):
-                    streams.dot_products(streams.wait(stream, step), held, dots)
+                    streams.dot_products(stream, step, streams.wait(stream, step), held, dots)
                     streams.release(stream, step)
                     _mask(dots, own_windows, first_key + (step - HELD_STEPS) * STEP_ROWS)
                     _add_up(dots, scale, row_max, partial_sum)
@@ -91,7 +88,7 @@ def teacher_lse_program(dim: int, arch: str) -> Program:
                     shifts[group, head, ring.own_row(half)] = shift
             streams.close(ring)
 
-    return dense_loss_teacher_lse
+    return indexer_loss_dense_teacher_lse
 
 
 @T.macro

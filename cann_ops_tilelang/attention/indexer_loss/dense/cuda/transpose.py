@@ -18,7 +18,7 @@ def transpose_program(arch: str) -> Program:
     rows, heads, groups = T.dynamic("rows, heads, groups")
 
     @T.prim_func
-    def dense_loss_transpose(
+    def indexer_loss_dense_transpose(
         by_row: T.Tensor((rows, heads), T.float32),
         factor: T.float32,
         state: state_parameter(),
@@ -33,4 +33,4 @@ def transpose_program(arch: str) -> Program:
                 exists = i < state[HEIGHT] and row < rows
                 by_head[group, head, i] = T.if_then_else(exists, factor * by_row[row, head], 0.0)
 
-    return dense_loss_transpose
+    return indexer_loss_dense_transpose
