@@ -12,7 +12,7 @@ import tilelang.language as T
 from cann_ops_tilelang._cuda import HOPPER, panels
 from cann_ops_tilelang._cuda.mma import TensorCores
 from cann_ops_tilelang._cuda.panels import PANEL, Tile
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, lane_index, materialize
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
 from cann_ops_tilelang.attention.mla.mass.cuda.plan import TEAM_THREADS, Shape
 
 PRODUCER_THREADS = 128
@@ -82,9 +82,9 @@ def allocate(shape: Shape, dim: int, arch: str) -> Ring:
     exists = panels.table((shape.stages, shape.keys // 32), T.uint32)
     full, empty = panels.table((shape.stages,), T.uint64), panels.table((shape.stages,), T.uint64)
     if T.get_thread_binding() < shape.stages:
-        # Each producer thread's copies arrive, and so does the thread that describes the step.
-        _mbarrier("init", full, T.get_thread_binding(), PRODUCER_THREADS + 1)
-        _mbarrier("init", empty, T.get_thread_binding(), shape.teams * TEAM_THREADS // 32)
+        # A producer thread arrives twice: for its copies, and for itself.
+        _mbarrier("init", full, T.get_thread_binding(), 2 * PRODUCER_THREADS)
+        _mbarrier("init", empty, T.get_thread_binding(), shape.teams * TEAM_THREADS)
     T.sync_threads()
     cursor = T.alloc_local((2,), T.int32)
     cursor[0] = shape.stages - 1
@@ -106,7 +106,7 @@ def producer_commit(ring: Ring, position: Expr, exists: tuple[Expr, ...] = ()) -
         panels.store_shared_unfenced(ring.positions, (ring.stage,), position)
         for word, bits in enumerate(exists):
             panels.store_shared_unfenced(ring.exists, (ring.stage, word), bits)
-        _mbarrier("arrive", ring.full, ring.stage)
+    _mbarrier("arrive", ring.full, ring.stage)
 
 
 @T.macro
@@ -118,9 +118,7 @@ def consumer_wait(ring: Ring) -> None:
 
 @T.macro
 def consumer_release(ring: Ring) -> None:
-    T.sync_warp()
-    if lane_index() == 0:
-        _mbarrier("arrive", ring.empty, ring.stage)
+    _mbarrier("arrive", ring.empty, ring.stage)
 
 
 @T.macro
