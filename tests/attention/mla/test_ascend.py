@@ -22,7 +22,7 @@ def model(request):
 
 
 def launched(model):
-    return [each.kernel.removeprefix("mla_") for each in model.estimates]
+    return [each.kernel.partition("_")[2] for each in model.estimates]
 
 
 @pytest.mark.parametrize(("heads", "form"), [(16, "fp8"), (100, "split-strided")])

@@ -5,7 +5,7 @@
 Q is a group of one query's heads, K has the rows that the query lists, and V is K's first 512
 columns.
 
-    K      GM -MTE2-> UB -V-> UB -MTE3-> L1                  `keys.py`
+    K      GM -MTE2-> UB -V-> UB -MTE3-> L1                  `_ascend/sparse/keys.py`
     S      L1 -MTE1-> L0 -M-> L0C -FIX-> UB                  `cube.py`
     P      UB -V-> UB -MTE3-> L1                             `softmax.py`
     P V    L1 -MTE1-> L0 -M-> L0C -FIX-> UB -V-> UB          `cube.py`, `output.py`
@@ -20,15 +20,18 @@ from dataclasses import dataclass
 import tilelang.ascend.language as T
 
 from cann_ops_tilelang._ascend.dialect import schedule_by_hand
+from cann_ops_tilelang._ascend.sparse.keys import Cache, KeyLoader, rows_parameter
+from cann_ops_tilelang._ascend.sparse.steps import Heads, Step, WorkItems, walk
 from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.mla.contract import PLANES
 from cann_ops_tilelang.attention.mla.formats import LATENT_DIM, CacheFormat
 
 from .cube import CubeCore
-from .keys import Cache, KeyLoader
+from .exchange import Exchange
+from .fetched import Fetched
 from .output import Output
-from .softmax import Heads, Softmax
-from .steps import Exchange, Step, WorkItems, walk
+from .plan import TILE
+from .softmax import Softmax
 
 
 @dataclass(frozen=True)
@@ -53,18 +56,14 @@ def attend_program(group: int, dim: int, cache_format: CacheFormat, cores: int) 
     rows, split_rows, sink_count = T.dynamic("rows, split_rows, sink_count")
     plane_stride = T.dynamic("plane_stride", "int64")
 
-    def by_place(name: str) -> T.Buffer:
-        shape, unit = T.dynamic(f"{name}_places, {name}_bytes"), T.dynamic(f"{name}_unit", "int64")
-        return T.StridedTensor(shape, (unit, 1), "uint8")
-
     @T.prim_func
     def mla_attend(
         out: T.Tensor((queries, heads, LATENT_DIM), "bfloat16"),
         partial_out: T.Tensor((split_rows, heads, LATENT_DIM), "float32"),
         statistics: T.StridedTensor((PLANES, rows, heads), (plane_stride, heads, 1), "float32"),
         q: T.Tensor((queries, heads, dim), "bfloat16"),
-        latent: by_place("latent"),
-        rope: by_place("rope"),
+        latent: rows_parameter("latent"),
+        rope: rows_parameter("rope"),
         places: T.Tensor((queries, parts, width), "uint32"),
         lengths: T.Tensor((queries,), "int32"),
         sinks: T.Tensor((sink_count,), "float32"),
@@ -74,7 +73,8 @@ def attend_program(group: int, dim: int, cache_format: CacheFormat, cores: int) 
     ) -> None:
         schedule_by_hand()
         with T.Kernel(cores) as core:
-            exchange, items = Exchange(group), WorkItems(lengths, T.ceildiv(heads, group), splits)
+            exchange = Exchange(group)
+            items = WorkItems(lengths, TILE, T.ceildiv(heads, group), splits)
             cube = CubeCore(q, exchange, group)
 
             with T.Cube():
@@ -83,8 +83,9 @@ def attend_program(group: int, dim: int, cache_format: CacheFormat, cores: int) 
                 cube.end()
 
             with T.Vector() as half:
-                cache = Cache(latent, rope, places)
-                loader = KeyLoader(half, cache, dim, cache_format, exchange)
+                fetched = Fetched(TILE // 2, dim, cache_format)
+                targets = (exchange.latent, exchange.rope)[: 1 + fetched.has_rope]
+                loader = KeyLoader(half, Cache(latent, rope, places), fetched, targets)
                 softmax = Softmax(Heads(half, group, heads), exchange, statistics, scale)
                 output = Output(softmax, loader.outbox, out, partial_out)
                 softmax.start(sinks, has_sinks)

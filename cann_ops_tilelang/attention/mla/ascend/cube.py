@@ -2,18 +2,15 @@
 
 import tilelang.ascend.language as T
 from tilelang.language.meta import inline
-from tilelang.layout import (
-    make_ascend_l0c_layout,
-    make_ascend_major_k_layout,
-    make_ascend_major_mn_layout,
-)
+from tilelang.layout import make_ascend_major_k_layout, make_ascend_major_mn_layout
 
 from cann_ops_tilelang._ascend.dialect import Buffer, Scalar, materialize, on_pipe
+from cann_ops_tilelang._ascend.sparse.keys import KEYS_READY
+from cann_ops_tilelang._ascend.sparse.operands import PANEL, Accumulators, columns_of, keep_order
+from cann_ops_tilelang._ascend.sparse.steps import Step
 from cann_ops_tilelang.attention.mla.formats import LATENT_DIM, ROPE_DIM
 
-from .plan import PANEL, TILE
-from .steps import (
-    KEYS_READY,
+from .exchange import (
     PANELS,
     PROBS_READY,
     SCORES_FREE,
@@ -22,33 +19,12 @@ from .steps import (
     SUMS_FREE,
     SUMS_READY,
     Exchange,
-    Step,
 )
+from .plan import TILE
 
 _L0_STAGES = 2
 # Mutexes: one for each panel of the queries and of the sums, and each stage of L0A and L0B.
 _QUERIES, _SUMS, _OPERANDS, _PROBS, _SCORES = range(0, 25, PANELS + 1)
-
-_FRACTAL = 16
-# A GEMM with a smaller result can overtake the one that it accumulates onto.
-_MIN_ORDERED = 10 * _FRACTAL**2
-
-
-class _Accumulators:
-    """L0C holds a matrix as strips of columns, so it can also be viewed as a row of squares."""
-
-    def __init__(self, count: int, heads: int, columns: int) -> None:
-        self.side, self.across = heads, columns // heads
-        self.whole = T.alloc_l0c((count, heads, columns), "float32")
-        self.squares = T.view(self.whole, (count * self.across, heads, heads))
-        T.annotate_layout({self.squares: make_ascend_l0c_layout(self.squares)})
-
-    @inline
-    def deal_out(self, number: Scalar, halves: Buffer, stage: Scalar) -> None:
-        """Half the heads go to each vector core. For PTO, no copy may be wider than it is high."""
-        for i in T.serial(self.across):
-            columns = slice(i * self.side, (i + 1) * self.side)
-            T.dual_copy(self.squares[number * self.across + i, :, :], halves[stage, :, columns])
 
 
 class CubeCore:
@@ -63,8 +39,8 @@ class CubeCore:
         self.probs = T.alloc_l0a((group, TILE), "bfloat16")
         self.keys = T.alloc_l0b((_L0_STAGES, TILE, PANEL), "bfloat16")
         self.values = T.view(self.keys, (_L0_STAGES, TILE, PANEL))
-        self.scores = _Accumulators(1, group, TILE)
-        self.sums = _Accumulators(PANELS, group, PANEL)
+        self.scores = Accumulators(1, group, TILE)
+        self.sums = Accumulators(PANELS, group, PANEL)
         self.gemms = T.alloc_var("int32")  # how many have been issued
         by_depth = self.q_latent, self.q_rope, self.queries, self.probs, self.keys
         layouts = {each: make_ascend_major_k_layout(each) for each in by_depth}
@@ -103,7 +79,7 @@ class CubeCore:
         heads = slice(first, first + count)
         for panel in T.serial(PANELS):
             with on_pipe("MTE2", _QUERIES + panel):
-                T.copy(self.q[query, heads, _columns(panel)], self.q_latent[panel, :count, :])
+                T.copy(self.q[query, heads, columns_of(panel)], self.q_latent[panel, :count, :])
         if self.has_rope:
             with on_pipe("MTE2", _QUERIES + PANELS):
                 T.copy(self.q[query, heads, LATENT_DIM:], self.q_rope[0, :count, :])
@@ -133,12 +109,11 @@ class CubeCore:
         depth = int(queries.shape[2])
         with on_pipe("MTE1", _OPERANDS + self._stage, _QUERIES + earlier):
             T.copy(
-                keys[step.key_stage, :, _columns(panel, depth)], self.keys[self._stage, :, :depth]
+                keys[step.key_stage, :, columns_of(panel, depth)], self.keys[self._stage, :, :depth]
             )
             T.copy(queries[panel, :, :], self.queries[self._stage, :, :depth])
         with on_pipe("M", _OPERANDS + self._stage, _SCORES):
-            if self.group * TILE < _MIN_ORDERED:
-                T.ascend_pipe_barrier("PIPE_M")
+            keep_order(self.group, TILE)
             T.gemm(
                 self.queries[self._stage, :, :depth],
                 self.keys[self._stage, :, :depth],
@@ -156,7 +131,7 @@ class CubeCore:
             T.copy(self.exchange.probs[step.key_stage, : self.group, :], self.probs)
         for panel in T.serial(PANELS):
             with on_pipe("MTE1", _OPERANDS + self._stage):
-                T.copy(latent[step.key_stage, :, _columns(panel)], values[self._stage, :, :])
+                T.copy(latent[step.key_stage, :, columns_of(panel)], values[self._stage, :, :])
             with on_pipe("M", _OPERANDS + self._stage, _PROBS, _SUMS + panel):
                 T.gemm(
                     self.probs,
@@ -169,7 +144,3 @@ class CubeCore:
                 SUMS_FREE.wait()
                 self.sums.deal_out(panel, self.exchange.sums, panel % SUM_STAGES)
                 SUMS_READY.post()
-
-
-def _columns(panel: Scalar, width: int = PANEL) -> slice:
-    return slice(panel * PANEL, panel * PANEL + width)

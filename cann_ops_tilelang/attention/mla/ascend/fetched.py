@@ -6,16 +6,15 @@ from tilelang.language.meta import inline
 
 from cann_ops_tilelang._ascend.dialect import LANES, Buffer, Scalar, Vector, as_type, hardware_loop
 from cann_ops_tilelang._ascend.narrowing import high_halves
+from cann_ops_tilelang._ascend.sparse.keys import BATCH
+from cann_ops_tilelang._ascend.sparse.strips import STRIP, Strips
 from cann_ops_tilelang._sizes import ceil_div
 from cann_ops_tilelang.attention.mla.formats import LATENT_DIM, ROPE_DIM, CacheFormat
-
-from .strips import STRIP, Strips
 
 # The latent values that one BF16 register holds. In a quantised row they share a scale.
 _GROUP = 2 * LANES
 _GROUPS = LATENT_DIM // _GROUP
-# Keys that are laid out at once, while others are fetched. Their scales fill a register.
-BATCH = LANES // _GROUPS
+assert BATCH * _GROUPS == LANES  # a batch's scales fill a register
 _BLOCK_WORDS = 8  # of the 32 bytes to which loads and copies are aligned
 
 
@@ -25,6 +24,7 @@ class Fetched:
         self.quantized, self.has_rope = cache_format.quantized, dim > LATENT_DIM
         self.rope_at, self.scales_at = cache_format.rope_at, cache_format.scales_at
         self.row_bytes = self.rope_at + 2 * (dim - LATENT_DIM)  # of those that are read
+        self.tail_at = self.rope_at if self.has_rope and not self.quantized else None
         self.row_words = ceil_div(self.row_bytes, 4 * _BLOCK_WORDS) * _BLOCK_WORDS
         self.rows = T.alloc_shared((keys, 4 * self.row_words), "uint8")
         if self.quantized:  # each scale of a batch, as two BF16 values that add up to it

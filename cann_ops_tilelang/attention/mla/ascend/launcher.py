@@ -8,13 +8,13 @@ from torch import Tensor
 from cann_ops_tilelang._ascend.chip import chip_of
 from cann_ops_tilelang._sizes import ceil_div, chunks, even_share
 from cann_ops_tilelang._torch.layouts import as_aligned
-from cann_ops_tilelang.attention.mla.cache import as_pages, divider, slot_count
 from cann_ops_tilelang.attention.mla.contract import LSE, PLANES, query_dim
 from cann_ops_tilelang.attention.mla.formats import LATENT_DIM, format_of
 from cann_ops_tilelang.attention.mla.splitting import best_splits
 
 from . import plan, programs
-from .plan import TILE, CacheRows
+from .lists import Lists
+from .plan import TILE
 from .writer import store_mla_kv
 
 __all__ = ["sparse_mla_forward", "sparse_mla_into", "store_mla_kv"]
@@ -41,15 +41,10 @@ def sparse_mla_forward(
         statistics.zero_()[LSE].fill_(-math.inf)
         return
 
-    latent = CacheRows.of("kv", kv)
-    rotary = latent if rope is None else CacheRows.of("rope", rope)
-    page_factor, page_shift = divider(as_pages(kv).shape[1])
-    parts, tiles = 1 if rope is None else 2, ceil_div(indices.shape[-1], TILE)
-    chunk = even_share(tokens, plan.max_queries(parts * tiles * TILE))
+    lists, tiles = Lists(kernels, indices, offsets, kv, rope), ceil_div(indices.shape[-1], TILE)
+    chunk = even_share(tokens, plan.max_queries(lists.parts * lists.width))
     splits = best_splits(tokens * ceil_div(heads, group), tiles, chip.cube_cores)
     is_split = splits > 1  # only if the call is one chunk
-    all_places = chip.empty((chunk, parts, tiles * TILE), torch.uint32)
-    all_lengths = chip.empty((chunk,), torch.int32)
     # A kernel can't take None, so it gets some tensor for the partial results and for the sinks.
     partial_out = chip.empty((tokens * splits if is_split else 1, heads, LATENT_DIM), torch.float32)
     has_sinks = int(sinks is not None)
@@ -57,23 +52,7 @@ def sparse_mla_forward(
 
     for first, count in chunks(tokens, chunk):
         queries = slice(first, first + count)
-        places, lengths = all_places[:count], all_lengths[:count]
-        listed = as_aligned(indices[queries].flatten(1))
-        words, words_per_offset = _as_words(offsets, queries, listed)
-        kernels.lists(
-            places=places,
-            lengths=lengths,
-            indices=listed,
-            offsets=words,
-            words_per_offset=words_per_offset,
-            slot_count=slot_count(kv),
-            page_factor=page_factor,
-            page_shift=page_shift,
-            step=latent.step,
-            gap=latent.gap,
-            rope_step=rotary.step,
-            rope_gap=rotary.gap,
-        )
+        places, lengths = lists.places(queries)
         q_chunk = as_aligned(
             q[queries] if q_rope is None else torch.cat((q[queries], q_rope[queries]), 2)
         )
@@ -87,8 +66,8 @@ def sparse_mla_forward(
             partial_out=partial_out,
             statistics=stats,
             q=q_chunk,
-            latent=latent.by_place,
-            rope=rotary.by_place,
+            latent=lists.latent.by_place,
+            rope=lists.rope.by_place,
             places=places,
             lengths=lengths,
             sinks=sinks,
@@ -109,11 +88,3 @@ def sparse_mla_forward(
 
 
 sparse_mla_into = sparse_mla_forward
-
-
-def _as_words(offsets: Tensor | None, queries: slice, stand_in: Tensor) -> tuple[Tensor, int]:
-    """Some queries' offsets as int32 words, and how many words make one. 0 means no offsets."""
-    if offsets is None:
-        return stand_in[0], 0
-    own = as_aligned(offsets[queries])
-    return own.as_strided(own.shape, (1,)).view(torch.int32), offsets.itemsize // 4

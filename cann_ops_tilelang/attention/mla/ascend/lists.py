@@ -1,147 +1,61 @@
-"""Turns each query's indices into the places of its keys, with no holes.
+"""Launches the kernel that prepares a chunk's lists, for each op that takes MLA's."""
 
-    slot = index + offset, kept if index >= 0 and 0 <= slot < slot_count
-    place = slot * step + slot // page_size * gap                          (`plan.CacheRows`)
+from collections.abc import Sequence
 
-So the attention knows how many tiles a list has, and masks only the last. That one is filled up
-with the list's last key: a row that no query lists may hold NaN, which must not reach the cube.
-"""
+import torch
+from torch import Tensor
 
-import functools
+from cann_ops_tilelang._ascend.chip import chip_of
+from cann_ops_tilelang._ascend.sparse.lists import as_words, padded_width
+from cann_ops_tilelang._jit.loader import Kernels
+from cann_ops_tilelang._torch.layouts import as_aligned
+from cann_ops_tilelang.attention.mla.cache import as_pages, divider, slot_count
 
-import tilelang.ascend.language as T
-from tilelang.ascend.language import simd as S
-
-from cann_ops_tilelang._ascend.dialect import (
-    KEEP_IN_L2,
-    LANES,
-    Buffer,
-    Scalar,
-    Vector,
-    as_type,
-    hardware_loop,
-    lane_sum,
-    materialize,
-    on_pipe,
-    schedule_by_hand,
-    share,
-)
-from cann_ops_tilelang._jit.programs import Program
-from cann_ops_tilelang.attention.mla.contract import MAX_INDICES
-
-_INT32_MAX = 2**31 - 1
-_STAGES = 2
-_INDICES, _PLACES, _LENGTH = range(0, 3 * _STAGES, _STAGES)  # mutexes
+from .plan import CacheRows
 
 
-@T.macro
-def _offset_of(offsets: Buffer, words: Scalar, query: Scalar) -> Scalar:
-    """One that int32 can't hold becomes its largest value, which skips every index just as well."""
-    offset = T.alloc_var("int32", init=0)
-    if words > 0:
-        low, high = (
-            materialize(offsets[query * words]),
-            materialize(offsets[(query + 1) * words - 1]),
-        )
-        offset = T.Select(T.Or(words == 1, high == low >> 31), low, _INT32_MAX)
-    return offset
-
-
-@T.macro
-def _compact(
-    indices: Buffer, stage: Scalar, picks: Scalar, offset: Scalar, limit: Scalar, slots: Buffer
-) -> Vector:
-    """Keep the slots below `limit`, and count them. A negative sum wraps to beyond any cache."""
-    count, ones = S.alloc_var("int32"), S.vdup(1, "int32")
-    count = S.vdup(0, "int32")
-    for i in hardware_loop(T.ceildiv(picks, LANES)):
-        index = S.vld(indices[stage, i * LANES])
-        slot = as_type(S.vadds(index, offset), "uint32")
-        is_named = S.vcmps(index, 0, S.update_mask(picks - i * LANES), "ge")
-        exists = S.vcmps(slot, limit, is_named, "lt")
-        S.vscatter(slot, slots[0], as_type(S.vadd(count, S.vusqz(exists)), "uint32"), exists)
-        count = S.vadd(count, lane_sum(ones, exists))
-    return count
-
-
-@T.macro
-def _slots_in_pairs(slots: Buffer, first: Scalar, last: Vector) -> tuple[Vector, Vector]:
-    """One copy fetches two keys, but only if the second does not lie before the first."""
-    even = S.vshls(S.vci(first, "int32"), 1)
-    a, b = (
-        S.vgather2(slots[0], as_type(S.vmin(position, last), "uint32"))
-        for position in (even, S.vadds(even, 1))
-    )
-    return S.vmin(a, b), S.vmax(a, b)
-
-
-@T.macro
-def _place_of(slot: Vector, divider: tuple[Vector, Vector], step: Scalar, gap: Scalar) -> Vector:
-    factor, shift = divider
-    _, high = S.vmull(S.vshls(slot, 1), factor)
-    return S.vadd(S.vmuls(slot, step), S.vmuls(S.vshr(high, shift), gap))
-
-
-@functools.cache
-def lists_program(cores: int) -> Program:
-    """`places` has a part for `kv`, and one for `rope` if that is a tensor of its own.
-
-    The offsets come as words, of which `words_per_offset` make one. With 0 there are none.
-    """
-    queries, picks, parts, width, size = T.dynamic("queries, picks, parts, width, size")
-
-    @T.prim_func
-    def mla_lists(
-        places: T.Tensor((queries, parts, width), "uint32"),
-        lengths: T.Tensor((queries,), "int32"),
-        indices: T.Tensor((queries, picks), "int32"),
-        offsets: T.Tensor((size,), "int32"),
-        words_per_offset: T.int32,
-        slot_count: T.uint32,
-        page_factor: T.uint32,
-        page_shift: T.int32,
-        step: T.uint32,
-        gap: T.uint32,
-        rope_step: T.uint32,
-        rope_gap: T.uint32,
+class Lists:
+    def __init__(
+        self,
+        kernels: Kernels,
+        indices: Tensor,
+        offsets: Tensor | None,
+        kv: Tensor,
+        rope: Tensor | None,
     ) -> None:
-        schedule_by_hand()
-        with T.Kernel(cores) as core:
-            indices_ub = T.alloc_shared((_STAGES, MAX_INDICES), "int32")
-            slots_ub = T.alloc_shared((MAX_INDICES,), "uint32")
-            places_ub = T.alloc_shared((_STAGES, MAX_INDICES), "uint32")
-            length_ub = T.alloc_shared((_STAGES, 8), "int32")
+        self.kernels, self.indices, self.offsets, self.kv = kernels, indices, offsets, kv
+        self.latent = CacheRows.of("kv", kv)
+        self.rope = self.latent if rope is None else CacheRows.of("rope", rope)
+        self.parts, self.width = 1 if rope is None else 2, padded_width(indices.shape[-1])
 
-            for turn in T.serial(share(queries, core, cores)):
-                query, stage = materialize(turn * cores + core), turn % _STAGES
-                with on_pipe("MTE2", _INDICES + stage):
-                    T.copy(indices[query, :], indices_ub[stage, :picks])
-                offset = _offset_of(offsets, words_per_offset, query)
-                with on_pipe("V", _INDICES + stage, _LENGTH + stage), T.SimdVF():
-                    count = _compact(indices_ub, stage, picks, offset, slot_count, slots_ub)
-                    S.vsts(length_ub[stage, 0], count, dist="ONEPT_B32")
-                with on_pipe("MTE3", _LENGTH + stage):
-                    own = slice(query, query + 1)
-                    T.copy(length_ub[stage, :1], lengths[own], l2_cache_ctrl=KEEP_IN_L2)
+    def places(self, queries: slice) -> tuple[Tensor, Tensor]:
+        """Where each listed key lies in `latent` and in `rope`, and the lists' lengths."""
+        steps = [(rows.step, rows.gap) for rows in (self.latent, self.rope)]
+        return self._launch(queries, steps[: self.parts])
 
-                for part in T.serial(parts):
-                    out_stage = (turn + part) % _STAGES
-                    own_step = materialize(T.Select(part == 0, step, rope_step))
-                    own_gap = materialize(T.Select(part == 0, gap, rope_gap))
-                    with on_pipe("V", _PLACES + out_stage), T.SimdVF():
-                        last = S.vmaxs(S.vadds(S.vld(length_ub[stage, 0], "BRC_B32"), -1), 0)
-                        divider = S.vdup(page_factor, "uint32"), S.vdup(page_shift - 31, "int32")
-                        for i in hardware_loop(width // (2 * LANES)):
-                            pair = _slots_in_pairs(slots_ub, i * LANES, last)
-                            first, second = (_place_of(x, divider, own_step, own_gap) for x in pair)
-                            low, high = S.vintlv(first, second)
-                            S.vsts(places_ub[out_stage, 2 * i * LANES], low)
-                            S.vsts(places_ub[out_stage, (2 * i + 1) * LANES], high)
-                    with on_pipe("MTE3", _PLACES + out_stage):
-                        T.copy(
-                            places_ub[out_stage, :width],
-                            places[query, part, :],
-                            l2_cache_ctrl=KEEP_IN_L2,
-                        )
+    def slots(self, queries: slice) -> Tensor:
+        """The keys' numbers, in the order of their places."""
+        return self._launch(queries, [(1, 0)])[0]
 
-    return mla_lists
+    def _launch(self, queries: slice, steps: Sequence[tuple[int, int]]) -> tuple[Tensor, Tensor]:
+        chip, listed = chip_of(self.kv.device), as_aligned(self.indices[queries].flatten(1))
+        places = chip.empty((len(listed), len(steps), self.width), torch.uint32)
+        lengths = chip.empty((len(listed),), torch.int32)
+        words, words_per_offset = as_words(self.offsets, queries, listed)
+        page_factor, page_shift = divider(as_pages(self.kv).shape[1])
+        (step, gap), (rope_step, rope_gap) = steps[0], steps[-1]
+        self.kernels.lists(
+            places=places,
+            lengths=lengths,
+            indices=listed,
+            offsets=words,
+            words_per_offset=words_per_offset,
+            slot_count=slot_count(self.kv),
+            page_factor=page_factor,
+            page_shift=page_shift,
+            step=step,
+            gap=gap,
+            rope_step=rope_step,
+            rope_gap=rope_gap,
+        )
+        return places, lengths

@@ -22,13 +22,14 @@ from cann_ops_tilelang._ascend.dialect import (
     short,
 )
 from cann_ops_tilelang._ascend.narrowing import narrowed_pair
+from cann_ops_tilelang._ascend.sparse.keys import OUTBOX, OUTBOX_STAGES
+from cann_ops_tilelang._ascend.sparse.operands import PANEL
+from cann_ops_tilelang._ascend.sparse.steps import Step
+from cann_ops_tilelang._ascend.sparse.strips import Strips
 from cann_ops_tilelang.attention.mla.formats import LATENT_DIM
 
-from .keys import OUTBOX, OUTBOX_STAGES
-from .plan import PANEL
+from .exchange import PANELS, SUM_STAGES, SUMS_FREE, SUMS_READY
 from .softmax import Softmax
-from .steps import PANELS, SUM_STAGES, SUMS_FREE, SUMS_READY, Step
-from .strips import Strips
 
 
 class Output:

@@ -13,8 +13,6 @@ from cann_ops_tilelang.attention.mla.cache import as_pages
 # The keys of a tile. P V goes to the vector cores after every tile, so with smaller tiles they
 # would be the bottleneck.
 TILE = 128
-# The columns of one GEMM. Two panels of a tile fill L0B.
-PANEL = 128
 
 # These bound a chunk of queries, so that its lists stay in L2 and int32 can index its elements.
 _LIST_BYTES, _MAX_QUERIES = 32 * 2**20, 8192

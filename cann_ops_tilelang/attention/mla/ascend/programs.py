@@ -2,12 +2,13 @@
 
 from functools import partial
 
+from cann_ops_tilelang._ascend.sparse.lists import lists_program
 from cann_ops_tilelang._jit.programs import Programs
+from cann_ops_tilelang.attention.mla.contract import MAX_INDICES
 from cann_ops_tilelang.attention.mla.formats import BF16, FP8_DS_MLA, KEY_DIM, CacheFormat
 
 from .attend import attend_program
 from .combine import combine_program
-from .lists import lists_program
 from .store import store_program
 
 
@@ -17,7 +18,7 @@ def writer(cache_format: CacheFormat, index_dtype: str, cube_cores: int) -> Prog
 
 def forward(group: int, dim: int, cache_format: CacheFormat, cube_cores: int) -> Programs:
     return {
-        "lists": partial(lists_program, 2 * cube_cores),
+        "lists": partial(lists_program, MAX_INDICES, 2 * cube_cores),
         "attend": partial(attend_program, group, dim, cache_format, cube_cores),
         "combine": partial(combine_program, 2 * cube_cores),
     }

@@ -7,7 +7,6 @@ The statistics have a lane for each head.
 """
 
 import math
-from dataclasses import dataclass
 
 import tilelang.ascend.language as T
 from tilelang.ascend.language import simd as S
@@ -24,35 +23,18 @@ from cann_ops_tilelang._ascend.dialect import (
     on_pipe,
 )
 from cann_ops_tilelang._ascend.narrowing import rounded_pair
+from cann_ops_tilelang._ascend.sparse import keys
+from cann_ops_tilelang._ascend.sparse.steps import Heads, Step
+from cann_ops_tilelang._ascend.sparse.strips import Strips
 from cann_ops_tilelang.attention.mla.contract import LSE, MAX_HEADS, PLANES
 
-from . import keys, row_stats
+from . import row_stats
+from .exchange import PROBS_READY, SCORES_FREE, SCORES_READY, Exchange
 from .plan import TILE
 from .row_stats import LOWEST, ROW_MAX, ROW_SUM
-from .steps import PROBS_READY, SCORES_FREE, SCORES_READY, Exchange, Step
-from .strips import Strips
 
 _PROBS, _SINKS, _STATISTICS = range(keys.FREE_MUTEX, keys.FREE_MUTEX + 3)
 _FIRST_KEYS = (0, LANES)  # of the two registers of a head's scores
-
-
-@dataclass(frozen=True)
-class Heads:
-    """A vector core's half of each group. Some may lie past the last head."""
-
-    half: Scalar
-    group: int
-    all: Scalar
-
-    @property
-    def rows(self) -> int:
-        return self.group // 2
-
-    def first(self, group: Scalar) -> Scalar:
-        return group * self.group + self.half * self.rows
-
-    def count(self, group: Scalar) -> Scalar:
-        return T.min(self.rows, self.all - self.first(group))
 
 
 class Softmax:

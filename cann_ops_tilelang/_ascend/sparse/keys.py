@@ -3,41 +3,56 @@
 The cube core could fetch rows itself, but takes too long over each copy, and can't expand FP8.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import tilelang.ascend.language as T
 from tilelang.language.meta import inline
 
-from cann_ops_tilelang._ascend.dialect import (
-    Buffer,
-    Scalar,
-    materialize,
-    on_pipe,
-    short,
-)
-from cann_ops_tilelang.attention.mla.formats import KEY_DIM, LATENT_DIM, ROPE_DIM, CacheFormat
+from cann_ops_tilelang._ascend.dialect import Buffer, Scalar, materialize, on_pipe, short
+from cann_ops_tilelang._ascend.semaphores import Semaphore
 
-from .fetched import BATCH, Fetched
-from .plan import TILE
-from .steps import KEYS_READY, Exchange, Step
+from .operands import PANEL
+from .steps import Step
 from .strips import Strips
 
-_HALF = TILE // 2
-_BATCHES = _HALF // BATCH
+# Keys that are laid out at once, while others are fetched.
+BATCH = 16
+_MAX_BATCHES = 4
+
+KEYS_READY = Semaphore(0, "MTE3", "MTE1")
 
 OUTBOX_STAGES = 2
 # Mutexes, one for each stage.
 OUTBOX, _PLACES, _FETCHED = 0, 2, 4
-FREE_MUTEX = _FETCHED + _BATCHES
+FREE_MUTEX = _FETCHED + _MAX_BATCHES
+
+
+def rows_parameter(name: str) -> Buffer:
+    """Rows of bytes by their place. They may overlap."""
+    shape, unit = T.dynamic(f"{name}_places, {name}_bytes"), T.dynamic(f"{name}_unit", "int64")
+    return T.StridedTensor(shape, (unit, 1), "uint8")
 
 
 @dataclass(frozen=True)
 class Cache:
-    """Two `CacheRows.by_place`, and the lists. `rope` is read only if `places` has two parts."""
+    """Two `rows_parameter`, and the lists. `tails` is read only if `places` has two parts."""
 
-    latent: Buffer
-    rope: Buffer
+    rows: Buffer
+    tails: Buffer
     places: Buffer
+
+
+class Fetched(Protocol):
+    """Half a tile of keys in UB, as the cache holds them."""
+
+    rows: Buffer  # uint8
+    row_bytes: int  # of those that are read
+    tail_at: int | None  # the byte from which a row may come from `Cache.tails`
+
+    def lay_out(self, first: Scalar, strips: Strips, stage: Scalar) -> None:
+        """A batch of keys as BF16. This is called in `T.SimdVF`."""
 
 
 @dataclass(frozen=True)
@@ -60,30 +75,37 @@ class _Part:
 
 
 class KeyLoader:
+    """`targets` are the stages in L1. They take a key's columns one after another."""
+
     def __init__(
-        self, half: Scalar, cache: Cache, dim: int, cache_format: CacheFormat, exchange: Exchange
+        self, half: Scalar, cache: Cache, fetched: Fetched, targets: Sequence[Buffer]
     ) -> None:
-        self.half, self.cache, self.exchange = half, cache, exchange
-        self.places = T.alloc_shared((2, 2, _HALF), "uint32")  # [stages, parts, keys]
-        self.fetched = Fetched(_HALF, dim, cache_format)
-        self.outbox = Strips.allocate(OUTBOX_STAGES, BATCH, KEY_DIM)
+        self.half, self.cache, self.fetched = half, cache, fetched
+        self.keys = int(fetched.rows.shape[0])
+        assert self.keys <= _MAX_BATCHES * BATCH
+        self.targets, columns = [], 0
+        for target in targets:
+            self.targets.append((columns, target))
+            columns += int(target.shape[-1])
+        self.places = T.alloc_shared((2, 2, self.keys), "uint32")  # [stages, parts, keys]
+        self.outbox = Strips.allocate(OUTBOX_STAGES, BATCH, max(columns, PANEL))
 
     @inline
     def fetch_places(self, step: Step) -> None:
         if step.has_keys:
             query, stage = materialize(step.items.query(step.item)), step.number % 2
-            first = materialize(step.items.lengths[query] - step.keys_left + self.half * _HALF)
+            first = materialize(step.first_key + self.half * self.keys)
             with on_pipe("MTE2", _PLACES + stage):
                 for part in T.serial(self.cache.places.shape[1]):
                     T.copy(
-                        self.cache.places[query, part, first : first + _HALF],
+                        self.cache.places[query, part, first : first + self.keys],
                         self.places[stage, part, :],
                     )
 
     @inline
     def pass_on(self, fetched: Step, sent: Step) -> None:
         """Send one step's keys to L1. As each batch leaves UB, fetch the next step's over it."""
-        for batch in T.serial(_BATCHES):
+        for batch in T.serial(self.keys // BATCH):
             if sent.has_keys:
                 self._send(sent, batch)
             if fetched.has_keys:
@@ -95,11 +117,12 @@ class KeyLoader:
     def _fetch(self, batch: Scalar, stage: Scalar) -> None:
         cache, fetched = self.cache, self.fetched
         with on_pipe("S", _PLACES + stage), on_pipe("MTE2", _FETCHED + batch):
-            if fetched.has_rope and not fetched.quantized and cache.places.shape[1] == 2:
-                self._fetch_part(batch, stage, _Part(0, cache.latent, 0, fetched.rope_at))
-                self._fetch_part(batch, stage, _Part(1, cache.rope, fetched.rope_at, 2 * ROPE_DIM))
+            if fetched.tail_at is not None and cache.places.shape[1] == 2:
+                self._fetch_part(batch, stage, _Part(0, cache.rows, 0, fetched.tail_at))
+                tail_bytes = fetched.row_bytes - fetched.tail_at
+                self._fetch_part(batch, stage, _Part(1, cache.tails, fetched.tail_at, tail_bytes))
             else:
-                self._fetch_part(batch, stage, _Part(0, cache.latent, 0, fetched.row_bytes))
+                self._fetch_part(batch, stage, _Part(0, cache.rows, 0, fetched.row_bytes))
 
     @inline
     def _fetch_part(self, batch: Scalar, stage: Scalar, part: _Part) -> None:
@@ -116,7 +139,7 @@ class KeyLoader:
                     part.pairs(distance)[first, :, :],
                     self.fetched.rows[row : row + 2, part.columns],
                 )
-            else:  # only if pages interleave
+            else:  # only if the pages of a cache interleave
                 T.copy(part.rows[first, : part.size], self.fetched.rows[row, part.columns])
                 T.copy(part.rows[second, : part.size], self.fetched.rows[row + 1, part.columns])
 
@@ -126,7 +149,6 @@ class KeyLoader:
         with on_pipe("V", _FETCHED + batch, OUTBOX + stage), T.SimdVF():
             self.fetched.lay_out(short(batch) * BATCH, self.outbox, stage)
         with on_pipe("MTE3", OUTBOX + stage):
-            corner = step.key_stage, self.half * _HALF + batch * BATCH, 0
-            self.outbox.send(stage, 0, self.exchange.latent, corner)
-            if self.fetched.has_rope:
-                self.outbox.send(stage, LATENT_DIM, self.exchange.rope, corner)
+            corner = step.key_stage, self.half * self.keys + batch * BATCH, 0
+            for column, target in self.targets:
+                self.outbox.send(stage, column, target, corner)

@@ -1,4 +1,4 @@
-"""The order in which an AI core visits its work, and what its three cores share.
+"""The order in which an AI core visits its work.
 
 A *work item* is a query, a group of heads, and every `splits`-th tile of the query's list. A *step*
 is one of its tiles. A work item without keys has one step too, which only writes its result.
@@ -9,40 +9,11 @@ from typing import Protocol
 
 import tilelang.ascend.language as T
 from tilelang.language.meta import inline
-from tilelang.layout import make_ascend_major_k_layout
 
 from cann_ops_tilelang._ascend.dialect import Buffer, Scalar
-from cann_ops_tilelang._ascend.semaphores import Semaphore
-from cann_ops_tilelang.attention.mla.formats import LATENT_DIM, ROPE_DIM
 
-from .plan import PANEL, TILE
-
-PANELS = LATENT_DIM // PANEL
-# A tile is written while the one before is scored, and the one before that is summed.
+# In L1, a tile is written while the one before is scored, and the one before that is summed.
 KEY_STAGES = 3
-SUM_STAGES = 2
-
-KEYS_READY, PROBS_READY = Semaphore(0, "MTE3", "MTE1"), Semaphore(1, "MTE3", "MTE1")
-SCORES_READY, SCORES_FREE = Semaphore(2, "FIX", "V"), Semaphore(3, "V", "FIX")
-SUMS_READY, SUMS_FREE = Semaphore(4, "FIX", "V"), Semaphore(5, "V", "FIX")
-
-
-class Exchange:
-    """The buffers that one kind of core writes for the other. Each vector core has half the heads.
-
-    Those in L1 need no semaphore to free them: a vector core writes one only after it has received
-    the result of the GEMM that read it last.
-    """
-
-    def __init__(self, group: int) -> None:
-        self.latent = T.alloc_l1((KEY_STAGES, TILE, LATENT_DIM), "bfloat16")
-        self.rope = T.alloc_l1((KEY_STAGES, TILE, ROPE_DIM), "bfloat16")
-        # L1 is full, so a scored tile's probabilities take the place of its RoPE values.
-        self.probs = T.view(self.rope, (KEY_STAGES, ROPE_DIM, TILE))
-        operands = self.latent, self.rope, self.probs
-        T.annotate_layout({each: make_ascend_major_k_layout(each) for each in operands})
-        self.scores = T.alloc_shared((1, group // 2, TILE), "float32")
-        self.sums = T.alloc_shared((SUM_STAGES, group // 2, PANEL), "float32")
 
 
 @dataclass(frozen=True)
@@ -50,8 +21,9 @@ class WorkItems:
     """Neighbouring cores get the head groups of one list, so that L2 answers both."""
 
     lengths: Buffer
-    groups: Scalar
-    splits: Scalar
+    tile: int
+    groups: Scalar = 1
+    splits: Scalar = 1
 
     @property
     def count(self) -> Scalar:
@@ -71,6 +43,25 @@ class WorkItems:
         return T.truncmod(item, self.groups)
 
 
+@dataclass(frozen=True)
+class Heads:
+    """A vector core's half of each group. Some may lie past the last head."""
+
+    half: Scalar
+    group: int
+    all: Scalar
+
+    @property
+    def rows(self) -> int:
+        return self.group // 2
+
+    def first(self, group: Scalar) -> Scalar:
+        return group * self.group + self.half * self.rows
+
+    def count(self, group: Scalar) -> Scalar:
+        return T.min(self.rows, self.all - self.first(group))
+
+
 class Step:
     """Before the first step and after the last, `item` is out of range and there are no keys."""
 
@@ -88,6 +79,11 @@ class Step:
         return self._keys_left[0]
 
     @property
+    def first_key(self) -> Scalar:
+        """The tile's start in its list."""
+        return self.items.lengths[self.items.query(self.item)] - self.keys_left
+
+    @property
     def key_stage(self) -> Scalar:
         """Use it inline: TileLang forgets the range of a value that is bound to a name."""
         return self.number % KEY_STAGES
@@ -99,7 +95,7 @@ class Step:
     @property
     def is_last(self) -> Scalar:
         exists = T.And(self.item >= 0, self.item < self.items.count)
-        return T.And(exists, self.keys_left <= self.items.splits * TILE)
+        return T.And(exists, self.keys_left <= self.items.splits * self.items.tile)
 
     @inline
     def set(self, item: Scalar, keys_left: Scalar) -> None:
@@ -132,9 +128,9 @@ def walk(items: WorkItems, core: Scalar, cores: int, visitor: Visitor) -> None:
 @T.macro
 def _advance(step: Step, cores: int) -> None:
     items = step.items
-    step.set(step.item, step.keys_left - items.splits * TILE)
+    step.set(step.item, step.keys_left - items.splits * items.tile)
     if not step.has_keys:
         step.set(step.item + cores, 0)
         if step.item < items.count:
             length = items.lengths[items.query(step.item)]
-            step.set(step.item, length - items.split(step.item) * TILE)
+            step.set(step.item, length - items.split(step.item) * items.tile)
