@@ -5,6 +5,7 @@ empty L2. To add one, write a function that returns a `Workload`, and list it in
 """
 
 import argparse
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
@@ -88,11 +89,15 @@ def distinct_picks(rows: int, keys: int, count: int) -> torch.Tensor:
     return torch.rand(rows, keys).topk(count).indices.sort().values.int()
 
 
-def mla_prefill(queries: int, keys: int, count: int, heads: int = 64) -> Workload:
+def mla_prefill(queries: int, keys: int, count: int, heads: int = 64) -> Iterator[Workload]:
+    """The backward pass reads what the forward pass has left, so both must run on the model."""
     q, kv = torch.randn(queries, heads, LATENT, dtype=BF16), torch.randn(keys, LATENT, dtype=BF16)
-    run = partial(sparse_mla, q, kv, distinct_picks(queries, keys, count), LATENT**-0.5)
+    inputs = q.requires_grad_(), kv.requires_grad_(), distinct_picks(queries, keys, count)
+    forward = functools.cache(partial(sparse_mla, *inputs, LATENT**-0.5))
     title = f"Sparse MLA, {queries:,} queries of {heads} heads on {count:,} of {keys:,} keys"
-    return Workload(title, run, flops=4 * q.numel() * count)
+    yield Workload(title, forward, flops=4 * q.numel() * count)
+    backward = partial(forward().backward, torch.randn_like(q))
+    yield Workload("Its backward pass", backward, flops=10 * q.numel() * count)
 
 
 def mla_cache(form: str, slots: int) -> torch.Tensor:
@@ -220,7 +225,7 @@ def main() -> None:
     tables: dict[str, Callable[[], None]] = {
         "indexer": lambda: by_stage(indexer_prefill(args.rows, keys) for keys in args.keys),
         "indexer-decoding": lambda: by_stage(indexer_decoding(32, 32_768, n) for n in (None, 128)),
-        "mla-prefill": lambda: by_stage([mla_prefill(1024, 4096, 640)]),
+        "mla-prefill": lambda: by_stage(mla_prefill(1024, 4096, 640)),
         "mla-decoding": lambda: by_stage(mla_decoding(form, 128, 8192, 2048) for form in MLA_ROWS),
         "writers": lambda: in_brief(writers()),
         "mhc": lambda: by_stage(mhc(512, 7168)),

@@ -18,6 +18,7 @@ LANES = 64  # 32-bit elements in a vector register
 BYTE_LANES = 256  # 8-bit elements in one
 
 KEEP_IN_L2 = "NORMAL_FV"  # for what the next kernel reads: by default a store to GM bypasses L2
+BYPASS_L2 = "NOTALLOC_KEEP"  # for a load of what is read once, and would evict what is not
 
 
 def schedule_by_hand() -> None:

@@ -81,6 +81,11 @@ def sparse_mla(n, heads, form, into=False, offsets=False):
     case.run(out=case.q.new_empty(n, heads, 512) if into else None)
 
 
+def sparse_mla_backward(n, form, **options):
+    case = draw(NPU, n, 8, 70 * n + 1, form, rows=(n + 1) * ROWS)
+    (case.with_q_rope() if n % 2 else case).check(**options)
+
+
 def call(function, *args, **options):
     name = "-".join(map(str, [function.__name__, *args, *options]))
     return pytest.param(lambda n: function(n, *args, **options), id=name)
@@ -109,6 +114,8 @@ CALLS = up_to_level(
         call(sparse_mla, 8, "strided"),
         call(sparse_mla, 8, "split-strided", offsets=True),
         call(sparse_mla, 64, "fp8-strided", into=True),
+        call(sparse_mla_backward, "split-strided"),
+        call(sparse_mla_backward, "flat", names=["q"]),
     ],
 )
 

@@ -91,6 +91,11 @@ def test_sparse_mla(check, group, dim, cache_format):
     check(mla.forward(group, dim, cache_format, 32))
 
 
+@pytest.mark.slow_on_model
+def test_sparse_mla_backward_without_rope(check):
+    check(mla.backward(512, 32))
+
+
 @pytest.mark.parametrize("form", WRITERS, ids=lambda form: "-".join(map(str, form[1:])))
 def test_the_quantiser_and_the_writers(check, form):
     listing, *settings = form

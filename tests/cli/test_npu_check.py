@@ -299,15 +299,19 @@ if level() == 2:
         timed = manifest(
             tmp_path,
             hisa_indexer_paged=[paged, paged | {"block_topk": 6}],
-            sparse_mla=[attention, attention | {"quantized": True}],
+            sparse_mla=[
+                attention,
+                attention | {"quantized": True},
+                attention | {"passes": "backward"},
+            ],
         )
         status, report = check("--cases", timed)
         assert (status, {verdict for verdict, _ in report.values()}) == (0, {"ok"})
         assert "1 passed" in report["tests: tests/mhc/post/test_results.py"][1]
         assert "100.00% of the picks are the same" in report["npu_quant_lightning_indexer: 0"][1]
         assert "picks not compared" in report["npu_quant_lightning_indexer: 1"][1]
-        for case in "01":
-            assert re.search(r"(?s)µs.*by 0\.", report[f"npu_sparse_flash_attention: {case}"][1])
+        for case in ("flash_attention: 0", "flash_attention: 1", "flash_attention_grad: 2"):
+            assert re.search(r"(?s)µs.*by 0\.", report[f"npu_sparse_{case}"][1])
         assert not any("TileLang" in text for _, text in report.values())
         assert list(report)[-1].startswith("tests that give the cube NaN: ")
 

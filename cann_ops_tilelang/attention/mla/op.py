@@ -41,8 +41,8 @@ def sparse_mla(
     ``out[t, h] = sum_j softmax_j(softmax_scale * q[t, h] . kv[i_j]) * kv[i_j, :value_dim]``, where
     ``i = indices[t]``. The list is the only mask.
 
-    Gradients go to the queries, the keys and `sinks`, but a uint8 cache is forward only, and so is
-    Ascend. On a GPU those of the keys are summed with atomics, which
+    Gradients go to the queries, the keys and `sinks`, but a uint8 cache is forward only. On an
+    accelerator those of the keys are summed with atomics, which
     `torch.use_deterministic_algorithms` refuses.
     Autocast lowers the queries and keys of shape ``[N, D]`` to bfloat16, and never converts pages.
 
@@ -229,7 +229,13 @@ _INTO = define(
     ascend=_ascend_launcher,
     mutates=("out", "statistics"),
 )
-_BACKWARD = define(contract.sparse_mla_backward, cpu=reference, cuda=_cuda_launcher, private=True)
+_BACKWARD = define(
+    contract.sparse_mla_backward,
+    cpu=reference,
+    cuda=_cuda_launcher,
+    private=True,
+    ascend=_ascend_launcher,
+)
 _STORE = define(
     contract.store_mla_kv,
     cpu=reference,

@@ -12,6 +12,7 @@ from cann_ops_tilelang.attention.mla.formats import LATENT_DIM, ROPE_DIM, format
 from cann_ops_tilelang.bench.peers import pytorch_mla
 
 INDEXER, ATTENTION = "npu_quant_lightning_indexer", "npu_sparse_flash_attention"
+ATTENTION_GRADIENTS = "npu_sparse_flash_attention_grad"
 
 # What its indexer takes on a 950.
 _HEADS, _DIM, _MOST_PICKS = (8, 16, 24, 32, 64), 128, 2048
@@ -62,10 +63,7 @@ def attention(
 ) -> Callable[[], Tensor]:
     """Each request has `keys` keys, and as many queries as any other. It reads only BF16."""
     rows = pytorch_mla.dequantize(kv) if format_of(kv).quantized else kv
-    (q_latent, q_rope), (latent, rope) = (
-        [part.contiguous() for part in whole.split([LATENT_DIM, ROPE_DIM], -1)]
-        for whole in (q, rows.unsqueeze(2))
-    )
+    (q_latent, q_rope), (latent, rope) = _split(q), _split(rows.unsqueeze(2))
     requests = torch.arange(1, len(block_table) + 1, dtype=torch.int32, device=q.device)
     call = functools.partial(
         getattr(importlib.import_module("torch_npu"), ATTENTION),
@@ -85,3 +83,60 @@ def attention(
         attention_mode=_VALUES_ARE_THE_LATENT,
     )
     return lambda: call()[0]
+
+
+def attention_gradients(
+    q: Tensor, kv: Tensor, indices: Tensor, softmax_scale: float, grad_out: Tensor
+) -> Callable[[], tuple[Tensor, ...]]:
+    """Those of the queries' and the keys' latent parts, of the values, and of both RoPE parts."""
+    tensors, lengths = _one_sequence(q, kv, indices)
+    q_latent, q_rope, latent, rope, lists = tensors
+    return functools.partial(
+        getattr(importlib.import_module("torch_npu"), ATTENTION_GRADIENTS),
+        q_latent,
+        latent,
+        latent,
+        lists,
+        grad_out,
+        *_forward(tensors, lengths, softmax_scale),
+        softmax_scale,
+        1,  # `sparse_block_size`
+        query_rope=q_rope,
+        key_rope=rope,
+        actual_seq_qlen=lengths[0],
+        actual_seq_kvlen=lengths[1],
+        layout="TND",
+        sparse_mode=_UNMASKED,
+        attention_mode=_VALUES_ARE_THE_LATENT,
+    )
+
+
+def _split(whole: Tensor) -> list[Tensor]:
+    return [part.contiguous() for part in whole.detach().split([LATENT_DIM, ROPE_DIM], -1)]
+
+
+def _one_sequence(q: Tensor, kv: Tensor, indices: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+    """Its training ops take no pages. The parts of `q` and `kv` and the lists; and both lengths."""
+    lengths = [indices.new_full((1,), len(each)) for each in (q, kv)]
+    return [*_split(q), *_split(kv[:, None]), indices[:, None]], lengths
+
+
+def _forward(tensors: list[Tensor], lengths: list[Tensor], scale: float) -> tuple[Tensor, ...]:
+    """The output, and the maximum and the sum of each softmax."""
+    q_latent, q_rope, latent, rope, lists = tensors
+    return getattr(importlib.import_module("torch_npu"), ATTENTION)(
+        q_latent,
+        latent,
+        latent,
+        lists,
+        scale,
+        actual_seq_lengths_query=lengths[0],
+        actual_seq_lengths_kv=lengths[1],
+        query_rope=q_rope,
+        key_rope=rope,
+        layout_query="TND",
+        layout_kv="TND",
+        sparse_mode=_UNMASKED,
+        attention_mode=_VALUES_ARE_THE_LATENT,
+        return_softmax_lse=True,
+    )

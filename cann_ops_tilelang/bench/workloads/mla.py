@@ -142,8 +142,12 @@ class Attention(Untuned):
 
     @property
     def npu_peer_name(self) -> str | None:
-        return torch_npu.ATTENTION if self.passes == "forward" else None
+        return {"forward": torch_npu.ATTENTION, "backward": torch_npu.ATTENTION_GRADIENTS}.get(
+            self.passes
+        )
 
-    def npu_peer(self, inputs: Inputs) -> Callable[[], Tensor]:
+    def npu_peer(self, inputs: Inputs) -> Call:
+        if self.passes == "backward":
+            return torch_npu.attention_gradients(*inputs[:3], SOFTMAX_SCALE, inputs.grad)
         lists = inputs.positions, inputs.block_table
         return torch_npu.attention(inputs.q, inputs.kv, *lists, self.keys, SOFTMAX_SCALE)

@@ -118,7 +118,11 @@ def peer(manifest: str, index: str) -> int:
     _time(call)
     if getattr(workload, "quantized", False):
         print("it reads a BF16 copy of the cache")
-    theirs, own = call().cpu(), workload.call(inputs)().cpu()
+    theirs, own = call(), workload.call(inputs)()
+    if isinstance(own, tuple):
+        print("the queries' gradient is compared")
+        theirs, own = theirs[0], own[0][..., : theirs[0].shape[-1]]  # it leaves out any RoPE part
+    theirs, own = theirs.cpu(), own.cpu()
     if not own.is_floating_point() and workload.block_topk is not None:
         print("picks not compared: it is exact, and on random keys HISA is not")
         return 0

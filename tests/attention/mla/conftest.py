@@ -8,7 +8,7 @@ from tests.backends import on_ascend
 
 @pytest.fixture
 def device(backend):
-    """The forward pass has Ascend kernels too. Tests of the other are marked `no_ascend`."""
+    """These ops have Ascend kernels too."""
     yield backend.device
     # Test processes share the GPU.
     torch.cuda.empty_cache()

@@ -8,7 +8,7 @@ import torch
 
 from cann_ops_tilelang import sparse_mla
 from tests.attention.mla import oracle
-from tests.backends import on_ascend, on_mock_npu
+from tests.backends import on_mock_npu
 from tests.levels import slow_on_model
 
 SCALE = 576**-0.5
@@ -124,7 +124,7 @@ class Case:
 
     def with_gradients(self, grad_out, function=sparse_mla, names=DIFFERENTIABLE):
         """The output, the log-sum-exp, and the gradients by name, if there are any."""
-        if self.kv.dtype == torch.uint8 or on_ascend(self.q):
+        if self.kv.dtype == torch.uint8:
             return *self.run(function), {}
         leaves = {n: x.detach().requires_grad_() for n, x in self.tensors().items() if n in names}
         out, lse = self.but(**leaves).run(function)

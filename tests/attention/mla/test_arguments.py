@@ -251,7 +251,6 @@ def test_a_quantised_cache_is_forward_only(device, name):
         out.sum().backward()
 
 
-@pytest.mark.no_ascend
 def test_there_is_no_second_derivative(device):
     case = draw(device, 2, 8, 9)
     case.q.requires_grad_()

@@ -5,7 +5,8 @@ import re
 import pytest
 import torch
 
-from cann_ops_tilelang.attention.mla.ascend import launcher, plan
+from cann_ops_tilelang._ascend.lowering import lower
+from cann_ops_tilelang.attention.mla.ascend import launcher, plan, programs
 from cann_ops_tilelang.attention.mla.splitting import MAX_SPLITS
 from cann_ops_tilelang.testing import AscendModelError, ascend_model
 from tests.attention.mla import oracle
@@ -34,7 +35,7 @@ def test_a_stream_of_lists_of_every_kind(model, heads, form):
     indices[torch.arange(520) >= torch.tensor(lengths)[:, None]] = -1
     q, keys = random.normal(len(lengths), heads, 576), random.normal(2 * ROWS, 576)
     Case.of(q, keys, indices, form, sinks=random.normal(heads, dtype=torch.float32)).check()
-    assert launched(model) == ["lists", "attend"]
+    assert launched(model)[:2] == ["lists", "attend"]
 
 
 @pytest.mark.parametrize(("heads", "form"), [(12, "fp8"), (40, "paged")])
@@ -43,7 +44,7 @@ def test_one_list_is_split_and_some_splits_are_empty(model, heads, form):
     for length in (1100, 100, 0):
         case.indices[0, length:] = -1
         case.check()
-    assert launched(model) == ["lists", "attend", "combine"] * 3
+    assert launched(model).count("combine") == 3
 
 
 @pytest.mark.parametrize(("splits", "count"), [(3, 900), (MAX_SPLITS, 4200)])
@@ -98,14 +99,42 @@ def test_a_cache_whose_places_int32_cannot_number_is_refused():
         plan.CacheRows.of("kv", kv)
 
 
-@pytest.mark.parametrize("name", ["q", "kv", "sinks"])
-def test_a_gradient_is_refused(name):
-    case = draw("cpu", 2, 8, 9)
-    getattr(case, name).requires_grad_()
-    with ascend_model(cores=MODEL_CORES):
-        out, _ = case.run()
-        with pytest.raises(NotImplementedError, match="sparse_mla_backward has no Ascend kernels"):
-            out.sum().backward()
+def test_chunks_of_the_backward_pass_add_up(model, monkeypatch):
+    case = draw("cpu", 7, 9, 70, "split", offsets=torch.arange(7)).with_q_rope()
+    monkeypatch.setattr(plan, "max_training_queries", lambda *_: 3)
+    case.check()
+    assert launched(model).count("gradients") == 3
+
+
+@pytest.mark.nan_in_cube
+@pytest.mark.parametrize("name", ["q", "grad_out"])
+def test_nan_in_one_query_reaches_only_its_own_gradients_and_keys(model, name):
+    """Its rows stay in L1, under those that pad the next query's second group of heads."""
+    random, indices = Random("cpu"), torch.arange(5 * 20, dtype=torch.int32).view(5, 20)
+    case = Case(random.normal(5, 70, 576), random.normal(100, 576), indices)
+    grad_out = case.grad_out()
+    (case.q if name == "q" else grad_out)[0] = torch.nan
+    *_, grads = case.with_gradients(grad_out)
+    for gradient, own in ((grads["q"], 1), (grads["kv"], 20)):
+        assert gradient[:own].isnan().all()
+        assert gradient[own:].isfinite().all()
+
+
+def test_the_keys_gradient_refuses_to_be_deterministic(model):
+    case = draw("cpu", 3, 8, 70)
+    torch.use_deterministic_algorithms(True)
+    try:
+        case.check(names=("q", "sinks"))
+        with pytest.raises(RuntimeError, match="keys on Ascend does not have a deterministic"):
+            case.check()
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_the_keys_gradient_may_pass_32_bits():
+    source = lower(programs.backward(576, MODEL_CORES)["gradients"]()).source
+    (index,) = re.findall(r"grad_keys\[(.*?)\]", source)
+    assert "(int64_t)576" in index
 
 
 def test_stale_results_do_not_reach_an_empty_list(model):
@@ -115,13 +144,19 @@ def test_stale_results_do_not_reach_an_empty_list(model):
     assert same_bits(out[2:], torch.zeros_like(out[2:]))
 
 
-@pytest.mark.slow_on_model
-@pytest.mark.parametrize("semaphore", range(6))
-def test_each_semaphore_is_needed(semaphore):
-    def without(source):
-        numbers = f"{semaphore}|{semaphore + 16}"
-        return re.sub(rf"asc_sync_intra_(arrive|wait)\(\w+, ({numbers})\);", "", source)
+def without_semaphore(semaphore, kernel):
+    """An `edit` for the model."""
+    calls = rf"asc_sync_intra_(arrive|wait)\(\w+, ({semaphore}|{semaphore + 16})\);"
+    return lambda source: re.sub(calls, "", source) if kernel in source else source
 
-    case = draw("cpu", 6, 16, 400, "fp8")
-    with ascend_model(cores=MODEL_CORES, edit=without), pytest.raises(AscendModelError):
-        case.run()
+
+@pytest.mark.slow_on_model
+@pytest.mark.parametrize(
+    ("kernel", "semaphore"),
+    [*(("mla_attend", n) for n in range(6)), *(("mla_gradients", n) for n in range(10))],
+)
+def test_each_semaphore_is_needed(kernel, semaphore):
+    case = draw("cpu", 6, 16, 400, "fp8") if kernel == "mla_attend" else draw("cpu", 12, 16, 60)
+    edit = without_semaphore(semaphore, kernel)
+    with ascend_model(cores=MODEL_CORES, edit=edit), pytest.raises(AscendModelError):
+        case.with_gradients(case.grad_out())

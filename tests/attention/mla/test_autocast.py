@@ -16,7 +16,6 @@ def under_autocast(dtype):
     return attend
 
 
-@pytest.mark.no_ascend
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_autocast_lowers_queries_and_unpaged_keys_to_bf16(device, dtype):
     case = draw(device, 4, 8, 70, "split").with_q_rope()

@@ -77,7 +77,7 @@ def test_mla_compile_refuses_to_write_through_a_view_of_another_dtype(device):
         compiled(buffer, *tokens_of(device, 2), torch.arange(2, device=device))
 
 
-@pytest.mark.no_ascend
+@pytest.mark.slow_on_model
 @pytest.mark.parametrize("form", up_to_level(["split-strided"], [], ["flat"]))
 def test_mla_compile_trains_on_new_lengths(device, form, addresses):
     compiled = torch.compile(
@@ -113,16 +113,12 @@ def test_mla_compile_serves_a_model_whose_weights_want_gradients(device):
         made[0].sum().backward()
 
 
-def with_backward(name):
-    return pytest.param(name, marks=[pytest.mark.no_ascend, *slow_on_cpu(name).marks])
-
-
 @pytest.mark.slow_on_model
 @pytest.mark.parametrize(
     "name",
     up_to_level(
-        [pytest.param("public", marks=pytest.mark.no_ascend)],
-        ["store", *map(slow_on_cpu, ["fp8", "into"]), *map(with_backward, ["forward", "backward"])],
+        ["public"],
+        ["store", *map(slow_on_cpu, ["fp8", "into", "forward", "backward"])],
     ),
 )
 def test_mla_compile_opcheck(device, name, opcheck):

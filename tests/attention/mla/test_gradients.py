@@ -13,8 +13,6 @@ from tests.attention.mla.inputs import (
 )
 from tests.backends import quick_compiler
 
-pytestmark = pytest.mark.no_ascend
-
 
 def check(case, function=sparse_mla, through_out=True):
     leaves = {n: x.requires_grad_() for n, x in case.tensors().items() if x.is_floating_point()}

@@ -1,1 +1,1 @@
-"""Sparse MLA's forward pass and its cache's writer on an Ascend 950. Start at `attend`."""
+"""Sparse MLA's two passes and its cache's writer on an Ascend 950. Start at `attend`."""

@@ -13,11 +13,12 @@ from cann_ops_tilelang.attention.mla.formats import LATENT_DIM, format_of
 from cann_ops_tilelang.attention.mla.splitting import best_splits
 
 from . import plan, programs
+from .backward import sparse_mla_backward
 from .lists import Lists
 from .plan import TILE
 from .writer import store_mla_kv
 
-__all__ = ["sparse_mla_forward", "sparse_mla_into", "store_mla_kv"]
+__all__ = ["sparse_mla_backward", "sparse_mla_forward", "sparse_mla_into", "store_mla_kv"]
 
 
 def sparse_mla_forward(

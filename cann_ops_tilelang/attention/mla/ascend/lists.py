@@ -27,6 +27,8 @@ class Lists:
         self.latent = CacheRows.of("kv", kv)
         self.rope = self.latent if rope is None else CacheRows.of("rope", rope)
         self.parts, self.width = 1 if rope is None else 2, padded_width(indices.shape[-1])
+        # Whether the places in `latent` are the slots too, as in any contiguous cache.
+        self.are_slots = (self.latent.step, self.latent.gap) == (1, 0)
 
     def places(self, queries: slice) -> tuple[Tensor, Tensor]:
         """Where each listed key lies in `latent` and in `rope`, and the lists' lengths."""

@@ -6,9 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from cann_ops_tilelang._ascend.sparse.operands import as_heads
 from cann_ops_tilelang._torch.arguments import require_range
 from cann_ops_tilelang._torch.layouts import ALIGNMENT
 from cann_ops_tilelang.attention.mla.cache import as_pages
+from cann_ops_tilelang.attention.mla.formats import LATENT_DIM, ROPE_DIM
 
 # The keys of a tile. P V goes to the vector cores after every tile, so with smaller tiles they
 # would be the bottleneck.
@@ -16,6 +18,7 @@ TILE = 128
 
 # These bound a chunk of queries, so that its lists stay in L2 and int32 can index its elements.
 _LIST_BYTES, _MAX_QUERIES = 32 * 2**20, 8192
+_MAX_HEAD_ROWS = 2**16  # 136 MiB of the queries and of the output's gradient
 
 
 def head_group(heads: int) -> int:
@@ -25,6 +28,18 @@ def head_group(heads: int) -> int:
 
 def max_queries(list_words: int) -> int:
     return min(_LIST_BYTES // (4 * list_words), _MAX_QUERIES)
+
+
+def max_training_queries(list_words: int, heads: int) -> int:
+    """A launcher may have to copy a chunk's queries, or its gradient of the output."""
+    return min(max_queries(list_words), _MAX_HEAD_ROWS // heads)
+
+
+def query_parts(q: Tensor, q_rope: Tensor | None, queries: slice) -> tuple[Tensor, Tensor]:
+    """A chunk's latent and RoPE values. Without the latter, the second is only a stand-in."""
+    first = as_heads(q[queries])
+    second = first if q_rope is None else as_heads(q_rope[queries])
+    return first[..., :LATENT_DIM], second[..., -ROPE_DIM:]
 
 
 class CacheRows(NamedTuple):

@@ -9,6 +9,8 @@ from cann_ops_tilelang.attention.mla.formats import BF16, FP8_DS_MLA, KEY_DIM, C
 
 from .attend import attend_program
 from .combine import combine_program
+from .factors import factors_program
+from .gradients import gradients_program
 from .store import store_program
 
 
@@ -24,8 +26,17 @@ def forward(group: int, dim: int, cache_format: CacheFormat, cube_cores: int) ->
     }
 
 
+def backward(dim: int, cube_cores: int) -> Programs:
+    return {
+        "lists": partial(lists_program, MAX_INDICES, 2 * cube_cores),
+        "factors": partial(factors_program, 2 * cube_cores),
+        "gradients": partial(gradients_program, dim, cube_cores),
+    }
+
+
 def every(cube_cores: int, **_: int) -> Programs:
     listed = writer(BF16, "int64", cube_cores) | forward(64, KEY_DIM, BF16, cube_cores)
+    listed |= backward(KEY_DIM, cube_cores)
     listed["attend_fp8_few_heads"] = forward(16, KEY_DIM, FP8_DS_MLA, cube_cores)["attend"]
     listed["store_fp8"] = writer(FP8_DS_MLA, "int64", cube_cores)["store"]
     return listed

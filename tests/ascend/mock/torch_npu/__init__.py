@@ -7,9 +7,18 @@ import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from . import npu, tensors
-from .operators import npu_quant_lightning_indexer, npu_sparse_flash_attention
+from .operators import (
+    npu_quant_lightning_indexer,
+    npu_sparse_flash_attention,
+    npu_sparse_flash_attention_grad,
+)
 
-__all__ = ["npu", "npu_quant_lightning_indexer", "npu_sparse_flash_attention"]
+__all__ = [
+    "npu",
+    "npu_quant_lightning_indexer",
+    "npu_sparse_flash_attention",
+    "npu_sparse_flash_attention_grad",
+]
 __version__ = torch.__version__.partition("+")[0] + "+mock"
 
 _C = SimpleNamespace(_npu_getCurrentRawStream=lambda device: npu.current_stream(device).npu_stream)

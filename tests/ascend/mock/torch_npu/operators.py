@@ -1,4 +1,4 @@
-"""torch_npu's two peers as its manual defines them on a 950, for packed queries on paged keys."""
+"""torch_npu's peers on a 950, for packed queries on paged keys or on one sequence's."""
 
 import torch
 
@@ -74,7 +74,21 @@ def npu_sparse_flash_attention(
     layout_kv="BSND",
     sparse_mode=3,
     attention_mode=0,
+    return_softmax_lse=False,
 ):
+    if layout_kv == "TND":
+        assert (layout_query, attention_mode, sparse_mode, return_softmax_lse) == (
+            "TND",
+            2,
+            0,
+            True,
+        )
+        lengths = actual_seq_lengths_query, actual_seq_lengths_kv
+        q, k, lists = _one_sequence(query, query_rope, key, key_rope, sparse_indices, lengths)
+        logits = scale_value * q @ k[lists].mT
+        out, most = logits.softmax(-1) @ k[lists, :512], logits.amax(-1)[None]
+        total = (logits - most[0, ..., None]).exp().sum(-1)[None]
+        return tuple(each.to(query.device) for each in (out.to(BF16), most, total))
     (tokens, heads, _), (pages, page, *_) = query.shape, key.shape
     assert (sparse_block_size, layout_query, layout_kv, attention_mode) == (1, "TND", "PA_BSND", 2)
     assert value.data_ptr() == key.data_ptr()
@@ -89,3 +103,56 @@ def npu_sparse_flash_attention(
         out[row] = (scale_value * q[row] @ keys.T).softmax(-1) @ keys[:, :512]
     nothing = torch.empty(0, device=query.device)
     return out.to(query.device), nothing, nothing
+
+
+def _one_sequence(query, query_rope, key, key_rope, sparse_indices, lengths):
+    """The whole queries and keys, and the lists, which must have no holes."""
+    (tokens, heads, _), keys = query.shape, len(key)
+    assert [_take(each, INT32, 1).item() for each in lengths] == [tokens, keys]
+    q = [_take(x, BF16, tokens, heads, dim) for x, dim in ((query, 512), (query_rope, 64))]
+    k = [_take(x, BF16, keys, 1, dim) for x, dim in ((key, 512), (key_rope, 64))]
+    lists = _take(sparse_indices, INT32, tokens, 1, sparse_indices.shape[-1])
+    return torch.cat(q, -1), torch.cat(k, -1)[:, 0], lists[:, 0].long()
+
+
+def _probabilities(logits, softmax_max, softmax_sum):
+    most, total = (
+        _take(x, torch.float32, 1, *logits.shape[:2]) for x in (softmax_max, softmax_sum)
+    )
+    return (logits - most[0, ..., None]).exp() / total[0, ..., None]
+
+
+def npu_sparse_flash_attention_grad(
+    query,
+    key,
+    value,
+    sparse_indices,
+    d_out,
+    out,
+    softmax_max,
+    softmax_sum,
+    scale_value,
+    sparse_block_size,
+    *,
+    query_rope=None,
+    key_rope=None,
+    actual_seq_qlen=None,
+    actual_seq_kvlen=None,
+    layout="BSND",
+    sparse_mode=3,
+    attention_mode=0,
+):
+    assert (sparse_block_size, layout, sparse_mode, attention_mode) == (1, "TND", 0, 2)
+    assert value.data_ptr() == key.data_ptr()
+    lengths = actual_seq_qlen, actual_seq_kvlen
+    q, k, lists = _one_sequence(query, query_rope, key, key_rope, sparse_indices, lengths)
+    d_out, out = (_take(x, BF16, *query.shape) for x in (d_out, out))
+    p = _probabilities(scale_value * q @ k[lists].mT, softmax_max, softmax_sum)
+    ds = scale_value * p * (d_out @ k[lists, :512].mT - (d_out * out).sum(-1, keepdim=True))
+    dq = ds @ k[lists]
+    dk, dv = (
+        x.new_zeros(len(k), x.shape[-1]).index_add_(0, lists.flatten(), x.flatten(0, 1))[:, None]
+        for x in (ds.mT @ q, p.mT @ d_out)
+    )
+    gradients = dq[..., :512], dk[..., :512], dv, dq[..., 512:], dk[..., 512:]
+    return tuple(each.to(BF16).to(query.device) for each in gradients)

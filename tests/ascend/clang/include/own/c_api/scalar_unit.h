@@ -19,6 +19,9 @@ enum class asc_unit_flag_mode : uint8_t;
 enum class asc_quant_mode : uint8_t;
 enum class asc_relu_pre_mode : uint8_t;
 
+void asc_set_atomic_add_float();
+void asc_set_atomic_none();
+
 // TileLang copies every type between GM and UB as bytes.
 void asc_copy_gm2ub_align(__ubuf__ uint8_t* to, __gm__ uint8_t* from, uint16_t bursts,
                           uint32_t burst_bytes, uint8_t pad_before, uint8_t pad_after,
@@ -55,6 +58,7 @@ void asc_copy_gm2l1_nd2nz(__cbuf__ T* to, __gm__ T* from, uint64_t row_bytes,
   void name(space T* to, __cbuf__ T* from, uint16_t m_start, uint16_t k_start, uint8_t m_step, \
             uint8_t k_step, int16_t from_stride, uint16_t to_stride);
 BISHENG_LOAD_L0(asc_copy_l12l0a, __ca__)
+BISHENG_LOAD_L0(asc_copy_l12l0a_transpose, __ca__)
 BISHENG_LOAD_L0(asc_copy_l12l0b, __cb__)
 BISHENG_LOAD_L0(asc_copy_l12l0b_transpose, __cb__)
 
