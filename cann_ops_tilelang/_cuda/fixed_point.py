@@ -72,7 +72,12 @@ def scale_of(bounds: Buffer, row: Expr) -> Expr:
 
 def add(sums: Buffer, index: Index, scaled_term: Expr) -> Expr:
     """L2 is fastest when a warp adds to whole lines, so give 16 lanes adjacent columns."""
-    return _reduce("atomicAdd", sums, index, T.call_extern(T.int64, "__float2ll_rn", scaled_term))
+    return _reduce("atomicAdd", sums, index, rounded(scaled_term))
+
+
+def rounded(scaled_term: Expr) -> Expr:
+    """What `add` adds, for a kernel that issues its own atomics."""
+    return T.call_extern(T.int64, "(int64_t)__float2ll_rn", scaled_term)
 
 
 def unit_of(bounds: Buffer, row: Expr) -> Expr:

@@ -91,3 +91,11 @@ def store_shared_unfenced(target: Buffer, index: tiles.Index, value: Expr) -> Ex
     WGMMA. For such a value the fence only costs time.
     """
     return T.call_extern("handle", "store_unseen", T.access_ptr(target[index], "r", 1), value)
+
+
+def store_floats_unfenced(tile: Tile, vector: Expr, values: Buffer, first: Expr) -> Expr:
+    """The same for one of a tile's vectors, which gets four FP32 `values` from `first` on."""
+    target = T.call_extern(
+        "handle", "(float4*)", T.access_ptr(tile.vectors[vector, 0], "r", VECTOR)
+    )
+    return T.call_extern("handle", "store_unseen", target, values[T.Ramp(first, 1, 4)])

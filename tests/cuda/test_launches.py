@@ -51,6 +51,11 @@ def sparse_mla():
     q, kv = empty(BF16, 2, 16, 576, grad=True), empty(BF16, 900, 576, grad=True)
     sinks = empty(FP32, 16, grad=True)
     backward(*ops.sparse_mla(q, kv, ints(2, 512), 0.1, sinks=sinks, return_lse=True))
+    torch.use_deterministic_algorithms(True)
+    try:
+        backward(ops.sparse_mla(q, kv, ints(2, 512), 0.1))
+    finally:
+        torch.use_deterministic_algorithms(False)
     ops.store_mla_kv(empty(BF16, 7, 512), empty(BF16, 7, 64), empty(BYTES, 4, 64, 656), ints(7))
     ops.attention_mass(q, kv, ints(2, 512), empty(FP32, 2, 16), 0.1)
 

@@ -103,14 +103,16 @@ def small_pages() -> None:
 
 def mla(heads: int, form: str) -> None:
     """With few queries their lists are split, and with many a CTA has several."""
-    kv = normal(640, 576).requires_grad_(form == "backward")
+    trains = form in ("backward", "deterministic")
+    torch.use_deterministic_algorithms(form == "deterministic")
+    kv = normal(640, 576).requires_grad_(trains)
     if form == "fp8":
         keys, kv = kv, torch.zeros(10, 64, 656, dtype=torch.uint8)
         ops.store_mla_kv(keys[:, :512], keys[:, 512:], kv, torch.arange(640))
-    for tokens in (2,) if form == "backward" else (2, 140):
+    for tokens in (2,) if trains else (2, 140):
         indices = torch.randint(-20, 640, (tokens, 260), dtype=torch.int32)
         out = ops.sparse_mla(normal(tokens, heads, 576), kv, indices, 0.05, sinks=torch.ones(heads))
-        if form == "backward":
+        if trains:
             out.sum().backward()
 
 
@@ -191,7 +193,7 @@ CASES: dict[str, Callable[[], None]] = {
     **{
         f"mla_{heads}_{form}": partial(mla, heads, form)
         for heads in (16, 64)
-        for form in ("bf16", "fp8", "backward")
+        for form in ("bf16", "fp8", "backward", "deterministic")
     },
     "attention_mass_100": partial(attention_mass, 100, 576),
     "attention_mass_47": partial(attention_mass, 47, 512),

@@ -42,8 +42,8 @@ def sparse_mla(
     ``i = indices[t]``. The list is the only mask.
 
     Gradients go to the queries, the keys and `sinks`, but a uint8 cache is forward only. On an
-    accelerator those of the keys are summed with atomics, which
-    `torch.use_deterministic_algorithms` refuses.
+    accelerator those of the keys are summed with atomics, so their last bits vary between runs.
+    Under `torch.use_deterministic_algorithms` a GPU gives the same bits, and Ascend raises.
     Autocast lowers the queries and keys of shape ``[N, D]`` to bfloat16, and never converts pages.
 
     Args:
@@ -196,9 +196,9 @@ def _backward(
         )
     grad_kv = grad_kv if ctx.key_gradients else None
     grad_rope = grad_rope if ctx.key_gradients and rope is not None else None
-    grad_sinks = None if sinks is None else grad_sinks
     grad_q_rope = None if q_rope is None else grad_q_rope
-    return grad_q, grad_kv, None, None, grad_rope, None, grad_sinks, grad_q_rope, None
+    of_sinks = None if sinks is None else grad_sinks
+    return grad_q, grad_kv, None, None, grad_rope, None, of_sinks, grad_q_rope, None
 
 
 def _cuda_launcher() -> ModuleType:

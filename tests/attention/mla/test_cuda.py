@@ -1,8 +1,5 @@
 """What sparse MLA promises on a GPU: streams, memory, large caches and no new kernels."""
 
-import contextlib
-import warnings
-
 import pytest
 import torch
 
@@ -17,7 +14,7 @@ from tests.attention.mla.caches import (
     new_cache,
     tokens_of,
 )
-from tests.attention.mla.inputs import EACH_KERNEL, ROWS, SCALE, Case, Random, draw, same_bits
+from tests.attention.mla.inputs import ROWS, SCALE, Case, Random, draw, same_bits
 from tests.levels import up_to_level
 
 pytestmark = pytest.mark.cuda
@@ -65,38 +62,6 @@ def test_new_lengths_page_sizes_and_strides_compile_nothing(device, heads, forms
             draw(device, tokens, heads, count, form).check()
             slots = distinct_slots(device, tokens, 2 * ROWS)
             check_store(*tokens_of(device, tokens), new_cache(device, form, 2 * ROWS), slots)
-
-
-@contextlib.contextmanager
-def deterministic(**options):
-    """This also fills new tensors with NaN, so a result that depends on one shows it."""
-    torch.use_deterministic_algorithms(True, **options)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)
-
-
-@pytest.mark.parametrize("name", ["kv", "rope"])
-def test_the_keys_gradient_is_refused_as_not_deterministic(device, name):
-    case = draw(device, 4, 8, 70, "split")
-    grad_out, message = case.grad_out(), "does not have a deterministic implementation"
-    with deterministic(), pytest.raises(RuntimeError, match=message):
-        case.with_gradients(grad_out, names=[name])
-    with deterministic(warn_only=True), pytest.warns(UserWarning, match=message):
-        out, lse, grads = case.with_gradients(grad_out, names=[name])
-    oracle.check(case, out, lse, grad_out, grads)
-
-
-@EACH_KERNEL
-@pytest.mark.parametrize("tokens", [5, 140])
-def test_all_else_is_deterministic(device, heads, form, tokens):
-    case = draw(device, tokens, heads, 1100, form)
-    grad_out = case.grad_out()
-    with deterministic(), warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*deterministic")
-        out, lse, grads = case.with_gradients(grad_out, names=["q", "sinks"])
-    oracle.check(case, out, lse, grad_out, grads)
 
 
 @pytest.mark.parametrize(

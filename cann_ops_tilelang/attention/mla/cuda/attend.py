@@ -22,13 +22,12 @@ With split-KV, O and the softmax's statistics go to scratch, and `combine.py` fi
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import HOPPER, l2, panels, softmax
+from cann_ops_tilelang._cuda import HOPPER, l2, lists, panels, softmax
 from cann_ops_tilelang._cuda.barriers import join_team
 from cann_ops_tilelang._cuda.primitives import pdl_wait
 from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.mla.cuda import (
     keys,
-    lists,
     plan,
     pv_warps,
     qk_warps,

@@ -6,53 +6,73 @@
 `delta` is `O . dO`. V is K's first 512 columns, so its gradient `P^T dO` is added to those of dK.
 `grad_scores.py` has the terms that a sink and the log-sum-exp's gradient add.
 
-Two teams of four warps work on each tile of keys:
+The speed at which L2 adds to dK is the limit. So those adds have a team of their own, which keeps
+L2 busy while the two score teams work on the next tiles:
 
-            team 0                           team 1
-    ----------------- __syncthreads: the tile has arrived -----------------
-    S = Q K^T                        start to fetch the next tile
-    P, from the statistics ---.      dO V^T                                 `grad_scores.py`
-                              '----> dS
-    P to shared memory               dS to shared memory
-    ---------------------------- __syncthreads ----------------------------
-    dQ += dS K, first half           dQ += dS K, second half                in registers
-    dK by atomics, first half        dK by atomics, second half             `key_gradient.py`
+    P team (`grad_scores.py`)   dS team                             dK team (`key_gradient.py`)
+    -------------- the tile has arrived --------------
+    start to fetch the next     dO V^T
+    S = Q K^T
+    P -------- handed over ---> dS
+                                dS and P to shared memory --------> after every second tile:
+    -------------------- barrier ---------------------              dS and P to registers
+    dQ += dS K, first half      dQ += dS K, second half             for each batch of columns:
+                                                                        dS^T Q + P^T dO
+                                                                        atomic adds
 
-The halves are those of the columns. Where shared memory holds only one stage, a tile is fetched at
-the start of its own step.
+dQ stays in registers, and the halves are those of its columns.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import l2, mma, panels, softmax
+from cann_ops_tilelang._cuda import fixed_point, l2, mma, panels, softmax
 from cann_ops_tilelang._cuda.barriers import join_team
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
 from cann_ops_tilelang._cuda.tiles import HALVES
 from cann_ops_tilelang._jit.programs import Program
-from cann_ops_tilelang.attention.mla.cuda import grad_scores, key_gradient, keys, plan, row_stats
+from cann_ops_tilelang.attention.mla.cuda import (
+    backward_loads,
+    grad_scores,
+    key_gradient,
+    keys,
+    plan,
+    row_stats,
+)
 from cann_ops_tilelang.attention.mla.cuda.backward_cta import (
+    DK_TEAM,
+    DS_TEAM,
+    P_TEAM,
+    PAIR_READ,
+    PAIR_WRITTEN,
+    SCORE_TEAMS_MEET,
     TEAM_THREADS,
-    THREADS,
     Shared,
     Work,
     allocate_shared,
 )
-from cann_ops_tilelang.attention.mla.cuda.keys import ALL_PANELS, Cache, Heads
-from cann_ops_tilelang.attention.mla.cuda.lists import Slot
+from cann_ops_tilelang.attention.mla.cuda.backward_loads import Producer
+from cann_ops_tilelang.attention.mla.cuda.grad_scores import HeadTerms
+from cann_ops_tilelang.attention.mla.cuda.keys import Cache, Heads
 from cann_ops_tilelang.attention.mla.formats import BF16, LATENT_DIM, ROPE_DIM
 
+_TEAMS = 3
+# With WGMMA, dQ takes 144 registers of each thread of the score teams. The dK team gets the rest.
+_SCORE_REGISTERS, _DK_REGISTERS = 192, 120
 
-def gradients_program(group_heads: int, dim: int, arch: str) -> Program:
-    """A launch takes a chunk of the queries. `ordered` and `lengths` come from `order.py`."""
+
+def gradients_program(group_heads: int, dim: int, deterministic: bool, arch: str) -> Program:
+    """A launch takes a chunk of the queries. `ordered` and `lengths` come from `order.py`.
+
+    If `deterministic`, `grad_keys` is in fixed point, with the `bounds` of `key_bounds.py`.
+    """
     shape = plan.backward_shape(group_heads, arch)
-    tokens, chunk, slots = T.dynamic("tokens, chunk, slots", T.int64)
-    heads, entries, grad_q_width, grad_q_rope_width = T.dynamic(
-        "heads, entries, grad_q_width, grad_q_rope_width"
-    )
+    tokens, chunk, slots, bounded = T.dynamic("tokens, chunk, slots, bounded", T.int64)
+    heads, entries = T.dynamic("heads, entries")
+    grad_q_width, grad_q_rope_width = T.dynamic("grad_q_width, grad_q_rope_width")
     latent_type, rope_type = keys.cache_parameters(BF16)
-    prelude = l2.PRELUDE + panels.PRELUDE
+    prelude = l2.PRELUDE + panels.PRELUDE + key_gradient.PRELUDE
 
     @T.prim_func
     def mla_gradients(
@@ -70,7 +90,8 @@ def gradients_program(group_heads: int, dim: int, arch: str) -> Program:
         has_sinks: T.int32,
         grad_q: T.Tensor((tokens, heads, grad_q_width), T.bfloat16),
         grad_q_rope: T.Tensor((tokens, heads, grad_q_rope_width), T.bfloat16),
-        grad_keys: T.Tensor((slots, dim), T.float32),
+        grad_keys: T.Tensor((slots, dim), T.int64 if deterministic else T.float32),
+        bounds: fixed_point.bounds_parameter(bounded),
         key_gradients: T.int32,
         ordered: T.Tensor((chunk, entries), T.int32),
         lengths: T.Tensor((chunk,), T.int32),
@@ -80,119 +101,104 @@ def gradients_program(group_heads: int, dim: int, arch: str) -> Program:
         first_query: T.int32,
         query_count: T.int32,
     ) -> None:
-        groups = T.ceildiv(heads, group_heads)
-        with T.Kernel(groups, query_count, threads=THREADS, prelude=prelude) as (group, in_chunk):
+        grid = T.ceildiv(heads, group_heads), query_count
+        with T.Kernel(*grid, threads=_TEAMS * TEAM_THREADS, prelude=prelude) as (group, row):
             softmax.fast_exponentials()
-            team, query = join_team(TEAM_THREADS, 2), materialize(first_query + in_chunk)
-            cache = Cache(BF16, latent, rope, dim, page_factor, page_shift)
-            work = Work(shape, team, cache, query, group * group_heads, scale)
+            team = join_team(TEAM_THREADS, _TEAMS).index
+            work = Work(
+                shape,
+                Cache(BF16, latent, rope, dim, page_factor, page_shift),
+                query=materialize(first_query + row),
+                first_head=group * group_heads,
+                scale=scale,
+                slots=ordered,
+                in_chunk=row,
+                lengths=lengths,
+            )
             shared = allocate_shared(work)
-            for source, tile in (
-                (Heads(q, q_rope, dim), shared.q),
-                (Heads(grad_out, None, LATENT_DIM), shared.grad_out),
-            ):
-                keys.fetch_heads(
-                    source, query, work.first_head, tile, group_heads, THREADS, ALL_PANELS
-                )
-            key_list = _open_list(work, ordered, in_chunk, materialize(lengths[in_chunk]))
-            params = row_stats.SoftmaxParams(statistics, sinks, has_sinks, scale)
-            grad_scores.load_head_terms(work, shared, params, grad_lse, has_grad_lse)
-            grad_scores.compute_deltas(work, shared, out, deltas, in_chunk)
-            grad_queries = Heads(grad_q, grad_q_rope, dim)
-            _walk(work, shared, key_list, statistics, grad_queries, grad_keys, key_gradients)
+            if team == DK_TEAM:
+                if shape.uses_wgmma:
+                    T.set_max_nreg(_DK_REGISTERS, 0)
+                if key_gradients != 0:
+                    sums = key_gradient.Sums(grad_keys, bounds if deterministic else None)
+                    key_gradient.run(work.with_length(), shared, sums)
+            else:
+                if shape.uses_wgmma:
+                    T.set_max_nreg(_SCORE_REGISTERS, 1)
+                params = row_stats.SoftmaxParams(statistics, sinks, has_sinks, scale)
+                work = work.with_length()
+                queries = Heads(q, q_rope, dim)
+                producer = backward_loads.start(work, shared, team, queries, grad_out, out)
+                terms = [
+                    grad_scores.load_head_terms(work, params, grad_lse, has_grad_lse, half)
+                    for half in HALVES
+                ]
+                backward_loads.compute_deltas(work, shared, out)
+                _save_deltas(work, shared, deltas)
+                walk = _Walk(producer, terms, Heads(grad_q, grad_q_rope, dim), key_gradients != 0)
+                if team == P_TEAM:
+                    _run_score_team(work, shared, walk, P_TEAM)
+                else:
+                    _run_score_team(work, shared, walk, DS_TEAM)
 
     return mla_gradients
 
 
 @dataclass(frozen=True)
-class _OrderedList:
-    """The query's row of `ordered`, and this thread's position in it."""
-
-    ordered: Buffer
-    in_chunk: Expr
-    length: Expr
-    rows: tuple[Expr, ...]  # those of a tile that this thread helps to copy
-    next_slots: Buffer  # of those rows in the next tile, which are read a step ahead
-
-    def slot(self, position: Expr) -> Expr:
-        return T.if_then_else(position < self.length, self.ordered[self.in_chunk, position], -1)
+class _Walk:
+    producer: Producer
+    heads: list[HeadTerms]  # this thread's two
+    grad_q: Heads
+    has_dk_team: Expr
 
 
 @T.macro
-def _open_list(work: Work, ordered: Buffer, in_chunk: Expr, length: Expr) -> _OrderedList:
-    rows = keys.rows_of_thread(work.shape.keys, TEAM_THREADS)
-    key_list = _OrderedList(ordered, in_chunk, length, rows, T.alloc_local((len(rows),), T.int32))
-    for i, row in enumerate(rows):
-        key_list.next_slots[i] = key_list.slot(row)
-    return key_list
+def _save_deltas(work: Work, shared: Shared, deltas: Buffer) -> None:
+    """`sink_gradient.py` needs them."""
+    row = T.get_thread_binding()
+    if row < T.min(work.shape.heads, deltas.shape[1] - work.first_head):
+        deltas[work.in_chunk, work.first_head + row] = shared.deltas[row]
 
 
 @T.macro
-def _fetch_keys(work: Work, shared: Shared, key_list: _OrderedList, step: Expr) -> None:
-    stage = step % work.shape.stages
-    if step * work.shape.keys < key_list.length:
-        slots = [materialize(key_list.next_slots[i]) for i in range(len(key_list.rows))]
-        for i, row in enumerate(key_list.rows):
-            key_list.next_slots[i] = key_list.slot((step + 1) * work.shape.keys + row)
-            panels.store_shared_unfenced(shared.slots, (stage, row), slots[i])
-        listed, tile = [Slot(slot, slot >= 0) for slot in slots], shared.tile(stage, work.cache.dim)
-        keys.fetch(work.cache, listed, tile, key_list.rows, ALL_PANELS)
-
-
-@T.macro
-def _walk(
-    work: Work,
-    shared: Shared,
-    key_list: _OrderedList,
-    statistics: Buffer,
-    grad_q: Heads,
-    grad_keys: Buffer,
-    key_gradients: Expr,
-) -> None:
-    shape, cores, dim, is_producer = work.shape, work.cores, work.cache.dim, work.team.index == 1
+def _run_score_team(work: Work, shared: Shared, walk: _Walk, team: int) -> None:
+    cores, has_rope = work.cores, work.cache.dim > LATENT_DIM
     dq_latent = T.alloc_local((work.column_count(LATENT_DIM) // 2,), T.float32)
     dq_rope = T.alloc_local((work.column_count(ROPE_DIM) // 2,), T.float32)
     mma.clear(dq_latent)
     mma.clear(dq_rope)
-    softmaxes = [grad_scores.load_softmax(work, statistics, half) for half in HALVES]
-    if shape.stages == 2 and is_producer:
-        _fetch_keys(work, shared, key_list, 0)
+    deltas = [materialize(shared.deltas[work.own_head(half)]) for half in HALVES]
     step = T.alloc_var(T.int32)
     step = 0
-    while step * shape.keys < key_list.length:
-        if shape.stages == 1:
-            T.sync_threads()
-            if is_producer:
-                _fetch_keys(work, shared, key_list, step)
-        T.ptx_commit_group()
-        T.ptx_wait_group(0)
-        cores.fence()
-        T.sync_threads()
-        stage = step % shape.stages
-        if is_producer:
-            # While this team fetches, the other team's Q K^T has the tensor cores to itself.
-            if shape.stages == 2:
-                _fetch_keys(work, shared, key_list, step + 1)
-            grad_scores.compute_grad_scores(work, shared, stage)
+    while work.has_step(step):
+        backward_loads.begin_step(walk.producer, team, step)
+        if team == P_TEAM:
+            probabilities = grad_scores.recompute_probabilities(work, shared, step, walk.heads)
+            if walk.has_dk_team & (step % 2 == 0) & (step > 0):
+                PAIR_READ.sync()
+            grad_scores.hand_over(work, shared, step, probabilities)
         else:
-            grad_scores.recompute_probabilities(work, shared, stage, softmaxes)
-        cores.fence()
-        T.sync_threads()
-        tile, ds = shared.tile(stage, dim), shared.grad_scores.from_row(work.warp_head)
-        cores.gemm(ds, work.latent_part(tile).transpose(), dq_latent, shape.keys, add=True)
-        if dim > LATENT_DIM:
-            cores.gemm(ds, work.rope_part(tile).transpose(), dq_rope, shape.keys, add=True)
-        slots = [materialize(shared.slots[stage, row]) for row in key_list.rows]
+            results = grad_scores.compute_grad_scores(work, shared, step, walk.heads, deltas)
+            grad_scores.store(work, shared, step, *results)
+            if walk.has_dk_team & ((step % 2 == 1) | ~work.has_step(step + 1)):
+                PAIR_WRITTEN.arrive()
+            cores.fence()
+        SCORE_TEAMS_MEET.sync()
+        tile, ds = shared.tile(step), shared.grad_scores(step).from_row(work.warp_head)
+        depth = work.shape.keys
+        cores.gemm(ds, work.latent_part(team, tile).transpose(), dq_latent, depth, add=True)
+        if has_rope:
+            cores.gemm(ds, work.rope_part(team, tile).transpose(), dq_rope, depth, add=True)
         cores.wait(dq_latent, dq_rope)
-        if key_gradients != 0:
-            key_gradient.add(work, shared, tile, slots, grad_keys)
         step += 1
 
-    # The queries are no longer needed, so their gradient leaves by way of their tile.
-    T.sync_threads()
-    staged, head = shared.q.from_row(work.warp_head), work.first_head + work.warp_head
-    corner = work.query, head, work.first_column(LATENT_DIM)
-    mma.store_global(cores, dq_latent, work.latent_part(staged), grad_q.latent, corner)
-    if dim > LATENT_DIM:
-        corner = work.query, head, grad_q.rope.shape[2] - ROPE_DIM + work.first_column(ROPE_DIM)
-        mma.store_global(cores, dq_rope, work.rope_part(staged), grad_q.rope, corner)
+    # The dK team still reads the queries, so their gradient leaves by way of the keys' stages.
+    SCORE_TEAMS_MEET.sync()
+    staged = replace(shared.keys, rows=work.shape.heads).from_row(work.warp_head)
+    head, target = work.first_head + work.warp_head, walk.grad_q
+    corner = work.query, head, work.first_column(team, LATENT_DIM)
+    mma.store_global(cores, dq_latent, work.latent_part(team, staged), target.latent, corner)
+    if has_rope:
+        column = target.rope.shape[2] - ROPE_DIM + work.first_column(team, ROPE_DIM)
+        corner = work.query, head, column
+        mma.store_global(cores, dq_rope, work.rope_part(team, staged), target.rope, corner)

@@ -11,10 +11,10 @@ from functools import partial
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import VECTOR, e4m3, has_fp8, l2
+from cann_ops_tilelang._cuda.lists import Slot
 from cann_ops_tilelang._cuda.panels import PANEL, ROW_LANES, Tile
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
 from cann_ops_tilelang._cuda.tiles import Index
-from cann_ops_tilelang.attention.mla.cuda.lists import Slot
 from cann_ops_tilelang.attention.mla.formats import LATENT_DIM, CacheFormat
 
 LATENT_PANELS = LATENT_DIM // PANEL

@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
+from cann_ops_tilelang._cuda import fixed_point, lists
 from cann_ops_tilelang._cuda.gpu import gpu_of
 from cann_ops_tilelang._sizes import chunks
 from cann_ops_tilelang._torch.arguments import dtype_name
-from cann_ops_tilelang._torch.autograd import refuse_if_deterministic
 from cann_ops_tilelang._torch.layouts import as_aligned, untracked_views
 from cann_ops_tilelang.attention.mla.cache import as_pages, divider, slot_count
 from cann_ops_tilelang.attention.mla.contract import LSE, query_dim
@@ -41,10 +41,10 @@ def sparse_mla_forward(
     scratch = work.workspace.allocate(q)
     with untracked_views():
         sinks, has_sinks = _optional(sinks, scratch.partial_stats.view(-1))
-        latent, indices = as_pages(kv), _as_matrix(indices)
-        offsets, words_per_offset = _as_words(offsets, indices)
+        latent, indices = as_pages(kv), lists.as_matrix(indices)
+        offsets, words_per_offset = lists.as_words(offsets, indices)
     page_factor, page_shift = divider(latent.shape[1])
-    q, q_rope = _query_parts(q, q_rope)
+    q, q_rope = query_parts(q, q_rope)
     kernels.attend(
         q=q,
         q_rope=q_rope,
@@ -100,10 +100,10 @@ def sparse_mla_backward(
     statistics: Tensor,
     key_gradients: bool,
 ) -> None:
-    if key_gradients:
-        refuse_if_deterministic("the gradient of sparse_mla's keys")
+    # Only the keys' gradient is added in an order that varies.
+    deterministic = key_gradients and torch.are_deterministic_algorithms_enabled()
     gpu, (tokens, heads, _), dim = gpu_of(q), q.shape, query_dim(q, q_rope)
-    kernels = gpu.load(programs.backward, plan.group_heads(heads, gpu.arch), dim)
+    kernels = gpu.load(programs.backward, plan.group_heads(heads, gpu.arch), dim, deterministic)
     if not indices.numel() or not kv.numel():
         for gradient in (grad_q, grad_kv, grad_rope, grad_sinks, grad_q_rope):
             gradient.zero_()
@@ -111,18 +111,23 @@ def sparse_mla_backward(
 
     work, slots = plan.backward(tokens, heads, indices.shape[-1]), slot_count(kv)
     scratch = work.workspace.allocate(q)
-    grad_keys = q.new_zeros((slots if key_gradients else 1, dim), dtype=torch.float32)
-    indices = _as_matrix(indices)
-    offsets, words_per_offset = _as_words(offsets, indices)
+    if deterministic:
+        grad_keys, bounds = fixed_point.new_sums(q, slots, dim)
+    else:
+        grad_keys = q.new_zeros((slots if key_gradients else 1, dim), dtype=torch.float32)
+        bounds = q.new_empty((1, 2), dtype=torch.int64)  # it is not read
+    indices = lists.as_matrix(indices)
+    offsets, words_per_offset = lists.as_words(offsets, indices)
     grad_q_rope = grad_q if q_rope is None else grad_q_rope
-    (q, q_rope), grad_out = _query_parts(q, q_rope), as_aligned(grad_out, strided=True)
+    (q, q_rope), grad_out = query_parts(q, q_rope), as_aligned(grad_out, strided=True)
     latent = as_pages(kv)
     rope_pages = latent if rope is None else as_pages(rope)
     page_factor, page_shift = divider(latent.shape[1])
     grad_lse, has_grad_lse = _optional(grad_lse, statistics[LSE])
     sinks, has_sinks = _optional(sinks, scratch.deltas.view(-1))
     grad_sinks.zero_()
-    for first_query, query_count in chunks(tokens, work.chunk):
+
+    def order(first_query: int, query_count: int) -> None:
         kernels.order(
             indices=indices,
             offsets=offsets,
@@ -133,6 +138,35 @@ def sparse_mla_backward(
             first_query=first_query,
             query_count=query_count,
         )
+
+    # The keys' scales depend on every query, so all chunks are bounded before any is added.
+    for first_query, query_count in chunks(tokens, work.chunk) if deterministic else ():
+        order(first_query, query_count)
+        kernels.key_bounds(
+            q=q,
+            q_rope=q_rope,
+            latent=latent,
+            rope=rope_pages,
+            page_factor=page_factor,
+            page_shift=page_shift,
+            out=out,
+            grad_out=grad_out,
+            grad_lse=grad_lse,
+            has_grad_lse=has_grad_lse,
+            sinks=sinks,
+            has_sinks=has_sinks,
+            bounds=bounds,
+            ordered=scratch.ordered,
+            lengths=scratch.lengths,
+            statistics=statistics,
+            scale=softmax_scale,
+            first_query=first_query,
+            query_count=query_count,
+        )
+    is_ordered = deterministic and work.chunk >= tokens
+    for first_query, query_count in chunks(tokens, work.chunk):
+        if not is_ordered:
+            order(first_query, query_count)
         kernels.gradients(
             q=q,
             q_rope=q_rope,
@@ -149,6 +183,7 @@ def sparse_mla_backward(
             grad_q=grad_q,
             grad_q_rope=grad_q_rope,
             grad_keys=grad_keys,
+            bounds=bounds,
             key_gradients=int(key_gradients),
             ordered=scratch.ordered,
             lengths=scratch.lengths,
@@ -168,9 +203,13 @@ def sparse_mla_backward(
                 first_query=first_query,
                 query_count=query_count,
             )
-    if key_gradients:
-        rope_rows = None if rope is None else grad_rope.flatten(0, -2)
-        _round_gradient(grad_keys, grad_kv.flatten(0, -2), rope_rows)
+    parts = [(grad_kv, 0)] if rope is None else [(grad_kv, 0), (grad_rope, LATENT_DIM)]
+    for part, first_column in parts if key_gradients else ():
+        rows = part.flatten(0, -2)
+        if deterministic:
+            kernels.round_sums(sums=grad_keys, bounds=bounds, out=rows, first_column=first_column)
+        else:
+            kernels.round_keys(grad_keys=grad_keys, out=rows, first_column=first_column)
 
 
 def store_mla_kv(latent: Tensor, rope: Tensor | None, cache: Tensor, slot_mapping: Tensor) -> None:
@@ -189,16 +228,7 @@ def store_mla_kv(latent: Tensor, rope: Tensor | None, cache: Tensor, slot_mappin
     )
 
 
-def _round_gradient(grad_keys: Tensor, grad_kv: Tensor, grad_rope: Tensor | None) -> None:
-    """Round the FP32 sums to BF16. Columns of `kv` that the queries lack get a gradient of 0."""
-    used = min(grad_keys.shape[1], grad_kv.shape[1])
-    grad_kv[:, :used].copy_(grad_keys[:, :used])
-    grad_kv[:, used:].zero_()
-    if grad_rope is not None:
-        grad_rope.copy_(grad_keys[:, LATENT_DIM:])
-
-
-def _query_parts(q: Tensor, q_rope: Tensor | None) -> tuple[Tensor, Tensor]:
+def query_parts(q: Tensor, q_rope: Tensor | None) -> tuple[Tensor, Tensor]:
     """The kernels take the RoPE values from the end of the second, which may be the first again."""
     q = as_aligned(q, strided=True)
     return q, q if q_rope is None else as_aligned(q_rope, strided=True)
@@ -207,16 +237,3 @@ def _query_parts(q: Tensor, q_rope: Tensor | None) -> tuple[Tensor, Tensor]:
 def _optional(tensor: Tensor | None, stand_in: Tensor) -> tuple[Tensor, int]:
     """A kernel can't take None. It gets a tensor of the right rank, and whether to read it."""
     return (stand_in, 0) if tensor is None else (tensor.contiguous(), 1)
-
-
-def _as_matrix(indices: Tensor) -> Tensor:
-    indices = indices.contiguous()
-    return indices.squeeze(1) if indices.dim() == 3 else indices
-
-
-def _as_words(offsets: Tensor | None, stand_in: Tensor) -> tuple[Tensor, int]:
-    """The offsets as int32 words, and how many words make one. That is 0 if there are none."""
-    if offsets is None:
-        return stand_in.view(-1), 0
-    words = as_aligned(offsets).as_strided(offsets.shape, (1,)).view(torch.int32)
-    return words, offsets.itemsize // 4

@@ -1,20 +1,67 @@
-"""Sorts each list's slots for the backward pass. A CTA takes one query.
+"""Puts each list's slots roughly in order for the backward pass. A CTA takes one query.
 
-    ordered[t] = sort(the valid slots among indices[t] + offsets[t]), and then -1
+    ordered[t] = the valid slots among indices[t] + offsets[t], by bucket, and then -1
     lengths[t] = the number of valid slots
 
-CTAs that walk sorted lists at the same time sweep the keys together, so their atomic adds find the
+CTAs that walk such lists at the same time sweep the keys together, so their atomic adds find the
 gradient's rows in L2. On lists in random order, those adds take 1.5 times as long.
+
+The buckets divide the range from the list's least slot to its greatest. This is one pass of a radix
+sort, in which each warp has a consecutive part of the list. It is stable, so the result, and with
+it the order in which dQ is summed, is the same in every run.
 """
+
+from dataclasses import dataclass
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda.primitives import ALL_BITS, Buffer, Expr, materialize
+from cann_ops_tilelang._cuda import lists
+from cann_ops_tilelang._cuda.primitives import (
+    Buffer,
+    Expr,
+    bits_below,
+    highest_bit,
+    lane_index,
+    materialize,
+    of_lower_warps,
+    popcount,
+    share_among_warps,
+    warp_index,
+    warp_prefix_sum,
+)
 from cann_ops_tilelang._jit.programs import Program
+from cann_ops_tilelang.attention.mla.cache import MAX_SLOTS
 from cann_ops_tilelang.attention.mla.contract import MAX_INDICES
-from cann_ops_tilelang.attention.mla.cuda import lists
 
-_THREADS = 512
+_BUCKET_BITS = 8
+_THREADS = 2**_BUCKET_BITS  # one for each bucket
+_WARPS = _THREADS // 32
+
+
+@dataclass(frozen=True)
+class _List:
+    source: lists.Lists
+    query: Expr
+    offset: Expr
+
+    @property
+    def rounds(self) -> Expr:
+        return (self.source.entries + _THREADS - 1) // _THREADS
+
+    def slot(self, round_: Expr) -> Expr:
+        """That of this thread's entry in a round, or -1."""
+        position = (warp_index() * self.rounds + round_) * 32 + lane_index()
+        slot = self.source.slot(materialize(self.source.index(self.query, position)), self.offset)
+        return materialize(T.Select(slot.exists, T.cast(slot.number, T.int32), -1))
+
+
+@dataclass(frozen=True)
+class _Buckets:
+    least: Expr
+    shift: Expr
+
+    def of(self, slot: Expr) -> Expr:
+        return materialize(T.Select(slot >= 0, (slot - self.least) >> self.shift, -1))
 
 
 def order_program() -> Program:
@@ -34,52 +81,76 @@ def order_program() -> Program:
     ) -> None:
         with T.Kernel(query_count, threads=_THREADS) as in_chunk:
             source = lists.Lists(indices, offsets, words_per_offset, slot_count)
-            # The slots are sorted as unsigned numbers, so that -1 comes last.
-            table = T.alloc_shared((MAX_INDICES,), T.uint32)
-            offset, descends = lists.offset_of(source, first_query + in_chunk), T.alloc_var(T.int32)
-            for position in T.serial(T.get_thread_binding(), entries, _THREADS):
-                listed = source.slot(materialize(indices[first_query + in_chunk, position]), offset)
-                table[position] = T.Select(listed.exists, listed.number, ALL_BITS)
+            query, thread = materialize(first_query + in_chunk), T.get_thread_binding()
+            listed = _List(source, query, lists.offset_of(source, query))
+            # For each warp and bucket: first a count, and then where the next such slot goes.
+            places = T.alloc_shared((_WARPS, _THREADS), T.int32)
+            table = T.alloc_shared((MAX_INDICES,), T.int32)
+            for warp in T.unroll(_WARPS):
+                places[warp, thread] = 0
+            buckets = _choose_buckets(listed)
+            for round_ in T.serial(listed.rounds):
+                bucket = buckets.of(listed.slot(round_))
+                if bucket >= 0:
+                    T.atomic_add(places[warp_index(), bucket], 1)
+            length = _counts_to_places(places)
+            for round_ in T.serial(listed.rounds):
+                _place(listed.slot(round_), buckets, places, table)
             T.sync_threads()
-            # A list that is in order already skips the sort.
-            descends = 0
-            for position in T.serial(T.get_thread_binding(), entries - 1, _THREADS):
-                descends |= T.cast(table[position] > table[position + 1], T.int32)
-            any_descends = materialize(T.syncthreads_or(descends))
-            if any_descends != 0:
-                _sort(table, entries)
-            for position in T.serial(T.get_thread_binding(), entries, _THREADS):
-                slot = materialize(T.cast(table[position], T.int32))
-                ordered[in_chunk, position] = slot
-                after = T.cast(table[T.min(position + 1, entries - 1)], T.int32)
-                if (slot >= 0) & ((position == entries - 1) | (after < 0)):
-                    lengths[in_chunk] = position + 1
-                if (slot < 0) & (position == 0):
-                    lengths[in_chunk] = 0
+            for position in T.serial(thread, entries, _THREADS):
+                ordered[in_chunk, position] = T.if_then_else(position < length, table[position], -1)
+            if thread == 0:
+                lengths[in_chunk] = length
 
     return mla_order
 
 
 @T.macro
-def _sort(table: Buffer, size: Expr) -> None:
-    """A bitonic sort whose comparisons all point one way, so `size` need not be a power of two.
+def _choose_buckets(listed: _List) -> _Buckets:
+    """This holds a barrier. Counted down from `MAX_SLOTS`, the least slot is a maximum too."""
+    tables = T.alloc_shared((2, _WARPS), T.int32)
+    greatest, lowest = T.alloc_var(T.int32), T.alloc_var(T.int32)
+    greatest = 0
+    lowest = 0
+    for round_ in T.serial(listed.rounds):
+        slot = listed.slot(round_)
+        greatest = T.max(greatest, slot)
+        lowest = T.max(lowest, T.Select(slot >= 0, MAX_SLOTS - T.max(slot, 0), 0))
+    greatest = T.warp_reduce_max(
+        share_among_warps(tables, materialize(T.warp_reduce_max(greatest)))
+    )
+    lowest = T.warp_reduce_max(share_among_warps(tables, materialize(T.warp_reduce_max(lowest)), 1))
+    least = materialize(MAX_SLOTS - lowest)
+    span_bits = highest_bit(T.max(greatest - least, 1)) + 1
+    return _Buckets(least, materialize(T.max(span_bits - _BUCKET_BITS, 0)))
 
-    Each round of the outer loop joins sorted blocks of `block` entries in pairs.
-    """
-    block, distance, pair = T.alloc_var(T.int32), T.alloc_var(T.int32), T.alloc_var(T.int32)
-    block = 1
-    while block < size:
-        distance = block
-        while distance > 0:
-            pair = T.get_thread_binding()
-            while 2 * pair - (pair & (distance - 1)) < size:
-                low = materialize(2 * pair - (pair & (distance - 1)))
-                high = materialize(low ^ T.Select(distance == block, 2 * block - 1, distance))
-                if high < size:
-                    values = materialize(table[low]), materialize(table[high])
-                    table[low] = T.min(*values)
-                    table[high] = T.max(*values)
-                pair += _THREADS
-            T.sync_threads()
-            distance >>= 1
-        block <<= 1
+
+@T.macro
+def _counts_to_places(places: Buffer) -> Expr:
+    """An exclusive prefix sum, by bucket and then by warp, between barriers. It gives the total."""
+    tables, bucket = T.alloc_shared((1, _WARPS), T.int32), T.get_thread_binding()
+    T.sync_threads()
+    counts = [materialize(places[warp, bucket]) for warp in range(_WARPS)]
+    size = materialize(sum(counts))
+    end = warp_prefix_sum(size)
+    of_warps = share_among_warps(tables, end)
+    first = materialize(T.warp_reduce_sum(of_lower_warps(of_warps)) + end - size)
+    for warp in tuple(range(_WARPS)):
+        places[warp, bucket] = first + sum(counts[:warp])
+    T.sync_threads()
+    return materialize(T.warp_reduce_sum(of_warps))
+
+
+@T.macro
+def _place(slot: Expr, buckets: _Buckets, places: Buffer, table: Buffer) -> None:
+    """The lanes that have the same bucket take its next places in their own order."""
+    bucket = buckets.of(slot)
+    peers = materialize(T.match_any_sync(bucket))
+    rank = popcount(peers & bits_below(lane_index()))
+    first = materialize(places[warp_index(), T.max(bucket, 0)])
+    T.sync_warp()
+    if bucket >= 0:
+        table[first + rank] = slot
+        if rank == 0:
+            places[warp_index(), bucket] = first + popcount(peers)
+    T.sync_warp()

@@ -8,18 +8,19 @@ from dataclasses import dataclass
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import panels
+from cann_ops_tilelang._cuda import l2, lists, panels
 from cann_ops_tilelang._cuda.barriers import Team
+from cann_ops_tilelang._cuda.lists import Lists
 from cann_ops_tilelang._cuda.panels import ROW_LANES, store_shared_unfenced
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
-from cann_ops_tilelang.attention.mla.cuda import keys, lists
+from cann_ops_tilelang.attention.mla.cuda import keys
 from cann_ops_tilelang.attention.mla.cuda.keys import Cache, Heads, TeamPanels
-from cann_ops_tilelang.attention.mla.cuda.lists import Lists
 from cann_ops_tilelang.attention.mla.cuda.stages import KEYS, Ring, WorkItems
 
 # The registers of `Producer.cursor`: the work item that is being fetched, its query, that query's
 # offset, the next tile of its list, and the number of tiles that are still to be fetched.
 _ITEM, _QUERY, _OFFSET, _TILE, _TILES_LEFT = range(5)
+_READS_IN_FLIGHT = 8
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Producer:
     ring: Ring
     sources: Sources
     team: Team
-    counts: Buffer  # shared memory for `count_tiles`
+    counts: Buffer  # shared memory for `_count_tiles`
     cursor: Buffer
     indices: Buffer  # those of this thread's rows of the next tile, which are read a step ahead
 
@@ -131,7 +132,7 @@ def _begin_work_item(producer: Producer, stage: Expr) -> None:
         threads=team.threads,
         team_panels=producer.team_panels,
     )
-    cursor[_TILES_LEFT] = lists.count_tiles(
+    cursor[_TILES_LEFT] = _count_tiles(
         sources.lists,
         query=cursor[_QUERY],
         tile_keys=shape.keys,
@@ -142,7 +143,7 @@ def _begin_work_item(producer: Producer, stage: Expr) -> None:
     )
     following = cursor[_ITEM] + sources.ctas
     if following < sources.items.count:
-        lists.prefetch(sources.lists, sources.items.decode(following)[0], team)
+        _prefetch_list(sources.lists, sources.items.decode(following)[0], team)
 
 
 @T.macro
@@ -187,3 +188,41 @@ def _complete_step(producer: Producer, stage: Expr) -> None:
                 )
     ring.cores.fence()
     ring.filled(stage).arrive()
+
+
+@T.macro
+def _prefetch_list(key_lists: Lists, query: Expr, team: Team) -> None:
+    """Prefetch the start of a list into L2. Each thread asks for one line of 32 entries."""
+    if team.thread * 32 < key_lists.entries:
+        l2.prefetch(key_lists.indices, (query, team.thread * 32))
+
+
+@T.macro
+def _count_tiles(
+    key_lists: Lists,
+    query: Expr,
+    tile_keys: int,
+    first: Expr,
+    stride: Expr,
+    team: Team,
+    table: Buffer,
+) -> Expr:
+    """Count the tiles `first`, `first + stride` and so on, up to the last with an index >= 0.
+
+    `table` is `[teams, warps]` in shared memory. Another barrier must come before its next use.
+    """
+    count, tile = T.alloc_var(T.int32), T.alloc_var(T.int32)
+    count = 0
+    tile = team.thread // tile_keys
+    while (first + tile * stride) * tile_keys < key_lists.entries:
+        for _ in T.unroll(_READS_IN_FLIGHT):
+            index = materialize(
+                key_lists.index(
+                    query, (first + tile * stride) * tile_keys + team.thread % tile_keys
+                )
+            )
+            count = T.Select(index >= 0, tile + 1, count)
+            tile += team.threads // tile_keys
+    store_shared_unfenced(table, (team.index, team.thread // 32), T.warp_reduce_max(count))
+    team.sync()
+    return materialize(T.warp_reduce_max(table[team.index, team.thread % table.shape[1]]))

@@ -23,24 +23,36 @@ def forward(group_heads: int, dim: int, cache_format: CacheFormat, arch: str) ->
     }
 
 
-def backward(group_heads: int, dim: int, arch: str) -> Programs:
+def backward(group_heads: int, dim: int, deterministic: bool, arch: str) -> Programs:
     """Only a BF16 cache has a backward pass."""
+    from cann_ops_tilelang._cuda.fixed_point import round_program
+
     from .gradients import gradients_program
+    from .key_bounds import key_bounds_program
     from .order import order_program
+    from .round_keys import round_keys_program
     from .sink_gradient import sink_gradient_program
 
-    return {
+    listed: Programs = {
         "order": order_program,
-        "gradients": partial(gradients_program, group_heads, dim, arch),
+        "gradients": partial(gradients_program, group_heads, dim, deterministic, arch),
         "sink_gradient": sink_gradient_program,
     }
+    if deterministic:
+        listed["key_bounds"] = partial(key_bounds_program, group_heads, dim, arch)
+        listed["round_sums"] = round_program
+    else:
+        listed["round_keys"] = round_keys_program
+    return listed
 
 
 def every(arch: str, **_: int) -> Programs:
     many, few = (plan.group_heads(heads, arch) for heads in (128, 16))
     listed = writer(BF16, "int64", arch)
-    listed |= forward(many, KEY_DIM, BF16, arch) | backward(many, KEY_DIM, arch)
-    listed["gradients_few_heads"] = backward(few, KEY_DIM, arch)["gradients"]
+    listed |= forward(many, KEY_DIM, BF16, arch) | backward(many, KEY_DIM, False, arch)
+    few_heads = backward(few, KEY_DIM, True, arch)
+    listed |= {name: few_heads[name] for name in ("key_bounds", "round_sums")}
+    listed["gradients_few_heads_deterministic"] = few_heads["gradients"]
     listed["attend_fp8_few_heads"] = forward(few, KEY_DIM, FP8_DS_MLA, arch)["attend"]
     listed["store_fp8"] = writer(FP8_DS_MLA, "int64", arch)["store"]
     return listed

@@ -6,7 +6,7 @@ from cann_ops_tilelang._cuda import lists
 from cann_ops_tilelang._cuda.gpu import gpu_of
 from cann_ops_tilelang.attention.mla.cache import as_pages, divider
 from cann_ops_tilelang.attention.mla.contract import query_dim
-from cann_ops_tilelang.attention.mla.cuda.launcher import _query_parts
+from cann_ops_tilelang.attention.mla.cuda.launcher import query_parts
 from cann_ops_tilelang.attention.mla.mass.cuda import plan, programs
 
 
@@ -29,7 +29,7 @@ def attention_mass(
         return
 
     waves = plan.waves(tokens, heads, indices.shape[-1], shape, gpu.sms)
-    (q, q_rope), latent, indices = _query_parts(q, q_rope), as_pages(kv), lists.as_matrix(indices)
+    (q, q_rope), latent, indices = query_parts(q, q_rope), as_pages(kv), lists.as_matrix(indices)
     offsets, words_per_offset = lists.as_words(offsets, indices)
     page_factor, page_shift = divider(latent.shape[1])
     kernels.mass(

@@ -17,10 +17,10 @@ most two terms, so their order changes no bit.
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import l2, panels, softmax
+from cann_ops_tilelang._cuda import l2, lists, panels, softmax
 from cann_ops_tilelang._cuda.barriers import join_team
 from cann_ops_tilelang._jit.programs import Program
-from cann_ops_tilelang.attention.mla.cuda import keys, lists
+from cann_ops_tilelang.attention.mla.cuda import keys
 from cann_ops_tilelang.attention.mla.formats import BF16
 from cann_ops_tilelang.attention.mla.mass.cuda import consumer, producer, stages
 from cann_ops_tilelang.attention.mla.mass.cuda.plan import TEAM_THREADS, Shape

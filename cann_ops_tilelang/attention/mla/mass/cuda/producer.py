@@ -2,11 +2,11 @@
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import l2
+from cann_ops_tilelang._cuda import l2, lists
+from cann_ops_tilelang._cuda.lists import Lists, Slot
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, lane_index, materialize
-from cann_ops_tilelang.attention.mla.cuda import keys, lists
+from cann_ops_tilelang.attention.mla.cuda import keys
 from cann_ops_tilelang.attention.mla.cuda.keys import ALL_PANELS, Cache, Heads
-from cann_ops_tilelang.attention.mla.cuda.lists import Lists, Slot
 from cann_ops_tilelang.attention.mla.mass.cuda.stages import (
     NO_KEYS,
     PRODUCER_THREADS,
