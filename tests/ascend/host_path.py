@@ -18,6 +18,7 @@ from tests.attention.hisa.inputs import causal, normal
 from tests.attention.hisa.paged.engine import ODD, ODD_EXACT, SMALL, Batch, Cache, last_rows
 from tests.attention.mla.caches import distinct_slots, new_cache, tokens_of
 from tests.attention.mla.inputs import ROWS, draw
+from tests.attention.mla.mass import inputs as mass
 from tests.levels import level, up_to_level
 from tests.mhc.post import oracle
 from tests.mhc.post.inputs import make
@@ -83,7 +84,12 @@ def sparse_mla(n, heads, form, into=False, offsets=False):
 
 def sparse_mla_backward(n, form, **options):
     case = draw(NPU, n, 8, 70 * n + 1, form, rows=(n + 1) * ROWS)
-    (case.with_q_rope() if n % 2 else case).check(**options)
+    (case.with_q_rope() if n % 2 else case).with_gradients(case.grad_out(), **options)
+
+
+def attention_mass(n, form):
+    case = draw(NPU, n, 8, 70 * n + 1, form, rows=(n + 1) * ROWS)
+    ops.attention_mass(**mass.arguments(case, mass.any_lse(case)))
 
 
 def call(function, *args, **options):
@@ -116,6 +122,7 @@ CALLS = up_to_level(
         call(sparse_mla, 64, "fp8-strided", into=True),
         call(sparse_mla_backward, "split-strided"),
         call(sparse_mla_backward, "flat", names=["q"]),
+        call(attention_mass, "split-strided"),
     ],
 )
 

@@ -17,6 +17,7 @@ from cann_ops_tilelang.attention.hisa.paged.cache import PAGE_SIZES
 from cann_ops_tilelang.attention.hisa.widening import KERNEL_HEADS
 from cann_ops_tilelang.attention.mla.ascend import programs as mla
 from cann_ops_tilelang.attention.mla.formats import BF16, FP8_DS_MLA
+from cann_ops_tilelang.attention.mla.mass.ascend import programs as mass
 from cann_ops_tilelang.mhc.post.ascend import programs as mhc
 from cann_ops_tilelang.mhc.post.form import Form
 from cann_ops_tilelang.quantize.ascend import programs as quantize
@@ -94,6 +95,13 @@ def test_sparse_mla(check, group, dim, cache_format):
 @pytest.mark.slow_on_model
 def test_sparse_mla_backward_without_rope(check):
     check(mla.backward(512, 32))
+
+
+@pytest.mark.slow_on_model
+@pytest.mark.parametrize("group", [64, 128])
+@pytest.mark.parametrize("dim", [512, 576])
+def test_attention_mass(check, group, dim):
+    check(mass.mass(group, dim, 32))
 
 
 @pytest.mark.parametrize("form", WRITERS, ids=lambda form: "-".join(map(str, form[1:])))

@@ -5,6 +5,8 @@
 
 So a kernel knows how many tiles a list has, and masks only the last. That one is filled up
 with the list's last key: a row that no query lists may hold NaN, which must not reach the cube.
+
+A key's *column* is where its index stood. Ops whose tensors follow the indices ask for those too.
 """
 
 import functools
@@ -65,7 +67,13 @@ def _offset_of(offsets: Buffer, words: Scalar, query: Scalar) -> Scalar:
 
 @T.macro
 def _compact(
-    indices: Buffer, stage: Scalar, picks: Scalar, offset: Scalar, limit: Scalar, slots: Buffer
+    indices: Buffer,
+    stage: Scalar,
+    picks: Scalar,
+    offset: Scalar,
+    limit: Scalar,
+    kept: Buffer,
+    as_columns: bool = False,
 ) -> Vector:
     """Keep the slots below `limit`, and count them. A negative sum wraps to beyond any cache."""
     count, ones = S.alloc_var("int32"), S.vdup(1, "int32")
@@ -75,20 +83,31 @@ def _compact(
         slot = as_type(S.vadds(index, offset), "uint32")
         is_named = S.vcmps(index, 0, S.update_mask(picks - i * LANES), "ge")
         exists = S.vcmps(slot, limit, is_named, "lt")
-        S.vscatter(slot, slots[0], as_type(S.vadd(count, S.vusqz(exists)), "uint32"), exists)
+        value = as_type(S.vci(i * LANES, "int32"), "uint32") if as_columns else slot
+        S.vscatter(value, kept[0], as_type(S.vadd(count, S.vusqz(exists)), "uint32"), exists)
         count = S.vadd(count, lane_sum(ones, exists))
     return count
 
 
 @T.macro
-def _slots_in_pairs(slots: Buffer, first: Scalar, last: Vector) -> tuple[Vector, Vector]:
-    """One copy fetches two keys, but only if the second does not lie before the first."""
+def _pairs(kept: Buffer, first: Scalar, last: Vector) -> list[Vector]:
+    """The two members of each pair of neighbours, from the pair `first` on."""
     even = S.vshls(S.vci(first, "int32"), 1)
-    a, b = (
-        S.vgather2(slots[0], as_type(S.vmin(position, last), "uint32"))
+    return [
+        S.vgather2(kept[0], as_type(S.vmin(position, last), "uint32"))
         for position in (even, S.vadds(even, 1))
-    )
-    return S.vmin(a, b), S.vmax(a, b)
+    ]
+
+
+@T.macro
+def _store_pairs(out: Buffer, stage: Scalar, turn: Scalar, first: Vector, second: Vector) -> None:
+    low, high = S.vintlv(first, second)
+    S.vsts(out[stage, 2 * turn * LANES], low)
+    S.vsts(out[stage, (2 * turn + 1) * LANES], high)
+
+
+def _last(lengths: Buffer, stage: Scalar) -> Vector:
+    return S.vmaxs(S.vadds(S.vld(lengths[stage, 0], "BRC_B32"), -1), 0)
 
 
 @T.macro
@@ -106,11 +125,14 @@ def lists_program(capacity: int, cores: int) -> Program:
     The offsets come as words, of which `words_per_offset` make one. With 0 there are none.
     """
     queries, picks, parts, width, size = T.dynamic("queries, picks, parts, width, size")
+    pitch = T.dynamic("pitch")
 
     @T.prim_func
     def compact_lists(
         places: T.Tensor((queries, parts, width), "uint32"),
         lengths: T.Tensor((queries,), "int32"),
+        columns: T.StridedTensor((queries, width), (pitch, 1), "uint32"),
+        has_columns: T.int32,
         indices: T.Tensor((queries, picks), "int32"),
         offsets: T.Tensor((size,), "int32"),
         words_per_offset: T.int32,
@@ -126,6 +148,7 @@ def lists_program(capacity: int, cores: int) -> Program:
         with T.Kernel(cores) as core:
             indices_ub = T.alloc_shared((_STAGES, capacity), "int32")
             slots_ub = T.alloc_shared((capacity,), "uint32")
+            columns_ub = T.alloc_shared((capacity,), "uint32")
             places_ub = T.alloc_shared((_STAGES, capacity), "uint32")
             length_ub = T.alloc_shared((_STAGES, 8), "int32")
 
@@ -146,18 +169,36 @@ def lists_program(capacity: int, cores: int) -> Program:
                     own_step = materialize(T.Select(part == 0, step, rope_step))
                     own_gap = materialize(T.Select(part == 0, gap, rope_gap))
                     with on_pipe("V", _PLACES + out_stage), T.SimdVF():
-                        last = S.vmaxs(S.vadds(S.vld(length_ub[stage, 0], "BRC_B32"), -1), 0)
+                        last = _last(length_ub, stage)
                         divider = S.vdup(page_factor, "uint32"), S.vdup(page_shift - 31, "int32")
                         for i in hardware_loop(width // (2 * LANES)):
-                            pair = _slots_in_pairs(slots_ub, i * LANES, last)
+                            # One copy fetches two keys, unless the second lies before the first.
+                            a, b = _pairs(slots_ub, i * LANES, last)
+                            pair = S.vmin(a, b), S.vmax(a, b)
                             first, second = (_place_of(x, divider, own_step, own_gap) for x in pair)
-                            low, high = S.vintlv(first, second)
-                            S.vsts(places_ub[out_stage, 2 * i * LANES], low)
-                            S.vsts(places_ub[out_stage, (2 * i + 1) * LANES], high)
+                            _store_pairs(places_ub, out_stage, i, first, second)
                     with on_pipe("MTE3", _PLACES + out_stage):
                         T.copy(
                             places_ub[out_stage, :width],
                             places[query, part, :],
+                            l2_cache_ctrl=KEEP_IN_L2,
+                        )
+
+                if has_columns != 0:
+                    last_stage = (turn + parts) % _STAGES
+                    with on_pipe("V", _INDICES + stage, _PLACES + last_stage), T.SimdVF():
+                        _compact(indices_ub, stage, picks, offset, slot_count, columns_ub, True)
+                        S.mem_bar("VST_VLD")
+                        last = _last(length_ub, stage)
+                        for i in hardware_loop(width // (2 * LANES)):
+                            swapped = S.vcmp(*_pairs(slots_ub, i * LANES, last), op="gt")
+                            a, b = _pairs(columns_ub, i * LANES, last)
+                            pair = S.vsel(b, a, swapped), S.vsel(a, b, swapped)
+                            _store_pairs(places_ub, last_stage, i, *pair)
+                    with on_pipe("MTE3", _PLACES + last_stage):
+                        T.copy(
+                            places_ub[last_stage, :width],
+                            columns[query, :],
                             l2_cache_ctrl=KEEP_IN_L2,
                         )
 

@@ -100,7 +100,7 @@ class Queries:
     def load(self, step: Step) -> None:
         """TileLang fills the rows past the last head with zeros."""
         query, stage = materialize(step.items.query(step.item)), self._stage(step)
-        first = materialize(step.items.group(step.item) * self.group)
+        first = step.items.group(step.item) * self.group
         heads = slice(first, first + self.group)
         with on_pipe("MTE2", _QUERIES + stage):
             for i, stages in enumerate(self.stages):

@@ -120,7 +120,7 @@ class QueryGradient:
 
     @inline
     def _write(self, step: Step) -> None:
-        query, group = (materialize(f(step.item)) for f in (step.items.query, step.items.group))
+        query, group = materialize(step.items.query(step.item)), step.items.group(step.item)
         staged = self.outbox.as_rows(BATCH, self.pitch, "bfloat16")
         for batch in T.serial(self.heads.rows // BATCH):
             first = materialize(self.heads.first(group) + batch * BATCH)

@@ -30,16 +30,21 @@ class Lists:
         # Whether the places in `latent` are the slots too, as in any contiguous cache.
         self.are_slots = (self.latent.step, self.latent.gap) == (1, 0)
 
-    def places(self, queries: slice) -> tuple[Tensor, Tensor]:
-        """Where each listed key lies in `latent` and in `rope`, and the lists' lengths."""
+    def places(self, queries: slice, columns: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Where each listed key lies in `latent` and in `rope`, and the lists' lengths.
+
+        It also fills `columns`, if that is given.
+        """
         steps = [(rows.step, rows.gap) for rows in (self.latent, self.rope)]
-        return self._launch(queries, steps[: self.parts])
+        return self._launch(queries, steps[: self.parts], columns)
 
     def slots(self, queries: slice) -> Tensor:
         """The keys' numbers, in the order of their places."""
-        return self._launch(queries, [(1, 0)])[0]
+        return self._launch(queries, [(1, 0)], None)[0]
 
-    def _launch(self, queries: slice, steps: Sequence[tuple[int, int]]) -> tuple[Tensor, Tensor]:
+    def _launch(
+        self, queries: slice, steps: Sequence[tuple[int, int]], columns: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         chip, listed = chip_of(self.kv.device), as_aligned(self.indices[queries].flatten(1))
         places = chip.empty((len(listed), len(steps), self.width), torch.uint32)
         lengths = chip.empty((len(listed),), torch.int32)
@@ -49,6 +54,8 @@ class Lists:
         self.kernels.lists(
             places=places,
             lengths=lengths,
+            columns=places[:, 0] if columns is None else columns,
+            has_columns=int(columns is not None),
             indices=listed,
             offsets=words,
             words_per_offset=words_per_offset,

@@ -92,8 +92,19 @@ def _cuda_launcher() -> ModuleType:
     return launcher
 
 
+def _ascend_launcher() -> ModuleType:
+    from cann_ops_tilelang.attention.mla.mass.ascend import launcher
+
+    return launcher
+
+
 _MASS = define(
-    contract.attention_mass, cpu=reference, cuda=_cuda_launcher, private=True, autocast=_autocast
+    contract.attention_mass,
+    cpu=reference,
+    cuda=_cuda_launcher,
+    private=True,
+    ascend=_ascend_launcher,
+    autocast=_autocast,
 )
 refuse_backward(_MASS)
 define_composite("attention_mass", _detached)

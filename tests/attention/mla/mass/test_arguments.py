@@ -6,14 +6,11 @@ import pytest
 import torch
 
 from cann_ops_tilelang import attention_mass
-from cann_ops_tilelang.testing import ascend_model
 from tests.attention.mla.inputs import draw
 from tests.attention.mla.mass.inputs import any_lse, arguments
 from tests.attention.mla.test_arguments import like
 from tests.backends import of_dtype
 from tests.tensors import becomes, elsewhere
-
-pytestmark = pytest.mark.no_ascend
 
 
 def good_arguments(device):
@@ -42,9 +39,3 @@ def test_a_bad_argument(device, error, name, change, message):
     given = good_arguments(device)
     with pytest.raises(error, match=re.escape(message)):
         attention_mass(**given | {name: change(given[name])})
-
-
-@pytest.mark.ascend
-def test_ascend_has_no_kernels():
-    with ascend_model(), pytest.raises(NotImplementedError, match="attention_mass has no Ascend"):
-        attention_mass(**good_arguments("cpu"))

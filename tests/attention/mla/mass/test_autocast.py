@@ -8,7 +8,7 @@ from tests.attention.mla.inputs import draw
 from tests.attention.mla.mass import oracle
 from tests.attention.mla.mass.inputs import any_lse, arguments
 
-pytestmark = pytest.mark.no_ascend
+pytestmark = pytest.mark.slow_on_model
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

@@ -11,7 +11,7 @@ from tests.backends import quick_compiler
 
 pytestmark = [
     pytest.mark.compiled,
-    pytest.mark.no_ascend,
+    pytest.mark.slow_on_model,
     pytest.mark.usefixtures("no_stored_graphs"),
 ]
 

@@ -6,7 +6,7 @@ import torch
 from tests.attention.mla.inputs import INT32, INT64, Case, Random, draw
 from tests.attention.mla.mass.inputs import any_lse, check
 
-pytestmark = pytest.mark.no_ascend
+pytestmark = pytest.mark.slow_on_model
 
 
 @pytest.mark.parametrize("changed", [None, "window", "sink"])

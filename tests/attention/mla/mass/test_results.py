@@ -7,7 +7,7 @@ from tests.attention.mla.inputs import BF16_FORMS, Random, draw, large, same_bit
 from tests.attention.mla.mass.inputs import any_lse, check
 from tests.tensors import strided, transposed, unaligned
 
-pytestmark = pytest.mark.no_ascend
+pytestmark = pytest.mark.slow_on_model
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""`attention_mass` on an Ascend 950. Start at `mass`."""
