@@ -14,8 +14,10 @@ from functools import partial
 import torch
 
 from cann_ops_tilelang import (
+    attention_mass,
     hisa_indexer,
     hisa_indexer_paged,
+    indexer_loss,
     mhc_post,
     pool_index_pages,
     quantize_fp8,
@@ -98,6 +100,23 @@ def mla_prefill(queries: int, keys: int, count: int, heads: int = 64) -> Iterato
     yield Workload(title, forward, flops=4 * q.numel() * count)
     backward = partial(forward().backward, torch.randn_like(q))
     yield Workload("Its backward pass", backward, flops=10 * q.numel() * count)
+
+
+def sparse_loss(queries: int, keys: int, count: int, heads: int = 128) -> Iterator[Workload]:
+    q, kv = (
+        torch.randn(queries, heads, LATENT + ROPE, dtype=BF16),
+        torch.randn(keys, LATENT + ROPE, dtype=BF16),
+    )
+    picks, lse = distinct_picks(queries, keys, count), torch.full((queries, heads), 8.0)
+    case = f"{queries:,} queries on {count:,} of {keys:,} keys"
+    mass = partial(attention_mass, q, kv, picks, lse, (LATENT + ROPE) ** -0.5)
+    yield Workload(f"`attention_mass`, {heads} heads, {case}", mass, flops=2 * q.numel() * count)
+    q, k = torch.randn(queries, INDEX_HEADS, INDEX_DIM), torch.randn(keys, INDEX_DIM)
+    weights = torch.randn(queries, INDEX_HEADS) / INDEX_DIM
+    leaves = [tensor.requires_grad_() for tensor in (q.to(BF16), k.to(BF16), weights)]
+    loss = partial(indexer_loss, *leaves, picks, torch.rand(picks.shape))
+    title = f"`indexer_loss` with its gradients, {case}"
+    yield Workload(title, lambda: loss().backward(), flops=6 * q.numel() * count)
 
 
 def mla_cache(form: str, slots: int) -> torch.Tensor:
@@ -227,6 +246,7 @@ def main() -> None:
         "indexer-decoding": lambda: by_stage(indexer_decoding(32, 32_768, n) for n in (None, 128)),
         "mla-prefill": lambda: by_stage(mla_prefill(1024, 4096, 640)),
         "mla-decoding": lambda: by_stage(mla_decoding(form, 128, 8192, 2048) for form in MLA_ROWS),
+        "indexer-loss": lambda: by_stage(sparse_loss(512, 8192, 2048)),
         "writers": lambda: in_brief(writers()),
         "mhc": lambda: by_stage(mhc(512, 7168)),
     }

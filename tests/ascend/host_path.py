@@ -16,6 +16,7 @@ from cann_ops_tilelang._ascend import chip
 from cann_ops_tilelang._torch import library
 from tests.attention.hisa.inputs import causal, normal
 from tests.attention.hisa.paged.engine import ODD, ODD_EXACT, SMALL, Batch, Cache, last_rows
+from tests.attention.indexer_loss.sparse import inputs as loss
 from tests.attention.mla.caches import distinct_slots, new_cache, tokens_of
 from tests.attention.mla.inputs import ROWS, draw
 from tests.attention.mla.mass import inputs as mass
@@ -92,6 +93,10 @@ def attention_mass(n, form):
     ops.attention_mass(**mass.arguments(case, mass.any_lse(case)))
 
 
+def indexer_loss(n, **options):
+    loss.draw(NPU, n, 70 * n + 1, 24, keys=50 * n + 1).with_gradients(**options)
+
+
 def call(function, *args, **options):
     name = "-".join(map(str, [function.__name__, *args, *options]))
     return pytest.param(lambda n: function(n, *args, **options), id=name)
@@ -123,6 +128,8 @@ CALLS = up_to_level(
         call(sparse_mla_backward, "split-strided"),
         call(sparse_mla_backward, "flat", names=["q"]),
         call(attention_mass, "split-strided"),
+        call(indexer_loss),
+        call(indexer_loss, names=["k"]),
     ],
 )
 

@@ -15,6 +15,8 @@ from cann_ops_tilelang.attention.hisa.contract import BLOCK_SIZES, HEAD_DIMS
 from cann_ops_tilelang.attention.hisa.paged.ascend import programs as paged
 from cann_ops_tilelang.attention.hisa.paged.cache import PAGE_SIZES
 from cann_ops_tilelang.attention.hisa.widening import KERNEL_HEADS
+from cann_ops_tilelang.attention.indexer_loss.scaling.ascend import programs as scaling
+from cann_ops_tilelang.attention.indexer_loss.sparse.ascend import programs as loss
 from cann_ops_tilelang.attention.mla.ascend import programs as mla
 from cann_ops_tilelang.attention.mla.formats import BF16, FP8_DS_MLA
 from cann_ops_tilelang.attention.mla.mass.ascend import programs as mass
@@ -102,6 +104,18 @@ def test_sparse_mla_backward_without_rope(check):
 @pytest.mark.parametrize("dim", [512, 576])
 def test_attention_mass(check, group, dim):
     check(mass.mass(group, dim, 32))
+
+
+@pytest.mark.slow_on_model
+@pytest.mark.parametrize("dim", HEAD_DIMS)
+def test_indexer_loss(check, dim):
+    check(loss.loss(dim, 32))
+
+
+@pytest.mark.slow_on_model
+@pytest.mark.parametrize("dtypes", list(itertools.product(("bfloat16", "float32"), repeat=2)))
+def test_the_losses_backward_pass(check, dtypes):
+    check(scaling.scale(*dtypes, 32))
 
 
 @pytest.mark.parametrize("form", WRITERS, ids=lambda form: "-".join(map(str, form[1:])))

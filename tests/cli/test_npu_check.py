@@ -298,6 +298,7 @@ if level() == 2:
         attention = {"queries": 2, "keys": 500, "requests": 2, "heads": 8, "topk": 128}
         timed = manifest(
             tmp_path,
+            indexer_loss=[{"queries": 2, "keys": 1100, "heads": 32, "topk": 1024}],
             hisa_indexer_paged=[paged, paged | {"block_topk": 6}],
             sparse_mla=[
                 attention,
@@ -310,7 +311,12 @@ if level() == 2:
         assert "1 passed" in report["tests: tests/mhc/post/test_results.py"][1]
         assert "100.00% of the picks are the same" in report["npu_quant_lightning_indexer: 0"][1]
         assert "picks not compared" in report["npu_quant_lightning_indexer: 1"][1]
-        for case in ("flash_attention: 0", "flash_attention: 1", "flash_attention_grad: 2"):
+        for case in (
+            "flash_attention: 0",
+            "flash_attention: 1",
+            "flash_attention_grad: 2",
+            "lightning_indexer_grad_kl_loss: 0",
+        ):
             assert re.search(r"(?s)µs.*by 0\.", report[f"npu_sparse_{case}"][1])
         assert not any("TileLang" in text for _, text in report.values())
         assert list(report)[-1].startswith("tests that give the cube NaN: ")

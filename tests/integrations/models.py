@@ -41,7 +41,7 @@ _REAL_MLA = {
     "v_head_dim": 128,
     "head_dim": 64,
 }
-_REAL_DSA = _REAL_MLA | {"index_head_dim": 128, "index_topk": 2048, "initializer_range": 0.06}
+REAL_DSA = _REAL_MLA | {"index_head_dim": 128, "index_topk": 2048, "initializer_range": 0.06}
 
 # For each family: its settings, and those that differ on a GPU.
 _FAMILIES = {
@@ -62,11 +62,11 @@ _FAMILIES = {
     "deepseek_v3": (_MLA | {"head_dim": 16}, _REAL_MLA),
     "deepseek_v32": (
         _DSA,
-        _REAL_DSA | {"num_attention_heads": 128, "num_key_value_heads": 128, "index_n_heads": 64},
+        REAL_DSA | {"num_attention_heads": 128, "num_key_value_heads": 128, "index_n_heads": 64},
     ),
     "glm_moe_dsa": (
         _DSA | {"num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]},
-        _REAL_DSA
+        REAL_DSA
         | {"num_attention_heads": 64, "num_key_value_heads": 64, "index_n_heads": 32}
         | {"qk_nope_head_dim": 192, "v_head_dim": 256},
     ),

@@ -1,8 +1,8 @@
-"""torch_npu's indexer and sparse attention. Copying inputs into its layouts is not timed."""
+"""torch_npu's indexer, loss and sparse attention. Copies into its layouts are not timed."""
 
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from cann_ops_tilelang.bench.peers import pytorch_mla
 
 INDEXER, ATTENTION = "npu_quant_lightning_indexer", "npu_sparse_flash_attention"
 ATTENTION_GRADIENTS = "npu_sparse_flash_attention_grad"
+INDEXER_LOSS = "npu_sparse_lightning_indexer_grad_kl_loss"
 
 # What its indexer takes on a 950.
 _HEADS, _DIM, _MOST_PICKS = (8, 16, 24, 32, 64), 128, 2048
@@ -108,6 +109,41 @@ def attention_gradients(
         layout="TND",
         sparse_mode=_UNMASKED,
         attention_mode=_VALUES_ARE_THE_LATENT,
+    )
+
+
+def indexer_loss_takes(heads: int, dim: int, index_heads: int, topk: int) -> bool:
+    takes_heads = heads in (32, 64, 128) and index_heads in (8, 16, 32, 64)
+    return takes_heads and dim == LATENT_DIM + ROPE_DIM and topk % 1024 == 0
+
+
+def indexer_loss(
+    q: Tensor, kv: Tensor, indices: Tensor, softmax_scale: float, indexer: Sequence[Tensor]
+) -> Callable[[], tuple[Tensor, ...]]:
+    """The gradients of the `indexer`'s queries, keys and weights, and the loss, with its target.
+
+    It is causal, so keys of zeros are appended until the first query sees all the real ones.
+    """
+    index_q, index_k, weights = (each.detach() for each in indexer)
+    kv, index_k = (torch.cat((x, x.new_zeros(len(q), x.shape[1]))) for x in (kv, index_k))
+    tensors, lengths = _one_sequence(q, kv, indices)
+    q_latent, q_rope, latent, rope, lists = tensors
+    return functools.partial(
+        getattr(importlib.import_module("torch_npu"), INDEXER_LOSS),
+        q_latent,
+        latent,
+        index_q,
+        index_k[:, None],
+        weights,
+        lists,
+        *_forward(tensors, lengths, softmax_scale)[1:],
+        softmax_scale,
+        query_rope=q_rope,
+        key_rope=rope,
+        actual_seq_qlen=[len(q)],
+        actual_seq_klen=[len(kv)],
+        layout="TND",
+        sparse_mode=_CAUSAL,
     )
 
 

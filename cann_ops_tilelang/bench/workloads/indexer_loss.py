@@ -17,7 +17,7 @@ from cann_ops_tilelang._torch.arguments import (
 from cann_ops_tilelang.attention.hisa import contract as hisa
 from cann_ops_tilelang.attention.mla import contract as mla
 from cann_ops_tilelang.attention.mla.formats import KEY_DIM, LATENT_DIM
-from cann_ops_tilelang.bench.peers import pytorch_indexer_loss
+from cann_ops_tilelang.bench.peers import pytorch_indexer_loss, torch_npu
 from cann_ops_tilelang.bench.workload import Call, Untuned
 from cann_ops_tilelang.bench.workloads.mla import SOFTMAX_SCALE, random_lists
 
@@ -90,7 +90,20 @@ class SparseLoss(Untuned):
 
     def others(self, inputs: Inputs) -> dict[str, Call]:
         arguments = *inputs[:4], SOFTMAX_SCALE, *inputs.indexer
-        return {"pytorch": lambda: pytorch_indexer_loss.sparse_gradients(*arguments)}
+        calls: dict[str, Call] = {
+            "pytorch": lambda: pytorch_indexer_loss.sparse_gradients(*arguments)
+        }
+        if inputs.q.device.type == "npu" and self.npu_peer_name:
+            calls[self.npu_peer_name] = self.npu_peer(inputs)
+        return calls
+
+    @property
+    def npu_peer_name(self) -> str | None:
+        takes = torch_npu.indexer_loss_takes(self.heads, self.dim, self.index_heads, self.topk)
+        return torch_npu.INDEXER_LOSS if takes else None
+
+    def npu_peer(self, inputs: Inputs) -> Call:
+        return torch_npu.indexer_loss(*inputs[:3], SOFTMAX_SCALE, inputs.indexer)
 
 
 def _deterministically(function: Callable[[], object]) -> Call:

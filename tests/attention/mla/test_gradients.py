@@ -11,7 +11,7 @@ from tests.attention.mla.inputs import (
     by_device,
     draw,
 )
-from tests.backends import quick_compiler
+from tests.backends import fp64, quick_compiler
 
 
 def check(case, function=sparse_mla, through_out=True):
@@ -40,6 +40,7 @@ def test_lse_alone(device):
 
 
 @pytest.mark.compiled
+@pytest.mark.slow_on_model
 @pytest.mark.usefixtures("fresh_compiler")
 def test_mla_compile_keeps_it(device):
     check(draw(device, 6, 16, 70), torch.compile(sparse_mla, backend=quick_compiler(device)))
@@ -68,7 +69,7 @@ def test_parts_that_are_merged_as_the_docs_show_have_the_wholes_gradients(device
     ):
         right = expected[f"grad_{name}"].value
         # Each part's result and gradients are rounded to BF16.
-        assert (got - right).norm() < 2**-6 * right.norm()
+        assert (fp64(got) - right).norm() < 2**-6 * right.norm()
 
 
 def test_a_quantised_cache_refuses_it(device):

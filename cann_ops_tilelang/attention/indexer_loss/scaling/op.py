@@ -13,5 +13,17 @@ def _cuda_launcher() -> ModuleType:
     return launcher
 
 
-scale_gradient = define(contract.scale_gradient, cpu=reference, cuda=_cuda_launcher, private=True)
+def _ascend_launcher() -> ModuleType:
+    from cann_ops_tilelang.attention.indexer_loss.scaling.ascend import launcher
+
+    return launcher
+
+
+scale_gradient = define(
+    contract.scale_gradient,
+    cpu=reference,
+    cuda=_cuda_launcher,
+    private=True,
+    ascend=_ascend_launcher,
+)
 refuse_backward(scale_gradient)

@@ -74,8 +74,19 @@ def _cuda_launcher() -> ModuleType:
     return launcher
 
 
+def _ascend_launcher() -> ModuleType:
+    from cann_ops_tilelang.attention.indexer_loss.sparse.ascend import launcher
+
+    return launcher
+
+
 _WITH_GRADIENTS = define(
-    contract.indexer_loss, cpu=reference, cuda=_cuda_launcher, private=True, autocast=lower_indexer
+    contract.indexer_loss,
+    cpu=reference,
+    cuda=_cuda_launcher,
+    private=True,
+    ascend=_ascend_launcher,
+    autocast=lower_indexer,
 )
 define_scaling_backward(_WITH_GRADIENTS)
 define_composite("indexer_loss", _loss_alone)

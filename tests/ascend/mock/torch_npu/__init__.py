@@ -11,6 +11,7 @@ from .operators import (
     npu_quant_lightning_indexer,
     npu_sparse_flash_attention,
     npu_sparse_flash_attention_grad,
+    npu_sparse_lightning_indexer_grad_kl_loss,
 )
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "npu_quant_lightning_indexer",
     "npu_sparse_flash_attention",
     "npu_sparse_flash_attention_grad",
+    "npu_sparse_lightning_indexer_grad_kl_loss",
 ]
 __version__ = torch.__version__.partition("+")[0] + "+mock"
 

@@ -156,3 +156,39 @@ def npu_sparse_flash_attention_grad(
     )
     gradients = dq[..., :512], dk[..., :512], dv, dq[..., 512:], dk[..., 512:]
     return tuple(each.to(BF16).to(query.device) for each in gradients)
+
+
+def npu_sparse_lightning_indexer_grad_kl_loss(
+    query,
+    key,
+    query_index,
+    key_index,
+    weights,
+    sparse_indices,
+    softmax_max,
+    softmax_sum,
+    scale_value,
+    *,
+    query_rope=None,
+    key_rope=None,
+    actual_seq_qlen=None,
+    actual_seq_klen=None,
+    layout="BSND",
+    sparse_mode=3,
+):
+    assert (layout, sparse_mode) == ("TND", 3)
+    lengths = [sparse_indices.new_tensor(each) for each in (actual_seq_qlen, actual_seq_klen)]
+    q, k, lists = _one_sequence(query, query_rope, key, key_rope, sparse_indices, lengths)
+    assert (lists.amax(1) <= len(k) - len(q) + torch.arange(len(q))).all()
+    target = _probabilities(scale_value * q @ k[lists].mT, softmax_max, softmax_sum).mean(1)
+    leaves = index_q, index_k, w = (
+        _take(query_index, BF16, *weights.shape, 128).requires_grad_(),
+        _take(key_index, BF16, len(k), 1, 128).requires_grad_(),
+        _take(weights, torch.float32, len(q), weights.shape[1]).requires_grad_(),
+    )
+    with torch.enable_grad():
+        scores = (w[:, None] @ (index_q @ index_k[lists, 0].mT).relu())[:, 0]
+        loss = torch.nn.functional.kl_div(scores.log_softmax(1), target, reduction="sum")
+    dq, dk, dw = torch.autograd.grad(loss, leaves)
+    results = dq.to(BF16), dk.to(BF16), dw, loss.detach()[None]
+    return tuple(each.to(query.device) for each in results)

@@ -47,7 +47,7 @@ class Case:
         """With NaN in every key and every target that must not be used."""
         slots, k = oracle.slots_of(self), torch.full_like(self.k, torch.nan)
         k[slots[slots >= 0]] = self.k[slots[slots >= 0]]
-        return self.but(k=k, target=self.target.where(slots >= 0, torch.nan))
+        return self.but(k=k, target=self.target.where((slots >= 0).to(k.device), torch.nan))
 
 
 def draw(device, tokens, count, heads=64, dim=128, *, keys=500, seed=0, **options):

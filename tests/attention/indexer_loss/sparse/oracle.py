@@ -7,6 +7,7 @@ the weighted queries and its results to BF16, and sums in FP32.
 import torch
 
 from tests.attention.mla.oracle import ROUNDOFF, Expected
+from tests.backends import fp64
 
 _CHUNK_DOTS = 2**23
 # Of a sum in FP32, relative to its terms' magnitudes. Tensor cores truncate.
@@ -15,25 +16,25 @@ _SUM_ERROR = 2.0**-21
 
 def slots_of(case):
     """``[T, K]``, with -1 for what is skipped. FP64 holds every sum that is in range."""
-    slots = indices = case.indices.flatten(1).double()
+    slots = indices = fp64(case.indices.flatten(1))
     if case.offsets is not None:
-        slots = indices + case.offsets[:, None].double()
+        slots = indices + fp64(case.offsets[:, None])
     return slots.where((indices >= 0) & (slots >= 0) & (slots < len(case.k)), -1).long()
 
 
 def expect(case, factor=1.0):
     """What is `Expected` of the loss and of the gradients of `factor` times it, by name."""
-    slots, target = slots_of(case), case.target.double()
+    slots, target = slots_of(case), fp64(case.target)
     target = target.where(slots >= 0, 0)
-    rows = torch.ones_like(target.sum(1)) if case.row_weights is None else case.row_weights.double()
+    rows = torch.ones_like(target.sum(1)) if case.row_weights is None else fp64(case.row_weights)
     counted = ((target.sum(1) != 0) & (rows != 0)).nonzero().flatten()
     like = {"loss": rows.new_empty(1), "q": case.q, "k": case.k, "weights": case.weights}
     sums = {name: rows.new_zeros(2, *x.shape) for name, x in like.items()}
     step = max(_CHUNK_DOTS // max(slots.shape[1] * max(case.q.shape[1:]), 1), 1)
     for part in counted.split(step) if len(counted) else ():
         valid = slots[part] >= 0
-        keys = case.k.detach()[slots[part]].double().where(valid[..., None], 0)
-        q, weights = case.q.detach()[part].double(), case.weights.detach()[part].double()
+        keys = fp64(case.k.detach()[slots[part]]).where(valid[..., None], 0)
+        q, weights = fp64(case.q.detach()[part]), fp64(case.weights.detach()[part])
         u = ROUNDOFF[case.q.dtype]
         loss, of_q, of_keys, of_weights = _rows(
             q, keys, weights, target[part], valid, rows[part, None], u

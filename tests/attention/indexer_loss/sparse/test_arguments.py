@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from cann_ops_tilelang import indexer_loss
-from cann_ops_tilelang.testing import ascend_model
 from tests.attention.indexer_loss.sparse.inputs import draw
 from tests.attention.mla.test_arguments import like
 from tests.backends import of_dtype
@@ -27,7 +26,7 @@ def check_refusal(device, error, changes, message):
 @pytest.mark.parametrize("name", good_arguments("cpu"))
 def test_each_argument_is_a_tensor_of_its_dtype(device, name):
     check_refusal(device, TypeError, {name: becomes([1])}, f"{name} must be")
-    check_refusal(device, TypeError, {name: of_dtype(torch.float64)}, f"{name} must have dtype")
+    check_refusal(device, TypeError, {name: of_dtype(torch.int16)}, f"{name} must have dtype")
 
 
 @pytest.mark.parametrize("name", list(good_arguments("cpu"))[1:])
@@ -73,9 +72,3 @@ def test_there_is_no_second_derivative(device):
     q = case.q.requires_grad_()
     with pytest.raises(NotImplementedError, match="no second derivative"):
         torch.autograd.grad(case.run(), q, create_graph=True)
-
-
-@pytest.mark.ascend
-def test_ascend_has_no_kernels():
-    with ascend_model(), pytest.raises(NotImplementedError, match="indexer_loss has no Ascend"):
-        indexer_loss(**good_arguments("cpu"))

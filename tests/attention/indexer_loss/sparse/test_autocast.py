@@ -7,6 +7,8 @@ from cann_ops_tilelang import indexer_loss
 from tests.attention.indexer_loss.sparse import oracle
 from tests.attention.indexer_loss.sparse.inputs import draw
 
+pytestmark = pytest.mark.slow_on_model
+
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_autocast_lowers_queries_and_keys_to_bf16_and_nothing_else(device, dtype):

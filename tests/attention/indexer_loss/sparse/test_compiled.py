@@ -10,7 +10,11 @@ from tests.attention.mla.inputs import Random
 from tests.backends import quick_compiler
 from tests.levels import slow_on_cpu
 
-pytestmark = [pytest.mark.compiled, pytest.mark.usefixtures("no_stored_graphs")]
+pytestmark = [
+    pytest.mark.compiled,
+    pytest.mark.slow_on_model,
+    pytest.mark.usefixtures("no_stored_graphs"),
+]
 
 OPS = torch.ops.cann_ops_tilelang
 

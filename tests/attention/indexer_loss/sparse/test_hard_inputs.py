@@ -7,11 +7,14 @@ from tests.attention.indexer_loss.sparse import oracle
 from tests.attention.indexer_loss.sparse.inputs import draw
 from tests.attention.mla.inputs import INT32, INT64, Random
 
+pytestmark = pytest.mark.slow_on_model
+
 
 def is_zero(loss, grads):
     return all(not x.count_nonzero() for x in (loss, *grads.values()))
 
 
+@pytest.mark.nan_in_cube
 @pytest.mark.parametrize("reason", ["no key", "no target", "no weight"])
 @pytest.mark.parametrize("rows", [slice(3), slice(None)], ids=["the first rows", "all"])
 def test_a_row_that_does_not_count_gives_nothing_even_if_it_holds_nan(device, reason, rows):
@@ -92,6 +95,7 @@ def test_indices_and_offsets_at_the_ends_of_their_ranges(device, dtype):
     draw(device, *indices.shape, indices=indices, offsets=offsets).check()
 
 
+@pytest.mark.nan_in_cube
 @pytest.mark.parametrize("name", ["q", "k", "weights", "target", "row_weights"])
 def test_a_nan_that_counts_shows_in_the_loss_and_the_gradients(device, name):
     case = draw(device, 1, 70)

@@ -8,6 +8,8 @@ from tests.attention.indexer_loss.sparse.inputs import LEAVES, draw
 from tests.attention.mla.inputs import Random, large, same_bits
 from tests.tensors import strided, transposed, unaligned
 
+pytestmark = pytest.mark.slow_on_model
+
 
 @pytest.mark.parametrize(
     ("tokens", "count", "heads", "dim"),

@@ -3,6 +3,7 @@
 import torch
 
 from tests.attention.mla.oracle import Expected, keys_of, slots_of
+from tests.backends import fp64
 
 _CHUNK_ELEMENTS = 2**24
 
@@ -18,10 +19,10 @@ def expect(case, lse):
     step = max(_CHUNK_ELEMENTS // max(slots.shape[1] * 576, 1), 1)
     for first in range(0, len(slots), step):
         rows = slice(first, first + step)
-        valid, q = slots[rows] >= 0, queries[rows].double() * case.softmax_scale
+        valid, q = slots[rows] >= 0, fp64(queries[rows]) * case.softmax_scale
         keys = q.new_zeros(*valid.shape, q.shape[2])
         keys[valid] = keys_of(case.kv, case.rope, slots[rows][valid])[:, : q.shape[2]]
-        logits, shift = q @ keys.mT, lse[rows, :, None].double()
+        logits, shift = q @ keys.mT, fp64(lse[rows, :, None])
         p = (logits - shift).exp().where(valid[:, None], 0)
         # Tensor cores truncate each partial sum, and the terms' magnitudes bound those.
         drift = 2.0**-19 * (1 + logits.abs() + shift.abs()) + 2.0**-20 * q.abs() @ keys.abs().mT

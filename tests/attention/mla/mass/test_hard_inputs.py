@@ -5,6 +5,7 @@ import torch
 
 from tests.attention.mla.inputs import INT32, INT64, Case, Random, draw
 from tests.attention.mla.mass.inputs import any_lse, check
+from tests.backends import fp64
 
 pytestmark = pytest.mark.slow_on_model
 
@@ -22,10 +23,10 @@ def test_the_window_and_the_sinks_of_deepseek_v4_take_their_share(device, change
     layer = Case(q, kv, torch.cat((window, picks), 1), sinks=sinks)
     mass = check(layer.but(indices=picks), layer.run()[1].logaddexp(sinks))
 
-    logits = layer.softmax_scale * q.double() @ kv[layer.indices.long()].double().mT
-    with_sinks = torch.cat((sinks.double()[:, None].expand(5, -1, 1), logits), 2)
+    logits = layer.softmax_scale * fp64(q) @ fp64(kv[layer.indices.long()]).mT
+    with_sinks = torch.cat((fp64(sinks)[:, None].expand(5, -1, 1), logits), 2)
     torch.testing.assert_close(
-        mass.double(), with_sinks.softmax(2)[..., 17:].sum(1), rtol=1e-4, atol=0
+        fp64(mass), with_sinks.softmax(2)[..., 17:].sum(1), rtol=1e-4, atol=0
     )
 
 

@@ -1,0 +1,1 @@
+"""The losses' backward pass on an Ascend 950."""
