@@ -44,10 +44,10 @@ def sparse_mla_forward(
     q_rope: Tensor | None,
     value_dim: int,
 ) -> tuple[Tensor, Tensor]:
-    _check_attention(
+    check_attention(
         q, kv, indices, softmax_scale, rope, offsets, sinks, q_rope, value_dim, None, None
     )
-    _check_layouts(kv, rope)
+    check_layouts(kv, rope)
     tokens, heads, _ = q.shape
     return q.new_empty(tokens, heads, value_dim), new_statistics(q)
 
@@ -74,10 +74,10 @@ def sparse_mla_into(
     q_rope: Tensor | None,
     value_dim: int,
 ) -> None:
-    _check_attention(
+    check_attention(
         q, kv, indices, softmax_scale, rope, offsets, sinks, q_rope, value_dim, out, statistics
     )
-    _check_layouts(kv, rope)
+    check_layouts(kv, rope)
     _check_result_layouts(out, statistics)
 
 
@@ -99,10 +99,10 @@ def sparse_mla_backward(
     """The gradients of `q`, `kv`, `rope`, `sinks` and `q_rope`. An unwanted one is empty."""
     require_rank("out", out, "T", "H", "value_dim")
     value_dim = out.shape[2]
-    _check_attention(
+    check_attention(
         q, kv, indices, softmax_scale, rope, offsets, sinks, q_rope, value_dim, out, statistics
     )
-    _check_layouts(kv, rope)
+    check_layouts(kv, rope)
     _check_result_layouts(out, statistics)
     require_dtype("kv", kv, q.dtype)
     require_dtype("grad_out", grad_out, q.dtype)
@@ -121,7 +121,7 @@ def sparse_mla_backward(
 
 
 @remembered
-def _check_attention(
+def check_attention(
     q: Tensor,
     kv: Tensor,
     indices: Tensor,
@@ -153,16 +153,7 @@ def _check_attention(
     require_range("value_dim", value_dim, 1, dim, " (D)")
     require_factor("softmax_scale", softmax_scale)
 
-    require_dtype("indices", indices, torch.int32)
-    if indices.dim() == 3:
-        require_shape("indices", indices, "[T, 1, K]", tokens, 1, indices.shape[2])
-    else:
-        require_rank("indices", indices, "T", "K")
-        require_shape("indices", indices, "[T, K]", tokens, indices.shape[1])
-    require_range("K, the last size of indices,", indices.shape[-1], 0, MAX_INDICES)
-    if offsets is not None:
-        require_dtype("offsets", offsets, *INDEX_DTYPES)
-        require_shape("offsets", offsets, "[T]", tokens)
+    check_lists(tokens, indices, offsets)
     if sinks is not None:
         require_dtype("sinks", sinks, torch.float32)
         require_shape("sinks", sinks, "[H]", heads)
@@ -173,6 +164,19 @@ def _check_attention(
         require_shape("out", out, "[T, H, value_dim]", tokens, heads, value_dim)
         require_dtype("statistics", statistics, torch.float32)
         require_shape("statistics", statistics, f"[{PLANES}, T, H]", PLANES, tokens, heads)
+
+
+def check_lists(tokens: int, indices: Tensor, offsets: Tensor | None) -> None:
+    require_dtype("indices", indices, torch.int32)
+    if indices.dim() == 3:
+        require_shape("indices", indices, "[T, 1, K]", tokens, 1, indices.shape[2])
+    else:
+        require_rank("indices", indices, "T", "K")
+        require_shape("indices", indices, "[T, K]", tokens, indices.shape[1])
+    require_range("K, the last size of indices,", indices.shape[-1], 0, MAX_INDICES)
+    if offsets is not None:
+        require_dtype("offsets", offsets, *INDEX_DTYPES)
+        require_shape("offsets", offsets, "[T]", tokens)
 
 
 def _check_q_rope(q: Tensor, q_rope: Tensor, standard_widths: bool) -> None:
@@ -213,7 +217,7 @@ def _float_dtypes(like: Tensor) -> tuple[torch.dtype, ...]:
     return (torch.bfloat16,) if has_kernel_limits(like) else (torch.bfloat16, torch.float32)
 
 
-def _check_layouts(kv: Tensor, rope: Tensor | None) -> None:
+def check_layouts(kv: Tensor, rope: Tensor | None) -> None:
     check_layout("kv", kv)
     if rope is not None:
         check_layout("rope", rope)

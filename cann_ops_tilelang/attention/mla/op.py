@@ -133,7 +133,7 @@ def _with_log_sum_exp(
     return out, statistics[contract.LSE]
 
 
-def _autocast(
+def lower_attention(
     q: Tensor,
     kv: Tensor,
     indices: Tensor,
@@ -219,7 +219,7 @@ _FORWARD = define(
     cuda=_cuda_launcher,
     private=True,
     ascend=_ascend_launcher,
-    autocast=_autocast,
+    autocast=lower_attention,
 )
 _INTO = define(
     contract.sparse_mla_into,

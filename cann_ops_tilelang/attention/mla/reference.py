@@ -52,7 +52,7 @@ def sparse_mla_forward(
 ) -> None:
     out.zero_()
     statistics.zero_()[LSE] = -torch.inf  # this back end's backward pass reads no plane
-    for chunk in _chunks(q, kv, indices, rope, offsets, q_rope):
+    for chunk in listed_chunks(q, kv, indices, rope, offsets, q_rope):
         softmax = _softmax(chunk, softmax_scale, sinks)
         statistics[LSE, chunk.rows] = softmax.lse
         out[chunk.rows] = softmax.probabilities @ chunk.keys[..., :value_dim]
@@ -86,7 +86,7 @@ def sparse_mla_backward(
     grad_keys = q.new_zeros((slot_count(kv) if key_gradients else 0, width), dtype=torch.float32)
     for gradient in (grad_q, grad_sinks, grad_q_rope):
         gradient.zero_()
-    for chunk in _chunks(q, kv, indices, rope, offsets, q_rope):
+    for chunk in listed_chunks(q, kv, indices, rope, offsets, q_rope):
         softmax = _softmax(chunk, softmax_scale, sinks)
         probabilities, grad = softmax.probabilities, grad_out[chunk.rows].float()
         grad_probabilities = grad @ chunk.keys[..., :value_dim].mT
@@ -112,7 +112,7 @@ def sparse_mla_backward(
             grad_rope.flatten(0, -2).copy_(grad_keys[:, kv.shape[-1] :])
 
 
-def _chunks(
+def listed_chunks(
     q: Tensor,
     kv: Tensor,
     indices: Tensor,
@@ -125,11 +125,7 @@ def _chunks(
     step = max(_CHUNK_ELEMENTS // (max(indices.shape[1], heads) * max(dim, heads)), 1)
     for first, count in chunks(tokens, step):
         rows = slice(first, first + count)
-        slots = indices[rows].long()
-        if offsets is not None:
-            # The clamp keeps the sum from wrapping around, and what is outside stays outside.
-            slots += offsets[rows, None].long().clamp(-MAX_SLOTS - 1, MAX_SLOTS)
-        valid = (indices[rows] >= 0) & (slots >= 0) & (slots < slot_count(kv))
+        slots, valid = slots_of(indices, offsets, rows, slot_count(kv))
         if not valid.any():
             continue
         slots, valid = slots[valid], valid[:, : valid.any(0).nonzero().max() + 1]
@@ -137,6 +133,17 @@ def _chunks(
         keys[valid] = _read_keys(kv, rope, slots)[:, :dim]
         queries = q[rows] if q_rope is None else torch.cat((q[rows], q_rope[rows]), 2)
         yield _Chunk(rows, queries.float(), keys, valid, slots)
+
+
+def slots_of(
+    indices: Tensor, offsets: Tensor | None, rows: slice, keys: int
+) -> tuple[Tensor, Tensor]:
+    """Those of some rows of `indices` [T, K], and which of them are valid."""
+    slots = indices[rows].long()
+    if offsets is not None:
+        # The clamp keeps the sum from wrapping around, and what is outside stays outside.
+        slots += offsets[rows, None].long().clamp(-MAX_SLOTS - 1, MAX_SLOTS)
+    return slots, (indices[rows] >= 0) & (slots >= 0) & (slots < keys)
 
 
 def _softmax(chunk: _Chunk, scale: float, sinks: Tensor | None) -> _Softmax:

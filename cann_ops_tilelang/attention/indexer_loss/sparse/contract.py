@@ -4,16 +4,13 @@ import torch
 from torch import Tensor
 
 from cann_ops_tilelang._torch.arguments import (
-    INDEX_DTYPES,
     remembered,
     require_device,
     require_dtype,
-    require_range,
-    require_rank,
     require_shape,
 )
 from cann_ops_tilelang.attention.indexer_loss.contract import Results, check_indexer, new_results
-from cann_ops_tilelang.attention.mla.contract import MAX_INDICES
+from cann_ops_tilelang.attention.mla.contract import check_lists
 
 
 def indexer_loss(
@@ -44,15 +41,6 @@ def _check(
     check_indexer(q, k, weights, row_weights)
     require_device("q", q, indices=indices, target=target, offsets=offsets)
     tokens = q.shape[0]
-    require_dtype("indices", indices, torch.int32)
-    if indices.dim() == 3:
-        require_shape("indices", indices, "[T, 1, K]", tokens, 1, indices.shape[2])
-    else:
-        require_rank("indices", indices, "T", "K")
-        require_shape("indices", indices, "[T, K]", tokens, indices.shape[1])
-    require_range("K, the last size of indices,", indices.shape[-1], 0, MAX_INDICES)
-    if offsets is not None:
-        require_dtype("offsets", offsets, *INDEX_DTYPES)
-        require_shape("offsets", offsets, "[T]", tokens)
+    check_lists(tokens, indices, offsets)
     require_dtype("target", target, torch.float32)
     require_shape("target", target, "[T, K]", tokens, indices.shape[-1])

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from cann_ops_tilelang._sizes import chunks
 from cann_ops_tilelang.attention.indexer_loss.reference import row_losses
-from cann_ops_tilelang.attention.mla.cache import MAX_SLOTS
+from cann_ops_tilelang.attention.mla.reference import slots_of
 
 # The most elements in a chunk's keys, queries or dot products, unless one row has more.
 _CHUNK_ELEMENTS = 2**21
@@ -32,10 +32,7 @@ def indexer_loss(
     grad_k.zero_()
     for first, count in chunks(tokens, step):
         rows = slice(first, first + count)
-        slots = indices[rows].long()
-        if offsets is not None:
-            slots += offsets[rows, None].long().clamp(-MAX_SLOTS - 1, MAX_SLOTS)
-        valid = (indices[rows] >= 0) & (slots >= 0) & (slots < len(k))
+        slots, valid = slots_of(indices, offsets, rows, len(k))
         factors = None if row_weights is None else row_weights[rows]
         keys = k.new_zeros((*valid.shape, dim))
         keys[valid] = k[slots[valid]]

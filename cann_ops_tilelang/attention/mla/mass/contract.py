@@ -5,7 +5,7 @@ from torch import Tensor
 
 from cann_ops_tilelang._torch.arguments import require_device, require_dtype, require_shape
 from cann_ops_tilelang.attention.mla.cache import has_kernel_limits
-from cann_ops_tilelang.attention.mla.contract import _check_attention, _check_layouts
+from cann_ops_tilelang.attention.mla.contract import check_attention, check_layouts
 from cann_ops_tilelang.attention.mla.formats import LATENT_DIM
 
 
@@ -20,11 +20,11 @@ def attention_mass(
     q_rope: Tensor | None,
 ) -> Tensor:
     value_dim = LATENT_DIM if has_kernel_limits(q) else 1  # no value is read
-    _check_attention(
+    check_attention(
         q, kv, indices, softmax_scale, rope, offsets, None, q_rope, value_dim, None, None
     )
     require_dtype("kv", kv, q.dtype)
-    _check_layouts(kv, rope)
+    check_layouts(kv, rope)
     require_device("q", q, lse=lse)
     require_dtype("lse", lse, torch.float32)
     require_shape("lse", lse, "[T, H]", *q.shape[:2])

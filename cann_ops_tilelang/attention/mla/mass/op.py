@@ -13,7 +13,7 @@ from cann_ops_tilelang._torch.arguments import (
 from cann_ops_tilelang._torch.autograd import refuse_backward
 from cann_ops_tilelang._torch.library import define, define_composite
 from cann_ops_tilelang.attention.mla.mass import contract, reference
-from cann_ops_tilelang.attention.mla.op import _autocast as lower_attention
+from cann_ops_tilelang.attention.mla.op import lower_attention
 
 
 def attention_mass(
