@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cann_ops_tilelang._torch.autograd import define_backward
 from cann_ops_tilelang.attention.indexer_loss.contract import Results
-from cann_ops_tilelang.attention.indexer_loss.scaling.op import scale_gradient
+from cann_ops_tilelang.attention.indexer_loss.scaling.op import scale_gradients
 
 
 def wanted(q: Tensor, k: Tensor, weights: Tensor) -> tuple[bool, bool]:
@@ -36,13 +36,14 @@ def _save(ctx: Any, inputs: Sequence[Any], results: Results) -> None:
             for x, gradient, is_made in zip(inputs[:3], results[1:], made, strict=True)
         )
     )
-    ctx.dtypes, ctx.others = [x.dtype for x in inputs[:3]], len(inputs) - 3
+    ctx.dtypes, ctx.others = (inputs[0].dtype, inputs[2].dtype), len(inputs) - 3
     ctx.mark_non_differentiable(*results[1:])
     ctx.set_materialize_grads(False)
 
 
 def _backward(ctx: Any, grad_loss: Tensor | None, *_: None) -> list[Tensor | None]:
-    return [
-        None if made is None or grad_loss is None else scale_gradient(made, grad_loss, dtype)
-        for made, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True)
-    ] + [None] * ctx.others
+    if grad_loss is None:
+        return [None] * (3 + ctx.others)
+    made = ctx.saved_tensors
+    scaled = zip(made, scale_gradients(grad_loss, *made, *ctx.dtypes), strict=True)
+    return [None if given is None else result for given, result in scaled] + [None] * ctx.others

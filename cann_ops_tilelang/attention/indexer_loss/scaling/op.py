@@ -2,7 +2,6 @@
 
 from types import ModuleType
 
-from cann_ops_tilelang._torch.autograd import refuse_backward
 from cann_ops_tilelang._torch.library import define
 from cann_ops_tilelang.attention.indexer_loss.scaling import contract, reference
 
@@ -19,11 +18,10 @@ def _ascend_launcher() -> ModuleType:
     return launcher
 
 
-scale_gradient = define(
-    contract.scale_gradient,
+scale_gradients = define(
+    contract.scale_gradients,
     cpu=reference,
     cuda=_cuda_launcher,
     private=True,
     ascend=_ascend_launcher,
 )
-refuse_backward(scale_gradient)

@@ -3,12 +3,22 @@
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang._sizes import chunks
-
 _CHUNK_ELEMENTS = 2**21
 
 
-def scale_gradient(scaled: Tensor, gradient: Tensor, factor: Tensor, _dtype: torch.dtype) -> None:
-    source, target = gradient.flatten(), scaled.view(-1)
-    for first, count in chunks(len(source), _CHUNK_ELEMENTS):
-        target[first : first + count] = source[first : first + count].float() * factor
+def scale_gradients(
+    scaled_q: Tensor,
+    scaled_k: Tensor,
+    scaled_weights: Tensor,
+    factor: Tensor,
+    grad_q: Tensor | None,
+    grad_k: Tensor | None,
+    grad_weights: Tensor | None,
+    _dtype: torch.dtype,
+    _weights_dtype: torch.dtype,
+) -> None:
+    for scaled, given in (scaled_q, grad_q), (scaled_k, grad_k), (scaled_weights, grad_weights):
+        if given is not None:
+            parts = (each.flatten().split(_CHUNK_ELEMENTS) for each in (scaled, given))
+            for target, source in zip(*parts, strict=True):
+                target.copy_(source.float() * factor)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from cann_ops_tilelang.attention.indexer_loss.scaling.ascend import launcher as scaling
-from cann_ops_tilelang.attention.indexer_loss.scaling.op import scale_gradient
+from cann_ops_tilelang.attention.indexer_loss.scaling.op import scale_gradients
 from cann_ops_tilelang.attention.indexer_loss.sparse.ascend import launcher
 from cann_ops_tilelang.testing import ascend_model
 from tests.attention.indexer_loss.sparse.inputs import draw
@@ -46,12 +46,11 @@ def test_the_keys_gradient_refuses_to_be_deterministic(model):
 
 
 @pytest.mark.slow_on_model
-@pytest.mark.parametrize("source", [torch.bfloat16, torch.float32], ids=str)
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_scaling_rounds_once_and_keeps_what_is_not_finite(model, monkeypatch, source, dtype):
-    gradient, factor = Random("cpu").normal(100_003, dtype=source), torch.tensor(-7 / 3)
+def test_scaling_rounds_once_and_keeps_what_is_not_finite(model, monkeypatch):
+    gradient, factor = Random("cpu").normal(100_003, dtype=torch.float32), torch.tensor(-7 / 3)
     gradient[:3] = torch.tensor([torch.nan, torch.inf, 3e38])
     monkeypatch.setattr(scaling, "_MAX_ELEMENTS", 90_112)
-    expected = (gradient.float() * factor).to(dtype)
-    got = scale_gradient(gradient, factor, dtype)
+    given, dtypes = (gradient.bfloat16(), gradient, gradient), (torch.bfloat16, torch.float32)
+    q, k, weights = (each.float() * factor for each in given)
+    expected, got = (q.bfloat16(), k.bfloat16(), weights), scale_gradients(factor, *given, *dtypes)
     torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)

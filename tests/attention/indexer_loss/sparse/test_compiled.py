@@ -41,13 +41,20 @@ def test_an_exported_program_decides_at_each_call_which_gradients_to_make(device
     case.check(torch.export.export(Loss(), (), vars(case)).module())
 
 
-@pytest.mark.parametrize("name", ["indexer_loss", slow_on_cpu("_indexer_loss"), "_scale_gradient"])
+@pytest.mark.parametrize("name", ["indexer_loss", slow_on_cpu("_indexer_loss"), "_scale_gradients"])
 def test_opcheck(device, name, opcheck):
     # With one query for each key, the order of the atomics changes nothing.
     indices = torch.arange(27, dtype=torch.int32, device=device).view(3, 9)
     case = draw(device, 3, 9, keys=27, indices=indices, offsets=indices[0, :3] * 0)
-    if name == "_scale_gradient":
-        opcheck(OPS._scale_gradient, case.weights, case.target[0, 1], torch.bfloat16)
+    if name == "_scale_gradients":
+        opcheck(
+            OPS._scale_gradients,
+            case.target[0, 1],
+            case.q,
+            None,
+            case.weights,
+            *[torch.bfloat16] * 2,
+        )
         return
     for leaf in LEAVES:
         getattr(case, leaf).requires_grad_()

@@ -13,7 +13,23 @@ from . import programs
 _MAX_ELEMENTS = 2**30  # in one launch, which counts them in int32
 
 
-def scale_gradient(scaled: Tensor, gradient: Tensor, factor: Tensor, _dtype: torch.dtype) -> None:
+def scale_gradients(
+    scaled_q: Tensor,
+    scaled_k: Tensor,
+    scaled_weights: Tensor,
+    factor: Tensor,
+    grad_q: Tensor | None,
+    grad_k: Tensor | None,
+    grad_weights: Tensor | None,
+    _dtype: torch.dtype,
+    _weights_dtype: torch.dtype,
+) -> None:
+    for scaled, given in (scaled_q, grad_q), (scaled_k, grad_k), (scaled_weights, grad_weights):
+        if given is not None:
+            _scale(scaled, given, factor)
+
+
+def _scale(scaled: Tensor, gradient: Tensor, factor: Tensor) -> None:
     kernels = chip_of(gradient.device).load(
         programs.scale, dtype_name(gradient), dtype_name(scaled)
     )

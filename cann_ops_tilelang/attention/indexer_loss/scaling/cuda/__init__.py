@@ -1,1 +1,1 @@
-"""The CUDA kernel that scales a gradient."""
+"""The CUDA kernel that scales the gradients."""

@@ -5,11 +5,11 @@ from functools import partial
 from cann_ops_tilelang._jit.programs import Programs
 
 
-def scale(given_dtype: str, dtype: str, _arch: str) -> Programs:
+def scale(given: tuple[bool, bool, bool], dtype: str, weights_dtype: str, _arch: str) -> Programs:
     from .scale import scale_program
 
-    return {"scale": partial(scale_program, given_dtype, dtype)}
+    return {"scale": partial(scale_program, given, dtype, weights_dtype)}
 
 
 def every(arch: str, **_: int) -> Programs:
-    return scale("bfloat16", "bfloat16", arch)
+    return scale((True, True, True), "bfloat16", "float32", arch)
