@@ -47,6 +47,7 @@ class IndexCache(DeepseekV32IndexerCache):
     """
 
     kv_cache: Tensor
+    page_means: Tensor | None = None
     use_shardq = False  # vLLM's attention layer may set it
 
     def __init__(
@@ -55,7 +56,7 @@ class IndexCache(DeepseekV32IndexerCache):
         """`result_bytes` is the size of the attention's result, for each token."""
         extra = 0 if settings.block_topk is None else ceil_div(_MEAN_BYTES, PAGE)
         super().__init__(_KEY_BYTES + extra, torch.uint8, prefix, cache_config)
-        self.settings, self.page_means = settings, None
+        self.settings = settings
         self._result_bytes, self._has_checked_slots = result_bytes, False
 
     def get_attn_backend(self) -> type[IndexerBackend]:
