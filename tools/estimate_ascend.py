@@ -87,6 +87,25 @@ def indexer_decoding(requests: int, keys: int, block_topk: int | None) -> Worklo
     return Workload(f"{title}, {block_topk} pages", run, means.nbytes + kept_bytes)
 
 
+def indexer_candidates(rows: int, keys: int, count: int) -> Iterator[Workload]:
+    """The last `rows` queries of one request, with `count` candidates and then exact."""
+    q, weights = torch.randn(rows, INDEX_HEADS, INDEX_DIM).to(FP8), torch.randn(rows, INDEX_HEADS)
+    k, k_scale = quantize_fp8(torch.randn(keys, INDEX_DIM))
+    cache = random_cache(keys // PAGE, PAGE, INDEX_DIM, torch.default_generator)
+    table = torch.randperm(len(cache), dtype=torch.int32)[None]
+    ends = torch.arange(keys - rows + 1, keys + 1, dtype=torch.int32)
+    edges = torch.tensor([0, rows], dtype=torch.int32)
+    calls = {
+        "a buffer": partial(hisa_indexer, q, k, k_scale, weights, torch.zeros_like(ends), ends),
+        "pages": partial(hisa_indexer_paged, q, cache, weights, table, edges, ends),
+    }
+    for storage, call in calls.items():
+        title = f"The indexer, {rows:,} queries on {keys:,} keys in {storage}"
+        exact = partial(call, block_topk=None)
+        yield Workload(f"{title}, {count:,} candidates", partial(exact, candidate_topk=count))
+        yield Workload(f"{title}, exact", exact)
+
+
 def distinct_picks(rows: int, keys: int, count: int) -> torch.Tensor:
     return torch.rand(rows, keys).topk(count).indices.sort().values.int()
 
@@ -244,6 +263,8 @@ def main() -> None:
     tables: dict[str, Callable[[], None]] = {
         "indexer": lambda: by_stage(indexer_prefill(args.rows, keys) for keys in args.keys),
         "indexer-decoding": lambda: by_stage(indexer_decoding(32, 32_768, n) for n in (None, 128)),
+        # 256 rows are one chunk of either mode, which a longer prefill repeats.
+        "indexer-candidates": lambda: by_stage(indexer_candidates(256, 131_072, 8192)),
         "mla-prefill": lambda: by_stage(mla_prefill(1024, 4096, 640)),
         "mla-decoding": lambda: by_stage(mla_decoding(form, 128, 8192, 2048) for form in MLA_ROWS),
         "indexer-loss": lambda: by_stage(sparse_loss(512, 8192, 2048)),

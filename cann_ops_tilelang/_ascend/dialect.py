@@ -15,6 +15,7 @@ Buffer = Any
 
 
 LANES = 64  # 32-bit elements in a vector register
+SHORT_LANES = 128  # 16-bit elements in one
 BYTE_LANES = 256  # 8-bit elements in one
 
 KEEP_IN_L2 = "NORMAL_FV"  # for what the next kernel reads: by default a store to GM bypasses L2

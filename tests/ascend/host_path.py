@@ -15,7 +15,15 @@ import cann_ops_tilelang as ops
 from cann_ops_tilelang._ascend import chip
 from cann_ops_tilelang._torch import library
 from tests.attention.hisa.inputs import causal, normal
-from tests.attention.hisa.paged.engine import ODD, ODD_EXACT, SMALL, Batch, Cache, last_rows
+from tests.attention.hisa.paged.engine import (
+    ODD,
+    ODD_CANDIDATES,
+    ODD_EXACT,
+    SMALL,
+    Batch,
+    Cache,
+    last_rows,
+)
 from tests.attention.indexer_loss.sparse import inputs as loss
 from tests.attention.mla.caches import distinct_slots, new_cache, tokens_of
 from tests.attention.mla.inputs import ROWS, draw
@@ -116,6 +124,8 @@ CALLS = up_to_level(
         call(hisa_indexer, SMALL, sequences=True),
         call(hisa_indexer, ODD_EXACT),
         call(hisa_indexer, ODD_EXACT, sequences=True),
+        call(hisa_indexer, ODD_CANDIDATES),
+        call(hisa_indexer_paged, ODD_CANDIDATES, "packed-tails"),
         call(hisa_indexer_paged, SMALL, "packed-tails"),
         call(hisa_indexer_paged, SMALL, "split", into=True),
         call(hisa_indexer_paged, ODD, "packed"),

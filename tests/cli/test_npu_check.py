@@ -299,7 +299,7 @@ if level() == 2:
         timed = manifest(
             tmp_path,
             indexer_loss=[{"queries": 2, "keys": 1100, "heads": 32, "topk": 1024}],
-            hisa_indexer_paged=[paged, paged | {"block_topk": 6}],
+            hisa_indexer_paged=[paged, paged | {"block_topk": 6}, paged | {"candidate_topk": 120}],
             sparse_mla=[
                 attention,
                 attention | {"quantized": True},
@@ -311,6 +311,7 @@ if level() == 2:
         assert "1 passed" in report["tests: tests/mhc/post/test_results.py"][1]
         assert "100.00% of the picks are the same" in report["npu_quant_lightning_indexer: 0"][1]
         assert "picks not compared" in report["npu_quant_lightning_indexer: 1"][1]
+        assert "our candidates find" in report["npu_quant_lightning_indexer: 2"][1]
         for case in (
             "flash_attention: 0",
             "flash_attention: 1",
@@ -335,5 +336,5 @@ if level() == 2:
         compiled, simulated = report["compiling every kernel"], report["small cases under npusim"]
         assert (report["chip"][0], compiled[0], simulated[0]) == ("FAILED", "ok", "ok")
         assert compiled[1].count(": compiled") == len(probes.every("ascend", 32))
-        assert "100.00% of the picks are the same" in simulated[1]
+        assert simulated[1].count("100.00% of the picks are the same") == 2
         assert simulated[1].count("our result differs by 0.") == 2

@@ -106,20 +106,24 @@ def digit_by_histogram(digits: Buffer, groups: Scalar, wanted: Vector) -> tuple[
         S.chistv2(at_most[0], group_digits, bin=0)
         S.chistv2(at_most[1], group_digits, bin=1)
 
-    # A bin is below the digit if at least `wanted` digits are greater than the bin.
-    total = _constant(groups * GROUP)
+    quarters = S.alloc_local((REGISTERS,), "uint32")
+    for quarter in (0, 1, 2, 3):
+        quarters[quarter] = S.vunpack(at_most[quarter // 2], quarter % 2)
+    return digit_of_bins(quarters, _constant(groups * GROUP), wanted)
+
+
+@T.macro
+def digit_of_bins(at_most: Buffer, total: Vector, wanted: Vector) -> tuple[Vector, Vector]:
+    """The same from four registers of uint32, the cumulative histogram of `total` digits."""
     bins_below, greater = S.alloc_var("uint32"), S.alloc_var("uint32")
     bins_below = _constant(0)
     greater = _constant(0)
-    quarters = S.alloc_local((2, 2), "uint32")
-    for half in T.unroll(2, explicit=True):
-        quarters[half, 0] = S.vunpack(at_most[half], 0)
-        quarters[half, 1] = S.vunpack(at_most[half], 1)
-        for part in T.unroll(2, explicit=True):
-            count = S.vsub(total, quarters[half, part])
-            is_enough = S.vcmp(count, wanted, op="ge")
-            bins_below = S.vsel(S.vadds(bins_below, T.uint32(1)), bins_below, is_enough)
-            greater = S.vsel(greater, S.vmax(greater, count), is_enough)
+    for quarter in T.unroll(REGISTERS, explicit=True):
+        # A bin is below the digit if at least `wanted` digits are greater than the bin.
+        count = S.vsub(total, at_most[quarter])
+        is_enough = S.vcmp(count, wanted, op="ge")
+        bins_below = S.vsel(S.vadds(bins_below, T.uint32(1)), bins_below, is_enough)
+        greater = S.vsel(greater, S.vmax(greater, count), is_enough)
     return lane_sum(bins_below), S.vdupv(S.vcmax(greater))
 
 

@@ -36,3 +36,21 @@ def rank_of(score: Vector, bfloat16: bool = False) -> Vector:
     rank = S.vxor(ordered, S.vdup(_SIGN, "int32"))
     is_nan = S.vcmps(exact, _INFINITY, op="gt")
     return as_type(S.vsel(S.vdup(_NAN_RANK, "int32"), rank, is_nan), "uint32")
+
+
+@T.macro
+def short_ranks_of(first: Vector, second: Vector) -> Vector:
+    """Round two registers of FP32 to BF16, and rank them in one register of 16-bit lanes.
+
+    The lanes are typed int16, and order as uint16. NaN ranks 0, and must be quiet, as arithmetic
+    leaves it: only its high half is looked at.
+    """
+    low, high = S.vdintlv(as_type(first, "int16"), as_type(second, "int16"))
+    truncated = S.vand(high, S.vdup(T.int16(_MAGNITUDE >> 16), "int16"))
+    # An odd high half lifts a low half that is exactly halfway, so ties go to even.
+    rest = as_type(S.vor(low, S.vand(high, S.vdup(T.int16(1), "int16"))), "uint16")
+    rounds_up = S.vcmps(rest, T.uint16(1 << 15), op="gt")
+    magnitude = S.vsel(S.vadds(truncated, T.int16(1)), truncated, rounds_up)
+    ordered = S.vsel(S.vneg(magnitude), magnitude, S.vcmps(high, T.int16(0), op="lt"))
+    is_number = S.vcmps(truncated, T.int16(_INFINITY >> 16), op="le")
+    return S.vxor(ordered, S.vdup(T.int16(_SIGN >> 16), "int16"), is_number)

@@ -126,6 +126,9 @@ def peer(manifest: str, index: str) -> int:
     if not own.is_floating_point() and workload.block_topk is not None:
         print("picks not compared: it is exact, and on random keys HISA is not")
         return 0
+    if not own.is_floating_point() and workload.candidate_topk is not None:
+        print(f"it is exact, and our candidates find {hisa_recall(own, theirs):.2%} of its picks")
+        return 0
     return _compare(own, theirs)
 
 
@@ -160,6 +163,10 @@ def small_cases() -> int:
         "mhc_post": (mhc_post, (x, streams, torch.rand(2, 4), torch.rand(2, 4, 4))),
         "hisa_indexer": (
             partial(hisa_indexer, k_block_size=64, block_topk=4, topk_tokens=64),
+            (q, k, k_scale, q_scale, starts, ends),
+        ),
+        "hisa_indexer with candidate_topk": (
+            partial(hisa_indexer, block_topk=None, topk_tokens=64, candidate_topk=100),
             (q, k, k_scale, q_scale, starts, ends),
         ),
         "sparse_mla": (

@@ -37,8 +37,8 @@ class PaperChip(Chip):
         cache = meta(torch.uint8, 2**20, settings.block_size, dim + 4)
         batch = (meta(torch.int32, *shape) for shape in ([requests, width], [requests + 1], [rows]))
         means = meta(torch.uint8, 2**20, dim + 16)
-        options = settings.block_topk, settings.topk_tokens, True, None, None
-        paged.hisa_indexer_paged(out, q, cache, weights, *batch, means, None, *options)
+        options = settings.block_topk, settings.topk_tokens, True, None, settings.candidate_topk
+        paged.hisa_indexer_paged(out, q, cache, weights, *batch, means, None, *options, False)
 
 
 def meta(dtype, *shape):

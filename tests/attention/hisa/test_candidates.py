@@ -37,15 +37,14 @@ from tests.attention.hisa.paged.engine import (
 )
 from tests.attention.hisa.patterns import PATTERNS
 from tests.backends import quick_compiler
-from tests.levels import up_to_level
+from tests.levels import slow_on_model, up_to_level
 from tests.tensors import strided, transposed, unaligned
-
-pytestmark = pytest.mark.no_ascend
 
 ODD = ODD_CANDIDATES
 BOTH_SIZES = pytest.mark.parametrize("setting", cases([ODD, CANDIDATES]), ids=str)
 EVERY_ROUTE = pytest.mark.parametrize(
-    "rows", [12, *(pytest.param(rows, marks=pytest.mark.large) for rows in (300, 1100))]
+    "rows",
+    [slow_on_model(12), *(pytest.param(rows, marks=pytest.mark.large) for rows in (300, 1100))],
 )
 
 
@@ -220,6 +219,7 @@ def test_a_summed_query_of_zeros_or_not_finite_keeps_the_first_keys(backend, row
     oracle.assert_equal(out, range(1, rows, 2 * (rows // 12)))
 
 
+@pytest.mark.nan_in_cube
 @EVERY_ROUTE
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
 @pytest.mark.parametrize("name", ["q", "k", "k_scale"])
@@ -232,7 +232,7 @@ def test_rows_that_meet_nan_or_infinity_stay_well_formed(backend, rows, name, po
 
 
 @EVERY_ROUTE
-@pytest.mark.parametrize("key", [1, torch.nan])
+@pytest.mark.parametrize("key", [1, pytest.param(torch.nan, marks=pytest.mark.nan_in_cube)])
 def test_keys_outside_the_window_change_nothing(backend, rows, key):
     inputs = normal([(130, 9900)] * rows, 10_000, *ODD[:2])
     expected = run_setting(inputs, ODD, backend.device)
@@ -288,15 +288,17 @@ def test_the_most_keys(backend):
 def test_workspace_stays_under_256_mib(backend, setting, rows, keys):
     inputs = normal(chunk(2, keys), keys, *setting[:2])
     given = inputs.to(backend.device).rows([0] * (rows - 1) + [1])
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
+    memory = torch.get_device_module(backend.device)
+    memory.reset_peak_memory_stats()
+    before = memory.memory_allocated()
     out = hisa_indexer(*given, **setting.flat)
-    assert torch.cuda.max_memory_allocated() - before - out.nbytes < 256 * 2**20
+    assert memory.max_memory_allocated() - before - out.nbytes < 256 * 2**20
     assert (out[:-1] == out[0]).all()
     Oracle(inputs, **setting.flat).assert_close(out[-2:])
 
 
 @pytest.mark.compiled
+@pytest.mark.slow_on_model
 @pytest.mark.parametrize("rows", [0, 5])
 def test_hisa_compile_opcheck(backend, rows, opcheck):
     inputs = integers(scattered(rows, 9001), 9001, 32, *ODD[:2])
@@ -304,6 +306,7 @@ def test_hisa_compile_opcheck(backend, rows, opcheck):
 
 
 @pytest.mark.compiled
+@pytest.mark.slow_on_model
 @pytest.mark.usefixtures("fresh_compiler")
 def test_hisa_compile_fullgraph_takes_new_lengths(backend):
     compiled = torch.compile(

@@ -9,6 +9,7 @@ from tests.attention.hisa.paper_chip import PaperChip
 pytestmark = pytest.mark.ascend
 
 EXACT = Settings(block_topk=None)
+CANDIDATES = [Settings(128, None, 1, count) for count in (1, 8192, 16_384)]
 
 
 @pytest.fixture
@@ -17,7 +18,7 @@ def paper_chip(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "settings", [Settings(), Settings(32, 1024, 8192), Settings(32, 2, 1), EXACT]
+    "settings", [Settings(), Settings(32, 1024, 8192), Settings(32, 2, 1), EXACT, *CANDIDATES]
 )
 @pytest.mark.parametrize(
     ("rows", "keys"), [(4096, 163_840), (9000, 2**21), (300_000, 200), (9000, 5000), (128, 2**18)]
@@ -49,7 +50,7 @@ def test_a_chunks_scores_stay_in_l2(paper_chip, keys, settings, l2_mib, rows, wi
     assert score_bytes + rows * 64 * 132 + min(keys * 132, l2_bytes // 2) <= l2_bytes
 
 
-@pytest.mark.parametrize(("settings", "kernels"), [(Settings(), 6), (EXACT, 4)])
+@pytest.mark.parametrize(("settings", "kernels"), [(Settings(), 6), (EXACT, 4), (CANDIDATES[1], 8)])
 def test_lengths_compile_nothing_new(paper_chip, settings, kernels):
     for step in range(10):
         paper_chip.flat(997 * step, 7919 * step**2, settings)

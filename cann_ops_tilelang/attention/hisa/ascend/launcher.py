@@ -11,8 +11,7 @@ from cann_ops_tilelang._torch.layouts import as_aligned
 from cann_ops_tilelang.attention.hisa.contract import DEFAULTS, Settings
 
 from . import programs
-from .limits import refuse_candidate_topk
-from .stages import MAX_BATCH, Chunk, Means, Sizes, Stages, widths_of
+from .stages import MAX_BATCH, Candidates, Chunk, Means, Sizes, Stages, widths_of
 
 
 def hisa_indexer(
@@ -29,10 +28,9 @@ def hisa_indexer(
     topk_tokens: int,
     candidate_topk: int | None,
 ) -> None:
-    refuse_candidate_topk(candidate_topk)
     if block_topk is None:
         k_block_size = DEFAULTS.block_size  # it then only aligns windows, so that they share tiles
-    settings = Settings(k_block_size, block_topk, topk_tokens)
+    settings = Settings(k_block_size, block_topk, topk_tokens, candidate_topk)
     widths, (key_count, dim) = widths_of(q, weights), k.shape
     window_words = cu_seqlen_ks.itemsize // 4, cu_seqlen_ke.itemsize // 4
     chip = chip_of(q.device)
@@ -71,8 +69,9 @@ def hisa_indexer(
             key_count=key_count,
             block_size=stages.block.keys,
             block_bits=stages.block.bits,
-            block_topk=stages.block_topk,
+            block_topk=stages.counts.block_topk,
             topk_tokens=topk_tokens,
+            candidate_topk=stages.counts.candidate_topk,
         )
         stages.run(out[rows], q[rows], weights[rows], plan, keys, means)
 
@@ -81,6 +80,33 @@ class _ContiguousKeys(NamedTuple):
     kernels: Kernels
     k: Tensor
     k_scale: Tensor
+
+    def score_candidates(self, chunk: Chunk, candidates: Candidates) -> None:
+        self.kernels.estimate_keys(
+            ranks=candidates.ranks,
+            summed=candidates.summed,
+            plan=chunk.plan,
+            k=self.k,
+            k_scale=self.k_scale,
+        )
+        self.kernels.choose_candidates(
+            positions=chunk.kept_blocks,
+            slots=candidates.slots,
+            scales=candidates.scales,
+            ranks=candidates.ranks,
+            plan=chunk.plan,
+            k=self.k,
+            k_scale=self.k_scale,
+        )
+        self.kernels.rescore(
+            scores=chunk.score_lines,
+            weights=chunk.weights,
+            q=chunk.q,
+            plan=chunk.plan,
+            slots=candidates.slots,
+            scales=candidates.scales,
+            k=self.k.view(torch.uint8).unsqueeze(1),  # as pages of one key
+        )
 
     def score_tokens(self, chunk: Chunk) -> None:
         self.kernels.score_tokens(

@@ -28,7 +28,7 @@ from cann_ops_tilelang._ascend.dialect import (
 from cann_ops_tilelang._jit.programs import Program
 
 from .boundaries import BoundarySearch
-from .plan import FIELDS, WINDOWS, BlockSize, Planner
+from .plan import FIELDS, WINDOWS, BlockSize, Counts, Planner
 
 
 # Tracing renames a kernel's scalar after the macro parameter that takes it, so the two must agree.
@@ -62,6 +62,7 @@ def plan_rows(start_words: int, end_words: int, cores: int) -> Program:
         block_bits: T.int32,
         block_topk: T.int32,
         topk_tokens: T.int32,
+        candidate_topk: T.int32,
     ) -> None:
         schedule_by_hand()
         with T.Kernel(cores) as core:
@@ -71,7 +72,8 @@ def plan_rows(start_words: int, end_words: int, cores: int) -> Program:
                 BoundarySearch(offsets, offset_count),
                 BlockSize(block_size, block_bits),
             )
-            planner = Planner(plan, block, block_topk, topk_tokens)
+            counts = Counts(block_topk, topk_tokens, candidate_topk)
+            planner = Planner(plan, block, counts)
 
             for turn in T.serial(share(T.ceildiv(rows, LANES), core, cores)):
                 row = materialize((turn * cores + core) * LANES)

@@ -44,8 +44,9 @@ class Pooler:
     are NaN all the same, and no NaN reaches the cube.
     """
 
-    def __init__(self, dim: int, block_size: int) -> None:
+    def __init__(self, dim: int, block_size: int, min_scale: float = MIN_POOLED_SCALE) -> None:
         self.dim, self.block_size, self.registers = dim, block_size, ceil_div(dim, LANES)
+        self.min_scale = min_scale
         self.keys = T.alloc_shared((STAGES, block_size, self.registers * LANES), "float8_e4m3fn")
         self.scales = T.alloc_shared((STAGES, block_size), "float32")
         self.mean = T.alloc_shared((STAGES, self.registers * LANES), "float8_e4m3fn")
@@ -59,7 +60,7 @@ class Pooler:
             T.copy(scales, self.scales[stage, :])
 
     @inline
-    def write(self, stage: Scalar, mean: Buffer, mean_scale: Buffer) -> None:
+    def write(self, stage: Scalar, mean: Buffer, mean_scale: Buffer | None) -> None:
         """Pool the block, and store its mean and the mean's scale to these regions of GM."""
         with on_pipe("V", _KEYS + stage, _MEAN + stage), T.SimdVF():
             average = S.alloc_local((self.registers,), "float32")
@@ -67,7 +68,8 @@ class Pooler:
             self._quantize(average, stage)
         with on_pipe("MTE3", _MEAN + stage):
             T.copy(self.mean[stage, : self.dim], mean, l2_cache_ctrl=KEEP_IN_L2)
-            T.copy(self.mean_scale[stage, :1], mean_scale, l2_cache_ctrl=KEEP_IN_L2)
+            if mean_scale is not None:
+                T.copy(self.mean_scale[stage, :1], mean_scale, l2_cache_ctrl=KEEP_IN_L2)
 
     @inline
     def _average(self, average: Buffer, stage: Scalar) -> None:
@@ -90,9 +92,7 @@ class Pooler:
             lane_max = S.vmax(lane_max, S.vand(as_type(average[i], "uint32"), magnitude))
         absmax = S.vdupv(S.vcmax(lane_max))
         ratio = S.vdiv(as_type(absmax, "float32"), S.vdup(E4M3_MAX, "float32"), precision="exact")
-        mean_scale = as_type(
-            S.vmaxs(as_type(ratio, "uint32"), bits_of(MIN_POOLED_SCALE)), "float32"
-        )
+        mean_scale = as_type(S.vmaxs(as_type(ratio, "uint32"), bits_of(self.min_scale)), "float32")
         S.vsts(self.mean_scale[stage, 0], mean_scale, dist="ONEPT_B32")
 
         # A kernel can't choose whether a conversion saturates, so only finite values are converted.

@@ -17,7 +17,6 @@ stages in UB. A row of `scores` is viewed as lines of 64, and each vector core w
 """
 
 import functools
-from collections.abc import Callable
 
 import tilelang.ascend.language as T
 from tilelang.ascend.language import simd as S
@@ -29,7 +28,6 @@ from cann_ops_tilelang._ascend.dialect import (
     LANES,
     Buffer,
     Scalar,
-    Vector,
     as_type,
     hardware_loop,
     on_pipe,
@@ -39,8 +37,9 @@ from cann_ops_tilelang._ascend.dialect import (
 from cann_ops_tilelang._ascend.semaphores import Semaphore
 from cann_ops_tilelang._jit.programs import Program
 
+from .loaders import L0_STAGES, KeyLoader, ScaleLoader
 from .plan import ROW_GROUP, plan_type
-from .tiles import TILE, Contiguous, KeyRange, Tiles
+from .tiles import TILE, Contiguous, Tiles
 
 # L0C reaches UB at the cube's own rate only when one copy feeds both vector cores, half the rows
 # each. Rows are heads, and each core needs them all. But L0C holds [heads, 256] as 16 strips of
@@ -51,46 +50,38 @@ _FOLD = TILE // LANES  # lines in a tile
 _HALF_LINE = 2 * _STRIP
 
 # Stages of each buffer. They are powers of two, which makes the scalar unit's remainders cheap.
-_L1_STAGES = 4  # covers the latency of a load from GM
-_L0_STAGES = 2
 _L0C_STAGES = 4  # covers the latency of the copy to UB, and fills L0C at 64 heads
 _UB_STAGES = 4
 
 # Mutexes, one for each of up to four stages: the cube core's, then a vector core's.
 _Q_L1, _Q_L0, _K_L0, _K_L1, _DOTS_L0 = range(0, 20, 4)
-_WEIGHTS, _SCALES, _SCORES = range(0, 12, 4)
+_WEIGHTS, _SCALES, _SCORES, FIRST_FREE_MUTEX = range(0, 16, 4)
 
 # Semaphores between the cores, counting stages of dot products in UB.
 _DOTS_READY, _DOTS_FREE = Semaphore(0, "FIX", "V"), Semaphore(1, "V", "FIX")
+FIRST_FREE_SEMAPHORE = 2
 
 _CHAINS = 4  # partial sums for each strip: eight FMAs in flight hide their latency
 
 
-def not_a_number() -> Vector:
-    return as_type(S.vdup(-1, "int32"), "float32")
+def allocate_dots(heads: int) -> Buffer:
+    """The ring in UB that both kinds of core take."""
+    return T.alloc_shared((_UB_STAGES, _FOLD // 2 * heads, LANES), "float32")
 
 
-class _CubeCore:
+class CubeCore(KeyLoader):
     def __init__(self, q: Buffer, dots_ub: Buffer, heads: int) -> None:
         self.q, self.dots_ub, self.heads, dim = q, dots_ub, heads, int(q.shape[1])
-        self.q_l1 = T.alloc_l1((_L0_STAGES, ROW_GROUP * heads, dim), q.dtype)
-        self.k_l1 = T.alloc_l1((_L1_STAGES, TILE, dim), q.dtype)
-        self.q_l0 = T.alloc_l0a((_L0_STAGES * ROW_GROUP, heads, dim), q.dtype)
-        self.k_l0 = T.alloc_l0b((_L0_STAGES, TILE, dim), q.dtype)
+        super().__init__(dim, _K_L1, _K_L0)
+        self.q_l1 = T.alloc_l1((L0_STAGES, ROW_GROUP * heads, dim), q.dtype)
+        self.q_l0 = T.alloc_l0a((L0_STAGES * ROW_GROUP, heads, dim), q.dtype)
         self.dots_l0 = T.alloc_l0c((_L0C_STAGES, heads, TILE), "float32")
         self.folded_l0 = T.view(self.dots_l0, (_L0C_STAGES, _FOLD * heads, LANES))
         T.annotate_layout({self.folded_l0: make_ascend_l0c_layout(self.folded_l0)})
 
     @inline
-    def clear_tiles(self) -> None:
-        """A short tile is multiplied whole, and a NaN left by another kernel can fault the cube."""
-        for stage in T.serial(_L1_STAGES):
-            T.clear(self.k_l1[stage, :, :])
-        T.ascend_pipe_barrier("PIPE_ALL")  # TileLang and the manual differ on the pipe of a fill
-
-    @inline
     def load_group(self, turn: Scalar, first_row: Scalar) -> None:
-        stage, heads = turn % _L0_STAGES, self.heads
+        stage, heads = turn % L0_STAGES, self.heads
         members = T.min(ROW_GROUP, self.q.shape[0] // heads - first_row)
         with on_pipe("MTE2", _Q_L1 + stage):
             T.copy(
@@ -105,28 +96,10 @@ class _CubeCore:
                 )
 
     @inline
-    def copy_range(self, load: Scalar, key_range: KeyRange) -> None:
-        T.copy(
-            key_range.keys,
-            self.k_l1[load % _L1_STAGES, key_range.offset : key_range.offset + key_range.count, :],
-        )
-
-    def skip_page(self, load: Scalar, offset: Scalar, size: int) -> None:
-        """Leave the tile's old keys in place. The vector cores give them scales of NaN."""
-
-    @inline
-    def load_tile(self, load: Scalar, read_ranges: Callable[[], None]) -> None:
-        l1_stage, l0_stage = load % _L1_STAGES, load % _L0_STAGES
-        with on_pipe("MTE2", _K_L1 + l1_stage):
-            read_ranges()
-        with on_pipe("MTE1", _K_L1 + l1_stage, _K_L0 + l0_stage):
-            T.copy(self.k_l1[l1_stage, :, :], self.k_l0[l0_stage, :, :])
-
-    @inline
     def score_tile(
         self, turn: Scalar, load: Scalar, step: Scalar, row: Scalar, member: Scalar, tile: Scalar
     ) -> None:
-        q_stage, k_stage, stage = turn % _L0_STAGES, load % _L0_STAGES, step % _L0C_STAGES
+        q_stage, k_stage, stage = turn % L0_STAGES, load % L0_STAGES, step % _L0C_STAGES
         with on_pipe("M", _Q_L0 + q_stage, _K_L0 + k_stage, _DOTS_L0 + stage):
             T.gemm(
                 self.q_l0[q_stage * ROW_GROUP + member, :, :],
@@ -140,46 +113,31 @@ class _CubeCore:
             T.dual_copy(self.folded_l0[stage, :, :], self.dots_ub[step % _UB_STAGES, :, :])
             _DOTS_READY.post()
 
+    @inline
+    def finish(self) -> None:
+        """Leave the semaphores at zero for the next kernel."""
+        for _ in T.serial(_UB_STAGES):
+            _DOTS_FREE.wait()
 
-class _VectorCore:
+
+class VectorCore(ScaleLoader):
     def __init__(self, half: Scalar, scores: Buffer, weights: Buffer, dots_ub: Buffer) -> None:
         self.scores, self.weights = scores, weights
         self.half, self.dots_ub, self.heads = half, dots_ub, int(weights.shape[1])
+        super().__init__(_UB_STAGES, TILE, _SCALES)
         self.weights_ub = T.alloc_shared((_UB_STAGES, ROW_GROUP, self.heads), "float32")
-        self.scale_ub = T.alloc_shared((_UB_STAGES, TILE), "float32")
         self.scores_ub = T.alloc_shared((_UB_STAGES, _FOLD, LANES), "float32")
+
+    @inline
+    def begin(self) -> None:
+        for _ in T.serial(_UB_STAGES):
+            _DOTS_FREE.post()
 
     @inline
     def load_group(self, turn: Scalar, first_row: Scalar) -> None:
         stage = turn % _UB_STAGES
         with on_pipe("MTE2", _WEIGHTS + stage):
             T.copy(self.weights[first_row : first_row + ROW_GROUP, :], self.weights_ub[stage, :, :])
-
-    @inline
-    def copy_range(self, load: Scalar, key_range: KeyRange) -> None:
-        T.copy(
-            key_range.scales,
-            self.scale_ub[load % _UB_STAGES, key_range.offset : key_range.offset + key_range.count],
-        )
-
-    @inline
-    def skip_page(self, load: Scalar, offset: Scalar, size: int) -> None:
-        """Give the page's keys scales of NaN, so that they rank last.
-
-        This is called while MTE2 holds the scales' mutex, so MTE2 releases it for the fill.
-        """
-        stage = load % _UB_STAGES
-        T.evaluate(T.ascend_rls_buf("PIPE_MTE2", _SCALES + stage))
-        with on_pipe("V", _SCALES + stage), T.SimdVF():
-            in_page = S.update_mask(min(size, LANES))
-            for i in hardware_loop(T.ceildiv(size, LANES)):
-                S.vsts(self.scale_ub[stage, short(offset) + i * LANES], not_a_number(), in_page)
-        T.evaluate(T.ascend_get_buf("PIPE_MTE2", _SCALES + stage))
-
-    @inline
-    def load_tile(self, load: Scalar, read_ranges: Callable[[], None]) -> None:
-        with on_pipe("MTE2", _SCALES + load % _UB_STAGES):
-            read_ranges()
 
     @inline
     def _sum_heads(self, w_stage: Scalar, k_stage: Scalar, stage: Scalar, member: Scalar) -> None:
@@ -234,19 +192,17 @@ def score(
     heads = int(weights.shape[1])
     schedule_by_hand()
     with T.Kernel(cores) as core:
-        dots_ub = T.alloc_shared((_UB_STAGES, _FOLD // 2 * heads, LANES), "float32")
-        cube = _CubeCore(q, dots_ub, heads)
+        dots_ub = allocate_dots(heads)
+        cube = CubeCore(q, dots_ub, heads)
 
         with T.Cube():
             cube.clear_tiles()
             tiles.walk(core, cores, spread, cube)
-            for _ in T.serial(_UB_STAGES):  # leave the semaphores at zero for the next kernel
-                _DOTS_FREE.wait()
+            cube.finish()
 
         with T.Vector() as half:
-            vector = _VectorCore(half, scores, weights, dots_ub)
-            for _ in T.serial(_UB_STAGES):
-                _DOTS_FREE.post()
+            vector = VectorCore(half, scores, weights, dots_ub)
+            vector.begin()
             tiles.walk(core, cores, spread, vector)
 
 

@@ -6,6 +6,9 @@
 
 The lower column wins a tie. Each row is one streaming top-k on one vector core or, if
 `select_splits` took the row first, one radix select over its partial results.
+
+With `candidate_topk`, `kept_blocks` holds the positions of a long row's candidates. They take the
+place of its columns in the top-k's list.
 """
 
 import functools
@@ -30,6 +33,7 @@ from cann_ops_tilelang._ascend.dialect import (
 from cann_ops_tilelang._ascend.topk.radix_select import digit_by_histogram, digit_by_radix4
 from cann_ops_tilelang._ascend.topk.streaming import (
     BEST,
+    CAPACITY,
     FIRST_FREE_MUTEX,
     LIST,
     MAX_K,
@@ -40,15 +44,24 @@ from cann_ops_tilelang._ascend.topk.streaming import (
 from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.hisa.contract import (
     BLOCK_SIZES,
+    MAX_CANDIDATE_TOPK,
     MAX_KEPT_KEYS,
     MAX_TOPK_TOKENS,
     Settings,
 )
 
-from .plan import BLOCKS_TO_SCORE, CANDIDATES, FIRST_COLUMN, BlockSize, plan_type
+from .plan import (
+    BLOCKS_TO_SCORE,
+    CANDIDATES,
+    COLUMNS_TO_ESTIMATE,
+    FIRST_COLUMN,
+    BlockSize,
+    plan_type,
+)
 from .select_splits import COLUMNS, RANKS, partials_type, rank_tokens, split_count
 
 assert MAX_TOPK_TOKENS <= MAX_K
+assert MAX_CANDIDATE_TOPK <= CAPACITY  # so that the list holds all candidates, in order
 
 SEARCHES = {"radix4": digit_by_radix4, "histogram": digit_by_histogram}
 
@@ -97,8 +110,9 @@ class Selector:
             materialize(plan[CANDIDATES, row]),
         )
         count = materialize(T.min(candidates, self.topk_tokens))
-        if candidates > self.topk_tokens:
-            self._select_columns(row, first_column, candidates)
+        is_long = plan[COLUMNS_TO_ESTIMATE, row] > 0
+        if is_long or candidates > self.topk_tokens:
+            self._select_columns(row, first_column, candidates, is_long)
         else:
             with on_pipe("V", BEST), T.SimdVF():
                 for i in hardware_loop(T.ceildiv(count, LANES)):
@@ -114,7 +128,9 @@ class Selector:
                 S.vsts(picks[i * LANES], S.vsel(position, padding, below(i * LANES, count)))
 
     @inline
-    def _select_columns(self, row: Scalar, first_column: Scalar, candidates: Scalar) -> None:
+    def _select_columns(
+        self, row: Scalar, first_column: Scalar, candidates: Scalar, is_long: Scalar
+    ) -> None:
         scored, topk, size = self.scored, self.topk, T.alloc_var("int32")
         splits = materialize(split_count(first_column + candidates, scored.max_splits))
         if splits > 1:
@@ -127,6 +143,9 @@ class Selector:
             size = topk.scan(
                 scored.scores, row, 0, whole_groups(first_column + candidates), ranking
             )
+        if is_long:
+            with on_pipe("MTE2", LIST):
+                T.copy(scored.kept_blocks[row, :candidates], topk.list.columns[:candidates])
         topk.select(size)
 
     @inline

@@ -2,6 +2,7 @@
 
     for each batch of rows:      plan, by the launcher
         for each chunk of it:    score_blocks -> choose_blocks      if a row may drop blocks
+                                 those of `candidates/`             if a row may be long
                                  score the tokens                   if a row may drop keys
                                  select_splits                      if rows are few and long
                                  select the tokens
@@ -23,7 +24,7 @@ from cann_ops_tilelang._sizes import ceil_div, chunks
 from cann_ops_tilelang.attention.hisa.contract import MAX_KEYS, Settings
 from cann_ops_tilelang.attention.hisa.widening import Widths, widen
 
-from .plan import FIELDS, BlockSize
+from .plan import FIELDS, BlockSize, Counts
 from .tiles import TILE, spread_for
 
 MAX_BATCH = 8192  # rows; bounds the plan, and the kept blocks when the scores are narrow
@@ -70,8 +71,29 @@ class Chunk(NamedTuple):
     block: BlockSize
 
 
+class Candidates(NamedTuple):
+    """A chunk's further workspace with `candidate_topk`. The positions are its `kept_blocks`."""
+
+    summed: Tensor
+    ranks: Tensor
+    slots: Tensor
+    scales: Tensor
+
+    @classmethod
+    def empty(cls, chip: Chip, rows: int, dim: int, columns: int, count: int) -> "Candidates":
+        return cls(
+            summed=chip.empty((rows, dim), torch.float8_e4m3fn),
+            ranks=chip.empty((rows, columns), torch.int16),
+            slots=chip.empty((rows, count), torch.int32),
+            scales=chip.empty((rows, count), torch.float32),
+        )
+
+
 class Keys(Protocol):
-    """A launcher's keys. It launches the two kernels that may depend on how they are stored."""
+    """A launcher's keys. It launches the kernels that may depend on how they are stored."""
+
+    def score_candidates(self, chunk: Chunk, candidates: Candidates) -> None:
+        """From the summed queries on, up to the long rows' scores."""
 
     def score_tokens(self, chunk: Chunk) -> None: ...
 
@@ -92,29 +114,38 @@ class Stages:
         self, chip: Chip, kernels: Kernels, settings: Settings, widths: Widths, sizes: Sizes
     ) -> None:
         self.kernels, self._cores, self._rows = kernels, chip.cube_cores, sizes.rows
-        block_size, block_topk, self._topk, _ = settings
+        block_size, block_topk, self._topk, candidate_topk = settings
         self.block = BlockSize(block_size, block_size.bit_length() - 1)
-        self.block_topk = block_topk or MAX_KEYS  # to a kernel, the exact mode keeps every block
 
         blocks = ceil_div(sizes.longest, block_size)
         columns = min(sizes.longest, settings.max_kept_keys)
+        candidates = estimates = 0  # of a row, if any may be long
+        if candidate_topk is not None and sizes.longest > settings.exact_keys:
+            columns = min(columns, settings.exact_keys + block_size - 1)
+            candidates, estimates = candidate_topk, TILE * ceil_div(sizes.longest, TILE)
         self.may_drop_blocks = block_topk is not None and blocks > block_topk
         self._may_drop_keys = columns > self._topk
         # Token scores take the place of block scores, which are dead by then.
-        width = TILE * ceil_div(max(blocks, columns), TILE)
-        chunk = _chunk_rows(chip, width, widths, sizes.keys, block_topk)
+        width = TILE * ceil_div(max(blocks if self.may_drop_blocks else 0, columns), TILE)
+        # An estimate takes half a word, and a candidate three: its position, slot and scale.
+        words = width + estimates // 2 + 3 * candidates
+        chunk = _chunk_rows(chip, words, widths, sizes.keys, block_topk)
+        self.counts = Counts(block_topk or MAX_KEYS, self._topk, candidates or MAX_KEYS)
         self._batch = min(sizes.batch, sizes.rows)
         self._chunk = chunk = min(chunk, self._batch)
         is_split = columns > CAPACITY and chunk <= _FEW_ROWS_PER_CORE * chip.vector_cores
         self._max_splits = CAPACITY // self._topk if is_split else 1
 
         self._scores = chip.empty((chunk, width), torch.float32)
-        self._kept_blocks = chip.empty((chunk, block_topk or 1), torch.int32)
+        self._kept_blocks = chip.empty((chunk, block_topk or candidates or 1), torch.int32)
         self._plan = chip.empty((FIELDS * self._batch,), torch.int32)
         self._partials = chip.empty((chunk if is_split else 1, 2, CAPACITY), torch.int32)
         self._q_copy, self._weights_copy = (
             None if copy is None else chip.empty(*copy) for copy in widths.query_copies(chunk)
         )
+        self._candidates = None
+        if candidates:
+            self._candidates = Candidates.empty(chip, chunk, widths.dim, estimates, candidates)
 
     def batches(self) -> Iterator[tuple[slice, Tensor]]:
         """The rows of each batch, and the plan that the launcher must fill for them."""
@@ -128,6 +159,10 @@ class Stages:
         for chunk in self._chunks(out, q, weights, plan):
             if means is not None:
                 self._choose_blocks(chunk, means)
+            if self._candidates is not None:
+                own = Candidates(*(each[: len(chunk.out)] for each in self._candidates))
+                self.kernels.sum_queries(summed=own.summed, weights=chunk.weights, q=chunk.q)
+                keys.score_candidates(chunk, own)
             if self._may_drop_keys:
                 keys.score_tokens(chunk)
             if chunk.max_splits > 1:
@@ -174,7 +209,7 @@ class Stages:
 
 
 def _chunk_rows(chip: Chip, width: int, widths: Widths, keys: int, block_topk: int | None) -> int:
-    """The most rows whose scores stay in L2 from scoring to selection.
+    """The most rows whose scores, of `width` words each, stay in L2 from scoring to selection.
 
     The scores get at most half of L2, and must fit beside all that is read in between. Keys that
     would not fit in the other half stream through it. The output bypasses L2.

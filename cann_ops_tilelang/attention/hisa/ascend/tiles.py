@@ -44,6 +44,8 @@ class KeyRange(NamedTuple):
 
 
 class Reader(Protocol):
+    tile_keys: int
+
     def copy_range(self, load: Scalar, key_range: KeyRange) -> None: ...
 
     def skip_page(self, load: Scalar, offset: Scalar, size: int) -> None:
@@ -82,6 +84,11 @@ class Storage(Protocol):
     ) -> None:
         """Have `count` keys, from the `first` after `origin`, copied to `offset` in the tile."""
 
+    def read_span(
+        self, reader: Reader, load: Scalar, origin: Scalar, first: Scalar, count: Scalar
+    ) -> None:
+        """The same to the tile's start, for keys that may fill several pages."""
+
 
 class Contiguous:
     is_paged = False
@@ -104,6 +111,11 @@ class Contiguous:
         T.assume(count > 0 and start + count <= self.keys.shape[0])
         own = slice(start, start + count)
         reader.copy_range(load, KeyRange(offset, count, self.keys[own, :], self.scales[own]))
+
+    def read_span(
+        self, reader: Reader, load: Scalar, origin: Scalar, first: Scalar, count: Scalar
+    ) -> None:
+        self.read(reader, load, origin, first, 0, count)
 
 
 def spread_for(rows: int, cores: int) -> int:

@@ -70,7 +70,6 @@ SETTINGS = up_to_level(
     ],
 )
 
-# Ascend has no `candidate_topk`.
 CANDIDATES = EXACT._replace(candidate_topk=8192)
 ODD_CANDIDATES = ODD_EXACT._replace(page=32, candidate_topk=1031)
 CANDIDATE_SETTINGS = up_to_level(
@@ -82,11 +81,11 @@ ALL_SETTINGS = SETTINGS + CANDIDATE_SETTINGS + up_to_level([], [SMALL_PAGES])
 
 def cases(settings, on_model=(SMALL, ODD_EXACT)):
     def case(setting):
-        if setting.page == 32 and setting.candidate_topk:
-            return pytest.param(setting, marks=pytest.mark.no_ascend)
+        if setting.page == 32:
+            return slow_on_model(setting)
         if setting.candidate_topk:
-            return pytest.param(setting, marks=[pytest.mark.no_ascend, pytest.mark.large])
-        if setting.reach > 1000 and setting.page != 32:
+            return pytest.param(setting, marks=pytest.mark.large)
+        if setting.reach > 1000:
             return slow_on_cpu(setting)
         return setting if setting in on_model else slow_on_model(setting)
 

@@ -15,6 +15,7 @@ from cann_ops_tilelang.traffic import ASCEND_950PR
 from tests.attention.hisa.paged.engine import (
     BOTH_MODES,
     EXACT,
+    ODD_CANDIDATES,
     ODD_EXACT,
     SMALL,
     Batch,
@@ -22,9 +23,12 @@ from tests.attention.hisa.paged.engine import (
     last_rows,
 )
 from tests.backends import MODEL_CORES, needs_npu
-from tests.levels import up_to_level
+from tests.levels import slow_on_model, up_to_level
 
 pytestmark = pytest.mark.ascend
+
+# It shares all other kernels with `SMALL`.
+SMALL_CANDIDATES = SMALL._replace(block_topk=None, candidate_topk=601)
 
 
 def launches_of(batch, cores=MODEL_CORES, edit=None, most_rows=320):
@@ -71,6 +75,26 @@ def test_no_nan_reaches_the_cube_unless_a_row_sees_it(setting):
     batch.context_lens[0] += 1
     with pytest.raises(AscendModelError, match="NaN is on its way"):
         launches_of(batch, edit=refuse_nan)
+
+
+@pytest.mark.parametrize("setting", [SMALL_CANDIDATES, slow_on_model(ODD_CANDIDATES)], ids=str)
+def test_candidates_in_mixed_batches_bring_no_nan_to_the_cube(setting):
+    """One request fills several row groups, and another has few pages in the cache."""
+    lengths = [[17_001], last_rows(70, setting.reach + 66), [5], [0], [9000, 70, 8192, 8193]]
+    batch = Batch(setting, "packed", "cpu", lengths)
+    batch.block_table.clamp_(min=0)
+    batch.block_table[0, 2:-1] = -1
+    batch.block_table[4, 5::7] = 2**30
+    launches_of(batch, edit=refuse_nan, most_rows=80)
+
+
+@pytest.mark.slow_on_model
+def test_a_wide_table_costs_candidates_no_bytes():
+    def bytes_read(width):
+        batch = Batch(SMALL_CANDIDATES, "packed", "cpu", [[3000], [900, 901]], width=width)
+        return sum(launch.bytes_read for launch in launches_of(batch))
+
+    assert bytes_read(2560) == bytes_read(47)
 
 
 @BOTH_MODES

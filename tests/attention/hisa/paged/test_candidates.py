@@ -5,9 +5,8 @@ import random
 import pytest
 import torch
 
-from cann_ops_tilelang import hisa_indexer, hisa_indexer_paged
-from cann_ops_tilelang.testing import ascend_model
-from tests.attention.hisa.inputs import normal, with_estimates
+from cann_ops_tilelang import hisa_indexer_paged
+from tests.attention.hisa.inputs import with_estimates
 from tests.attention.hisa.paged.calls import call, good_arguments
 from tests.attention.hisa.paged.engine import (
     EVERY_CANDIDATE_SETTING,
@@ -22,7 +21,7 @@ from tests.attention.hisa.paged.step import Step
 from tests.attention.hisa.test_candidates import BOTH_SIZES, ESTIMATES, EVERY_ROUTE
 from tests.backends import quick_compiler
 
-pytestmark = pytest.mark.no_ascend
+pytestmark = pytest.mark.slow_on_model
 
 OPS = torch.ops.cann_ops_tilelang
 
@@ -93,7 +92,8 @@ def test_a_decoding_step_in_any_number_of_rounds(backend, setting, table_keys):
         setting.reach + 1,
     ] * 20
     requests = [last_rows(1 + number % 2, length) for number, length in enumerate(lengths)]
-    Batch(setting, "packed", "cuda", requests, width=table_keys // setting.page).check(most_rows=16)
+    width = table_keys // setting.page
+    Batch(setting, "packed", backend.device, requests, width=width).check(most_rows=16)
 
 
 @BOTH_SIZES
@@ -143,11 +143,12 @@ def test_a_long_chunk_at_byte_offsets_past_32_bits(backend, setting, layout):
 )
 def test_workspace_stays_under_256_mib(backend, setting, requests, rows, length, table_keys):
     lengths = [last_rows(rows, length)] * requests
-    batch = Batch(setting, "packed", "cuda", lengths, width=table_keys // setting.page)
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
+    batch = Batch(setting, "packed", backend.device, lengths, width=table_keys // setting.page)
+    memory = torch.get_device_module(backend.device)
+    memory.reset_peak_memory_stats()
+    before = memory.memory_allocated()
     out = batch.run()
-    assert torch.cuda.max_memory_allocated() - before - out.nbytes < 256 * 2**20
+    assert memory.max_memory_allocated() - before - out.nbytes < 256 * 2**20
     batch.check(out, most_rows=4)
 
 
@@ -199,16 +200,3 @@ def test_bad_settings_are_named(device, changes, message, out):
     good = good_arguments("packed", device) | {"block_topk": None, "candidate_topk": 100}
     with pytest.raises(ValueError, match=message):
         call(hisa_indexer_paged, good | ({} if out else {"out": None}) | changes)
-
-
-@pytest.mark.ascend
-def test_ascend_refuses_what_it_has_no_kernels_for():
-    def refused(message):
-        return pytest.raises(NotImplementedError, match=message)
-
-    good, settings = good_arguments("packed", "cpu"), {"block_topk": None, "candidate_topk": 2048}
-    with ascend_model():
-        with refused("candidate_topk must be None on Ascend, got 2048"):
-            hisa_indexer(*normal([(0, 9)], 9), **settings)
-        with refused("candidate_topk must be None on Ascend, got 2048"):
-            call(hisa_indexer_paged, good | settings)

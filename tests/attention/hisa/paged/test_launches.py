@@ -94,7 +94,9 @@ def test_a_wide_block_table_adds_one_launch_for_all_the_long_rows(record):
 
 @pytest.mark.ascend
 @pytest.mark.parametrize(
-    "settings", [Settings(64, None), Settings(64, 128), Settings(128, 256, 8192)], ids=str
+    "settings",
+    [Settings(64, None), Settings(64, 128), Settings(128, 256, 8192), Settings(64, None, 1, 8192)],
+    ids=str,
 )
 @pytest.mark.parametrize(
     ("rows", "requests", "keys"),

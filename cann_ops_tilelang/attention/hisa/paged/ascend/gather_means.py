@@ -26,13 +26,13 @@ from cann_ops_tilelang._ascend.dialect import (
     schedule_by_hand,
 )
 from cann_ops_tilelang._jit.programs import Program
+from cann_ops_tilelang.attention.hisa.ascend.loaders import not_a_number
 from cann_ops_tilelang.attention.hisa.ascend.plan import (
     BLOCKS_TO_SCORE,
     FIELDS,
     FIRST_MEAN,
     ORIGIN,
 )
-from cann_ops_tilelang.attention.hisa.ascend.score import not_a_number
 from cann_ops_tilelang.attention.hisa.paged.cache import MEAN_TAIL_BYTES, SCALE_BYTES
 
 _ITEM_MEANS = LANES  # means in a work item, so that their scales fill one register

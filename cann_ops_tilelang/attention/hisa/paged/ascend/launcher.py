@@ -8,10 +8,10 @@ from torch import Tensor
 from cann_ops_tilelang._ascend.chip import chip_of
 from cann_ops_tilelang._jit.loader import Kernels
 from cann_ops_tilelang._torch.layouts import as_aligned
-from cann_ops_tilelang.attention.hisa.ascend.limits import refuse_candidate_topk
 from cann_ops_tilelang.attention.hisa.ascend.programs import for_any_storage
 from cann_ops_tilelang.attention.hisa.ascend.stages import (
     MAX_BATCH,
+    Candidates,
     Chunk,
     Means,
     Sizes,
@@ -46,8 +46,8 @@ def hisa_indexer_paged(
     per_request: bool,
 ) -> None:
     (page_count, page_size, dim), (requests, table_width) = sizes(cache), block_table.shape
-    refuse_candidate_topk(candidate_topk)
-    settings, widths = Settings(page_size, block_topk, topk_tokens), widths_of(q, weights)
+    settings = Settings(page_size, block_topk, topk_tokens, candidate_topk)
+    widths = widths_of(q, weights)
     chip = chip_of(q.device)
     kernels = chip.load(programs.indexer, widths.heads, dim, settings, slots)
     shared_kernels = chip.load(for_any_storage, widths.heads, dim, settings)
@@ -84,8 +84,9 @@ def hisa_indexer_paged(
             table_width=table_width,
             page_size=stages.block.keys,
             page_bits=stages.block.bits,
-            block_topk=stages.block_topk,
+            block_topk=stages.counts.block_topk,
             topk_tokens=topk_tokens,
+            candidate_topk=stages.counts.candidate_topk,
         )
         if means is not None:
             kernels.gather_means(
@@ -110,6 +111,35 @@ class _PagedKeys(NamedTuple):
     block_table: Tensor
     page_count: int
     slots: bool  # whether the result holds slots of the cache, or positions in the request
+
+    def score_candidates(self, chunk: Chunk, candidates: Candidates) -> None:
+        self.kernels.estimate_pages(
+            ranks=candidates.ranks,
+            summed=candidates.summed,
+            plan=chunk.plan,
+            k=self.k,
+            k_scale=self.k_scale,
+            block_table=self.block_table,
+        )
+        self.kernels.choose_in_pages(
+            positions=chunk.kept_blocks,
+            slots=candidates.slots,
+            scales=candidates.scales,
+            ranks=candidates.ranks,
+            plan=chunk.plan,
+            k=self.k,
+            k_scale=self.k_scale,
+            block_table=self.block_table,
+        )
+        self.kernels.rescore(
+            scores=chunk.score_lines,
+            weights=chunk.weights,
+            q=chunk.q,
+            plan=chunk.plan,
+            slots=candidates.slots,
+            scales=candidates.scales,
+            k=self.k.view(torch.uint8),
+        )
 
     def score_tokens(self, chunk: Chunk) -> None:
         self.kernels.score_pages(

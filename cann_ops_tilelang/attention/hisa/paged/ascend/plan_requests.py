@@ -16,7 +16,7 @@ from tilelang.ascend.language import simd as S
 from cann_ops_tilelang._ascend.dialect import LANES, materialize, on_pipe, schedule_by_hand, share
 from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.hisa.ascend.boundaries import BoundarySearch
-from cann_ops_tilelang.attention.hisa.ascend.plan import FIELDS, WINDOWS, BlockSize, Planner
+from cann_ops_tilelang.attention.hisa.ascend.plan import FIELDS, WINDOWS, BlockSize, Counts, Planner
 
 
 @functools.cache
@@ -42,12 +42,14 @@ def plan_requests(cores: int) -> Program:
         page_bits: T.int32,
         block_topk: T.int32,
         topk_tokens: T.int32,
+        candidate_topk: T.int32,
     ) -> None:
         schedule_by_hand()
         with T.Kernel(cores) as core:
             lengths = T.alloc_shared((LANES,), "int32")
             requests = BoundarySearch(cu_seqlens_q, boundary_count)
-            planner = Planner(plan, BlockSize(page_size, page_bits), block_topk, topk_tokens)
+            counts = Counts(block_topk, topk_tokens, candidate_topk)
+            planner = Planner(plan, BlockSize(page_size, page_bits), counts)
 
             for turn in T.serial(share(T.ceildiv(rows, LANES), core, cores)):
                 row = materialize((turn * cores + core) * LANES)

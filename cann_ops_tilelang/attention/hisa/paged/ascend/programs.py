@@ -3,6 +3,7 @@
 from functools import partial
 
 from cann_ops_tilelang._jit.programs import Programs
+from cann_ops_tilelang.attention.hisa.ascend.candidates.rescore import rescore
 from cann_ops_tilelang.attention.hisa.ascend.select_tokens import (
     SEARCHES,
     search_for,
@@ -10,6 +11,7 @@ from cann_ops_tilelang.attention.hisa.ascend.select_tokens import (
 )
 from cann_ops_tilelang.attention.hisa.contract import Settings
 
+from .candidates import choose_in_pages, estimate_pages
 from .gather_means import gather_means
 from .plan_requests import plan_requests
 from .pool_pages import pool_pages_program
@@ -29,6 +31,14 @@ def writer(dim: int, page_size: int, dtype: str, index_dtype: str, cube_cores: i
     }
 
 
+def _for_candidates(heads: int, dim: int, page_size: int, cube_cores: int) -> Programs:
+    return {
+        "estimate_pages": partial(estimate_pages, dim, page_size, cube_cores),
+        "choose_in_pages": partial(choose_in_pages, dim, page_size, 2 * cube_cores),
+        "rescore": partial(rescore, heads, dim, page_size, cube_cores),
+    }
+
+
 def indexer(heads: int, dim: int, settings: Settings, slots: bool, cube_cores: int) -> Programs:
     """The paged indexer also needs those of `hisa.ascend.programs.for_any_storage`."""
     vector_cores, search = 2 * cube_cores, search_for(settings)
@@ -38,6 +48,8 @@ def indexer(heads: int, dim: int, settings: Settings, slots: bool, cube_cores: i
     }
     if settings.block_topk is not None:
         listed["gather_means"] = partial(gather_means, dim, vector_cores)
+    if settings.candidate_topk is not None:
+        listed |= _for_candidates(heads, dim, settings.block_size, cube_cores)
     if slots:
         listed["select_slots"] = partial(select_slots, search, vector_cores)
     else:
@@ -55,5 +67,6 @@ def every(
         "plan_requests": partial(plan_requests, vector_cores),
         "gather_means": partial(gather_means, dim, vector_cores),
         "score_pages": partial(score_pages, heads, dim, page_size, cube_cores),
+        **_for_candidates(heads, dim, page_size, cube_cores),
         **{f"select_slots_{each}": partial(select_slots, each, vector_cores) for each in SEARCHES},
     }

@@ -20,7 +20,9 @@ from cann_ops_tilelang.attention.hisa.ascend.tiles import KeyRange, Reader, Tile
 from .store import paged_types
 
 
-class _Pages:
+class Pages:
+    """A `Storage` whose origins are rows of the block table."""
+
     is_paged = True
 
     def __init__(self, keys: Buffer, scales: Buffer, block_table: Buffer) -> None:
@@ -44,6 +46,16 @@ class _Pages:
         else:
             reader.skip_page(load, offset, int(page_size))
 
+    @inline
+    def read_span(
+        self, reader: Reader, load: Scalar, origin: Scalar, first: Scalar, count: Scalar
+    ) -> None:
+        size = int(self.scales.shape[1])
+        for i in T.serial(reader.tile_keys // size):
+            if i * size < count:
+                keys = T.min(size, count - i * size)
+                self.read(reader, load, origin, first + i * size, i * size, keys)
+
 
 @functools.cache
 def score_pages(heads: int, dim: int, page_size: int, cores: int) -> Program:
@@ -63,7 +75,7 @@ def score_pages(heads: int, dim: int, page_size: int, cores: int) -> Program:
         k_scale: scale_type,
         block_table: T.Tensor((requests, table_width), "int32"),
     ) -> None:
-        tiles = Tiles(plan, kept_blocks, _Pages(k, k_scale, block_table), page_size)
+        tiles = Tiles(plan, kept_blocks, Pages(k, k_scale, block_table), page_size)
         score(scores, weights, q, tiles, spread, cores)
 
     return hisa_score_pages

@@ -23,13 +23,7 @@ from cann_ops_tilelang._ascend.dialect import (
 )
 from cann_ops_tilelang._ascend.topk.streaming import BEST, CAPACITY, LIST, signed
 from cann_ops_tilelang._jit.programs import Program
-from cann_ops_tilelang.attention.hisa.ascend.plan import (
-    BLOCKS_TO_SCORE,
-    CANDIDATES,
-    ORIGIN,
-    BlockSize,
-    plan_type,
-)
+from cann_ops_tilelang.attention.hisa.ascend.plan import ORIGIN, PAGES, BlockSize, plan_type
 from cann_ops_tilelang.attention.hisa.ascend.select_splits import partials_type
 from cann_ops_tilelang.attention.hisa.ascend.select_tokens import ScoredRows, Selector, picks_type
 
@@ -44,10 +38,7 @@ def _look_up(
     """
     plan, entries, block = selector.scored.plan, selector.topk.list.columns, selector.block
     registers = T.ceildiv(selector.topk_tokens, LANES)
-    # A row that sees nothing may have no request, and so no entries.
-    kept = T.truncdiv(plan[CANDIDATES, row] + block.keys - 1, block.keys)
-    scored = materialize(plan[BLOCKS_TO_SCORE, row])
-    visible = materialize(T.if_then_else(scored > 0, scored + 1, kept))
+    visible = materialize(plan[PAGES, row])  # a row that sees nothing may have no request
     first = T.alloc_var("int32")
     first = 0
     with on_pipe("V", BEST), T.SimdVF():

@@ -53,6 +53,7 @@ UNARY(asc_reduce_max, WideNoBf16)
 UNARY(asc_reduce_min, WideNoBf16)
 UNARY(asc_reduce_sum, Word)
 UNARY(asc_reduce_sum, Float)
+INSTRUCTION asc_reduce_sum(vector_s32& r, vector_s16 a, Mask m) { bisheng::write(r, a, m); }
 
 #define BINARY(name, Types) \
   FOR(Types) name(Vector<T>& r, Vector<T> a, Vector<T> b, Mask m) { bisheng::write(r, a, b, m); }
