@@ -117,7 +117,9 @@ def test_calls_queue_on_the_current_stream_and_do_not_wait(device):
 
 
 def test_new_lengths_and_numbers_of_heads_compile_nothing(device, forbid_loading):
-    draw(device, documents(), teacher=(1, 1, 128)).with_gradients()
+    first = draw(device, documents(), teacher=(1, 1, 128))
+    first.with_gradients()
+    first.with_gradients(names=["k"])  # The scaling kernel is built for the gradients it gets.
     forbid_loading()
     draw(device, documents(70), (3, 128), (6, 2, 128)).check()
     draw(device, documents(9, 200), (8, 128), (5, 5, 128)).check(names=["k"])
