@@ -17,7 +17,7 @@ from cann_ops_tilelang.integrations.vllm._metadata import (
     AttentionMetadata,
     can_shard,
 )
-from cann_ops_tilelang.integrations.vllm._patches import adopt_indexer
+from cann_ops_tilelang.integrations.vllm._patches import adopt_indexer, group_apart
 
 
 class Backend(AttentionBackend):
@@ -59,6 +59,10 @@ class Backend(AttentionBackend):
         return capability.major >= 8
 
 
+class DividedBackend(Backend):
+    """Of the layers that divide a prefill. `_patches.group_apart` says why it is a class."""
+
+
 class Attention(MLAAttentionImpl):
     """One layer's. vLLM makes it just after the layer's indexer, if the layer has one."""
 
@@ -82,6 +86,7 @@ class Attention(MLAAttentionImpl):
         self.num_heads, self.head_size, self.scale = num_heads, head_size, scale
         self.kv_cache_dtype, self.kv_lora_rank = kv_cache_dtype, kv_lora_rank
         self.use_shardq = can_shard(config)
+        self._layers = config.compilation_config.static_forward_context
         self._ranks = config.parallel_config.tensor_parallel_size
         self._indexer, self._shared_picks = indexer, topk_indices_buffer
         if indexer is not None:
@@ -99,7 +104,12 @@ class Attention(MLAAttentionImpl):
         return self._shared_picks if self._indexer is None else self._indexer.topk_indices_buffer
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
-        """Compile now. A call without rows loads all the kernels that a call of any size needs."""
+        if self.use_shardq:
+            group_apart(self._layers.values(), self, DividedBackend)
+        self._compile_kernels(act_dtype)
+
+    def _compile_kernels(self, act_dtype: torch.dtype) -> None:
+        """A call without rows loads all the kernels that a call of any size needs."""
         if self._indexer is not None:
             self._indexer.k_cache.compile_kernels(self._indexer.n_head, act_dtype, self._picks)
         rows = self._picks.new_empty(0, self.head_size, dtype=act_dtype)

@@ -40,6 +40,10 @@ class IndexerBackend(AttentionBackend):
         return [PAGE]
 
 
+class DividedIndexerBackend(IndexerBackend):
+    """Of the layers that divide a prefill. `_patches.group_apart` says why it is a class."""
+
+
 class IndexCache(DeepseekV32IndexerCache):
     """vLLM's index cache. With `block_topk`, each page is longer, and ends with its mean.
 
@@ -60,7 +64,7 @@ class IndexCache(DeepseekV32IndexerCache):
         self._result_bytes, self._has_checked_slots = result_bytes, False
 
     def get_attn_backend(self) -> type[IndexerBackend]:
-        return IndexerBackend
+        return DividedIndexerBackend if self.use_shardq else IndexerBackend
 
     def bind_kv_cache(self, kv_cache: Tensor) -> None:
         super().bind_kv_cache(kv_cache)

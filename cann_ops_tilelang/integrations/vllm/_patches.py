@@ -4,7 +4,7 @@ Only the first is taken in a process where another back end is chosen, and there
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor
@@ -46,6 +46,17 @@ def adopt_indexer(indexer: Any, make_cache: Callable[[str], Any]) -> None:
     # The picks depend on the step's metadata, so a piecewise graph must end before them.
     if compilation.splitting_ops and PICK not in compilation.splitting_ops:
         compilation.splitting_ops.append(PICK)
+
+
+def group_apart(layers: Iterable[Any], attention: Any, backend: type) -> None:
+    """Give the layer of `attention` this back end, if it divides a prefill among the ranks.
+
+    Layers with one class of back end share their metadata, and follow whatever division it has. But
+    MTP's layer must not divide, as its later drafts may look up the picks by their token's row.
+    """
+    for layer in layers:
+        if getattr(layer, "impl", None) is attention and layer.use_shardq:
+            layer.attn_backend = backend
 
 
 @functools.cache

@@ -131,3 +131,23 @@ def test_torch_compile_leaves_the_picks_out_of_its_piecewise_graphs(in_engine, t
     )
     assert "vllm.cann_pick" in cuts
     assert_exact(checkpoint, result["requests"])
+
+
+def test_mtp_reuses_its_picks_after_a_prefill_that_was_divided(generate, tmp_path):
+    """GLM's later drafts attend to the first one's picks, which must lie in that token's row."""
+    checkpoint = checkpoints.save(
+        tmp_path, "glm_moe_dsa", "cpu", index_share_for_mtp_iteration=True
+    )
+    changes = {
+        "speculative_config": {"method": "mtp", "num_speculative_tokens": 3},
+        "attention_config": {"sparse_mla_shard_q_min_tokens": 20},
+    }
+    one, two = (
+        generate(checkpoint, [prompt(59)], new_tokens=3, tensor_parallel_size=ranks, **changes)
+        for ranks in (1, 2)
+    )
+    assert two["divided_steps"] == 1
+    assert two["drafts"][:2] == one["drafts"][:2]
+    first_tokens = two["requests"][0]["tokens"][:60]
+    assert two["drafts"][0][:1] == oracle.drafts(checkpoint, first_tokens, 1)
+    assert two["drafts"][0] != oracle.drafts(checkpoint, first_tokens, 3)

@@ -40,6 +40,13 @@ def test_it_prepares_its_queries_with_these_arguments(in_engine):
         assert name in argument
 
 
+def test_layers_share_their_metadata_by_the_back_end_that_we_set(in_engine):
+    name = "vllm.model_executor.layers.attention:MLAAttention.get_attn_backend"
+    assert "return self.attn_backend" in in_engine("source_of", name)
+    source = in_engine("source_of", "vllm.v1.worker.gpu.attn_utils:init_attn_backend")
+    assert "key = (attn_backend.full_cls_name()," in source
+
+
 def test_the_portable_model_calls_its_indexer_with_these_arguments(in_engine):
     source = in_engine(
         "source_of", "vllm.model_executor.layers.mla:MultiHeadLatentAttentionWrapper"
