@@ -39,9 +39,9 @@ def addresses(device, monkeypatch):
     module, calls = importlib.import_module(f"cann_ops_tilelang.attention.hisa.paged.{name}"), []
 
     def spy_on(function):
-        def spy(*args):
+        def spy(*args, **keywords):
             calls.append({arg.data_ptr() for arg in args if isinstance(arg, torch.Tensor)})
-            function(*args)
+            function(*args, **keywords)
 
         return spy
 
