@@ -151,3 +151,11 @@ def test_mtp_reuses_its_picks_after_a_prefill_that_was_divided(generate, tmp_pat
     first_tokens = two["requests"][0]["tokens"][:60]
     assert two["drafts"][0][:1] == oracle.drafts(checkpoint, first_tokens, 1)
     assert two["drafts"][0] != oracle.drafts(checkpoint, first_tokens, 3)
+
+
+def test_picks_reach_a_layer_that_shares_them_in_the_next_pipeline_stage(in_engine, tmp_path):
+    checkpoint = checkpoints.save(tmp_path, "glm_moe_dsa", "cpu")
+    given = options("cpu", pipeline_parallel_size=2)
+    variables = {"VLLM_PP_LAYER_PARTITION": "1,2"}
+    result = in_engine("generate", checkpoint.path, [CROWDED], given, variables=variables)
+    assert_exact(checkpoint, result["requests"])
