@@ -10,8 +10,7 @@ from vllm.v1.attention.backend import AttentionBackend, MLAAttentionImpl
 from cann_ops_tilelang import sparse_mla, store_mla_kv
 from cann_ops_tilelang.attention.mla.formats import FP8_DS_MLA, KEY_DIM
 from cann_ops_tilelang.integrations.vllm import NAME
-from cann_ops_tilelang.integrations.vllm._config import PAGE, settings_of
-from cann_ops_tilelang.integrations.vllm._indexer import IndexCache
+from cann_ops_tilelang.integrations.vllm._config import PAGE
 from cann_ops_tilelang.integrations.vllm._metadata import (
     AttentionBuilder,
     AttentionMetadata,
@@ -91,12 +90,7 @@ class Attention(MLAAttentionImpl):
         self._indexer, self._shared_picks = indexer, topk_indices_buffer
         if indexer is not None:
             result_bytes = num_heads * kv_lora_rank * config.model_config.dtype.itemsize
-            adopt_indexer(
-                indexer,
-                lambda prefix: IndexCache(
-                    prefix, config.cache_config, settings_of(config), result_bytes
-                ),
-            )
+            adopt_indexer(indexer, result_bytes)
 
     @property
     def _picks(self) -> Tensor:

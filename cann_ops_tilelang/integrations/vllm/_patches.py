@@ -4,13 +4,13 @@ Only the first is taken in a process where another back end is chosen, and there
 """
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
 from vllm.config import VllmConfig, get_current_vllm_config
 
-from cann_ops_tilelang.integrations.vllm._config import check_and_update, is_chosen
+from cann_ops_tilelang.integrations.vllm._config import check_and_update, is_chosen, settings_of
 
 
 def check_configs() -> None:
@@ -26,16 +26,20 @@ def check_configs() -> None:
     VllmConfig.try_verify_and_update_config = verify
 
 
-def adopt_indexer(indexer: Any, make_cache: Callable[[str], Any]) -> None:
+def adopt_indexer(indexer: Any, result_bytes: int) -> None:
     """Give one layer's indexer our cache, and have it ask that cache for the picks.
 
     `register_oot` would replace the layer for every model in the process, whatever its back end.
     """
     from vllm.model_executor.models.deepseek_v2 import Indexer
 
-    compilation, prefix = get_current_vllm_config().compilation_config, indexer.k_cache.prefix
+    from cann_ops_tilelang.integrations.vllm._indexer import IndexCache
+
+    config = get_current_vllm_config()
+    compilation, prefix = config.compilation_config, indexer.k_cache.prefix
     del compilation.static_forward_context[prefix]
-    indexer.k_cache = indexer.indexer_op.k_cache = make_cache(prefix)
+    cache = IndexCache(prefix, config.cache_config, settings_of(config), result_bytes)
+    indexer.k_cache = indexer.indexer_op.k_cache = cache
     if type(indexer) is not Indexer:
         _redirect_cuda_model()
         return
