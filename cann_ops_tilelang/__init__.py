@@ -23,6 +23,7 @@ from cann_ops_tilelang.attention.xattention.ops.prefill import (
     xattn_estimate,
 )
 from cann_ops_tilelang.mhc.post.op import mhc_post
+from cann_ops_tilelang.mhc.pre.op import mhc_post_pre, mhc_pre
 from cann_ops_tilelang.quantize.op import quantize_fp8
 
 __version__ = "0.2.0"
@@ -37,6 +38,8 @@ __all__ = [
     "hisa_recall",
     "indexer_loss",
     "mhc_post",
+    "mhc_post_pre",
+    "mhc_pre",
     "native_sparse_attention",
     "pool_index_pages",
     "quantize_fp8",

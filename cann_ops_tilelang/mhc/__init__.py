@@ -1,4 +1,4 @@
 """Manifold-constrained hyper-connections (mHC): several residual streams, mixed at each layer.
 
-Each op has a folder. `post/` is the step after a layer.
+`pre/` is the step before a layer, and `post/` the step after it.
 """

@@ -34,10 +34,11 @@ def mhc_post(x: Tensor, residual: Tensor, post: Tensor, comb: Tensor | None = No
     """
     require_tensors(x=x, residual=residual, post=post)
     require_optional_tensors(comb=comb)
-    return _FORWARD(x, residual, _fp32("post", post), None if comb is None else _fp32("comb", comb))
+    gates = as_fp32("post", post), None if comb is None else as_fp32("comb", comb)
+    return _FORWARD(x, residual, *gates)
 
 
-def _fp32(name: str, weights: Tensor) -> Tensor:
+def as_fp32(name: str, weights: Tensor) -> Tensor:
     """The kernels take weights only in FP32. A token has few, so converting them costs little."""
     if weights.dtype is torch.float32:
         return weights
@@ -45,17 +46,27 @@ def _fp32(name: str, weights: Tensor) -> Tensor:
     return weights.float()
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, residual, post, comb = inputs
-    ctx.save_for_backward(x, post, None if comb is None else residual, comb)
+def to_save(
+    x: Tensor, residual: Tensor, post: Tensor, comb: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    """What `gradients` takes after `grad_out`."""
+    return x, post, None if comb is None else residual, comb
 
 
-def _backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-    *_, comb = saved = ctx.saved_tensors
+def gradients(grad_out: Tensor, *saved: Tensor | None) -> tuple[Tensor | None, ...]:
+    *_, comb = saved
     grad_x, grad_post, grad_residual, grad_comb = _BACKWARD(grad_out, *saved)
     if comb is None:
         return grad_x, grad_out, grad_post, None
     return grad_x, grad_residual, grad_post, grad_comb
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*to_save(*inputs))
+
+
+def _backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+    return gradients(grad_out, *ctx.saved_tensors)
 
 
 def _cuda_launcher() -> ModuleType:

@@ -1,0 +1,1 @@
+"""The backward pass that `mhc_pre` and `mhc_post_pre` share."""
