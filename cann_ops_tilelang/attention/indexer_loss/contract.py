@@ -12,7 +12,7 @@ from cann_ops_tilelang._torch.arguments import (
     require_shape,
 )
 from cann_ops_tilelang.attention.hisa.contract import HEAD_DIMS, MAX_HEADS, MAX_KEYS
-from cann_ops_tilelang.attention.mla.cache import has_kernel_limits
+from cann_ops_tilelang.attention.mla.cache import float_dtypes, has_kernel_limits
 
 # The loss, and its gradients by `q`, `k` and `weights`.
 Results = tuple[Tensor, Tensor, Tensor, Tensor]
@@ -21,7 +21,7 @@ Results = tuple[Tensor, Tensor, Tensor, Tensor]
 def check_indexer(q: Tensor, k: Tensor, weights: Tensor, row_weights: Tensor | None) -> None:
     require_device("q", q, k=k, weights=weights, row_weights=row_weights)
     limited = has_kernel_limits(q)
-    require_dtype("q", q, torch.bfloat16, *([] if limited else [torch.float32]))
+    require_dtype("q", q, *float_dtypes(q))
     require_dtype("k", k, q.dtype)
     require_dtype("weights", weights, torch.bfloat16, torch.float32)
     require_rank("q", q, "T", "H", "D")

@@ -84,7 +84,11 @@ class Case:
     offsets: torch.Tensor | None = None
     sinks: torch.Tensor | None = None
     q_rope: torch.Tensor | None = None
+    extra_kv: torch.Tensor | None = None
+    extra_indices: torch.Tensor | None = None
     value_dim: int = 512
+    cache_format: str | None = None
+    kv_scale: float = 1.0
     # Whether every sum of products in a score is exact in FP32.
     exact_scores: bool = False
 

@@ -22,7 +22,8 @@ def good_arguments(function, device):
 
     if function is STORE:
         tokens = {"latent": zeros(3, 512), "rope": zeros(3, 64)}
-        return tokens | {"cache": zeros(5, 4, 576), "slot_mapping": zeros(3, dtype=torch.int64)}
+        places = {"cache": zeros(5, 4, 576), "slot_mapping": zeros(3, dtype=torch.int64)}
+        return tokens | places | {"cache_format": None, "kv_scale": 1.0}
     return {
         "q": zeros(3, 8, 576),
         "kv": zeros(5, 4, 512),
@@ -32,6 +33,10 @@ def good_arguments(function, device):
         "rope": zeros(5, 4, 64),
         "offsets": zeros(3, dtype=torch.int32),
         "sinks": zeros(8, dtype=torch.float32),
+        "extra_kv": None,
+        "extra_indices": None,
+        "cache_format": None,
+        "kv_scale": 1.0,
         "value_dim": 512,
         "return_lse": True,
         "out": zeros(3, 8, 512),
@@ -67,8 +72,8 @@ QUANTIZED = like(5, 4, 656, dtype=UINT8)
 WRONG_TYPES = [
     (ATTEND, {"q": becomes(None)}, "q must be a torch.Tensor, got NoneType"),
     (ATTEND, {"q": HALF}, "q must have dtype torch.bfloat16"),
-    (ATTEND, {"kv": HALF}, "or torch.uint8, got torch.float16"),
-    (ATTEND, {"kv": torch.Tensor.float}, "kv must have dtype torch.bfloat16 or torch.uint8, got"),
+    (ATTEND, {"kv": HALF}, "torch.uint8 or torch.float8_e4m3fn, got torch.float16"),
+    (ATTEND, {"kv": torch.Tensor.float}, "kv must have dtype torch.bfloat16, torch.uint8 or"),
     (ATTEND, {"rope": HALF}, "rope must have dtype torch.bfloat16, got torch.float16"),
     (
         ATTEND,
@@ -86,7 +91,7 @@ WRONG_TYPES = [
     (STORE, {"rope": becomes([])}, "rope must be Tensor or None, got list"),
     (STORE, {"rope": HALF}, "rope must have dtype torch.bfloat16, got torch.float16"),
     (STORE, {"cache": becomes(None)}, "cache must be a torch.Tensor, got NoneType"),
-    (STORE, {"cache": HALF}, "cache must have dtype torch.bfloat16 or torch.uint8, got"),
+    (STORE, {"cache": HALF}, "cache must have dtype torch.bfloat16, torch.uint8 or"),
     (STORE, {"slot_mapping": HALF}, "slot_mapping must have dtype torch.int32 or torch.int64"),
 ]
 
@@ -99,8 +104,8 @@ WRONG_VALUES = [
     (ATTEND, {"kv": like(5, 4, 2, 512)}, "[pages, page, 1, row], got [5, 4, 2, 512]"),
     (ATTEND, {"kv": like(5, 4, 576)}, "the last size of kv, with rope, must be"),
     (ATTEND, NO_ROPE, "the last size of kv, without rope, must be 576, got 512"),
-    (ATTEND, {"kv": like(5, 4, 576, dtype=UINT8)}, "of a uint8 kv must be 656, got 576"),
-    (ATTEND, {"kv": QUANTIZED}, "rope must be None with a uint8 kv"),
+    (ATTEND, {"kv": like(5, 4, 576, dtype=UINT8)}, "of a uint8 kv must be 584 or 656, got 576"),
+    (ATTEND, {"kv": QUANTIZED}, "rope must be None with a quantised kv"),
     (
         ATTEND,
         {"kv": like(2**25, 64, 512, strides=(0, 512, 1))},
@@ -130,7 +135,11 @@ WRONG_VALUES = [
     (STORE, {"rope": like(3, 32), "cache": QUANTIZED}, "[T, RoPE] = [3, 64], got [3, 32]"),
     (STORE, {"cache": like(5, 4, 512)}, "the last size of cache must be 576, got 512"),
     (STORE, {"cache": like(5, 4, 640)} | NO_ROPE, "of cache must be 512 or 576, got 640"),
-    (STORE, {"cache": like(5, 4, 528, dtype=UINT8)}, "of a uint8 cache must be 656, got 528"),
+    (
+        STORE,
+        {"cache": like(5, 4, 528, dtype=UINT8)},
+        "of a uint8 cache must be 584 or 656, got 528",
+    ),
     *[
         (STORE, {"cache": like(5, 4, 576, strides=strides)}, "its rows must not overlap, got shape")
         for strides in [(0, 576, 1), (2304, 512, 1), (2296, 576, 1), (576, 576, 1)]
@@ -276,14 +285,21 @@ def test_a_cache_that_requires_a_gradient_is_not_written(device):
         store_mla_kv(torch.ones_like(cache), None, cache, torch.arange(4, device=device))
 
 
-@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int8], ids=str)
-def test_vllm_ascends_cache_is_refused_for_its_byte_order(device, dtype):
+@pytest.mark.parametrize(
+    ("dtype", "message"),
+    [
+        (torch.float8_e4m3fn, r"cache_format must be named.* bytes lie in another order"),
+        (torch.int8, "A view as another dtype would not convert them"),
+    ],
+    ids=["float8_e4m3fn", "int8"],
+)
+def test_656_bytes_of_another_dtype_are_not_taken_for_uint8(device, dtype, message):
     case = draw(device, 2, 16, 9, "fp8")
     cache, slots = case.kv.view(dtype), torch.arange(2, device=device)
     for call in (
         case.but(kv=cache).run,
         lambda: store_mla_kv(case.q[:, 0, :512], None, cache, slots),
     ):
-        with pytest.raises(TypeError, match=r"vllm-ascend.* bytes lie in another order") as error:
+        with pytest.raises(TypeError, match=message) as error:
             call()
         assert "uint8" not in str(error.value)

@@ -129,8 +129,9 @@ def test_mla_compile_opcheck(device, name, opcheck):
     # With one query for each key, the order of the atomics changes nothing.
     case.indices = torch.arange(27, dtype=torch.int32, device=device).view(3, 9)
     case.q, case.q_rope = (part.contiguous() for part in case.q.split([512, 64], 2))
-    *arguments, value_dim = case.arguments().values()
-    results = OPS._sparse_mla_forward(*arguments, value_dim)
+    *arguments, value_dim, cache_format, kv_scale = case.arguments().values()
+    settings = value_dim, cache_format, kv_scale
+    results = OPS._sparse_mla_forward(*arguments, *settings)
     if name in ("public", "forward"):
         for leaf in (case.q, case.q_rope, case.kv, case.rope, case.sinks):
             leaf.requires_grad_()
@@ -138,9 +139,9 @@ def test_mla_compile_opcheck(device, name, opcheck):
     if name == "store":
         opcheck(OPS.store_mla_kv, *tokens_of(device, 5), case.kv, distinct_slots(device, 5))
     elif name == "forward":
-        opcheck(OPS._sparse_mla_forward, *arguments, value_dim)
+        opcheck(OPS._sparse_mla_forward, *arguments, *settings)
     elif name == "into":
-        opcheck(OPS._sparse_mla_into, *map(torch.zeros_like, results), *arguments, value_dim)
+        opcheck(OPS._sparse_mla_into, *map(torch.zeros_like, results), *arguments, *settings)
     elif name == "backward":
         grads = case.grad_out(), torch.ones_like(results[1][0])
         opcheck(OPS._sparse_mla_backward, *grads, *arguments, *results, True)
@@ -151,12 +152,13 @@ def test_mla_compile_opcheck(device, name, opcheck):
 def test_the_public_schemas():
     assert str(OPS.sparse_mla.default._schema) == (
         "cann_ops_tilelang::sparse_mla(Tensor q, Tensor kv, Tensor indices, float softmax_scale, "
-        "Tensor? rope=None, Tensor? offsets=None, Tensor? sinks=None, Tensor? q_rope=None, *, "
-        "SymInt value_dim=512) -> (Tensor, Tensor)"
+        "Tensor? rope=None, Tensor? offsets=None, Tensor? sinks=None, Tensor? q_rope=None, "
+        "Tensor? extra_kv=None, Tensor? extra_indices=None, *, SymInt value_dim=512, "
+        "str? cache_format=None, float kv_scale=1.) -> (Tensor, Tensor)"
     )
     assert str(OPS.store_mla_kv.default._schema) == (
         "cann_ops_tilelang::store_mla_kv(Tensor latent, Tensor? rope, Tensor(a2!) cache, "
-        "Tensor slot_mapping) -> ()"
+        "Tensor slot_mapping, *, str? cache_format=None, float kv_scale=1.) -> ()"
     )
 
 

@@ -146,7 +146,7 @@ def test_a_group_with_nan_or_infinity_reads_as_nan(backend, value):
     latent[1, 200] = value
     cache, on_cpu = new_cache(backend.device, "fp8"), new_cache("cpu", "fp8")
     store_mla_kv(latent, rope, cache, slots)
-    reference.store_mla_kv(latent.cpu(), rope.cpu(), on_cpu, slots.cpu())
+    reference.store_mla_kv(latent.cpu(), rope.cpu(), on_cpu, slots.cpu(), None, 1.0)
     clean[1, 128:256] = torch.nan
     keys = oracle.keys_of(cache, None, slots)
     torch.testing.assert_close(keys, clean, rtol=0, atol=0, equal_nan=True)

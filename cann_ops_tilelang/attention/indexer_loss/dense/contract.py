@@ -15,7 +15,7 @@ from cann_ops_tilelang._torch.arguments import (
     require_shape,
 )
 from cann_ops_tilelang.attention.indexer_loss.contract import Results, check_indexer, new_results
-from cann_ops_tilelang.attention.mla.cache import has_kernel_limits
+from cann_ops_tilelang.attention.mla.cache import float_dtypes, has_kernel_limits
 
 MAX_TEACHER_HEADS = 128
 LATENT_DIMS = (512, 576)
@@ -68,7 +68,7 @@ def _check(
 
 def _check_teacher(teacher_q: Tensor, teacher_k: Tensor, tokens: int, keys: int) -> None:
     limited = has_kernel_limits(teacher_q)
-    require_dtype("teacher_q", teacher_q, torch.bfloat16, *([] if limited else [torch.float32]))
+    require_dtype("teacher_q", teacher_q, *float_dtypes(teacher_q))
     require_dtype("teacher_k", teacher_k, teacher_q.dtype)
     require_rank("teacher_q", teacher_q, "T", "heads", "Dt")
     _, heads, dim = teacher_q.shape

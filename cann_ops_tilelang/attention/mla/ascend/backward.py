@@ -15,6 +15,7 @@ from cann_ops_tilelang.attention.mla.formats import LATENT_DIM, ROPE_DIM
 from . import plan, programs
 from .factors import FACTORS, GRAD_SINK
 from .lists import Lists
+from .support import refuse_extra
 
 
 def sparse_mla_backward(
@@ -23,6 +24,7 @@ def sparse_mla_backward(
     grad_rope: Tensor,
     grad_sinks: Tensor,
     grad_q_rope: Tensor,
+    grad_extra_kv: Tensor,
     grad_out: Tensor,
     grad_lse: Tensor | None,
     q: Tensor,
@@ -33,10 +35,13 @@ def sparse_mla_backward(
     offsets: Tensor | None,
     sinks: Tensor | None,
     q_rope: Tensor | None,
+    extra_kv: Tensor | None,
+    extra_indices: Tensor | None,
     out: Tensor,
     statistics: Tensor,
     key_gradients: bool,
 ) -> None:
+    refuse_extra(extra_kv)
     if key_gradients:
         refuse_if_deterministic("the gradient of sparse_mla's keys on Ascend")
     chip, (tokens, heads, _), dim = chip_of(q.device), q.shape, query_dim(q, q_rope)

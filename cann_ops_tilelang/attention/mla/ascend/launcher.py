@@ -8,14 +8,16 @@ from torch import Tensor
 from cann_ops_tilelang._ascend.chip import chip_of
 from cann_ops_tilelang._sizes import ceil_div, chunks, even_share
 from cann_ops_tilelang._torch.layouts import as_aligned
+from cann_ops_tilelang.attention.mla.cache import rows_of
 from cann_ops_tilelang.attention.mla.contract import LSE, PLANES, query_dim
-from cann_ops_tilelang.attention.mla.formats import LATENT_DIM, format_of
+from cann_ops_tilelang.attention.mla.formats import LATENT_DIM
 from cann_ops_tilelang.attention.mla.splitting import best_splits
 
 from . import plan, programs
 from .backward import sparse_mla_backward
 from .lists import Lists
 from .plan import TILE
+from .support import refuse_extra, supported_format
 from .writer import store_mla_kv
 
 __all__ = ["sparse_mla_backward", "sparse_mla_forward", "sparse_mla_into", "store_mla_kv"]
@@ -32,17 +34,26 @@ def sparse_mla_forward(
     offsets: Tensor | None,
     sinks: Tensor | None,
     q_rope: Tensor | None,
+    extra_kv: Tensor | None,
+    extra_indices: Tensor | None,
     _value_dim: int,
+    cache_format: str | None,
+    _kv_scale: float,
 ) -> None:
+    kv_format = supported_format("sparse_mla", kv, cache_format)
+    refuse_extra(extra_kv)
     chip, (tokens, heads, _), dim = chip_of(q.device), q.shape, query_dim(q, q_rope)
     group = plan.head_group(heads)
-    kernels = chip.load(programs.forward, group, dim, format_of(kv))
+    kernels = chip.load(programs.forward, group, dim, kv_format)
     if not indices.numel() or not kv.numel():
         out.zero_()
         statistics.zero_()[LSE].fill_(-math.inf)
         return
 
-    lists, tiles = Lists(kernels, indices, offsets, kv, rope), ceil_div(indices.shape[-1], TILE)
+    lists, tiles = (
+        Lists(kernels, indices, offsets, rows_of(kv, kv_format), rope),
+        ceil_div(indices.shape[-1], TILE),
+    )
     chunk = even_share(tokens, plan.max_queries(lists.parts * lists.width))
     splits = best_splits(tokens * ceil_div(heads, group), tiles, chip.cube_cores)
     is_split = splits > 1  # only if the call is one chunk

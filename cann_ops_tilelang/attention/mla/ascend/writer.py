@@ -8,14 +8,23 @@ from cann_ops_tilelang._ascend.slots import launches
 from cann_ops_tilelang._torch.arguments import dtype_name
 from cann_ops_tilelang._torch.layouts import as_aligned
 from cann_ops_tilelang.attention.mla.cache import as_pages
-from cann_ops_tilelang.attention.mla.formats import ROPE_DIM, format_of
+from cann_ops_tilelang.attention.mla.formats import ROPE_DIM
 
 from . import programs
+from .support import supported_format
 
 
-def store_mla_kv(latent: Tensor, rope: Tensor | None, cache: Tensor, slot_mapping: Tensor) -> None:
+def store_mla_kv(
+    latent: Tensor,
+    rope: Tensor | None,
+    cache: Tensor,
+    slot_mapping: Tensor,
+    cache_format: str | None,
+    _kv_scale: float,
+) -> None:
+    kv_format = supported_format("store_mla_kv", cache, cache_format)
     chip = chip_of(cache.device)
-    kernels = chip.load(programs.writer, format_of(cache), dtype_name(slot_mapping))
+    kernels = chip.load(programs.writer, kv_format, dtype_name(slot_mapping))
     if not cache.numel():
         return
     rows = as_pages(cache).view(torch.uint8)

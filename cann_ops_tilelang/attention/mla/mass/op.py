@@ -13,7 +13,7 @@ from cann_ops_tilelang._torch.arguments import (
 from cann_ops_tilelang._torch.autograd import refuse_backward
 from cann_ops_tilelang._torch.library import define, define_composite
 from cann_ops_tilelang.attention.mla.mass import contract, reference
-from cann_ops_tilelang.attention.mla.op import lower_attention
+from cann_ops_tilelang.attention.mla.op import lower_operands
 
 
 def attention_mass(
@@ -33,7 +33,7 @@ def attention_mass(
     skipped index. The result is a constant to autograd, whatever the arguments require.
 
     All arguments but `lse` are those of `sparse_mla`, and autocast treats them alike. `kv` can't be
-    a uint8 cache.
+    a quantised cache. After a call with `extra_kv`, call this for each list, with the same `lse`.
 
     Args:
         q: ``[T, H, D]`` queries.
@@ -81,8 +81,7 @@ def _autocast(
     offsets: Tensor | None,
     q_rope: Tensor | None,
 ) -> tuple[Any, ...]:
-    lowered = lower_attention(q, kv, indices, scale, rope, offsets, None, q_rope, 0)
-    q, kv, _, _, rope, _, _, q_rope, _ = lowered
+    q, q_rope, kv, rope = lower_operands(q, q_rope, kv, rope)
     return q, kv, indices, lse, scale, rope, offsets, q_rope
 
 

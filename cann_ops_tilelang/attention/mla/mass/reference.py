@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from cann_ops_tilelang.attention.mla.reference import listed_chunks
+from cann_ops_tilelang.attention.mla.reference import KeyList, listed_chunks
 
 
 def attention_mass(
@@ -17,7 +17,7 @@ def attention_mass(
     q_rope: Tensor | None,
 ) -> None:
     mass.zero_()
-    for chunk in listed_chunks(q, kv, indices, rope, offsets, q_rope):
+    for chunk in listed_chunks(q, q_rope, [KeyList(kv, indices, rope, offsets)]):
         logits = (chunk.q @ chunk.keys.mT).mul_(softmax_scale)
         summed = logits.sub_(lse[chunk.rows, :, None]).exp_().sum(1)
         mass[chunk.rows, : summed.shape[1]] = summed.where(chunk.valid, 0)

@@ -6,7 +6,7 @@ from cann_ops_tilelang._cuda import lists
 from cann_ops_tilelang._cuda.gpu import gpu_of
 from cann_ops_tilelang.attention.mla.cache import as_pages, divider
 from cann_ops_tilelang.attention.mla.contract import query_dim
-from cann_ops_tilelang.attention.mla.cuda.launcher import query_parts
+from cann_ops_tilelang.attention.mla.cuda.operands import query_parts
 from cann_ops_tilelang.attention.mla.mass.cuda import plan, programs
 
 
