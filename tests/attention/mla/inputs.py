@@ -1,6 +1,11 @@
-"""Calls of `sparse_mla`, with the keys in each form that it takes."""
+"""Calls of `sparse_mla`, with the keys in each form that it takes.
+
+A *form* is a cache's format and layout. With "+extra" after it, each list is cut in two, and its
+second half names the rows of a second cache, in other slots and in another layout.
+"""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 
 import pytest
@@ -16,7 +21,10 @@ INT32, INT64 = torch.iinfo(torch.int32), torch.iinfo(torch.int64)
 
 BF16_FORMS = ["flat", "paged", "strided", "split", "split-strided"]
 FP8_FORMS = ["fp8", "fp8-strided"]
-DIFFERENTIABLE = "q", "q_rope", "kv", "rope", "sinks"
+VLLM_ASCEND_FORMS = ["vllm-ascend", "vllm-ascend-strided"]
+E4M3_FORMS = ["e4m3", "e4m3-strided"]
+V4_FORMS = ["v4", "v4-strided"]
+DIFFERENTIABLE = "q", "q_rope", "kv", "rope", "extra_kv", "sinks"
 # Whole pages of each form hold any multiple of this many rows.
 ROWS = 192
 
@@ -48,16 +56,54 @@ def with_gaps(rows, page, gap):
     return buffer[:, 1:, :, vector : vector + width].copy_(rows.view(-1, page, 1, width))
 
 
+def v4_pages(rows, page, layers=1):
+    """With more layers, pages are padded to a multiple of 576 bytes and interleave, as in vLLM."""
+    padded = page * 584 if layers == 1 else -(-page * 584 // 576) * 576
+    buffer = poison(rows.new_empty(len(rows) // page, layers, padded))
+    cache = buffer[:, -1, : page * 584].unflatten(1, (page, 584))
+    return oracle.put_rows(cache, torch.arange(len(rows), device=rows.device), rows)
+
+
+def format_in(form):
+    """One of "bf16", "fp8", "vllm-ascend", "e4m3" and "v4"."""
+    name = form.removesuffix("+extra").removesuffix("-strided")
+    return "bf16" if name in BF16_FORMS else name
+
+
 def lay_out(rows, form):
-    """`kv` and `rope`."""
+    """`kv` and `rope`. Quantised `rows` are uint8."""
+    name, is_strided = format_in(form), form.endswith("strided")
     if form == "flat":
         return rows, None
-    if form in ("paged", "fp8"):
-        return rows.view(-1, 64, rows.shape[1]), None
-    if form in ("strided", "fp8-strided"):
-        return with_gaps(rows, 48, 1), None
-    latent, rope = (part.contiguous() for part in rows.split([512, 64], 1))
-    return (latent, rope) if form == "split" else (with_gaps(latent, 3, 2), with_gaps(rope, 3, 5))
+    if form.startswith("split"):
+        latent, rope = (part.contiguous() for part in rows.split([512, 64], 1))
+        return (with_gaps(latent, 3, 2), with_gaps(rope, 3, 5)) if is_strided else (latent, rope)
+    if name == "v4":
+        return v4_pages(rows, 2, layers=3)[:, :, None] if is_strided else v4_pages(rows, 64), None
+    pages = with_gaps(rows, 48, 1) if is_strided else rows.view(-1, 64, rows.shape[1])
+    return pages.view(oracle.FP8) if name in ("vllm-ascend", "e4m3") else pages, None
+
+
+def other_layout(form):
+    if format_in(form) == "bf16":
+        return "paged" if form == "strided" else "strided"
+    return form.removesuffix("-strided") if form.endswith("strided") else f"{form}-strided"
+
+
+def settings_of(form, kv_scale=0.0137):
+    """The arguments that a cache in that form needs beside it."""
+    named = {"vllm-ascend": {"cache_format": "vllm_ascend"}, "e4m3": {"kv_scale": kv_scale}}
+    return named.get(format_in(form), {})
+
+
+def stored(keys, form, cache_format=None, kv_scale=1.0):
+    """The rows of whole keys."""
+    if format_in(form) == "bf16":
+        return keys
+    if format_in(form) == "e4m3":
+        return oracle.plain_rows(keys, kv_scale)
+    latent, rope = keys.tensor_split([448 if format_in(form) == "v4" else 512], 1)
+    return oracle.quantized_rows(latent, rope if rope.shape[1] else None, cache_format)
 
 
 class Random:
@@ -94,15 +140,41 @@ class Case:
 
     @classmethod
     def of(cls, q, keys, indices, form, **options):
-        """Rows that no query lists hold NaN. `keys` may be quantised rows already."""
-        if form in FP8_FORMS and keys.dtype != torch.uint8:
-            keys = oracle.quantized_rows(keys[:, :512], keys[:, 512:] if q.shape[2] > 512 else None)
-        case = cls(q, keys, indices, **options)
-        slots, rows = oracle.slots_of(case), poison(torch.empty_like(keys))
-        listed = slots[slots >= 0].unique()
-        rows[listed] = keys[listed]
-        case.kv, case.rope = lay_out(rows, form)
+        """Rows that no query lists hold NaN. `keys` may be quantised rows already.
+
+        A "v4" form takes the last 512 columns of the queries and the keys.
+        """
+        form, has_extra, _ = form.partition("+extra")
+        defaults = settings_of(form)
+        if "kv_scale" in defaults and options.get("exact_scores"):
+            largest = max(keys.abs().max().item(), 448)
+            defaults["kv_scale"] = 2.0 ** math.ceil(math.log2(largest / 448))
+        case = cls(q, keys, indices, **defaults | options)
+        if format_in(form) == "v4":
+            case.q = q[..., -512:].contiguous()
+        if keys.dtype != torch.uint8:
+            keys = keys[:, -512:] if format_in(form) == "v4" else keys
+            case.kv = stored(keys, form, case.cache_format, case.kv_scale)
+        if has_extra:
+            case._move_half_to_extra()
+
+        slots, count = oracle.slots_of(case), len(case.kv)
+        whole = torch.cat((case.kv, case.extra_kv)) if has_extra else case.kv
+        listed, rows = slots[slots >= 0].unique(), poison(torch.empty_like(whole))
+        rows[listed] = whole[listed]
+        if has_extra:
+            case.extra_kv, _ = lay_out(rows[count:].clone(), other_layout(form))
+        case.kv, case.rope = lay_out(rows[:count].clone() if has_extra else rows, form)
         return case
+
+    def _move_half_to_extra(self):
+        """The second cache is larger, and has each key `ROWS` slots later."""
+        half, end = (self.indices.shape[1] + 1) // 2, len(self.kv) + ROWS
+        slots, indices = oracle.slots_of(self)[:, half:].to(self.q.device), self.indices[:, half:]
+        skipped = indices.where((indices < 0) | (indices >= end), end)
+        self.extra_indices = (slots + ROWS).where(slots >= 0, skipped).int()
+        self.extra_kv = torch.cat((self.kv.new_zeros(ROWS, self.kv.shape[1]), self.kv))
+        self.indices = self.indices[:, :half].contiguous()
 
     def but(self, **changes):
         return dataclasses.replace(self, **changes)
@@ -128,7 +200,7 @@ class Case:
 
     def with_gradients(self, grad_out, function=sparse_mla, names=DIFFERENTIABLE):
         """The output, the log-sum-exp, and the gradients by name, if there are any."""
-        if self.kv.dtype == torch.uint8:
+        if oracle.is_quantized(self.kv):
             return *self.run(function), {}
         leaves = {n: x.detach().requires_grad_() for n, x in self.tensors().items() if n in names}
         out, lse = self.but(**leaves).run(function)

@@ -42,44 +42,128 @@ class Expected(NamedTuple):
                 )
 
 
-def quantized_rows(latent, rope):
-    """The 656 bytes of each token."""
-    groups = fp64(latent).unflatten(1, (4, 128))
-    least = (groups.abs().amax(2) / 448).clamp(min=1e-4)
-    powers = torch.tensor([2.0**n for n in range(-14, 128)], dtype=least.dtype, device=least.device)
+def quantized_rows(latent, rope, order="fp8_ds_mla"):
+    """The 656 bytes of each token, or its 584 if `latent` has 448 columns."""
+    if latent.shape[1] == 448:
+        groups = fp64(latent).unflatten(1, (7, 64))
+        least = groups.abs().amax(2).clamp(min=1e-4) / 448
+    else:
+        groups = fp64(latent).unflatten(1, (4, 128))
+        least = (groups.abs().amax(2) / 448).clamp(min=1e-4)
+    powers = _powers_of_two(least.device)
     scales = powers[torch.searchsorted(powers, least)]
     values = (groups / scales[..., None]).float().to(FP8).flatten(1)
-    return joined_rows(values.to(latent.device), scales.float().to(latent.device), rope)
+    return joined_rows(values.to(latent.device), scales.float().to(latent.device), rope, order)
 
 
-def joined_rows(values, scales, rope):
+def _powers_of_two(device):
+    """Entry e is 2^(e - 127)."""
+    return torch.tensor([2.0 ** (e - 127) for e in range(255)], dtype=torch.float64, device=device)
+
+
+def joined_rows(values, scales, rope, order="fp8_ds_mla"):
     rope = values.new_zeros(len(values), 64, dtype=torch.bfloat16) if rope is None else rope
-    parts = values, scales.float(), rope.bfloat16()
+    if values.shape[1] == 448:
+        exponents = torch.searchsorted(_powers_of_two(values.device), scales.double().contiguous())
+        parts = values, rope.bfloat16(), torch.nn.functional.pad(exponents, (0, 1)).byte()
+    elif order == "vllm_ascend":
+        parts = values, rope.bfloat16(), scales.float()
+    else:
+        parts = values, scales.float(), rope.bfloat16()
     return torch.cat([part.contiguous().view(torch.uint8) for part in parts], 1)
 
 
+def plain_rows(keys, kv_scale):
+    """The bytes of the nearest E4M3 values, with ties to even, of the quotients in FP32."""
+    divisor = torch.tensor(kv_scale, dtype=torch.float32).item()
+    quotients = (fp64(keys) / fp64(keys).new_full((1,), divisor)).float()
+    codes = torch.arange(127, device=quotients.device)
+    finite = codes.byte().view(FP8).float()
+    ties = (finite[:-1] + finite[1:]) / 2
+    down, up = (torch.bucketize(quotients.abs(), ties, right=right) for right in (False, True))
+    nearest = down.where(down % 2 == 0, up) + 128 * quotients.signbit()
+    return nearest.where(~quotients.isnan(), 0x7F).byte().to(keys.device)
+
+
+def is_quantized(cache):
+    return cache.itemsize == 1
+
+
+def _places(cache, slots):
+    """A view of the cache, and the index of each token's elements in that."""
+    stored = cache.view(torch.uint8) if is_quantized(cache) else cache
+    if not is_quantized(cache) or cache.shape[-1] != 584:
+        return stored, torch.unravel_index(slots, cache.shape[:-1])
+    size, byte = cache.shape[1], torch.arange(584, device=slots.device)
+    page, token = slots[:, None] // size, slots[:, None] % size
+    in_page = (576 * token + byte).where(byte < 576, 576 * size + 8 * token + byte - 576)
+    return stored.view(len(cache), -1), (page, in_page)
+
+
 def rows_of(cache, slots):
+    """Each token's elements. Those of a quantised cache are uint8."""
     if not len(slots):
-        return cache.new_empty(0, cache.shape[-1])
-    return cache[torch.unravel_index(slots, cache.shape[:-1])]
+        dtype = torch.uint8 if is_quantized(cache) else cache.dtype
+        return cache.new_empty(0, cache.shape[-1], dtype=dtype)
+    stored, index = _places(cache, slots)
+    return stored[index]
 
 
-def keys_of(kv, rope, slots):
+def put_rows(cache, slots, rows):
+    if len(slots):
+        stored, index = _places(cache, slots)
+        stored[index] = rows
+    return cache
+
+
+def keys_of(kv, rope, slots, cache_format=None, kv_scale=1.0):
     rows = rows_of(kv, slots)
-    if kv.dtype != torch.uint8:
+    if not is_quantized(kv):
         return fp64(rows if rope is None else torch.cat((rows, rows_of(rope, slots)), 1))
-    values, scales, rotary = (part.contiguous() for part in rows.split([512, 16, 128], 1))
-    scales = fp64(scales.view(torch.float32)).repeat_interleave(128, 1)
-    return torch.cat((fp64(values.view(FP8)) * scales, fp64(rotary.view(torch.bfloat16))), 1)
+    if rows.shape[1] in (512, 576):
+        return fp64(rows.view(FP8)) * kv_scale
+    if rows.shape[1] == 584:
+        values, rotary, exponents, _ = rows.split([448, 128, 7, 1], 1)
+        powers = torch.nn.functional.pad(_powers_of_two(rows.device), (0, 1), value=torch.nan)
+        scales = powers[exponents.long()].repeat_interleave(64, 1)
+    else:
+        if cache_format == "vllm_ascend":
+            values, rotary, scales = rows.split([512, 128, 16], 1)
+        else:
+            values, scales, rotary = rows.split([512, 16, 128], 1)
+        scales = fp64(scales.contiguous().view(torch.float32)).repeat_interleave(128, 1)
+    values, rotary = values.contiguous().view(FP8), rotary.contiguous().view(torch.bfloat16)
+    return torch.cat((fp64(values) * scales, fp64(rotary)), 1)
+
+
+def _count(cache):
+    return cache.shape[:-1].numel()
 
 
 def slots_of(case):
-    """``[T, K]``, with -1 for what is skipped. FP64 holds every sum that is in range."""
+    """``[T, K]``, with -1 for what is skipped. FP64 holds every sum that is in range.
+
+    A second list follows the first, and its slots are numbered after those of `kv`.
+    """
     slots = indices = fp64(case.indices.flatten(1))
     if case.offsets is not None:
         slots = indices + fp64(case.offsets[:, None])
-    inside = (indices >= 0) & (slots >= 0) & (slots < case.kv.shape[:-1].numel())
-    return slots.where(inside, -1).long()
+    inside = (indices >= 0) & (slots >= 0) & (slots < _count(case.kv))
+    slots = slots.where(inside, -1).long()
+    if case.extra_kv is None:
+        return slots
+    extra = case.extra_indices.flatten(1).long().to(slots.device)
+    inside = (extra >= 0) & (extra < _count(case.extra_kv))
+    return torch.cat((slots, (extra + _count(case.kv)).where(inside, -1)), 1)
+
+
+def listed_keys(case, listed):
+    """Of slots in ascending order."""
+    first, options = listed < _count(case.kv), (case.cache_format, case.kv_scale)
+    keys = [keys_of(case.kv.detach(), case.rope, listed[first], *options)]
+    if case.extra_kv is not None:
+        keys.append(keys_of(case.extra_kv, None, listed[~first] - _count(case.kv), *options))
+    return torch.cat(keys).detach()
 
 
 def expect(case, grad_out=None, grad_lse=None):
@@ -87,7 +171,7 @@ def expect(case, grad_out=None, grad_lse=None):
     q = case.q if case.q_rope is None else torch.cat((case.q, case.q_rope), 2)
     slots = slots_of(case)
     listed = slots[slots >= 0].unique()
-    keys = keys_of(case.kv.detach(), case.rope, listed).detach()[:, : q.shape[2]]
+    keys = listed_keys(case, listed)[:, : q.shape[2]]
     step = max(_CHUNK_SCORES // (case.q.shape[1] * max(len(listed), 576)), 1)
     parts, sums = {}, {}
     for first in range(0, max(len(slots), 1), step):
@@ -177,7 +261,9 @@ def check(case, out, lse, grad_out=None, grads=None, grad_lse=None):
             Expected(*(x[..., part] for x in expected["grad_q"])).check(f"grad_{name}", got)
             continue
         first = case.kv.shape[-1] if name == "rope" else 0
-        columns = Expected(*(x[:, first : first + got.shape[-1]] for x in expected["grad_keys"]))
-        read = rows_of(got, listed)[:, : columns.value.shape[1]]
+        slots = listed - _count(case.kv) * (name == "extra_kv")
+        own = (slots >= 0) & (slots < _count(got))
+        columns = Expected(*(x[own, first : first + got.shape[-1]] for x in expected["grad_keys"]))
+        read = rows_of(got, slots[own])[:, : columns.value.shape[1]]
         columns.check(f"grad_{name}", read)
         assert got.count_nonzero() == read.count_nonzero(), f"grad_{name} of what was not read"
