@@ -17,8 +17,10 @@ from cann_ops_tilelang.bench.workloads.hisa_paged import Paged
 from cann_ops_tilelang.bench.workloads.hisa_store import Store
 from cann_ops_tilelang.bench.workloads.indexer_loss import SparseLoss
 from cann_ops_tilelang.bench.workloads.mhc import Post
+from cann_ops_tilelang.bench.workloads.mhc_pre import PostPre, Pre
 from cann_ops_tilelang.bench.workloads.mla import Attention
 from cann_ops_tilelang.bench.workloads.mla_store import StoreRows
+from cann_ops_tilelang.bench.workloads.mla_v4 import TwoLists
 from cann_ops_tilelang.bench.workloads.nsa import Layer, Selected
 from cann_ops_tilelang.bench.workloads.nsa_decoding import Decoding
 from cann_ops_tilelang.bench.workloads.quantize import Quantize
@@ -32,6 +34,7 @@ WORKLOADS: dict[str, Any] = {
     "store_index_keys": Store,
     "quantize_fp8": Quantize,
     "sparse_mla": Attention,
+    "v4_attention": TwoLists,
     "store_mla_kv": StoreRows,
     "dsa_layer": DsaLayer,
     "indexer_loss": SparseLoss,
@@ -42,6 +45,8 @@ WORKLOADS: dict[str, Any] = {
     "xattn_estimate": Estimate,
     "block_sparse_attention": BlockSparse,
     "mhc_post": Post,
+    "mhc_pre": Pre,
+    "mhc_post_pre": PostPre,
 }
 
 _FORMAT_VERSION = 1

@@ -65,6 +65,10 @@ def elapsed(call: Call, device: torch.device) -> Latency:
     return Latency.of([start.elapsed_time(end) * 1e3 for start, end in pairs])
 
 
+def fastest(calls: Sequence[Call], device: torch.device) -> Call:
+    return min(calls, key=lambda call: elapsed(call, device).median) if calls[1:] else calls[0]
+
+
 def busy(call: Call, device: torch.device) -> tuple[Latency, dict[str, float]]:
     """The time that a GPU spends in a call's kernels, and each kernel's median share of it."""
     flush = _flusher(device)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 Call = Callable[[], object]
+Tensors = Tensor | Sequence[Tensor]
 
 
 class Workload(Protocol):
@@ -84,7 +85,7 @@ def in_passes(passes: str, forward: int, backward: int) -> int:
 
 
 def passes_of(
-    forward: Callable[[], Tensor], passes: str, leaves: Sequence[Tensor], grad: Tensor
+    forward: Callable[[], Tensors], passes: str, leaves: Sequence[Tensor], grad: Tensors
 ) -> Call:
     """A call that runs `"forward"`, `"backward"` or `"both"`. The `leaves` require gradients."""
     if passes == "forward":

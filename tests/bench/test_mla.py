@@ -8,37 +8,43 @@ import torch
 
 from cann_ops_tilelang import hisa_indexer_paged, sparse_mla
 from cann_ops_tilelang.attention.hisa.paged.cache import views
+from cann_ops_tilelang.bench import timing
 from cann_ops_tilelang.bench.peers import flash_mla
 from cann_ops_tilelang.bench.workloads import dsa
 from cann_ops_tilelang.bench.workloads.dsa import DsaLayer
 from cann_ops_tilelang.bench.workloads.hisa_paged import Paged
 from cann_ops_tilelang.bench.workloads.mla import Attention
 from cann_ops_tilelang.bench.workloads.mla_store import StoreRows
+from cann_ops_tilelang.bench.workloads.mla_v4 import TwoLists
 from cann_ops_tilelang.bench.workloads.pages import FP8
 from cann_ops_tilelang.cli import main
 
 CPU = torch.device("cpu")
-OPS = ("sparse_mla", "store_mla_kv", "dsa_layer")
+OPS = ("sparse_mla", "store_mla_kv", "dsa_layer", "v4_attention")
 SMALL = {"queries": 3, "keys": 200, "requests": 2, "heads": 4, "topk": 128}
+SMALL_V4 = {"queries": 3, "entries": 200, "requests": 2, "heads": 4, "topk": 128}
 
 
-class FlashMla:
-    """Stands in for the peer: insists on its shapes, and computes with the op."""
+# These two stand in for FlashMLA: they insist on its shapes, and compute with the op.
+def prefill(q, kv, indices, sm_scale, *, attn_sink, topk_length):
+    assert (q.shape[1], kv.shape[1], indices.shape[1]) == (8, 1, 1)
+    if topk_length is not None:
+        indices = indices.where(torch.arange(indices.shape[2]) < topk_length[:, None, None], -1)
+    return sparse_mla(q, kv, indices, sm_scale, sinks=attn_sink), None, None
 
-    def get_mla_metadata():
-        return "schedule", None
 
-    def flash_mla_sparse_fwd(q, kv, indices, sm_scale, *, topk_length, use_legacy):
-        assert (q.shape[1], kv.shape[1], indices.shape[1], use_legacy) == (64, 1, 1, True)
-        if topk_length is not None:
-            indices = indices.where(torch.arange(indices.shape[2]) < topk_length[:, None, None], -1)
-        return sparse_mla(q, kv, indices, sm_scale), None, None
+def decode(q, k_cache, *, indices, softmax_scale, attn_sink, extra_k_cache, **others):
+    assert (q.shape[2], k_cache.shape[1:3], k_cache.dtype) == (64, (64, 1), torch.uint8)
+    assert indices.shape[:2] == q.shape[:2]
+    options = {"sinks": attn_sink}
+    if extra_k_cache is not None:
+        extra_indices = others["extra_indices_in_kvcache"].flatten(0, 1)
+        options |= {"extra_kv": extra_k_cache, "extra_indices": extra_indices}
+    out = sparse_mla(q.flatten(0, 1), k_cache, indices.flatten(0, 1), softmax_scale, **options)
+    return out.unflatten(0, q.shape[:2]), None
 
-    def flash_mla_with_kvcache(q, k_cache, *, indices, softmax_scale, use_legacy, **_):
-        assert (q.shape[2], k_cache.shape[1:], use_legacy) == (64, (64, 1, 656), True)
-        assert indices.shape[:2] == q.shape[:2]
-        out = sparse_mla(q.flatten(0, 1), k_cache, indices.flatten(0, 1), softmax_scale)
-        return out.unflatten(0, q.shape[:2]), None
+
+FORK = flash_mla.Fork(prefill, decode, lambda: ("schedule", None), prefill_heads=(8, 64))
 
 
 def scores(q, k, k_scale, weights, ends):
@@ -62,7 +68,7 @@ def peers(monkeypatch):
         fp8_mqa_logits=lambda q, kv, weights, starts, ends, clean: scores(q, *kv, weights, ends),
     )
     monkeypatch.setattr(dsa, "deep_gemm_for", lambda q: deep_gemm)
-    monkeypatch.setattr(flash_mla, "flash_mla_for", lambda q, topk: FlashMla)
+    monkeypatch.setattr(flash_mla, "forks_for", lambda *_: [FORK])
 
 
 def assert_all_do_the_same_job(workload, count):
@@ -96,6 +102,36 @@ def test_lists_are_distinct_unsorted_and_in_their_requests_own_pages():
 )
 def test_the_attentions_rivals_do_the_same_job(peers, changes, count):
     assert_all_do_the_same_job(Attention(**SMALL, **changes), count)
+
+
+@pytest.mark.parametrize("topk", [0, 128, 200], ids=["the window alone", "CSA", "HCA"])
+@pytest.mark.parametrize(
+    ("changes", "count"), [({}, 2), ({"quantized": True}, 2), ({"passes": "both"}, 1)], ids=str
+)
+def test_the_rivals_on_two_lists_do_the_same_job(peers, topk, changes, count):
+    assert_all_do_the_same_job(TwoLists(**SMALL_V4 | {"topk": topk}, **changes), count)
+
+
+def test_a_window_slides_by_one_token_and_hca_lists_the_same_entries():
+    inputs = TwoLists(**SMALL_V4 | {"topk": 200}).inputs(CPU)
+    windows, entries = inputs.indices.view(2, 3, 128), inputs.extra_indices.view(2, 3, 200)
+    assert torch.equal(windows[:, 1:, :-1], windows[:, :-1, 1:])
+    assert (windows.unique().numel(), entries.unique().numel()) == (2 * 130, 2 * 200)
+    assert torch.equal(entries[:, 1:], entries[:, :-1])
+
+
+@pytest.mark.parametrize("workload", [Attention(**SMALL), TwoLists(**SMALL_V4)], ids=["V3.2", "V4"])
+@pytest.mark.parametrize("faster", [0, 1])
+def test_the_faster_fork_is_reported(monkeypatch, workload, faster):
+    def fork(number):
+        return FORK._replace(prefill=lambda q, *_, **__: (torch.full_like(q, number),))
+
+    def elapsed(call, device):
+        return SimpleNamespace(median=int(call().max() != faster))
+
+    monkeypatch.setattr(flash_mla, "forks_for", lambda *_: [fork(0), fork(1)])
+    monkeypatch.setattr(timing, "elapsed", elapsed)
+    assert workload.others(workload.inputs(CPU))["flash_mla"]().max() == faster
 
 
 @pytest.mark.parametrize(
@@ -151,3 +187,11 @@ def test_the_layers_flops_count_only_valid_picks(block_topk):
 def test_a_bad_field_is_named(workload, changes, message):
     with pytest.raises((TypeError, ValueError), match=message):
         workload(**SMALL | changes)
+
+
+@pytest.mark.parametrize(
+    ("field", "value"), [("window", 0), ("topk", 201), ("entries", 2**30), ("quantized", 1)]
+)
+def test_a_bad_field_of_two_lists_is_named(field, value):
+    with pytest.raises((TypeError, ValueError), match=f"^{field} must"):
+        TwoLists(**SMALL_V4 | {field: value})

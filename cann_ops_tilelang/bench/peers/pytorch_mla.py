@@ -1,32 +1,55 @@
 """Sparse MLA and its writer as one would first write them. Every index and slot must be valid."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from cann_ops_tilelang._sizes import ceil_div
-from cann_ops_tilelang.attention.mla.formats import FP8_DS_MLA, LATENT_DIM, format_of
+from cann_ops_tilelang.attention.mla.cache import rows_of, tails_of
+from cann_ops_tilelang.attention.mla.formats import FP8_DS_MLA, LATENT_DIM, CacheFormat, format_of
 from cann_ops_tilelang.bench.peers import pytorch_quantize
 
 # Keys gathered at a time: 1.1 GiB in BF16.
 _GATHERED = 2**20
 
 
-def attend(q: Tensor, kv: Tensor, indices: Tensor, softmax_scale: float) -> Tensor:
-    """A gather and two BF16 matmuls, in chunks of queries."""
-    step = ceil_div(_GATHERED, indices.shape[1])
+def attend(
+    q: Tensor,
+    lists: Sequence[Sequence[Tensor]],
+    softmax_scale: float,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """A gather and two BF16 matmuls, in chunks of queries. `lists` pairs caches and indices."""
     outs = []
-    for queries, listed in zip(q.split(step), indices.split(step), strict=True):
-        rows = kv.flatten(0, -2).index_select(0, listed.flatten()).unflatten(0, listed.shape)
-        keys = dequantize(rows) if format_of(kv).quantized else rows
-        outs.append((queries @ keys.mT * softmax_scale).softmax(-1) @ keys[..., :LATENT_DIM])
+    step = ceil_div(_GATHERED, sum(indices.shape[1] for _, indices in lists))
+    for first in range(0, len(q), step):
+        queries = slice(first, first + step)
+        parts = [_gather(kv, indices[queries]) for kv, indices in lists]
+        keys = torch.cat(parts, 1) if parts[1:] else parts[0]
+        scores = q[queries] @ keys.mT * softmax_scale
+        if sinks is not None:
+            scores = torch.cat((scores, sinks[:, None].to(q.dtype).expand(len(keys), -1, 1)), 2)
+        outs.append(scores.softmax(-1)[..., : keys.shape[1]] @ keys[..., :LATENT_DIM])
     return torch.cat(outs)
 
 
-def dequantize(rows: Tensor) -> Tensor:
-    values, scales, rope = rows.tensor_split([FP8_DS_MLA.scales_at, FP8_DS_MLA.rope_at], -1)
-    groups = values.view(torch.float8_e4m3fn).bfloat16().unflatten(-1, (-1, FP8_DS_MLA.scale_group))
-    latent = groups * scales.view(torch.float32).bfloat16()[..., None]
-    return torch.cat((latent.flatten(-2), rope.view(torch.bfloat16)), -1)
+def _gather(kv: Tensor, indices: Tensor) -> Tensor:
+    form = format_of(kv)
+    if form.tail_bytes:
+        place = indices // kv.shape[1], indices % kv.shape[1]
+        rows, exponents = rows_of(kv, form)[place], tails_of(kv, form)[place]
+        return _dequantize(rows, (exponents[..., : form.scale_count] - 127.0).exp2(), form)
+    rows = kv.flatten(0, -2).index_select(0, indices.flatten()).unflatten(0, indices.shape)
+    if not form.quantized:
+        return rows
+    return _dequantize(rows, rows[..., form.scales_at : form.rope_at].view(torch.float32), form)
+
+
+def _dequantize(rows: Tensor, scales: Tensor, form: CacheFormat) -> Tensor:
+    values = rows[..., : form.latent_dim].view(torch.float8_e4m3fn).bfloat16()
+    latent = values.unflatten(-1, (-1, form.scale_group)) * scales.bfloat16()[..., None]
+    return torch.cat((latent.flatten(-2), rows[..., form.rope_at :].view(torch.bfloat16)), -1)
 
 
 def store(latent: Tensor, rope: Tensor, cache: Tensor, slots: Tensor) -> None:

@@ -12,7 +12,6 @@ from torch import Tensor
 from cann_ops_tilelang import hisa_indexer_paged, sparse_mla
 from cann_ops_tilelang._sizes import ceil_div
 from cann_ops_tilelang.attention.hisa.paged.cache import views
-from cann_ops_tilelang.bench.peers import flash_mla
 from cann_ops_tilelang.bench.peers.deep_gemm import deep_gemm_for
 from cann_ops_tilelang.bench.workload import Call, Untuned, replayed
 from cann_ops_tilelang.bench.workloads import hisa_paged
@@ -47,7 +46,8 @@ class DsaLayer(Untuned):
 
     def _parts(self) -> tuple[hisa_paged.Paged, Attention]:
         attention = Attention(
-            self.queries, self.keys, self.requests, self.heads, self.topk, self.quantized
+            *(self.queries, self.keys, self.requests, self.heads, self.topk, self.quantized),
+            graph=self.graph,
         )
         indexer = hisa_paged.Paged(
             *(self.requests, self.keys, self.queries),
@@ -97,12 +97,12 @@ class DsaLayer(Untuned):
     def others(self, inputs: Inputs) -> dict[str, Call]:
         """An engine's own top-k is much faster than PyTorch's, so its time is between these two."""
         deep_gemm = deep_gemm_for(inputs.indexer.q)
-        library = flash_mla.flash_mla_for(inputs.q, self.topk)
-        if not (deep_gemm and library and (score := self._scorer(deep_gemm, inputs.indexer))):
+        if not (deep_gemm and (score := self._scorer(deep_gemm, inputs.indexer))):
             return {}
-        attend = flash_mla.attention(library, inputs.q, inputs.kv, self.requests, SOFTMAX_SCALE)
-        top_k = self._top_k(inputs.indexer.block_table)
         picks = self._pick(inputs, None, None)
+        if not (attend := self._parts()[1].flash_mla(inputs.q, inputs.kv, picks)):
+            return {}
+        top_k = self._top_k(inputs.indexer.block_table)
         lengths = inputs.indexer.context_lens.clamp(max=self.topk)
         short = self.keys - self.queries + 1 < self.topk
 

@@ -67,7 +67,7 @@ class Post(Untuned):
         return self._timed(mhc_post, inputs)
 
     def others(self, inputs: Inputs) -> dict[str, Call]:
-        calls = {"pytorch": self._timed(_in_pytorch, inputs)}
+        calls = {"pytorch": self._timed(post_in_pytorch, inputs)}
         if inputs.grad_out.is_cuda:
             # Dynamo stops compiling a function after a few shapes.
             torch.compiler.reset()
@@ -94,7 +94,9 @@ class Post(Untuned):
         return {"tile-kernels": lambda: mhc_post_bwd(*arguments, grad_out)}
 
 
-def _in_pytorch(x: Tensor, residual: Tensor, post: Tensor, comb: Tensor | None = None) -> Tensor:
+def post_in_pytorch(
+    x: Tensor, residual: Tensor, post: Tensor, comb: Tensor | None = None
+) -> Tensor:
     mixed = residual if comb is None else comb.mT @ residual.float()
     return torch.addcmul(mixed, post[..., None], x[:, None]).bfloat16()
 
@@ -102,4 +104,4 @@ def _in_pytorch(x: Tensor, residual: Tensor, post: Tensor, comb: Tensor | None =
 def _fusable(x: Tensor, residual: Tensor, post: Tensor, comb: Tensor | None = None) -> Tensor:
     """The same without the matmul, which `torch.compile` would leave to cuBLAS."""
     mixed = residual if comb is None else (comb[..., None] * residual[:, :, None]).sum(1)
-    return _in_pytorch(x, mixed, post)
+    return post_in_pytorch(x, mixed, post)

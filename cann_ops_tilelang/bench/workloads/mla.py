@@ -19,6 +19,7 @@ from cann_ops_tilelang._torch.arguments import (
 from cann_ops_tilelang.attention.mla import contract
 from cann_ops_tilelang.attention.mla.cache import MAX_SLOTS
 from cann_ops_tilelang.attention.mla.formats import KEY_DIM, LATENT_DIM
+from cann_ops_tilelang.bench import timing
 from cann_ops_tilelang.bench.peers import flash_mla, pytorch_mla, torch_npu
 from cann_ops_tilelang.bench.workload import (
     Call,
@@ -131,14 +132,20 @@ class Attention(Untuned):
 
     def others(self, inputs: Inputs) -> dict[str, Call]:
         q, kv, indices, *_ = inputs
-        forwards = {"pytorch": functools.partial(pytorch_mla.attend, q, kv, indices, SOFTMAX_SCALE)}
-        if self.passes == "forward" and (library := flash_mla.flash_mla_for(q, self.topk)):
-            attend = flash_mla.attention(library, q, kv, self.requests, SOFTMAX_SCALE)
-            forwards["flash_mla"] = functools.partial(attend, indices)
-        calls = {name: self._timed(forward, inputs) for name, forward in forwards.items()}
+        plain = functools.partial(pytorch_mla.attend, q, [(kv, indices)], SOFTMAX_SCALE)
+        calls = {"pytorch": self._timed(plain, inputs)}
+        if self.passes == "forward" and (attend := self.flash_mla(q, kv, indices)):
+            calls["flash_mla"] = self._timed(functools.partial(attend, indices), inputs)
         if q.device.type == "npu" and self.npu_peer_name:
             calls[self.npu_peer_name] = self.npu_peer(inputs)
         return calls
+
+    def flash_mla(self, q: Tensor, kv: Tensor, indices: Tensor) -> Callable[..., Tensor] | None:
+        """The fork that is faster on these lists, as a function of lists."""
+        forks = flash_mla.forks_for(q, self.topk)
+        peers = [flash_mla.attention(fork, q, kv, self.requests, SOFTMAX_SCALE) for fork in forks]
+        calls = [replayed(functools.partial(peer, indices), self.graph, q.device) for peer in peers]
+        return peers[calls.index(timing.fastest(calls, q.device))] if peers else None
 
     @property
     def npu_peer_name(self) -> str | None:
