@@ -54,9 +54,10 @@ def for_each(pages):
 @pytest.fixture
 def small_models(monkeypatch):
     """Stand in for the checkpoints, one of which has 671 billion parameters."""
+    families = {"DeepSeek-V3.2": "deepseek_v32", "DeepSeek-V4-Flash": "deepseek_v4"}
     monkeypatch.setattr(
         "transformers.AutoModelForCausalLM.from_pretrained",
-        lambda name: build("deepseek_v32" if "DeepSeek" in name else "llama"),
+        lambda name: build(families.get(name.rpartition("/")[2], "llama")),
     )
 
 

@@ -1,4 +1,4 @@
-"""Time one full-width layer of transformers on a GPU, stock and sparse, and print Markdown tables.
+"""Time one full-width layer of transformers on a GPU, stock and ours, and print Markdown tables.
 
     python tools/time_transformers.py --tokens 8192 32768 131072
 
@@ -8,6 +8,7 @@ Weights are random. A time is the median between two events, so it includes any 
 import argparse
 import copy
 import functools
+import itertools
 import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,11 +16,11 @@ from typing import Any
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from transformers import AutoModel, DeepseekV32Config, LlamaConfig
+from transformers import AutoModel, DeepseekV4Config, DeepseekV32Config, LlamaConfig
 
 from cann_ops_tilelang import xattn_estimate
 from cann_ops_tilelang.attention.xattention.agreement import density
-from cann_ops_tilelang.integrations.transformers import enable_dsa, enable_xattention
+from cann_ops_tilelang.integrations.transformers import enable_dsa, enable_mhc, enable_xattention
 
 ONE_LAYER = {"num_hidden_layers": 1, "vocab_size": 256}
 DEEPSEEK = DeepseekV32Config(**ONE_LAYER, intermediate_size=64)  # its MLP is not timed
@@ -135,6 +136,48 @@ def both_passes(model: Any, tokens: int, frozen: bool) -> list[str]:
     return [f"{statistics.median(times[1:]):.4g}", f"{peak:.2f}"]
 
 
+class Passes(nn.Module):
+    """In the place of a layer's attention, which gives a pair, or of its MLP."""
+
+    def __init__(self, pair: bool) -> None:
+        super().__init__()
+        self.pair = pair
+
+    def forward(self, hidden_states: torch.Tensor, **_: Any) -> Any:
+        return (hidden_states, None) if self.pair else hidden_states
+
+
+def mhc(lengths: list[int]) -> Iterator[list[str]]:
+    """What a layer of DeepSeek-V4 does beside its attention and its MLP."""
+    yield ["C", "Tokens", "Passes", "Stock, ms", "GiB", "`enable_mhc`, ms", "GiB"]
+    for width in (4096, 7168):
+        small = {"n_routed_experts": 6, "moe_intermediate_size": 8}
+        stock = build(DeepseekV4Config(**ONE_LAYER, **small, hidden_size=width)).layers[0]
+        stock.self_attn, stock.mlp = Passes(pair=True), Passes(pair=False)
+        layers = [BothPasses(stock), BothPasses(enable_mhc(copy.deepcopy(stock)))]
+        for tokens, backward in itertools.product(lengths, (False, True)):
+            streams, grad = torch.randn(2, 1, tokens, 4, width, device="cuda", dtype=torch.bfloat16)
+            row = [f"{width:,}", f"{tokens:,}", "both" if backward else "forward"]
+            for layer in layers:
+                row += cells(functools.partial(layer, streams, grad if backward else None), layer)
+            yield row
+
+
+class BothPasses(nn.Module):
+    """Runs a layer, and its backward pass too if there is a `grad`."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, streams: torch.Tensor, grad: torch.Tensor | None) -> None:
+        with torch.set_grad_enabled(grad is not None):
+            leaves = [streams.detach().requires_grad_(), *self.parameters()]
+            out = self.layer(leaves[0])
+            if grad is not None:
+                torch.autograd.grad(out, leaves, grad)
+
+
 class Density(TorchFunctionMode):
     def __init__(self, threshold: float) -> None:
         super().__init__()
@@ -168,13 +211,14 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, nargs="+", default=[8192, 32_768, 131_072])
     parser.add_argument("--threshold", type=float, nargs="+", default=[0.9, 0.2])
     parser.add_argument("--training", action="store_true", help="time both passes of DeepSeek's")
+    parser.add_argument("--mhc", action="store_true", help="time DeepSeek-V4's mHC")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this needs an NVIDIA GPU")
 
     torch.set_grad_enabled(False)
-    inference = deepseek(options.tokens), llama(options.tokens, options.threshold)
-    for table in [training(options.tokens)] if options.training else inference:
+    chosen = [training(options.tokens)] * options.training + [mhc(options.tokens)] * options.mhc
+    for table in chosen or [deepseek(options.tokens), llama(options.tokens, options.threshold)]:
         for index, row in enumerate(table):
             print(f"| {' | '.join(row)} |" + f"\n{'|---' * len(row)}|" * (index == 0), flush=True)
         print()

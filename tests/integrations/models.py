@@ -8,7 +8,13 @@ import copy
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, StaticCache
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    DynamicCache,
+    StaticCache,
+)
 
 _COMMON = {
     "vocab_size": 97,
@@ -43,6 +49,14 @@ _REAL_MLA = {
 }
 REAL_DSA = _REAL_MLA | {"index_head_dim": 128, "index_topk": 2048, "initializer_range": 0.06}
 
+_EXPERTS = {"n_routed_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_HY_V4 = _DSA | _EXPERTS | {"indexer_types": ["full", "shared"], "hc_magnitude": 1.5}
+del _HY_V4["first_k_dense_replace"]
+_VISION = {
+    "glm5_next": {"depth": 1, "num_heads": 2, "projection_intermediate_size": 16},
+    "hy_v4_vl": {"num_hidden_layers": 1, "num_attention_heads": 2, "max_image_size": 64},
+}
+
 # For each family: its settings, and those that differ on a GPU.
 _FAMILIES = {
     "llama": ({}, {"head_dim": 128}),
@@ -70,14 +84,38 @@ _FAMILIES = {
         | {"num_attention_heads": 64, "num_key_value_heads": 64, "index_n_heads": 32}
         | {"qk_nope_head_dim": 192, "v_head_dim": 256},
     ),
+    "deepseek_v4": (
+        _EXPERTS
+        | {"num_key_value_heads": 1, "q_lora_rank": 48, "o_groups": 2, "o_lora_rank": 16}
+        | {"index_n_heads": 8, "index_head_dim": 32, "partial_rotary_factor": 0.25}
+        | {"layer_types": ["compressed_sparse_attention", "heavily_compressed_attention"]}
+        | {"mlp_layer_types": ["hash_moe", "moe"]},
+        {},
+    ),
+    "glm5_next": (
+        _DSA
+        | _EXPERTS
+        | {"qk_rope_head_dim": 0, "linear_head_dim": 16, "linear_num_heads": 2}
+        | {"layer_types": ["linear_attention", "indexed_attention"]},
+        {},
+    ),
+    "hy_v4": (_HY_V4, {}),
+    "hy_v4_vl": (
+        _HY_V4 | {"rope_parameters": {"rope_type": "default", "mrope_section": [4, 2, 2]}},
+        {},
+    ),
 }
 
 
 def build(family, device="cpu", attention=None, **changes):
     settings, on_gpu = _FAMILIES.get(family, ({}, {}))
     settings = _COMMON | settings | (on_gpu if device == "cuda" else {}) | changes
+    auto = AutoModelForImageTextToText if family in _VISION else AutoModelForCausalLM
+    if family in _VISION:
+        widths = {"hidden_size": 16, "intermediate_size": 16, "out_hidden_size": 64}
+        settings = {"text_config": settings, "vision_config": _VISION[family] | widths}
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(
+    model = auto.from_config(
         AutoConfig.for_model(family, **copy.deepcopy(settings)),
         attn_implementation=attention,
         dtype=torch.bfloat16 if device == "cuda" else torch.float32,

@@ -24,6 +24,11 @@ from cann_ops_tilelang.attention.hisa import contract as hisa
 from cann_ops_tilelang.attention.mla import contract as mla
 from cann_ops_tilelang.attention.mla.cache import has_kernel_limits
 from cann_ops_tilelang.attention.mla.formats import LATENT_DIM, ROPE_DIM
+from cann_ops_tilelang.integrations.transformers._classes import (
+    change_class,
+    is_patched,
+    replacements,
+)
 from cann_ops_tilelang.integrations.transformers._dsa.attention import (
     CALL,
     DeepseekV32SparseAttention,
@@ -41,8 +46,7 @@ from cann_ops_tilelang.integrations.transformers._dsa.training.model import (
 
 _ATTENTIONS = DeepseekV32SparseAttention, GlmMoeDsaSparseAttention
 _INDEXERS = DeepseekV32Fp8Indexer, GlmMoeDsaFp8Indexer
-# For each stock class, and for each of ours: ours.
-_CLASSES = {was: ours for ours in _ATTENTIONS + _INDEXERS for was in (ours.__bases__[-1], ours)}
+_CLASSES = replacements(_ATTENTIONS + _INDEXERS)
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -99,26 +103,15 @@ def enable_dsa(
     holders = _training_settings(model, train_indexer, context_parallel)
 
     for module in modules:
-        _change_class(module, _CLASSES[type(module)])
+        change_class(module, _CLASSES[type(module)])
         if isinstance(module, _INDEXERS):
             module.block_topk, module.k_block_size = block_topk, k_block_size
             module.candidate_topk = candidate_topk
     for holder, settings in holders.items():
         if not hasattr(holder, SETTINGS):
-            _change_class(holder, trainable(holder.__class__))
+            change_class(holder, trainable(holder.__class__))
         setattr(holder, SETTINGS, settings)
     return model
-
-
-def _change_class(module: nn.Module, ours: Any) -> None:
-    module.__class__ = ours
-    # With a `device_map`, accelerate has wrapped the stock method, and keeps it here.
-    if "_old_forward" in vars(module):
-        vars(module)["_old_forward"] = ours.forward.__get__(module)
-
-
-def _is_patched(module: nn.Module) -> bool:
-    return "forward" in vars(module) and "_old_forward" not in vars(module)
 
 
 def _training_settings(
@@ -140,7 +133,7 @@ def _training_settings(
         raise ValueError(f"{what} a whole model of transformers, got {type(model).__name__}")
     found: dict[Any, Settings | None] = {}
     for holder in holders:
-        if _is_patched(holder) and not hasattr(holder, SETTINGS):
+        if is_patched(holder) and not hasattr(holder, SETTINGS):
             raise ValueError(
                 f"{what} the model's own forward, got a {type(holder).__name__} whose forward was "
                 f"replaced: call {CALL} before Trainer or accelerate prepares the model"
@@ -158,7 +151,7 @@ def _layers(model: nn.Module) -> list[Any]:
 
 
 def _check(module: Any) -> None:
-    if type(module) not in _CLASSES or _is_patched(module):
+    if type(module) not in _CLASSES or is_patched(module):
         raise ValueError(
             f"{CALL} needs transformers' own attention, got a {type(module).__name__} that was "
             "subclassed or patched: call it before anything that wraps the layers"

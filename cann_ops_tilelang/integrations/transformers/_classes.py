@@ -1,0 +1,40 @@
+"""Changes modules of transformers into subclasses of what they were.
+
+A *family* is one of transformers' model types. Its subclasses are in a file of that name, which
+is imported only when such a model comes. So a family that transformers changes or lacks breaks no
+other.
+"""
+
+import importlib
+from collections.abc import Collection, Iterable
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+
+
+def families_of(model: nn.Module, package: str, names: Collection[str]) -> list[ModuleType]:
+    """The files of `package` for those of the named families that the model has modules of."""
+    origins = {base.__module__ for module in model.modules() for base in type(module).__mro__}
+    return [
+        importlib.import_module(f"{package}.{name}")
+        for name in names
+        if f"transformers.models.{name}.modeling_{name}" in origins
+    ]
+
+
+def replacements(subclasses: Iterable[type]) -> dict[type, type]:
+    """For each stock class, which is a subclass's last base, and for the subclass: the subclass."""
+    return {was: ours for ours in subclasses for was in (ours.__bases__[-1], ours)}
+
+
+def change_class(module: nn.Module, ours: Any) -> None:
+    module.__class__ = ours
+    # With a `device_map`, accelerate has wrapped the stock method, and keeps it here.
+    if "_old_forward" in vars(module):
+        vars(module)["_old_forward"] = ours.forward.__get__(module)
+
+
+def is_patched(module: nn.Module) -> bool:
+    """Whether anything but accelerate has given this one module another `forward`."""
+    return "forward" in vars(module) and "_old_forward" not in vars(module)
