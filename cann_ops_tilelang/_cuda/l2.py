@@ -2,7 +2,7 @@
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, as_pointer
 from cann_ops_tilelang._cuda.tiles import Index
 
 PRELUDE = """
@@ -57,6 +57,10 @@ def fetch_from(address: Expr, target: Buffer, place: Index, exists: Expr, policy
 
 def prefetch(source: Buffer, index: Index) -> Expr:
     return T.call_extern("handle", "l2_prefetch", T.access_ptr(source[index], "r", 1))
+
+
+def prefetch_at(address: Expr) -> Expr:
+    return T.call_extern("handle", "l2_prefetch", as_pointer(address))
 
 
 def prefetch_bulk(source: Buffer, index: Index, size: int) -> Expr:

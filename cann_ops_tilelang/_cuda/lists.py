@@ -25,8 +25,8 @@ def as_words(offsets: Tensor | None, stand_in: Tensor) -> tuple[Tensor, int]:
     return words, offsets.itemsize // 4
 
 
-def indices_parameter(tokens: Expr) -> Buffer:
-    return T.Tensor((tokens, T.dynamic("entries")), T.int32)
+def indices_parameter(tokens: Expr, prefix: str = "") -> Buffer:
+    return T.Tensor((tokens, T.dynamic(f"{prefix}entries")), T.int32)
 
 
 def offsets_parameter() -> Buffer:

@@ -191,12 +191,17 @@ def _store_by_stmatrix(tile: Tile, accumulator: Buffer) -> None:
 
 @T.macro
 def store_global(
-    cores: TensorCores, accumulator: Buffer, staged: Tile, target: Buffer, corner: tiles.Index
+    cores: TensorCores,
+    accumulator: Buffer,
+    staged: Tile,
+    target: Buffer,
+    corner: tiles.Index,
+    end_row: Expr = None,
 ) -> None:
     """Round a warp's accumulator into `target[matrix, row, column]`, from that `corner` on.
 
-    Rows past the matrix's last are left out. The values pass through `staged` in shared memory, so
-    that they are written in whole vectors.
+    Rows from `end_row` on are left out, or by default those past the matrix's last. The values pass
+    through `staged` in shared memory, so that they are written in whole vectors.
     """
     matrix, first_row, first_column = corner
     octets = int(accumulator.shape[0]) // 4
@@ -206,7 +211,7 @@ def store_global(
     T.sync_warp()
     for rows_done in tuple(range(0, WARP_ROWS, 32 // across)):
         row, number = rows_done + lane() // across, lane() % across
-        if row < WARP_ROWS and first_row + row < target.shape[1]:
+        if row < WARP_ROWS and first_row + row < (target.shape[1] if end_row is None else end_row):
             for panel in T.unroll(octets // across):
                 for i in T.vectorized(VECTOR):
                     vector[i] = staged.vectors[staged.panel(panel).vector(row, number), i]

@@ -58,6 +58,21 @@ def materialize(value: Expr) -> Expr:
     return register
 
 
+def widen(number: Expr) -> Expr:
+    """Zero-extend 32 bits to 64. The product of two such numbers is one instruction."""
+    return T.cast(T.cast(number, T.uint32), T.uint64)
+
+
+def address_of(tensor: Buffer) -> Expr:
+    """That of its first element, as a number."""
+    first = tensor[(0,) * len(tensor.shape)]
+    return T.call_extern(T.uint64, "(uint64_t)", T.access_ptr(first, "r", 1))
+
+
+def as_pointer(address: Expr) -> Expr:
+    return T.call_extern("handle", "(const void*)", address)
+
+
 def popcount(mask: Expr) -> Expr:
     """Signed, like the counts and indices that it meets."""
     return T.cast(T.popcount(mask), T.int32)

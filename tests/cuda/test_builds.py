@@ -127,7 +127,7 @@ def largest(arch):
     listed = hisa.indexer(64, 128, Settings(256, 128, 8192), None, False, arch)
     listed |= hisa.indexer(64, 128, Settings(128, None, 8192), None, False, arch)
     listed |= hisa.indexer(64, 128, Settings(128, None, 8192, 16_384), None, False, arch)
-    attention = mla.forward(group_heads(128, arch), KEY_DIM, FP8_DS_MLA, arch)
+    attention = mla.forward(group_heads(128, arch), KEY_DIM, FP8_DS_MLA, True, arch)
     return listed | attention
 
 

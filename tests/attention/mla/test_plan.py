@@ -28,12 +28,14 @@ def test_the_divider_is_exact_at_both_ends_of_every_range():
 def test_workspaces_stay_within_their_limit(arch, sms):
     tokens = [*range(1, 300), 4096, 131_072]
     for shape in itertools.product(tokens, (1, 16, 40, 128), (1, 2048, 8192)):
-        forward = plan.forward(*shape, arch, sms)
+        forward = plan.forward(*shape, 0, arch, sms)
         assert 1 <= forward.splits <= 32
         assert forward.workspace.nbytes <= 128 * MIB
         assert plan.backward(*shape).workspace.nbytes <= 129 * MIB
 
 
 def test_only_few_queries_split_their_lists():
-    splits = [plan.forward(tokens, 64, 2048, HOPPER, 132).splits for tokens in (1, 32, 128, 4096)]
+    splits = [
+        plan.forward(tokens, 64, 2048, 0, HOPPER, 132).splits for tokens in (1, 32, 128, 4096)
+    ]
     assert splits == [32, 4, 1, 1]

@@ -20,9 +20,11 @@ are also its producer.
 With split-KV, O and the softmax's statistics go to scratch, and `combine.py` finishes them.
 """
 
+from functools import partial
+
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import HOPPER, l2, lists, panels, softmax
+from cann_ops_tilelang._cuda import HOPPER, hoisting, l2, lists, panels, softmax
 from cann_ops_tilelang._cuda.barriers import join_team
 from cann_ops_tilelang._cuda.primitives import pdl_wait
 from cann_ops_tilelang._jit.programs import Program
@@ -33,9 +35,11 @@ from cann_ops_tilelang.attention.mla.cuda import (
     qk_warps,
     row_stats,
     stages,
+    walk,
 )
 from cann_ops_tilelang.attention.mla.cuda.producer import Sources, start_producer
 from cann_ops_tilelang.attention.mla.cuda.stages import QK_THREADS, WorkItems
+from cann_ops_tilelang.attention.mla.cuda.walk import TiledLists
 from cann_ops_tilelang.attention.mla.formats import LATENT_DIM, CacheFormat
 
 # On Hopper a CTA has two warpgroups of PV warps and one of QK warps. One thread of each of the
@@ -43,15 +47,19 @@ from cann_ops_tilelang.attention.mla.formats import LATENT_DIM, CacheFormat
 _REGISTERS = 504
 
 
-def attend_program(group_heads: int, dim: int, cache_format: CacheFormat, arch: str) -> Program:
-    shape = plan.forward_shape(group_heads, arch)
+def attend_program(
+    rows: int, dim: int, cache_format: CacheFormat, has_extra: bool, arch: str
+) -> Program:
+    """A group has up to `rows` heads. Only with `has_extra` is the second list read."""
+    shape = plan.forward_shape(rows, arch)
     pv_threads, teams = stages.pv_threads(shape), stages.pv_teams(shape)
     # A WGMMA whose accumulator takes 128 registers needs 154 in all.
     pv_registers = 160 if shape.uses_wgmma else 136
     tokens, heads = T.dynamic("tokens", T.int64), T.dynamic("heads")
     split_rows, splits = T.dynamic("split_rows, splits")
     latent_type, rope_type = keys.cache_parameters(cache_format)
-    prelude = l2.PRELUDE + panels.PRELUDE
+    extra_type, _ = keys.cache_parameters(cache_format, "extra_")
+    prelude = l2.PRELUDE + panels.PRELUDE + keys.PRELUDE + walk.PRELUDE + hoisting.PRELUDE
 
     @T.prim_func
     def mla_attend(
@@ -64,6 +72,13 @@ def attend_program(group_heads: int, dim: int, cache_format: CacheFormat, arch: 
         indices: lists.indices_parameter(tokens),
         offsets: lists.offsets_parameter(),
         words_per_offset: T.int32,
+        extra_kv: extra_type(),
+        extra_page_factor: T.int64,
+        extra_page_shift: T.int32,
+        extra_indices: lists.indices_parameter(tokens, "extra_"),
+        first_tiles: T.int32,
+        tiles: T.int32,
+        kv_scale: T.float32,
         sinks: row_stats.sinks_parameter(),
         has_sinks: T.int32,
         scale: T.float32,
@@ -71,24 +86,39 @@ def attend_program(group_heads: int, dim: int, cache_format: CacheFormat, arch: 
         statistics: row_stats.statistics_parameter(tokens, heads),
         partial_out: T.Tensor((split_rows, splits, LATENT_DIM), T.float32),
         partial_stats: T.Tensor((split_rows, splits, 2), T.float32),
+        group_heads: T.int32,
+        groups: T.int32,
         ctas: T.int32,
         read_once: T.int32,
     ) -> None:
         with T.Kernel(ctas, threads=pv_threads + QK_THREADS, prelude=prelude) as cta:
             softmax.fast_exponentials()
             ring = stages.allocate(shape, cache_format, arch)
-            items = WorkItems(
-                T.cast(tokens, T.int32), (heads + group_heads - 1) // group_heads, splits
-            )
+            items = WorkItems(T.cast(tokens, T.int32), heads, group_heads, groups, splits)
             pdl_wait(arch)
             if T.get_thread_binding() < pv_threads:
                 if arch == HOPPER:
                     T.set_max_nreg(pv_registers, 0)
-                cache = keys.Cache(
-                    cache_format, latent, rope, dim, page_factor, page_shift, read_once != 0
+                cache_of = partial(
+                    keys.Cache, cache_format, dim=dim, read_once=read_once != 0, scale=kv_scale
                 )
-                key_lists = lists.Lists(indices, offsets, words_per_offset, cache.slot_count)
-                sources = Sources(keys.Heads(q, q_rope, dim), cache, key_lists, items, ctas)
+                cache = cache_of(latent, rope, page_factor=page_factor, page_shift=page_shift)
+                extra = cache_of(
+                    extra_kv, extra_kv, page_factor=extra_page_factor, page_shift=extra_page_shift
+                )
+                key_lists = TiledLists(
+                    first=lists.Lists(indices, offsets, words_per_offset, cache.slot_count),
+                    extra=lists.Lists(extra_indices, None, 0, extra.slot_count)
+                    if has_extra
+                    else None,
+                    first_tiles=first_tiles,
+                    tiles=tiles,
+                    keys=shape.keys,
+                )
+                queries = keys.Heads(q, q_rope, dim)
+                sources = Sources(
+                    queries, cache, extra if has_extra else None, key_lists, items, ctas
+                )
                 producer = start_producer(ring, sources, join_team(pv_threads // teams, teams), cta)
                 pv_warps.run(producer, out, partial_out)
             else:

@@ -11,6 +11,8 @@ import tilelang.language as T
 
 from cann_ops_tilelang._cuda import LOG2_E, softmax
 from cann_ops_tilelang._cuda.primitives import (
+    Buffer,
+    Expr,
     materialize,
     max_over_lanes,
     pdl_wait,
@@ -49,12 +51,16 @@ def combine_program(arch: str) -> Program:
             loaded = T.alloc_local((_READS_IN_FLIGHT, _COLUMNS), T.float32)
             combined = T.alloc_local((_COLUMNS,), T.float32)
             row_max, row_sum = T.alloc_var(T.float32), T.alloc_var(T.float32)
+            params = row_stats.SoftmaxParams(statistics, sinks, has_sinks, scale)
             pdl_wait(arch)
 
+            # The first partial results arrive while the weights are computed.
+            _read_splits(partial_out, row, 0, column, loaded)
             own_max = materialize(
                 T.if_then_else(lane < splits, partial_stats[row, lane, ROW_MAX], -INFINITY)
             )
             row_sum = T.if_then_else(lane < splits, partial_stats[row, lane, ROW_SUM], 0.0)
+            sink = row_stats.read_sink(params, head)
             row_max = own_max
             max_over_lanes(row_max, 32)
             own_weight = materialize(T.exp2((own_max - max_or_zero(row_max)) * (scale * LOG2_E)))
@@ -65,19 +71,23 @@ def combine_program(arch: str) -> Program:
             first = T.alloc_var(T.int32, init=0)
             while first < splits:
                 for n in T.unroll(_READS_IN_FLIGHT):
-                    if first + n < splits:
-                        for i in T.vectorized(_COLUMNS):
-                            loaded[n, i] = partial_out[row, first + n, column + i]
-                for n in T.unroll(_READS_IN_FLIGHT):
                     weight = materialize(T.shfl_sync(own_weight, first + n))
                     if first + n < splits:
                         for i in T.unroll(_COLUMNS):
                             combined[i] += loaded[n, i] * weight
                 first += _READS_IN_FLIGHT
+                _read_splits(partial_out, row, first, column, loaded)
 
-            params = row_stats.SoftmaxParams(statistics, sinks, has_sinks, scale)
-            factor = row_stats.finish(params, query, head, row_max, row_sum, thread == 0)
+            factor = row_stats.finish(params, query, head, row_max, row_sum, thread == 0, sink)
             for i in T.vectorized(_COLUMNS):
                 out[query, head, column + i] = combined[i] * factor
 
     return mla_combine
+
+
+@T.macro
+def _read_splits(partial_out: Buffer, row: Expr, first: Expr, column: Expr, loaded: Buffer) -> None:
+    for n in T.unroll(loaded.shape[0]):
+        if first + n < partial_out.shape[1]:
+            for i in T.vectorized(_COLUMNS):
+                loaded[n, i] = partial_out[row, first + n, column + i]

@@ -4,13 +4,12 @@ from dataclasses import dataclass
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import panels
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr
 from cann_ops_tilelang.attention.mla.cuda.stages import Ring
 
 # The registers of `Consumer.cursor`: the current stage, its mbarrier's phase, its entry in
-# `Ring.steps`, and this lane's byte of `Ring.exists`.
-_STAGE, _PHASE, _STEP, _EXISTS = range(4)
+# `Ring.steps`, the AND of its words of `Ring.exists`, and whether the stage before is still held.
+_STAGE, _PHASE, _STEP, _EXISTS, _HOLDS_PREVIOUS = range(5)
 
 
 @dataclass(frozen=True)
@@ -26,16 +25,15 @@ class Consumer:
     def step(self) -> Expr:
         return self.cursor[_STEP]
 
-    def none_skipped(self) -> Expr:
-        """Whether every key of the tile exists. The whole warp must call this."""
-        bits = self.ring.shape.keys // int(self.ring.exists.shape[1])
-        return T.all_sync(self.cursor[_EXISTS] == 2**bits - 1)
+    @property
+    def any_skipped(self) -> Expr:
+        return self.cursor[_EXISTS] != -1
 
 
 @T.macro
 def start_consumer(ring: Ring) -> Consumer:
     """It returns when the first stage is filled."""
-    consumer = Consumer(ring, T.alloc_local((4,), T.int32))
+    consumer = Consumer(ring, T.alloc_local((5,), T.int32))
     consumer.cursor[_STAGE] = ring.shape.stages - 1
     consumer.cursor[_PHASE] = 1
     _wait_for_next(consumer)
@@ -43,18 +41,18 @@ def start_consumer(ring: Ring) -> Consumer:
 
 
 @T.macro
-def advance(consumer: Consumer) -> None:
+def advance(consumer: Consumer, hold: bool) -> None:
     """Release the current stage, and wait for the next.
 
-    With `Ring.ping_pong` the release is left to `release_previous`, which must follow for each
-    team.
+    With `hold` and `Ring.ping_pong`, the release is left to `release_previous`, which must follow
+    for each team.
     """
-    if consumer.ring.ping_pong:
-        _wait_for_next(consumer)
-        consumer.ring.cores.fence()
-    else:
+    consumer.cursor[_HOLDS_PREVIOUS] = int(hold)
+    if not (consumer.ring.ping_pong and hold):
         release(consumer)
-        _wait_for_next(consumer)
+    _wait_for_next(consumer)
+    if consumer.ring.ping_pong:
+        consumer.ring.cores.fence()
 
 
 @T.macro
@@ -67,8 +65,8 @@ def release(consumer: Consumer) -> None:
 
 @T.macro
 def release_previous(consumer: Consumer, team: int) -> None:
-    """Hand the stage before to one PV team. Without `Ring.ping_pong`, `advance` has done so."""
-    if consumer.ring.ping_pong:
+    """Hand the stage before to one PV team. Unless it was held, `advance` has done so."""
+    if consumer.ring.ping_pong and consumer.cursor[_HOLDS_PREVIOUS] != 0:
         consumer.ring.scored(team, consumer.ring.before(consumer.stage)).arrive()
 
 
@@ -76,10 +74,11 @@ def release_previous(consumer: Consumer, team: int) -> None:
 def _wait_for_next(consumer: Consumer) -> None:
     ring, cursor = consumer.ring, consumer.cursor
     cursor[_STAGE] = ring.after(cursor[_STAGE])
-    if ring.ping_pong:
+    if ring.copies_signal:
         cursor[_PHASE] ^= T.cast(cursor[_STAGE] == 0, T.int32)
         T.barrier_wait(ring.filled_mbarriers[cursor[_STAGE]], cursor[_PHASE])
     else:
         ring.filled(cursor[_STAGE]).sync()
     cursor[_STEP] = ring.steps[0, cursor[_STAGE]]
-    cursor[_EXISTS] = ring.exists[cursor[_STAGE], panels.lane() % ring.exists.shape[1]]
+    first, last = (ring.exists[cursor[_STAGE], word] for word in (0, ring.exists.shape[1] - 1))
+    cursor[_EXISTS] = T.cast(first & last, T.int32)

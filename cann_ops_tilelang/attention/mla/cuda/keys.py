@@ -1,7 +1,15 @@
 """Gathers rows into tiles with cp.async: keys from a cache, and the heads of a query.
 
-A row of a tile is eight panels of latent values and one of RoPE values, in BF16. A quantised key is
-copied into that space as it is, and then dequantised in place.
+A row of a tile is eight or nine panels of BF16. A quantised key is copied into that space as it is,
+for `dequantize.py` to expand in place. Eight lanes copy a *line* of 128 bytes together, and a line
+of E4M3 values lands in the first of the two panels that it will fill:
+
+    panel   0        1        2        3        4        5        6        7        8
+    656   | line 0 | scales | line 1 |        | line 2 |        | line 3 |        | RoPE |
+    584   | line 0 | scales | line 1 |        | line 2 |        | half   | RoPE   |
+    576   | line 0 |        | line 1 |        | line 2 |        | line 3 |        | half |
+
+Where two teams share a row, the second gets its own copy of the scales in panel 5.
 """
 
 from collections.abc import Callable
@@ -10,30 +18,50 @@ from functools import partial
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import VECTOR, e4m3, has_fp8, l2
+from cann_ops_tilelang._cuda import VECTOR, l2
 from cann_ops_tilelang._cuda.lists import Slot
 from cann_ops_tilelang._cuda.panels import PANEL, ROW_LANES, Tile
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
+from cann_ops_tilelang._cuda.primitives import (
+    Buffer,
+    Expr,
+    address_of,
+    as_pointer,
+    materialize,
+    widen,
+)
 from cann_ops_tilelang._cuda.tiles import Index
 from cann_ops_tilelang.attention.mla.formats import LATENT_DIM, CacheFormat
 
 LATENT_PANELS = LATENT_DIM // PANEL
 ROPE_PANEL = LATENT_PANELS
 
-# Eight lanes copy a *line* of 128 bytes together. A line of E4M3 values becomes two panels of BF16.
 _LINE_BYTES = ROW_LANES * 16
-_FP8_LINE_PANELS = _LINE_BYTES // PANEL
+FP8_LINE_PANELS = _LINE_BYTES // PANEL
+
+# A kernel that fetches from a format with tails needs this in its prelude, after `l2.PRELUDE`.
+PRELUDE = """
+__device__ __forceinline__ void fetch_tail(const void* target, const void* source, int bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;"
+      :: "r"((unsigned)__cvta_generic_to_shared(target)), "l"(source), "r"(bytes));
+}
+"""
 
 
-def cache_parameters(cache_format: CacheFormat) -> tuple[Callable[[], Buffer], ...]:
-    """Two functions, which make the annotations of a kernel's `latent` and `rope`."""
-    rows, dtype = T.dynamic("pages, page_size"), T.uint8 if cache_format.quantized else T.bfloat16
+def cache_parameters(
+    cache_format: CacheFormat, prefix: str = ""
+) -> tuple[Callable[[], Buffer], ...]:
+    """Two functions, which make the annotations of a kernel's `latent` and `rope`.
+
+    A second cache needs a `prefix`, which keeps its sizes apart from the first's.
+    """
+    rows = T.dynamic(f"{prefix}pages, {prefix}page_size")
+    dtype = T.uint8 if cache_format.quantized else T.bfloat16
 
     def parameter(name: str) -> Buffer:
         strides = T.dynamic(f"{name}_page_stride, {name}_row_stride", T.int64)
         return T.StridedTensor((*rows, T.dynamic(f"{name}_width")), (*strides, 1), dtype)
 
-    return partial(parameter, "latent"), partial(parameter, "rope")
+    return partial(parameter, f"{prefix}latent"), partial(parameter, f"{prefix}rope")
 
 
 def heads_parameter(name: str, tokens: Expr, heads: Expr, dim: int | None = None) -> Buffer:
@@ -74,6 +102,11 @@ class TeamPanels:
     def has_rope(self) -> Expr:
         return self.team == self.teams - 1
 
+    @property
+    def of_last_team(self) -> "TeamPanels":
+        """Its panels are constants, and no other team's lie further on."""
+        return TeamPanels(self.teams - 1, self.teams)
+
 
 ALL_PANELS = TeamPanels(team=0, teams=1)
 
@@ -96,13 +129,17 @@ def fetch_heads(
     heads: int,
     threads: int,
     team_panels: TeamPanels,
+    end_head: Expr = None,
 ) -> None:
-    """Start to copy some heads of a query, which L2 need not keep. Rows past the last get zeros."""
+    """Start to copy some heads of a query, which L2 need not keep.
+
+    Rows from `end_head` on get zeros. By default that is the query's number of heads.
+    """
     policy = materialize(l2.policy(T.bool(True)))
     for row in rows_of_thread(heads, threads):
         if row < heads:
             head = materialize(first_head + row)
-            copy = partial(_copy_head, (query, head), row, policy)
+            copy = partial(_copy_head, (query, head), end_head, row, policy)
             for n in T.unroll(team_panels.count):
                 panel = team_panels.first + n
                 copy(source.latent, panel * PANEL, tile.panel(panel))
@@ -111,9 +148,9 @@ def fetch_heads(
 
 
 def _copy_head(
-    index: Index, row: Expr, policy: Expr, source: Buffer, column: Expr, tile: Tile
+    index: Index, end_head: Expr, row: Expr, policy: Expr, source: Buffer, column: Expr, tile: Tile
 ) -> Expr:
-    (query, head), heads = index, source.shape[1]
+    (query, head), heads = index, source.shape[1] if end_head is None else end_head
     start = query, T.min(head, heads - 1), column + row_lane() * VECTOR
     target = tile.vector(row, row_lane()), 0
     return l2.fetch(source, start, tile.vectors, target, head < heads, policy)
@@ -121,7 +158,10 @@ def _copy_head(
 
 @dataclass(frozen=True)
 class Cache:
-    """The RoPE values are the end of a row of `rope`, which may be the same tensor as `latent`."""
+    """`latent` is `cache.rows_of` the cache.
+
+    In BF16, the RoPE values are the end of a row of `rope`, which may be the same tensor again.
+    """
 
     format: CacheFormat
     latent: Buffer
@@ -131,123 +171,136 @@ class Cache:
     page_factor: Expr
     page_shift: Expr
     read_once: Expr = None  # whether L2 should evict quantised keys first
+    scale: Expr = None  # of all values, if the format `uses_kv_scale`
 
     @property
     def slot_count(self) -> Expr:
         return self.latent.shape[0] * self.latent.shape[1]
+
+    @property
+    def reads_rope(self) -> bool:
+        return self.dim > self.format.latent_dim
 
 
 @T.macro
 def fetch(
     cache: Cache, slots: list[Slot], tile: Tile, rows: tuple[Expr, ...], team_panels: TeamPanels
 ) -> None:
-    """Start to copy keys, or zeros for those skipped. Quantised rows then need `dequantize`.
+    """Start to copy keys, or zeros for those skipped. Quantised rows then need `dequantize`."""
+    if cache.format.quantized:
+        _fetch_quantized(cache, slots, tile, rows, team_panels)
+    else:
+        _fetch_bf16(cache, slots, tile, rows, team_panels)
 
-    A quantised row's scales land in the first vector of the team's first panel.
-    """
-    own, quantized = tile.panel(team_panels.first), cache.format.quantized
-    team_bytes = team_panels.count * PANEL * cache.latent.dtype.bytes
-    # An eviction policy costs instructions, which only the shorter, quantised rows can afford.
-    policy = materialize(l2.policy(cache.read_once)) if quantized else None
-    copy = partial(_copy_vector, tile.vectors, policy)
+
+@T.macro
+def _fetch_bf16(
+    cache: Cache, slots: list[Slot], tile: Tile, rows: tuple[Expr, ...], team_panels: TeamPanels
+) -> None:
+    own, copy = tile.panel(team_panels.first), partial(_copy_vector, tile.vectors, None)
     pages = [_page_of(cache, slot) for slot in slots]
-    own_byte = team_panels.team * team_bytes + row_lane() * 16
+    own_byte = team_panels.first * _LINE_BYTES + row_lane() * 16
     for row, slot, page in zip(rows, slots, pages, strict=True):
         address = _address(cache.latent, slot, page, own_byte)
-        for line in tuple(range(team_bytes // _LINE_BYTES)):
-            if quantized:
-                copy(address, line * _LINE_BYTES, slot, _fp8_vector(own, row, line, row_lane()))
-            else:
-                copy(address, line * _LINE_BYTES, slot, own.panel(line).vector(row, row_lane()))
-        if quantized and row_lane() == 0:
-            scales_at = cache.format.scales_at
-            copy(address, scales_at - team_panels.team * team_bytes, slot, own.vector(row, 0))
-    if cache.dim > LATENT_DIM and team_panels.has_rope:
-        rope_bytes = 2 * cache.format.rope_dim
-        own_byte = cache.rope.shape[2] * cache.rope.dtype.bytes - rope_bytes + row_lane() * 16
+        for line in tuple(range(team_panels.count)):
+            copy(address, line * _LINE_BYTES, slot, own.panel(line).vector(row, row_lane()))
+    if cache.reads_rope and team_panels.has_rope:
+        own_byte = 2 * (cache.rope.shape[2] - cache.format.rope_dim) + row_lane() * 16
         for row, slot, page in zip(rows, slots, pages, strict=True):
             address = _address(cache.rope, slot, page, own_byte)
             copy(address, 0, slot, tile.panel(ROPE_PANEL).vector(row, row_lane()))
 
 
-def _wide(number: Expr) -> Expr:
-    """Zero-extend 32 bits to 64. The product of two such numbers is one instruction."""
-    return T.cast(T.cast(number, T.uint32), T.uint64)
+@T.macro
+def _fetch_quantized(
+    cache: Cache, slots: list[Slot], tile: Tile, rows: tuple[Expr, ...], team_panels: TeamPanels
+) -> None:
+    own, layout = tile.panel(team_panels.first), cache.format
+    # An eviction policy costs instructions, which only these shorter rows can afford.
+    copy = partial(_copy_vector, tile.vectors, materialize(l2.policy(cache.read_once)))
+    first_byte, lines = team_panels.first * PANEL, team_panels.count // FP8_LINE_PANELS
+    own_byte = first_byte + row_lane() * 16
+    rope = tile.panel(layout.latent_dim // PANEL)
+    last_teams_byte = team_panels.of_last_team.first * PANEL
+    to_rope = layout.rope_at - last_teams_byte
+    for row, slot in zip(rows, slots, strict=True):
+        page = _page_of(cache, slot)
+        address = _address(cache.latent, slot, page, own_byte)
+        for line in tuple(range(lines)):
+            is_whole = last_teams_byte + (line + 1) * _LINE_BYTES <= layout.latent_dim
+            if is_whole or own_byte + line * _LINE_BYTES < layout.latent_dim:
+                copy(address, line * _LINE_BYTES, slot, fp8_vector(own, row, line, row_lane()))
+        if cache.reads_rope and team_panels.has_rope:
+            if not layout.quantized_rope:
+                copy(address, to_rope, slot, rope.vector(row, row_lane()))
+            elif row_lane() * 16 < layout.rope_dim:
+                copy(address, to_rope, slot, fp8_vector(rope, row, 0, row_lane()))
+        if layout.scale_group > 0 and row_lane() == 0:
+            if layout.tail_bytes > 0:
+                _copy_tail(
+                    tile.vectors, _tail_address(cache, slot, page), slot, scales_vector(own, row)
+                )
+            else:
+                copy(address, layout.scales_at - first_byte, slot, scales_vector(own, row))
 
 
-def _page_of(cache: Cache, slot: Slot) -> Expr:
-    product = _wide(slot.number) * _wide(cache.page_factor)
-    return materialize(T.cast(product >> _wide(cache.page_shift), T.uint32))
-
-
-def _address(source: Buffer, slot: Slot, page: Expr, byte: Expr) -> Expr:
-    """The address of a byte of a key: `start + byte + slot * row_bytes + page * gap`.
-
-    `gap` is what a page's stride adds to its rows. The warps that fetch have little time to spare,
-    and this form takes three instructions for each key.
-    """
-    page_bytes, row_bytes = (T.cast(x * source.dtype.bytes, T.uint64) for x in source.strides[:2])
-    gap = materialize(page_bytes - _wide(source.shape[1]) * _wide(row_bytes))
-    start = T.call_extern(T.uint64, "(uint64_t)", T.access_ptr(source[0, 0, 0], "r", 1))
-    base = materialize(start + _wide(byte))
-    return materialize(_wide(slot.number) * _wide(row_bytes) + base + _wide(page) * gap)
-
-
-def _copy_vector(
-    vectors: Buffer, policy: Expr, address: Expr, further: Expr, slot: Slot, target: Expr
-) -> Expr:
-    source = T.call_extern("handle", "(const void*)", address + T.cast(further, T.uint64))
-    return l2.fetch_from(source, vectors, (target, 0), slot.exists, policy)
-
-
-def _fp8_vector(tile: Tile, row: Expr, line: Expr, number: Expr) -> Expr:
-    """Where a vector of a line of E4M3 values lands: in the second of that line's two panels.
+def fp8_vector(tile: Tile, row: Expr, line: Expr, number: Expr) -> Expr:
+    """Where a vector of a line of E4M3 values lands.
 
     The line stays in one row of the panel, or a copy would read each sector twice. Odd rows swap
     their halves, so that two rows are read without a bank conflict.
     """
     swap = row % 2 * (ROW_LANES // 2)
-    return tile.panel(_FP8_LINE_PANELS * line + 1).start + row * ROW_LANES + (number ^ swap)
+    return tile.panel(FP8_LINE_PANELS * line).start + row * ROW_LANES + (number ^ swap)
+
+
+def scales_vector(tile: Tile, row: Expr) -> Expr:
+    return tile.panel(1).vector(row, 0)
 
 
 @T.macro
-def dequantize(
-    cache_format: CacheFormat,
-    tile: Tile,
-    rows: tuple[Expr, ...],
-    team_panels: TeamPanels,
-    arch: str,
-) -> None:
-    """Turn fetched rows into BF16, in place. Only this warp's lanes touch them.
+def prefetch(cache: Cache, slot: Slot, part: Expr, parts: int) -> None:
+    """Ask L2 for a quantised key. Each of `parts` threads asks for some of its lines."""
+    layout, page = cache.format, _page_of(cache, slot)
+    address, last = _address(cache.latent, slot, page, 0), cache.latent.shape[2] - 1
+    if slot.exists:
+        # A row need not start where a line of L2 does, so its last byte may be in one more.
+        for first in tuple(range(0, layout.row_bytes // _LINE_BYTES + 2, parts)):
+            l2.prefetch_at(address + widen(T.min((first + part) * _LINE_BYTES, last)))
+        if layout.tail_bytes > 0 and part == parts - 1:
+            l2.prefetch_at(_tail_address(cache, slot, page))
 
-    All reads come first, as each would otherwise wait behind the writes before it.
+
+def _page_of(cache: Cache, slot: Slot) -> Expr:
+    product = widen(slot.number) * widen(cache.page_factor)
+    return materialize(T.cast(product >> widen(cache.page_shift), T.uint32))
+
+
+def _address(source: Buffer, slot: Slot, page: Expr, byte: Expr, apart: int | None = None) -> Expr:
+    """The address of a byte of a key: `start + byte + slot * row_bytes + page * gap`.
+
+    `gap` is what a page's stride adds to its rows. The warps that fetch have little time to spare,
+    and this form takes three instructions for each key. `apart` replaces the rows' own stride.
     """
-    own, panels_per_scale = tile.panel(team_panels.first), cache_format.scale_group // PANEL
-    team_scales = team_panels.count // panels_per_scale
-    words = tile.as_floats()
-    scales = T.alloc_local((len(rows), team_scales), T.float32)
-    packed = T.alloc_local((len(rows), team_panels.count, 2), T.float32)
-    fp8 = T.view(packed, (len(rows), team_panels.count, VECTOR), T.float8_e4m3fn)
-    values = T.alloc_local((VECTOR,), T.float32)
-    for n, row in enumerate(rows):
-        for i in T.vectorized(team_scales):
-            scales[n, i] = words[own.vector(row, 0), team_panels.team * team_scales + i]
-        for panel in T.unroll(team_panels.count):
-            number = panel % _FP8_LINE_PANELS * 4 + (row_lane() >> 1)
-            for i in T.vectorized(2):
-                source = _fp8_vector(own, row, panel // _FP8_LINE_PANELS, number)
-                packed[n, panel, i] = words[source, (row_lane() & 1) * 2 + i]
-    T.sync_warp()
-    for n, row in enumerate(rows):
-        for panel in T.unroll(team_panels.count):
-            if has_fp8(arch):
-                for i in T.vectorized(VECTOR):
-                    values[i] = fp8[n, panel, i]
-            else:
-                e4m3.to_floats(
-                    values, [T.reinterpret(packed[n, panel, i], T.uint32) for i in (0, 1)]
-                )
-            for i in T.unroll(VECTOR):
-                values[i] *= scales[n, panel // panels_per_scale]
-            for i in T.vectorized(VECTOR):
-                tile.vectors[own.panel(panel).vector(row, row_lane()), i] = values[i]
+    page_bytes, row_bytes = (T.cast(x * source.dtype.bytes, T.uint64) for x in source.strides[:2])
+    row_bytes = row_bytes if apart is None else apart
+    gap = materialize(page_bytes - widen(source.shape[1]) * widen(row_bytes))
+    base = materialize(address_of(source) + widen(byte))
+    return materialize(widen(slot.number) * widen(row_bytes) + base + widen(page) * gap)
+
+
+def _tail_address(cache: Cache, slot: Slot, page: Expr) -> Expr:
+    after_rows = cache.latent.shape[1] * cache.format.row_bytes
+    return _address(cache.latent, slot, page, after_rows, cache.format.tail_bytes)
+
+
+def _copy_vector(
+    vectors: Buffer, policy: Expr, address: Expr, further: Expr, slot: Slot, target: Expr
+) -> Expr:
+    source = as_pointer(address + T.cast(further, T.uint64))
+    return l2.fetch_from(source, vectors, (target, 0), slot.exists, policy)
+
+
+def _copy_tail(vectors: Buffer, address: Expr, slot: Slot, target: Expr) -> Expr:
+    pointers = T.access_ptr(vectors[target, 0], "r", VECTOR), as_pointer(address)
+    return T.call_extern("handle", "fetch_tail", *pointers, T.Select(slot.exists, 8, 0))

@@ -13,7 +13,7 @@ from cann_ops_tilelang.attention.mla.cuda import plan, programs
 from cann_ops_tilelang.attention.mla.cuda.backward import sparse_mla_backward
 from cann_ops_tilelang.attention.mla.cuda.operands import optional, query_parts
 from cann_ops_tilelang.attention.mla.cuda.writer import store_mla_kv
-from cann_ops_tilelang.attention.mla.formats import BF16, FP8_DS_MLA, format_of
+from cann_ops_tilelang.attention.mla.formats import format_of
 
 __all__ = ["sparse_mla_backward", "sparse_mla_forward", "sparse_mla_into", "store_mla_kv"]
 
@@ -36,21 +36,25 @@ def sparse_mla_forward(
     kv_scale: float,
 ) -> None:
     kv_format, (tokens, heads, _), dim = format_of(kv, cache_format), q.shape, query_dim(q, q_rope)
-    if kv_format not in (BF16, FP8_DS_MLA) or extra_kv is not None:
-        raise NotImplementedError("sparse_mla has no CUDA kernel for this format, or for extra_kv")
-    gpu = gpu_of(q)
-    kernels = gpu.load(programs.forward, plan.group_heads(heads, gpu.arch), dim, kv_format)
-    if not indices.numel() or not kv.numel():
+    gpu, has_extra = gpu_of(q), extra_kv is not None
+    rows = plan.group_heads(heads, gpu.arch)
+    kernels = gpu.load(programs.forward, rows, dim, kv_format, has_extra)
+    entries, extra_entries = _entries(kv, indices), _entries(extra_kv, extra_indices)
+    if not entries and not extra_entries:
         out.zero_()
         statistics.zero_()[LSE].fill_(-math.inf)
         return
 
-    work = plan.forward(tokens, heads, indices.shape[-1], gpu.arch, gpu.sms)
+    work = plan.forward(tokens, heads, entries, extra_entries, gpu.arch, gpu.sms)
     scratch = work.workspace.allocate(q)
     with untracked_views():
         sinks, has_sinks = optional(sinks, scratch.partial_stats.view(-1))
-        latent, indices = rows_of(kv, kv_format), lists.as_matrix(indices)
+        # A list that names no key has no tiles, and the other one stands in for it.
+        pairs = (kv, indices, entries), (extra_kv, extra_indices, extra_entries)
+        listed = [(rows_of(c, kv_format), lists.as_matrix(i)) for c, i, count in pairs if count]
+        (latent, indices), (extra_kv, extra_indices) = listed[0], listed[-1]
         offsets, words_per_offset = lists.as_words(offsets, indices)
+    extra_page_factor, extra_page_shift = divider(extra_kv.shape[1])
     page_factor, page_shift = divider(latent.shape[1])
     q, q_rope = query_parts(q, q_rope)
     kernels.attend(
@@ -63,6 +67,13 @@ def sparse_mla_forward(
         indices=indices,
         offsets=offsets,
         words_per_offset=words_per_offset,
+        extra_kv=extra_kv,
+        extra_page_factor=extra_page_factor,
+        extra_page_shift=extra_page_shift,
+        extra_indices=extra_indices,
+        first_tiles=work.first_tiles,
+        tiles=work.tiles,
+        kv_scale=kv_scale,
         sinks=sinks,
         has_sinks=has_sinks,
         scale=softmax_scale,
@@ -70,6 +81,8 @@ def sparse_mla_forward(
         statistics=statistics,
         partial_out=scratch.partial_out,
         partial_stats=scratch.partial_stats,
+        group_heads=work.group_heads,
+        groups=work.groups,
         ctas=work.ctas,
         read_once=int(work.read_once),
     )
@@ -86,3 +99,10 @@ def sparse_mla_forward(
 
 
 sparse_mla_into = sparse_mla_forward
+
+
+def _entries(cache: Tensor | None, indices: Tensor | None) -> int:
+    """The length of each query's list, or 0 if none can name a key."""
+    if cache is None or indices is None or not cache.numel() or not indices.numel():
+        return 0
+    return indices.shape[-1]

@@ -65,6 +65,10 @@ class ForwardScratch(NamedTuple):
 
 
 class Forward(NamedTuple):
+    group_heads: int
+    groups: int
+    first_tiles: int  # of the first list
+    tiles: int  # of both
     splits: int
     ctas: int
     read_once: bool  # whether L2 should evict the keys first
@@ -72,10 +76,16 @@ class Forward(NamedTuple):
 
 
 @functools.lru_cache(4096)
-def forward(tokens: int, heads: int, entries: int, arch: str, sms: int) -> Forward:
-    """`entries` is the length of each query's list."""
+def forward(
+    tokens: int, heads: int, entries: int, extra_entries: int, arch: str, sms: int
+) -> Forward:
+    """`entries` and `extra_entries` are the lengths of each query's two lists."""
     shape = forward_shape(group_heads(heads, arch), arch)
-    lists, tiles = tokens * ceil_div(heads, shape.heads), ceil_div(entries, shape.keys)
+    first_tiles = ceil_div(entries, shape.keys)
+    tiles = first_tiles + ceil_div(extra_entries, shape.keys)
+    size = shape.heads
+    groups = ceil_div(heads, size)
+    lists = tokens * groups
     splits = best_splits(lists, tiles, sms)
     # Without splits the kernel does not touch the scratch, but still takes it as arguments.
     rows = tokens * heads if splits > 1 else 1
@@ -85,7 +95,7 @@ def forward(tokens: int, heads: int, entries: int, arch: str, sms: int) -> Forwa
         partial_stats=((rows, splits, 2), torch.float32),
     )
     ctas, read_once = min(lists * splits, sms), tokens <= _DECODING_QUERIES
-    return Forward(splits, ctas, read_once, workspace)
+    return Forward(size, groups, first_tiles, tiles, splits, ctas, read_once, workspace)
 
 
 class BackwardScratch(NamedTuple):

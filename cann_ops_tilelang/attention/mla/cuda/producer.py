@@ -4,23 +4,22 @@ The producer runs ahead across work items, so the next one's queries and keys ar
 current one ends.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import l2, lists, panels
+from cann_ops_tilelang._cuda import l2, panels
 from cann_ops_tilelang._cuda.barriers import Team
-from cann_ops_tilelang._cuda.lists import Lists
-from cann_ops_tilelang._cuda.panels import ROW_LANES, store_shared_unfenced
+from cann_ops_tilelang._cuda.lists import Lists, Slot
+from cann_ops_tilelang._cuda.panels import PANEL, store_shared_unfenced
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
-from cann_ops_tilelang.attention.mla.cuda import keys
+from cann_ops_tilelang.attention.mla.cuda import keys, walk
+from cann_ops_tilelang.attention.mla.cuda.dequantize import dequantize
 from cann_ops_tilelang.attention.mla.cuda.keys import Cache, Heads, TeamPanels
 from cann_ops_tilelang.attention.mla.cuda.stages import KEYS, Ring, WorkItems
-
-# The registers of `Producer.cursor`: the work item that is being fetched, its query, that query's
-# offset, the next tile of its list, and the number of tiles that are still to be fetched.
-_ITEM, _QUERY, _OFFSET, _TILE, _TILES_LEFT = range(5)
-_READS_IN_FLIGHT = 8
+from cann_ops_tilelang.attention.mla.cuda.walk import TiledLists, Walk
+from cann_ops_tilelang.attention.mla.formats import LATENT_DIM
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,8 @@ class Sources:
 
     q: Heads
     cache: Cache
-    lists: Lists
+    extra_cache: Cache | None
+    lists: TiledLists
     items: WorkItems
     ctas: Expr
 
@@ -39,9 +39,9 @@ class Producer:
     ring: Ring
     sources: Sources
     team: Team
-    counts: Buffer  # shared memory for `_count_tiles`
-    cursor: Buffer
-    indices: Buffer  # those of this thread's rows of the next tile, which are read a step ahead
+    item: Buffer  # a register with the work item that is being fetched
+    had_keys: Buffer  # and one that says whether the last step was a tile of keys
+    walk: Walk
 
     @property
     def team_panels(self) -> TeamPanels:
@@ -55,31 +55,47 @@ class Producer:
     def has_steps_left(self) -> Expr:
         """True until the consumer has been given the step that ends the CTA.
 
-        Without `Ring.ping_pong`, a step is signalled only by the `refill` after its own.
+        Unless the copies signal it themselves, a step is signalled only in the turn after its own.
         """
-        lag = 0 if self.ring.ping_pong else self.sources.ctas
-        return self.cursor[_ITEM] - lag < self.sources.items.count
+        lag = 0 if self.ring.copies_signal else self.sources.ctas
+        return self.item[0] - lag < self.sources.items.count
 
 
 @T.macro
 def start_producer(ring: Ring, sources: Sources, team: Team, cta: Expr) -> Producer:
-    counts = panels.table((team.count, team.threads // 32), T.int32)
-    cursor = T.alloc_local((5,), T.int32)
-    indices = T.alloc_local((ring.shape.keys * ROW_LANES // team.threads,), T.int32)
-    cursor[_ITEM] = cta - sources.ctas
-    cursor[_TILES_LEFT] = 0
-    return Producer(ring, sources, team, counts, cursor, indices)
+    item, had_keys = T.alloc_local((1,), T.int32), T.alloc_local((1,), T.int32)
+    had_keys[0] = 0
+    item[0] = cta - sources.ctas
+    return Producer(
+        ring,
+        sources,
+        team,
+        item,
+        had_keys,
+        walk.allocate(sources.lists, sources.items.splits, team),
+    )
+
+
+@T.macro
+def during_gemm(producer: Producer, stage: Expr, is_first: Expr) -> None:
+    """WGMMA runs in the background, so the warps complete the last step that they fetched."""
+    ring = producer.ring
+    dequantizes = ring.shape.uses_wgmma and not ring.copies_signal
+    if dequantizes and producer.has_steps_left and not is_first:
+        if producer.walk.has_tile:
+            _in_either_cache(producer, _prefetch_keys, stage)
+        _complete_step(producer, ring.before(stage), producer.had_keys[0], 0)
 
 
 @T.macro
 def refill(producer: Producer, stage: Expr, is_first: Expr) -> None:
     """Start to fetch the next step into a stage that this warp has finished reading.
 
-    With `Ring.ping_pong`, the copies themselves signal the stage's mbarrier. Otherwise the warp
+    With `Ring.copies_signal`, the copies themselves signal the stage's mbarrier. Otherwise the warp
     goes on to wait for the copies into the stage before, and signals that one.
     """
     ring, team = producer.ring, producer.team
-    if team.count == 1:
+    if team.count == 1 or producer.sources.q.dim == LATENT_DIM:
         team.sync()
     elif producer.team_panels.has_rope:
         # This team's RoPE values will overwrite the probabilities, which the other team reads too.
@@ -87,142 +103,130 @@ def refill(producer: Producer, stage: Expr, is_first: Expr) -> None:
     else:
         ring.probabilities_read(stage).arrive()
         team.sync()
+    had_keys = materialize(producer.had_keys[0])
     _fetch_step(producer, stage)
-    if ring.ping_pong:
+    if ring.copies_signal:
         T.cp_async_barrier_noinc(ring.filled_mbarriers[stage])
         T.sync_warp()
         if panels.lane() == 0:
             T.barrier_arrive(ring.filled_mbarriers[stage])
-    elif not is_first:
-        _complete_step(producer, ring.before(stage))
+    elif not ring.shape.uses_wgmma and not is_first:
+        _complete_step(producer, ring.before(stage), had_keys, 1)
 
 
 @T.macro
 def _fetch_step(producer: Producer, stage: Expr) -> None:
-    cursor = producer.cursor
-    has_keys = materialize(cursor[_TILES_LEFT]) > 0
+    item = producer.item
+    walk.skip_empty_tiles(producer.walk)
+    producer.had_keys[0] = T.cast(producer.walk.has_tile, T.int32)
+    has_keys = materialize(producer.had_keys[0]) != 0
     if has_keys:
-        _fetch_keys(producer, stage)
+        _in_either_cache(producer, _fetch_keys, stage)
+        if not producer.walk.has_tile:
+            _prefetch_heads(producer)
     else:
-        cursor[_ITEM] += producer.sources.ctas
-        if cursor[_ITEM] < producer.sources.items.count:
+        item[0] += producer.sources.ctas
+        if item[0] < producer.sources.items.count:
             _begin_work_item(producer, stage)
     T.ptx_commit_group()
     if producer.team.thread == 0:
-        step = T.Select(has_keys, KEYS, cursor[_ITEM])
+        step = T.Select(has_keys, KEYS, item[0])
         store_shared_unfenced(producer.ring.steps, (producer.team.index, stage), step)
 
 
 @T.macro
 def _begin_work_item(producer: Producer, stage: Expr) -> None:
-    """Fetch its queries, count its tiles, and ask L2 for the list of the work item after it."""
-    sources, cursor, team = producer.sources, producer.cursor, producer.team
-    shape = producer.ring.shape
-    query, split, group = sources.items.decode(cursor[_ITEM])
-    cursor[_QUERY] = query
-    cursor[_TILE] = split
-    cursor[_OFFSET] = lists.offset_of(sources.lists, cursor[_QUERY])
-    _read_indices(producer)
+    """Fetch its queries, and ask L2 for the lists of the work item after it."""
+    sources, shape = producer.sources, producer.ring.shape
+    query, split, group = map(materialize, sources.items.decode(producer.item[0]))
+    walk.begin(producer.walk, query, split)
+    first_head, end_head = map(materialize, sources.items.heads_of(group))
     keys.fetch_heads(
         sources.q,
-        query=cursor[_QUERY],
-        first_head=materialize(group * shape.heads),
+        query=query,
+        first_head=first_head,
         tile=producer.ring.tile(stage),
         heads=shape.heads,
-        threads=team.threads,
+        threads=producer.team.threads,
         team_panels=producer.team_panels,
+        end_head=end_head,
     )
-    cursor[_TILES_LEFT] = _count_tiles(
-        sources.lists,
-        query=cursor[_QUERY],
-        tile_keys=shape.keys,
-        first=cursor[_TILE],
-        stride=sources.items.splits,
-        team=team,
-        table=producer.counts,
-    )
-    following = cursor[_ITEM] + sources.ctas
+    following = producer.item[0] + sources.ctas
     if following < sources.items.count:
-        _prefetch_list(sources.lists, sources.items.decode(following)[0], team)
+        walk.prefetch_lists(producer.walk, materialize(sources.items.decode(following)[0]))
 
 
 @T.macro
-def _read_indices(producer: Producer) -> None:
-    first = producer.cursor[_TILE] * producer.ring.shape.keys
-    for i, row in enumerate(producer.rows):
-        producer.indices[i] = producer.sources.lists.index(producer.cursor[_QUERY], first + row)
+def _prefetch_heads(producer: Producer) -> None:
+    sources, team, team_panels = producer.sources, producer.team, producer.team_panels
+    following, heads = producer.item[0] + sources.ctas, producer.ring.shape.heads
+    if following < sources.items.count:
+        query, _, group = map(materialize, sources.items.decode(following))
+        first_head, end_head = sources.items.heads_of(group)
+        parts = team.threads // heads
+        head, part = materialize(first_head + team.thread // parts), team.thread % parts
+        if head < end_head:
+            for n in tuple(range(0, team_panels.count, parts)):
+                if n + part < team_panels.count:
+                    l2.prefetch(
+                        sources.q.latent, (query, head, (team_panels.first + n + part) * PANEL)
+                    )
+            if sources.q.dim > LATENT_DIM and team_panels.has_rope and part == 0:
+                l2.prefetch(sources.q.rope, (query, head, sources.q.rope.shape[2] - PANEL))
 
 
 @T.macro
-def _fetch_keys(producer: Producer, stage: Expr) -> None:
-    ring, sources, cursor = producer.ring, producer.sources, producer.cursor
-    count = len(producer.rows)
-    slots = [sources.lists.slot(producer.indices[i], cursor[_OFFSET]) for i in range(count)]
-    cursor[_TILE] += sources.items.splits
-    cursor[_TILES_LEFT] -= 1
-    _read_indices(producer)
-    if producer.team.index == 0:
-        bits = sum(T.Select(slot.exists, 1 << i, 0) for i, slot in enumerate(slots))
-        store_shared_unfenced(ring.exists, (stage, producer.team.thread // ROW_LANES), bits)
-    keys.fetch(sources.cache, slots, ring.tile(stage), producer.rows, producer.team_panels)
+def _in_either_cache(producer: Producer, action: Callable[..., None], stage: Expr) -> None:
+    sources = producer.sources
+    if sources.extra_cache is None:
+        action(producer, sources.cache, sources.lists.first, stage)
+    else:
+        is_in_first = materialize(T.cast(producer.walk.is_in_first, T.int32))
+        if is_in_first != 0:
+            action(producer, sources.cache, sources.lists.first, stage)
+        else:
+            action(producer, sources.extra_cache, sources.lists.extra, stage)
 
 
 @T.macro
-def _complete_step(producer: Producer, stage: Expr) -> None:
-    """Wait for a stage's copies, dequantise its keys, and signal the consumer.
+def _fetch_keys(producer: Producer, cache: Cache, key_lists: Lists, stage: Expr) -> None:
+    ring, rows, slots = producer.ring, producer.rows, producer.walk.slots(key_lists)
+    numbers = [materialize(T.Select(s.exists, T.cast(s.number, T.int32), -1)) for s in slots]
+    walk.advance(producer.walk)
+    own = [
+        materialize(T.shfl_sync(numbers[n * len(slots) // len(rows)], row % 32))
+        for n, row in enumerate(rows)
+    ]
+    keys.fetch(cache, [Slot(n, n >= 0) for n in own], ring.tile(stage), rows, producer.team_panels)
+    exists = [materialize(T.cast(T.ballot(number >= 0), T.uint32)) for number in numbers]
+    if T.get_thread_binding() == 0:
+        for i, word in enumerate(exists):
+            store_shared_unfenced(ring.exists, (stage, i), word)
 
-    The copies of the step after it stay in flight.
-    """
-    ring, cache_format = producer.ring, producer.sources.cache.format
-    T.ptx_wait_group(1)
-    if cache_format.quantized:
+
+@T.macro
+def _prefetch_keys(producer: Producer, cache: Cache, key_lists: Lists, stage: Expr) -> None:
+    first, second = producer.walk.slots(key_lists)
+    is_first = producer.team.index == 0
+    slot = Slot(
+        materialize(T.Select(is_first, first.number, second.number)),
+        T.Select(is_first, first.exists, second.exists),
+    )
+    keys.prefetch(cache, slot, producer.team.thread // 32, producer.team.threads // 32)
+
+
+@T.macro
+def _complete_step(producer: Producer, stage: Expr, has_keys: Expr, in_flight: int) -> None:
+    """Wait for a stage's copies, dequantise its keys, and signal the consumer."""
+    ring, cache = producer.ring, producer.sources.cache
+    T.ptx_wait_group(in_flight)
+    if cache.format.quantized:
         T.sync_warp()
-        step = materialize(ring.steps[producer.team.index, stage])
-        if step == KEYS:
+        if has_keys != 0:
             # WGMMA's accumulator leaves a thread only enough registers for one row at a time.
             at_once = 1 if ring.shape.uses_wgmma else len(producer.rows)
-            for first in tuple(range(0, len(producer.rows), at_once)):
-                rows = producer.rows[first : first + at_once]
-                keys.dequantize(
-                    cache_format, ring.tile(stage), rows, producer.team_panels, ring.arch
-                )
+            dequantize(
+                cache, ring.tile(stage), producer.rows, producer.team_panels, at_once, ring.arch
+            )
     ring.cores.fence()
     ring.filled(stage).arrive()
-
-
-@T.macro
-def _prefetch_list(key_lists: Lists, query: Expr, team: Team) -> None:
-    """Prefetch the start of a list into L2. Each thread asks for one line of 32 entries."""
-    if team.thread * 32 < key_lists.entries:
-        l2.prefetch(key_lists.indices, (query, team.thread * 32))
-
-
-@T.macro
-def _count_tiles(
-    key_lists: Lists,
-    query: Expr,
-    tile_keys: int,
-    first: Expr,
-    stride: Expr,
-    team: Team,
-    table: Buffer,
-) -> Expr:
-    """Count the tiles `first`, `first + stride` and so on, up to the last with an index >= 0.
-
-    `table` is `[teams, warps]` in shared memory. Another barrier must come before its next use.
-    """
-    count, tile = T.alloc_var(T.int32), T.alloc_var(T.int32)
-    count = 0
-    tile = team.thread // tile_keys
-    while (first + tile * stride) * tile_keys < key_lists.entries:
-        for _ in T.unroll(_READS_IN_FLIGHT):
-            index = materialize(
-                key_lists.index(
-                    query, (first + tile * stride) * tile_keys + team.thread % tile_keys
-                )
-            )
-            count = T.Select(index >= 0, tile + 1, count)
-            tile += team.threads // tile_keys
-    store_shared_unfenced(table, (team.index, team.thread // 32), T.warp_reduce_max(count))
-    team.sync()
-    return materialize(T.warp_reduce_max(table[team.index, team.thread % table.shape[1]]))

@@ -13,12 +13,14 @@ def writer(cache_format: CacheFormat, index_dtype: str, arch: str) -> Programs:
     return {"store": partial(store_program, cache_format, index_dtype, arch)}
 
 
-def forward(group_heads: int, dim: int, cache_format: CacheFormat, arch: str) -> Programs:
+def forward(
+    group_heads: int, dim: int, cache_format: CacheFormat, has_extra: bool, arch: str
+) -> Programs:
     from .attend import attend_program
     from .combine import combine_program
 
     return {
-        "attend": partial(attend_program, group_heads, dim, cache_format, arch),
+        "attend": partial(attend_program, group_heads, dim, cache_format, has_extra, arch),
         "combine": partial(combine_program, arch),
     }
 
@@ -49,10 +51,10 @@ def backward(group_heads: int, dim: int, deterministic: bool, arch: str) -> Prog
 def every(arch: str, **_: int) -> Programs:
     many, few = (plan.group_heads(heads, arch) for heads in (128, 16))
     listed = writer(BF16, "int64", arch)
-    listed |= forward(many, KEY_DIM, BF16, arch) | backward(many, KEY_DIM, False, arch)
+    listed |= forward(many, KEY_DIM, BF16, False, arch) | backward(many, KEY_DIM, False, arch)
     few_heads = backward(few, KEY_DIM, True, arch)
     listed |= {name: few_heads[name] for name in ("key_bounds", "round_sums")}
     listed["gradients_few_heads_deterministic"] = few_heads["gradients"]
-    listed["attend_fp8_few_heads"] = forward(few, KEY_DIM, FP8_DS_MLA, arch)["attend"]
+    listed["attend_fp8_few_heads"] = forward(few, KEY_DIM, FP8_DS_MLA, False, arch)["attend"]
     listed["store_fp8"] = writer(FP8_DS_MLA, "int64", arch)["store"]
     return listed

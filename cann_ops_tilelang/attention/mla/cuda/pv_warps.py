@@ -11,12 +11,12 @@ from dataclasses import dataclass
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import mma, tiles
+from cann_ops_tilelang._cuda import hoisting, mma, tiles
 from cann_ops_tilelang._cuda.mma import WARP_ROWS
 from cann_ops_tilelang._cuda.panels import PANEL, Tile
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize, warp_index
 from cann_ops_tilelang._cuda.tiles import HALVES, register
-from cann_ops_tilelang.attention.mla.cuda.producer import Producer, refill
+from cann_ops_tilelang.attention.mla.cuda.producer import Producer, during_gemm, refill
 from cann_ops_tilelang.attention.mla.cuda.stages import KEYS
 
 
@@ -57,6 +57,7 @@ def run(producer: Producer, out: Buffer, partial_out: Buffer) -> None:
     step = 0
     mma.clear(output)
     while step < producer.sources.items.count:
+        hoisting.stop()
         if fetched == ring.shape.stages:
             ring.scored(producer.team.index, stage).sync()
             step = ring.steps[producer.team.index, stage]
@@ -65,8 +66,10 @@ def run(producer: Producer, out: Buffer, partial_out: Buffer) -> None:
             probabilities = ring.probabilities(stage).from_row(warp.first_head)
             values = warp.columns(stage).transpose()
             ring.cores.gemm(probabilities, values, output, ring.shape.keys, add=True)
+            during_gemm(producer, stage, is_first=False)
             ring.cores.wait(output)
         else:
+            during_gemm(producer, stage, is_first=fetched == 0)
             # A CTA's work items are `ctas` apart, and its first has none before it.
             if step >= producer.sources.ctas:
                 _write(warp, output, stage, step - producer.sources.ctas)
@@ -97,14 +100,16 @@ def _write(warp: _Warp, output: Buffer, stage: Expr, item: Expr) -> None:
     """The whole output goes out in BF16, by way of the stage. That of a split stays in FP32."""
     ring, items, heads = warp.producer.ring, warp.producer.sources.items, warp.out.shape[1]
     query, split, group = map(materialize, items.decode(item))
-    first_head, first_column = group * ring.shape.heads + warp.first_head, warp.first_panel * PANEL
+    groups_first, end_head = items.heads_of(group)
+    first_head, first_column = groups_first + warp.first_head, warp.first_panel * PANEL
     if items.splits == 1:
         staged = warp.columns(stage).from_row(warp.first_head)
-        mma.store_global(ring.cores, output, staged, warp.out, (query, first_head, first_column))
+        corner = query, first_head, first_column
+        mma.store_global(ring.cores, output, staged, warp.out, corner, end_head)
     else:
         for half in HALVES:
             head = first_head + mma.own_row(half)
-            if head < heads:
+            if head < end_head:
                 row = materialize(query * heads + head)
                 for octet in T.unroll(output.shape[0] // 4):
                     for i in T.vectorized(2):

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import LOG2_E, VECTOR, mma, panels, softmax, tiles
+from cann_ops_tilelang._cuda import LOG2_E, VECTOR, hoisting, mma, panels, softmax, tiles
 from cann_ops_tilelang._cuda.mma import WARP_ROWS
 from cann_ops_tilelang._cuda.panels import PANEL, Tile
 from cann_ops_tilelang._cuda.primitives import (
@@ -82,18 +82,20 @@ def run(
 ) -> None:
     warp = _Warp(ring, panels.table((ring.shape.stages, ring.shape.heads, 4), T.float32))
     queries, item = _allocate_queries(ring, dim), T.alloc_var(T.int32)
+    row_stats.prefetch_sinks(params)
     consumer = start_consumer(ring)
     while consumer.step < items.count:
+        hoisting.stop()
         item = consumer.step
         _load_queries(warp, queries, ring.tile(consumer.stage))
         state = softmax.start(params.scale * LOG2_E)
-        advance(consumer)
-        if ring.ping_pong:
+        advance(consumer, hold=False)
+        if ring.copies_signal:
             # Every warp must have written `queries.rest`. An mbarrier's wait does not ensure that.
             ring.qk_barrier.sync()
         while consumer.step == KEYS:
             _score(warp, queries, state, consumer)
-            advance(consumer)
+            advance(consumer, hold=True)
         for team in tuple(range(ring.teams)):
             release_previous(consumer, team)
         _finish(warp, state, consumer.stage, items, item, params, partial_stats)
@@ -142,9 +144,8 @@ def _score(warp: _Warp, queries: _Queries, state: Softmax, consumer: Consumer) -
             if end > start:
                 a, b = rest.from_row(start - in_registers), keys.from_column(start)
                 ring.cores.gemm(a, b, scores, end - start, add=True)
-    none_skipped = materialize(consumer.none_skipped())
     ring.cores.wait(scores)
-    if none_skipped == 0:
+    if consumer.any_skipped:
         _mask_skipped(warp, scores, consumer.stage)
     tile_max = _tile_max(warp, scores, consumer.stage)
     release_previous(consumer, 1)
@@ -153,11 +154,14 @@ def _score(warp: _Warp, queries: _Queries, state: Softmax, consumer: Consumer) -
 
 @T.macro
 def _mask_skipped(warp: _Warp, scores: Buffer, stage: Expr) -> None:
-    for octet in T.unroll(warp.keys // 8):
-        for i in T.unroll(2):
-            if warp.ring.is_skipped(stage, warp.part * warp.keys + tiles.own_column(octet, i)):
-                for half in HALVES:
-                    scores[register(half, octet, i)] = -INFINITY
+    for first in tuple(range(0, warp.keys, 32)):
+        key = warp.part * warp.keys + first + tiles.own_column(0)
+        exists = materialize(warp.ring.exists[stage, key // 32] >> T.cast(key % 32, T.uint32))
+        for octet in tuple(range(min(warp.keys, 32) // 8)):
+            for i in (0, 1):
+                if exists & T.uint32(1 << (8 * octet + i)) == 0:
+                    for half in HALVES:
+                        scores[register(half, first // 8 + octet, i)] = -INFINITY
 
 
 @T.macro
@@ -237,12 +241,13 @@ def _finish(
         sum_over_lanes(row_sum[half], 4)
     _exchange(warp, row_sum, stage)
     query, split, group = map(materialize, items.decode(item))
+    first_head, end_head = items.heads_of(group)
     is_writer = (warp.part == 0) & tiles.is_first_in_quad()
     for half in HALVES:
         sum_over_lanes(row_sum[half], warp.parts)
-        head, factor = group * warp.ring.shape.heads + warp.head(half), T.alloc_var(T.float32)
+        head, factor = first_head + warp.head(half), T.alloc_var(T.float32)
         factor = 1
-        if head < heads:
+        if head < end_head:
             if items.splits == 1:
                 factor = row_stats.finish(
                     params, query, head, row_max[half], row_sum[half], is_writer

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import LOG2_E
+from cann_ops_tilelang._cuda import LOG2_E, l2
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
 from cann_ops_tilelang._cuda.softmax import max_or_zero
-from cann_ops_tilelang.attention.mla.contract import LSE, PLANES
+from cann_ops_tilelang.attention.mla.contract import LSE, MAX_HEADS, PLANES
 
 # The planes of `statistics` that follow the log-sum-exp.
 ORIGIN, LOG_SUM = 1, 2
@@ -42,6 +42,18 @@ class SoftmaxParams:
     scale: Expr
 
 
+@T.macro
+def prefetch_sinks(params: SoftmaxParams) -> None:
+    """`finish` comes last in a kernel, where nothing would hide a read from memory."""
+    head = T.get_thread_binding() % MAX_HEADS
+    if params.has_sinks != 0 and head < params.sinks.shape[0]:
+        l2.prefetch(params.sinks, (head,))
+
+
+def read_sink(params: SoftmaxParams, head: Expr) -> Expr:
+    return materialize(T.if_then_else(params.has_sinks != 0, params.sinks[head], 0.0))
+
+
 def sink_exponent(sink: Expr, origin: Expr, scale: Expr) -> Expr:
     return T.fma(-origin, scale, sink) * LOG2_E
 
@@ -63,13 +75,24 @@ def share(lead: Expr) -> Expr:
 
 @T.macro
 def finish(
-    params: SoftmaxParams, query: Expr, head: Expr, row_max: Expr, row_sum: Expr, is_writer: Expr
+    params: SoftmaxParams,
+    query: Expr,
+    head: Expr,
+    row_max: Expr,
+    row_sum: Expr,
+    is_writer: Expr,
+    sink: Expr = None,
 ) -> Expr:
-    """Return the factor that normalises a head's output. One thread writes its statistics."""
+    """Return the factor that normalises a head's output. One thread writes its statistics.
+
+    `sink` is the result of an earlier `read_sink`, if there was one.
+    """
     origin, denominator = materialize(max_or_zero(row_max)), T.alloc_var(T.float32)
     denominator = row_sum
     if params.has_sinks != 0:
-        denominator += T.exp2(sink_exponent(params.sinks[head], origin, params.scale))
+        denominator += T.exp2(
+            sink_exponent(params.sinks[head] if sink is None else sink, origin, params.scale)
+        )
     if is_writer:
         statistics = params.statistics
         statistics[LSE, query, head] = T.fma(origin, params.scale, T.log2(row_sum) * math.log(2))

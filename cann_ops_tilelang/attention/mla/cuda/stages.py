@@ -14,7 +14,7 @@ import tilelang.language as T
 from cann_ops_tilelang._cuda import panels
 from cann_ops_tilelang._cuda.barriers import FIRST_FREE_BARRIER, NamedBarrier
 from cann_ops_tilelang._cuda.mma import TensorCores
-from cann_ops_tilelang._cuda.panels import PANEL, ROW_LANES, Tile
+from cann_ops_tilelang._cuda.panels import PANEL, Tile
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr
 from cann_ops_tilelang.attention.mla.cuda.keys import ROPE_PANEL
 from cann_ops_tilelang.attention.mla.cuda.plan import Shape
@@ -41,6 +41,8 @@ class WorkItems:
     """Neighbouring CTAs get the head groups of one list, so that L2 serves all from one read."""
 
     tokens: Expr
+    heads: Expr
+    group_heads: Expr  # a multiple of 16, which may leave some of the kernel's rows empty
     groups: Expr
     splits: Expr
 
@@ -55,6 +57,10 @@ class WorkItems:
         query, split, group = (T.cast(each, T.int32) for each in unsigned)
         return query, split, group
 
+    def heads_of(self, group: Expr) -> tuple[Expr, Expr]:
+        """A group's first head, and the one after its last."""
+        return group * self.group_heads, T.min((group + 1) * self.group_heads, self.heads)
+
 
 @dataclass(frozen=True)
 class Ring:
@@ -62,21 +68,26 @@ class Ring:
     arch: str
     tiles: Tile
     steps: Buffer  # [teams, stages]: what each stage holds
-    exists: Buffer  # a bit for each key, in a byte for each eight threads that fetch the same rows
+    exists: Buffer  # [stages, keys / 32]: a bit for each key
     rescale: Buffer  # [stages, heads]: the QK warps' factor for the output so far
-    filled_mbarriers: Buffer  # [stages] with `ping_pong`, where they replace `filled`; else None
+    filled_mbarriers: (
+        Buffer  # [stages] with `copies_signal`, where they replace `filled`; else None
+    )
 
     @property
     def ping_pong(self) -> bool:
         """Whether the QK and the PV GEMMs are made to take turns on the tensor cores.
 
         The consumer then keeps a scored stage until it has issued the next stage's QK GEMM, so
-        that the PV GEMMs run during its softmax. That delays the producer, which otherwise waits
-        for a stage's copies and signals `filled` as part of its next refill. So here the cp.async
-        copies arrive on an mbarrier by themselves when they complete.
+        that the PV GEMMs run during its softmax. It pays only with WGMMA.
+        """
+        return self.shape.uses_wgmma
 
-        It pays only where the tensor cores are the limit: with WGMMA, and keys that need no
-        dequantising.
+    @property
+    def copies_signal(self) -> bool:
+        """Whether the cp.async copies arrive on an mbarrier by themselves when they complete.
+
+        Otherwise the producer waits for them in its next turn, dequantises, and signals `filled`.
         """
         return self.filled_mbarriers is not None
 
@@ -94,10 +105,6 @@ class Ring:
     def probabilities(self, stage: Expr) -> Tile:
         """Once a tile is scored, its probabilities overwrite its RoPE values."""
         return self.tile(stage).panel(ROPE_PANEL)
-
-    def is_skipped(self, stage: Expr, key: Expr) -> Expr:
-        width = self.exists.shape[1]
-        return (T.cast(self.exists[stage, key % width], T.int32) >> key // width) & 1 == 0
 
     def after(self, stage: Expr) -> Expr:
         return T.Select(stage == self.shape.stages - 1, 0, stage + 1)
@@ -132,10 +139,10 @@ def allocate(shape: Shape, cache_format: CacheFormat, arch: str) -> Ring:
     threads, teams = pv_threads(shape), pv_teams(shape)
     tiles = panels.allocate(shape.keys, shape.stages * KEY_DIM)
     steps = panels.table((teams, shape.stages), T.int32)
-    exists = panels.table((shape.stages, threads // teams // ROW_LANES), T.uint8)
+    exists = panels.table((shape.stages, shape.keys // 32), T.uint32)
     rescale = panels.table((shape.stages, shape.heads), T.float32)
-    ping_pong = shape.uses_wgmma and not cache_format.quantized
+    copies_signal = shape.uses_wgmma and not cache_format.quantized
     # An mbarrier counts an arrival for the copies of each producer thread, and one for each warp's
     # plain stores to `steps` and `exists`.
-    mbarriers = T.alloc_barrier([threads + threads // 32] * shape.stages) if ping_pong else None
+    mbarriers = T.alloc_barrier([threads + threads // 32] * shape.stages) if copies_signal else None
     return Ring(shape, arch, tiles, steps, exists, rescale, mbarriers)
