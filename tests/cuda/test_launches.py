@@ -57,6 +57,7 @@ def sparse_mla():
     finally:
         torch.use_deterministic_algorithms(False)
     ops.store_mla_kv(empty(BF16, 7, 512), empty(BF16, 7, 64), empty(BYTES, 4, 64, 656), ints(7))
+    ops.store_mla_kv(empty(BF16, 7, 448), empty(BF16, 7, 64), empty(BYTES, 4, 2, 584), ints(7))
     ops.attention_mass(q, kv, ints(2, 512), empty(FP32, 2, 16), 0.1)
 
 

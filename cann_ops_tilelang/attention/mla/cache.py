@@ -78,8 +78,9 @@ def _as_stored(cache: Tensor) -> Tensor:
 
 def _section(pages: Tensor, start: int, width: int) -> Tensor:
     """`width` bytes for each token, from byte `start` of its page on."""
-    shape, strides = (*pages.shape[:2], width), (pages.stride(0), width, 1)
-    return pages.as_strided(shape, strides, pages.storage_offset() + start)
+    count, page, token_bytes = pages.shape
+    strides = stride_of(pages, 0, page * token_bytes), width, 1
+    return pages.as_strided((count, page, width), strides, pages.storage_offset() + start)
 
 
 @functools.cache
