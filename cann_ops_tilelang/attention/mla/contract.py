@@ -16,12 +16,14 @@ from cann_ops_tilelang._torch.arguments import (
 )
 from cann_ops_tilelang._torch.layouts import describe_layout, require_aligned
 from cann_ops_tilelang.attention.mla.cache import (
+    MAX_SLOTS,
     check_format,
     check_layout,
     check_rows_apart,
     float_dtypes,
     has_kernel_limits,
     require_named_order,
+    slot_count,
 )
 from cann_ops_tilelang.attention.mla.formats import (
     KEY_DIM,
@@ -146,6 +148,9 @@ def sparse_mla_backward(
     _check_extra(q, kv, rope, extra_kv, extra_indices)
     _check_results(q, value_dim, out, statistics)
     require_dtype("kv", kv, q.dtype)
+    if extra_kv is not None:
+        rows, why = slot_count(kv) + slot_count(extra_kv), " for a backward pass"
+        require_range("the number of rows in kv and extra_kv", rows, 0, MAX_SLOTS, why)
     require_dtype("grad_out", grad_out, q.dtype)
     require_device("q", q, grad_out=grad_out, grad_lse=grad_lse)
     require_shape("grad_out", grad_out, "[T, H, value_dim]", *out.shape)

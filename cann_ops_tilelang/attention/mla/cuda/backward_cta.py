@@ -43,6 +43,7 @@ class Work:
 
     shape: Shape
     cache: Cache
+    extra: Cache | None  # its slots are numbered after those of `cache`
     query: Expr
     first_head: Expr  # of the CTA's group
     scale: Expr

@@ -17,7 +17,7 @@ from cann_ops_tilelang.attention.mla.cuda.backward_cta import (
     Shared,
     Work,
 )
-from cann_ops_tilelang.attention.mla.cuda.keys import ALL_PANELS, LATENT_PANELS, Heads
+from cann_ops_tilelang.attention.mla.cuda.keys import ALL_PANELS, LATENT_PANELS, Cache, Heads
 from cann_ops_tilelang.attention.mla.formats import LATENT_DIM
 
 
@@ -77,10 +77,23 @@ def _fetch_keys(producer: Producer, step: Expr) -> None:
     work, rows = producer.work, producer.rows
     if work.has_step(step):
         slots = [materialize(producer.next_slots[i]) for i in range(len(rows))]
-        listed = [Slot(slot, slot >= 0) for slot in slots]
-        keys.fetch(work.cache, listed, producer.shared.tile(step), rows, ALL_PANELS)
+        tile = producer.shared.tile(step)
+        if work.extra is None:
+            keys.fetch(work.cache, [Slot(x, x >= 0) for x in slots], tile, rows, ALL_PANELS)
+        else:
+            for slot, row in zip(slots, rows, strict=True):
+                _fetch_from_either(work.cache, work.extra, slot, tile, row)
         for i, row in enumerate(rows):
             producer.next_slots[i] = work.slot((step + 1) * work.shape.keys + row)
+
+
+@T.macro
+def _fetch_from_either(cache: Cache, extra: Cache, slot: Expr, tile: Tile, row: Expr) -> None:
+    """One list follows the other, so a warp diverges only where they meet."""
+    if slot < cache.slot_count:
+        keys.fetch(cache, [Slot(slot, slot >= 0)], tile, (row,), ALL_PANELS)
+    else:
+        keys.fetch(extra, [Slot(slot - cache.slot_count, None)], tile, (row,), ALL_PANELS)
 
 
 def own_heads(work: Work) -> tuple[Expr, ...]:

@@ -62,16 +62,20 @@ _TEAMS = 3
 _SCORE_REGISTERS, _DK_REGISTERS = 192, 120
 
 
-def gradients_program(group_heads: int, dim: int, deterministic: bool, arch: str) -> Program:
+def gradients_program(
+    group_heads: int, dim: int, has_extra: bool, deterministic: bool, arch: str
+) -> Program:
     """A launch takes a chunk of the queries. `ordered` and `lengths` come from `order.py`.
 
-    If `deterministic`, `grad_keys` is in fixed point, with the `bounds` of `key_bounds.py`.
+    If `deterministic`, `grad_keys` is in fixed point, with the `bounds` of `key_bounds.py`. With
+    `has_extra`, its rows are those of the first cache and then those of `extra`.
     """
     shape = plan.backward_shape(group_heads, arch)
     tokens, chunk, slots, bounded = T.dynamic("tokens, chunk, slots, bounded", T.int64)
     heads, entries = T.dynamic("heads, entries")
     grad_q_width, grad_q_rope_width = T.dynamic("grad_q_width, grad_q_rope_width")
     latent_type, rope_type = keys.cache_parameters(BF16)
+    extra_type, _ = keys.cache_parameters(BF16, "extra_")
     prelude = l2.PRELUDE + panels.PRELUDE + key_gradient.PRELUDE
 
     @T.prim_func
@@ -82,6 +86,9 @@ def gradients_program(group_heads: int, dim: int, deterministic: bool, arch: str
         rope: rope_type(),
         page_factor: T.int64,
         page_shift: T.int32,
+        extra: extra_type(),
+        extra_factor: T.int64,
+        extra_shift: T.int32,
         out: T.Tensor((tokens, heads, LATENT_DIM), T.bfloat16),
         grad_out: keys.heads_parameter("grad_out", tokens, heads, LATENT_DIM),
         grad_lse: T.Tensor((tokens, heads), T.float32),
@@ -108,6 +115,7 @@ def gradients_program(group_heads: int, dim: int, deterministic: bool, arch: str
             work = Work(
                 shape,
                 Cache(BF16, latent, rope, dim, page_factor, page_shift),
+                Cache(BF16, extra, extra, dim, extra_factor, extra_shift) if has_extra else None,
                 query=materialize(first_query + row),
                 first_head=group * group_heads,
                 scale=scale,

@@ -33,11 +33,12 @@ from cann_ops_tilelang.attention.mla.cuda.keys import Cache, Heads
 from cann_ops_tilelang.attention.mla.formats import BF16, LATENT_DIM
 
 
-def key_bounds_program(group_heads: int, dim: int, arch: str) -> Program:
+def key_bounds_program(group_heads: int, dim: int, has_extra: bool, arch: str) -> Program:
     shape = plan.backward_shape(group_heads, arch)
     tokens, chunk, slots = T.dynamic("tokens, chunk, slots", T.int64)
     heads, entries = T.dynamic("heads, entries")
     latent_type, rope_type = keys.cache_parameters(BF16)
+    extra_type, _ = keys.cache_parameters(BF16, "extra_")
     prelude = l2.PRELUDE + panels.PRELUDE
 
     @T.prim_func
@@ -48,6 +49,9 @@ def key_bounds_program(group_heads: int, dim: int, arch: str) -> Program:
         rope: rope_type(),
         page_factor: T.int64,
         page_shift: T.int32,
+        extra: extra_type(),
+        extra_factor: T.int64,
+        extra_shift: T.int32,
         out: T.Tensor((tokens, heads, LATENT_DIM), T.bfloat16),
         grad_out: keys.heads_parameter("grad_out", tokens, heads, LATENT_DIM),
         grad_lse: T.Tensor((tokens, heads), T.float32),
@@ -69,6 +73,7 @@ def key_bounds_program(group_heads: int, dim: int, arch: str) -> Program:
             work = Work(
                 shape,
                 Cache(BF16, latent, rope, dim, page_factor, page_shift),
+                Cache(BF16, extra, extra, dim, extra_factor, extra_shift) if has_extra else None,
                 query=materialize(first_query + row),
                 first_head=group * group_heads,
                 scale=scale,

@@ -3,6 +3,8 @@
     ordered[t] = the valid slots among indices[t] + offsets[t], by bucket, and then -1
     lengths[t] = the number of valid slots
 
+A second launch appends the list of a second cache, whose slots it numbers from `first_slot` on.
+
 CTAs that walk such lists at the same time sweep the keys together, so their atomic adds find the
 gradient's rows in L2. On lists in random order, those adds take 1.5 times as long.
 
@@ -66,7 +68,7 @@ class _Buckets:
 
 def order_program() -> Program:
     tokens, chunk = T.dynamic("tokens, chunk", T.int64)
-    entries = T.dynamic("entries")
+    entries, capacity = T.dynamic("entries, capacity")
 
     @T.prim_func
     def mla_order(
@@ -74,7 +76,8 @@ def order_program() -> Program:
         offsets: lists.offsets_parameter(),
         words_per_offset: T.int32,
         slot_count: T.int32,
-        ordered: T.Tensor((chunk, entries), T.int32),
+        first_slot: T.int32,
+        ordered: T.Tensor((chunk, capacity), T.int32),
         lengths: T.Tensor((chunk,), T.int32),
         first_query: T.int32,
         query_count: T.int32,
@@ -83,6 +86,7 @@ def order_program() -> Program:
             source = lists.Lists(indices, offsets, words_per_offset, slot_count)
             query, thread = materialize(first_query + in_chunk), T.get_thread_binding()
             listed = _List(source, query, lists.offset_of(source, query))
+            start = materialize(T.if_then_else(first_slot > 0, lengths[in_chunk], 0))
             # For each warp and bucket: first a count, and then where the next such slot goes.
             places = T.alloc_shared((_WARPS, _THREADS), T.int32)
             table = T.alloc_shared((MAX_INDICES,), T.int32)
@@ -97,10 +101,12 @@ def order_program() -> Program:
             for round_ in T.serial(listed.rounds):
                 _place(listed.slot(round_), buckets, places, table)
             T.sync_threads()
-            for position in T.serial(thread, entries, _THREADS):
-                ordered[in_chunk, position] = T.if_then_else(position < length, table[position], -1)
+            for position in T.serial(thread, capacity - start, _THREADS):
+                ordered[in_chunk, start + position] = T.if_then_else(
+                    position < length, first_slot + table[position], -1
+                )
             if thread == 0:
-                lengths[in_chunk] = length
+                lengths[in_chunk] = start + length
 
     return mla_order
 

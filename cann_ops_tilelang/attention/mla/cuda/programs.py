@@ -4,7 +4,7 @@ from functools import partial
 
 from cann_ops_tilelang._jit.programs import Programs
 from cann_ops_tilelang.attention.mla.cuda import plan
-from cann_ops_tilelang.attention.mla.formats import BF16, FP8_DS_MLA, KEY_DIM, CacheFormat
+from cann_ops_tilelang.attention.mla.formats import BF16, FP8_DS_MLA, FP8_V4, KEY_DIM, CacheFormat
 
 
 def writer(cache_format: CacheFormat, index_dtype: str, arch: str) -> Programs:
@@ -25,7 +25,9 @@ def forward(
     }
 
 
-def backward(group_heads: int, dim: int, deterministic: bool, arch: str) -> Programs:
+def backward(
+    group_heads: int, dim: int, has_extra: bool, deterministic: bool, arch: str
+) -> Programs:
     """Only a BF16 cache has a backward pass."""
     from cann_ops_tilelang._cuda.fixed_point import round_program
 
@@ -37,11 +39,11 @@ def backward(group_heads: int, dim: int, deterministic: bool, arch: str) -> Prog
 
     listed: Programs = {
         "order": order_program,
-        "gradients": partial(gradients_program, group_heads, dim, deterministic, arch),
+        "gradients": partial(gradients_program, group_heads, dim, has_extra, deterministic, arch),
         "sink_gradient": sink_gradient_program,
     }
     if deterministic:
-        listed["key_bounds"] = partial(key_bounds_program, group_heads, dim, arch)
+        listed["key_bounds"] = partial(key_bounds_program, group_heads, dim, has_extra, arch)
         listed["round_sums"] = round_program
     else:
         listed["round_keys"] = round_keys_program
@@ -51,10 +53,11 @@ def backward(group_heads: int, dim: int, deterministic: bool, arch: str) -> Prog
 def every(arch: str, **_: int) -> Programs:
     many, few = (plan.group_heads(heads, arch) for heads in (128, 16))
     listed = writer(BF16, "int64", arch)
-    listed |= forward(many, KEY_DIM, BF16, False, arch) | backward(many, KEY_DIM, False, arch)
-    few_heads = backward(few, KEY_DIM, True, arch)
+    listed |= forward(many, KEY_DIM, BF16, False, arch)
+    listed |= backward(many, KEY_DIM, False, False, arch)
+    few_heads = backward(few, KEY_DIM, True, True, arch)
     listed |= {name: few_heads[name] for name in ("key_bounds", "round_sums")}
     listed["gradients_few_heads_deterministic"] = few_heads["gradients"]
     listed["attend_fp8_few_heads"] = forward(few, KEY_DIM, FP8_DS_MLA, False, arch)["attend"]
-    listed["store_fp8"] = writer(FP8_DS_MLA, "int64", arch)["store"]
+    listed["store_fp8"] = writer(FP8_V4, "int64", arch)["store"]
     return listed
