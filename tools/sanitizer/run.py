@@ -116,6 +116,31 @@ def mla(heads: int, form: str) -> None:
             out.sum().backward()
 
 
+def mla_two_caches(heads: int, form: str) -> None:
+    """Each cache is all of its allocation, and the lists name its last slot and some past it."""
+    trains = form in ("backward", "deterministic")
+    torch.use_deterministic_algorithms(form == "deterministic")
+    dim, width, dtype, settings = {
+        "v4": (512, 584, torch.uint8, {}),
+        "e4m3": (576, 576, torch.float8_e4m3fn, {"kv_scale": 0.02}),
+        "vllm_ascend": (576, 656, torch.float8_e4m3fn, {"cache_format": "vllm_ascend"}),
+    }.get(form, (512, 512, torch.bfloat16, {}))
+    kv, extra_kv = (torch.empty(256 // page, page, width, dtype=dtype) for page in (64, 2))
+    for cache in (kv, extra_kv):
+        tokens = (normal(260, 512), None) if trains else normal(260, dim).split([dim - 64, 64], 1)
+        ops.store_mla_kv(*tokens, cache, torch.arange(-2, 258), **settings)
+        cache.requires_grad_(trains)
+    for queries in (2,) if trains else (2, 140):
+        window, picks = (
+            torch.randint(-20, 276, (queries, n), dtype=torch.int32) for n in (70, 200)
+        )
+        window[:, 0] = picks[:, -1] = 255
+        extra = {"extra_kv": extra_kv, "extra_indices": picks}
+        out = ops.sparse_mla(normal(queries, heads, dim), kv, window, 0.05, **extra, **settings)
+        if trains:
+            out.sum().backward()
+
+
 def attention_mass(heads: int, dim: int) -> None:
     """With few queries their lists are split, and with many a CTA has several."""
     for tokens in (2, 140):
@@ -194,6 +219,11 @@ CASES: dict[str, Callable[[], None]] = {
         f"mla_{heads}_{form}": partial(mla, heads, form)
         for heads in (16, 64)
         for form in ("bf16", "fp8", "backward", "deterministic")
+    },
+    **{
+        f"mla_two_{heads}_{form}": partial(mla_two_caches, heads, form)
+        for heads in (16, 64)
+        for form in ("v4", "e4m3", "vllm_ascend", "backward", "deterministic")
     },
     "attention_mass_100": partial(attention_mass, 100, 576),
     "attention_mass_47": partial(attention_mass, 47, 512),

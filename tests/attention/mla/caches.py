@@ -4,14 +4,22 @@ import torch
 
 from cann_ops_tilelang import store_mla_kv
 from tests.attention.mla import oracle
-from tests.attention.mla.inputs import ROWS, Random, format_in, lay_out, poison, same_bits
+from tests.attention.mla.inputs import (
+    ROWS,
+    Random,
+    format_in,
+    lay_out,
+    poison,
+    same_bits,
+    settings_of,
+)
 
 _BYTES = {"fp8": 656, "vllm-ascend": 656, "v4": 584}
 
 
 def new_cache(device, form, rows=ROWS, width=576):
     dtype = torch.bfloat16 if format_in(form) == "bf16" else torch.uint8
-    width = _BYTES.get(format_in(form), width)
+    form, width = form.removesuffix("+extra"), _BYTES.get(format_in(form), width)
     return lay_out(poison(torch.empty(rows, width, dtype=dtype, device=device)), form)[0]
 
 
@@ -47,6 +55,13 @@ def check_store(latent, rope, cache, slots, store=store_mla_kv, **settings):
     oracle.put_rows(expected, slots[tokens].long(), rows)
     assert store(latent, rope, cache, slots, **settings) is None
     assert same_bits(memory_of(cache), memory)
+
+
+def write(device, form, count, slots=None, rows=ROWS):
+    """Check `count` tokens in a new cache."""
+    slots = distinct_slots(device, count, rows) if slots is None else slots
+    tokens = tokens_of(device, count, form=form)
+    check_store(*tokens, new_cache(device, form, rows), slots, **settings_of(form))
 
 
 def distinct_slots(device, count, rows=ROWS):

@@ -14,7 +14,7 @@ import torch
 from cann_ops_tilelang import sparse_mla
 from tests.attention.mla import oracle
 from tests.backends import on_mock_npu
-from tests.levels import slow_on_model
+from tests.levels import slow_on_model, up_to_level
 
 SCALE = 576**-0.5
 INT32, INT64 = torch.iinfo(torch.int32), torch.iinfo(torch.int64)
@@ -28,11 +28,32 @@ DIFFERENTIABLE = "q", "q_rope", "kv", "rope", "extra_kv", "sinks"
 # Whole pages of each form hold any multiple of this many rows.
 ROWS = 192
 
+
+def not_on_ascend(*values):
+    return pytest.param(*values, marks=pytest.mark.no_ascend)
+
+
 # One setting of each kernel: for few heads and for many, and for either dtype of the keys.
-EACH_KERNEL = pytest.mark.parametrize(
-    ("heads", "form"),
-    [slow_on_model(8, "paged"), (16, "fp8"), slow_on_model(64, "fp8"), (128, "flat")],
+_KERNELS = [slow_on_model(8, "paged"), (16, "fp8"), slow_on_model(64, "fp8"), (128, "flat")]
+EACH_KERNEL = pytest.mark.parametrize(("heads", "form"), _KERNELS)
+# The other formats, and two lists. Each takes kernels of its own, so most wait for level 2.
+OTHER_READERS = up_to_level(
+    [not_on_ascend(16, "v4+extra"), not_on_ascend(64, "paged+extra")],
+    [
+        not_on_ascend(64, "v4-strided+extra"),
+        not_on_ascend(16, "e4m3"),
+        not_on_ascend(64, "vllm-ascend"),
+    ],
+    [
+        not_on_ascend(8, "v4-strided"),
+        not_on_ascend(128, "v4"),
+        not_on_ascend(8, "strided+extra"),
+        not_on_ascend(16, "fp8+extra"),
+        not_on_ascend(64, "e4m3-strided+extra"),
+        not_on_ascend(16, "vllm-ascend-strided"),
+    ],
 )
+EACH_READER = pytest.mark.parametrize(("heads", "form"), _KERNELS + OTHER_READERS)
 
 
 def large(*values):

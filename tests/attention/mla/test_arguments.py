@@ -9,11 +9,11 @@ from torch._subclasses import FakeTensorMode
 
 from cann_ops_tilelang import sparse_mla, store_mla_kv
 from cann_ops_tilelang.testing import ascend_model
-from tests.attention.mla.inputs import draw
+from tests.attention.mla.inputs import draw, not_on_ascend
 from tests.tensors import becomes, elsewhere, transposed, unaligned
 
 ATTEND, STORE = sparse_mla, store_mla_kv
-BF16, UINT8 = torch.bfloat16, torch.uint8
+BF16, FP8, UINT8 = torch.bfloat16, torch.float8_e4m3fn, torch.uint8
 
 
 def good_arguments(function, device):
@@ -67,7 +67,9 @@ def each_of(cases):
 
 
 HALF, NO_ROPE = torch.Tensor.half, {"rope": becomes(None)}
-QUANTIZED = like(5, 4, 656, dtype=UINT8)
+QUANTIZED, V4 = like(5, 4, 656, dtype=UINT8), like(5, 4, 584, dtype=UINT8)
+PLAIN = like(5, 4, 576, dtype=FP8)
+READS_V4, WRITES_V4 = {"q": like(3, 8, 512)} | NO_ROPE, {"latent": like(3, 448)}
 
 WRONG_TYPES = [
     (ATTEND, {"q": becomes(None)}, "q must be a torch.Tensor, got NoneType"),
@@ -87,6 +89,20 @@ WRONG_TYPES = [
     (ATTEND, {"value_dim": float}, "value_dim must be an int, got float"),
     (ATTEND, {"return_lse": int}, "return_lse must be True or False, got int"),
     (ATTEND, {"out": HALF}, "out must have dtype torch.bfloat16, got torch.float16"),
+    *[
+        case
+        for function in (ATTEND, STORE)
+        for case in [
+            (function, {"cache_format": becomes(656)}, "cache_format must be str or None, got int"),
+            (
+                function,
+                {"kv_scale": becomes(torch.ones(()))},
+                "kv_scale must be a number, got Tensor",
+            ),
+        ]
+    ],
+    (ATTEND, {"extra_kv": becomes([])}, "extra_kv must be Tensor or None, got list"),
+    (ATTEND, {"extra_indices": becomes(0)}, "extra_indices must be Tensor or None, got int"),
     (STORE, {"latent": HALF}, "latent must have dtype torch.bfloat16"),
     (STORE, {"rope": becomes([])}, "rope must be Tensor or None, got list"),
     (STORE, {"rope": HALF}, "rope must have dtype torch.bfloat16, got torch.float16"),
@@ -129,6 +145,36 @@ WRONG_VALUES = [
         (ATTEND, {name: elsewhere}, f"{name} must be on")
         for name in ("kv", "indices", "rope", "offsets", "sinks", "out")
     ],
+    (ATTEND, {"kv": like(5, 4, 640, dtype=FP8)}, "must be 512, 576, 584 or 656, got 640"),
+    (ATTEND, {"kv": like(5, 4, 512, dtype=FP8)} | NO_ROPE, "without rope, must be 576, got 512"),
+    (ATTEND, {"kv": PLAIN}, "rope must be None with a quantised kv"),
+    (ATTEND, {"kv": V4} | NO_ROPE, "with 584 bytes for a key, must be 512, got 576"),
+    (
+        ATTEND,
+        {"kv": PLAIN, "kv_scale": becomes(1e-30)} | NO_ROPE,
+        "softmax_scale * kv_scale must be positive, from 1e-30 to 1e30",
+    ),
+    (STORE, {"cache": V4}, "the last size of latent must be 448, got 512"),
+    (STORE, {"cache": like(5, 4, 512, dtype=FP8)}, "the last size of cache must be 576, got 512"),
+    *[
+        (function, changes, message)
+        for function, name, for_v4 in [(ATTEND, "kv", READS_V4), (STORE, "cache", WRITES_V4)]
+        for changes, message in [
+            ({"cache_format": becomes("fp8")}, "must be 'fp8_ds_mla' or 'vllm_ascend', got 'fp8'"),
+            ({"kv_scale": becomes(2)}, f"kv_scale must be 1 unless {name} holds plain"),
+            ({name: QUANTIZED, "kv_scale": becomes(2)}, "kv_scale must be 1 unless"),
+            ({name: PLAIN, "kv_scale": becomes(0)}, "kv_scale must be positive, from 1e-30"),
+            ({name: PLAIN, "kv_scale": becomes(torch.nan)}, "kv_scale must be positive"),
+            *[
+                (for_v4 | {name: like(*pages, 584, dtype=UINT8)}, "of an even size from 2 to 256")
+                for pages in [(20,), (5, 1), (5, 3), (5, 258)]
+            ],
+            (
+                for_v4 | {name: like(5, 4, 584, strides=(2560, 640, 1), dtype=UINT8)},
+                "at the end of each page, so a page must be contiguous, got shape",
+            ),
+        ]
+    ],
     (STORE, {"latent": like(3, 1, 512)}, "latent must have shape [T, latent], got [3, 1, 512]"),
     (STORE, {"latent": like(3, 576), "cache": QUANTIZED}, "of latent must be 512, got 576"),
     (STORE, {"rope": like(2, 64)}, "rope must have shape [T, RoPE] = [3, 64], got [2, 64]"),
@@ -144,6 +190,11 @@ WRONG_VALUES = [
         (STORE, {"cache": like(5, 4, 576, strides=strides)}, "its rows must not overlap, got shape")
         for strides in [(0, 576, 1), (2304, 512, 1), (2296, 576, 1), (576, 576, 1)]
     ],
+    (
+        STORE,
+        WRITES_V4 | {"cache": like(5, 4, 584, strides=(2304, 584, 1), dtype=UINT8)},
+        "its rows must not overlap, got shape",
+    ),
     (STORE, {"slot_mapping": like(3, 1)}, "slot_mapping must have shape [T], got [3, 1]"),
     (STORE, {"slot_mapping": like(4)}, "must be from 0 to 3 (the rows of latent), got 4"),
     *[(STORE, {name: elsewhere}, f"{name} must be on") for name in ("rope", "cache")],
@@ -178,6 +229,11 @@ NOT_FOR_KERNELS = [
         STORE,
         {"cache": like(5, 4, 656, strides=(2632, 656, 1), dtype=UINT8)},
         "cache is used in place, so its stride(0) must be a multiple of 16 bytes, got 2632",
+    ),
+    (
+        STORE,
+        WRITES_V4 | {"cache": like(5, 4, 584, strides=(2344, 584, 1), dtype=UINT8)},
+        "cache is used in place, so its stride(0) must be a multiple of 16 bytes, got 2344",
     ),
 ]
 
@@ -215,6 +271,46 @@ def test_a_wrong_q_rope(device, error, q_width, q_rope, message):
     q_rope = q_rope(torch.zeros(3, 8, 64, dtype=BF16, device=device))
     changes = {"q": like(3, 8, q_width), "q_rope": becomes(q_rope), "kv": QUANTIZED} | NO_ROPE
     check_refusal(device, error, ATTEND, changes, message)
+
+
+@pytest.mark.parametrize(
+    ("error", "changes", "message"),
+    [
+        (ValueError, {"extra_kv": becomes(None)}, "given together, got only extra_indices"),
+        (ValueError, {"extra_indices": becomes(None)}, "given together, got only extra_kv"),
+        (ValueError, {"extra_kv": elsewhere}, "extra_kv must be on"),
+        (ValueError, {"extra_indices": elsewhere}, "extra_indices must be on"),
+        (TypeError, {"extra_kv": PLAIN}, "the format of kv, whose dtype is torch.uint8, got"),
+        (ValueError, {"extra_kv": QUANTIZED}, "of extra_kv, like kv's, must be 584, got 656"),
+        (ValueError, {"extra_kv": like(584)}, "extra_kv must have shape [N, row], [pages,"),
+        (ValueError, {"extra_kv": like(5, 3, 584)}, "extra_kv has 584 bytes for a token, so it"),
+        (ValueError, {"extra_kv": transposed}, "extra_kv keeps its scales at the end of each page"),
+        (TypeError, {"extra_indices": torch.Tensor.long}, "extra_indices must have dtype"),
+        (ValueError, {"extra_indices": like(4, 6)}, "extra_indices must have shape [T, K] = [3,"),
+        (ValueError, {"extra_indices": like(3, 8193)}, "extra_indices, must be from 0 to 8192"),
+    ],
+)
+def test_a_wrong_second_list(device, error, changes, message):
+    case = draw(device, 3, 16, 9, "v4+extra")
+    with pytest.raises(error, match=re.escape(message)):
+        case.but(**{name: change(getattr(case, name)) for name, change in changes.items()}).run()
+
+
+def test_a_second_list_does_not_go_with_rope(device):
+    case = draw(device, 3, 16, 9, "split")
+    with pytest.raises(ValueError, match="rope must be None with extra_kv"):
+        case.but(extra_kv=case.kv, extra_indices=case.indices).run()
+
+
+def test_a_backward_pass_numbers_both_caches_rows_in_int32():
+    with FakeTensorMode():
+        q, kv = torch.empty(1, 8, 512, requires_grad=True), torch.empty(2**30, 512)
+        indices = torch.empty(1, 9, dtype=torch.int32)
+        out = sparse_mla(q, kv, indices, 0.1, extra_kv=kv, extra_indices=indices)
+        with pytest.raises(
+            ValueError, match="rows in kv and extra_kv must be from 0 to 2147483647"
+        ):
+            out.sum().backward()
 
 
 @each_of(NOT_FOR_KERNELS)
@@ -260,6 +356,15 @@ def test_a_quantised_cache_is_forward_only(device, name):
         out.sum().backward()
 
 
+@pytest.mark.no_ascend
+@pytest.mark.parametrize(("form", "name"), [("v4+extra", "q"), ("e4m3", "q"), ("e4m3", "kv")])
+def test_so_are_the_other_quantised_caches(device, form, name):
+    case = draw(device, 2, 16, 9, form)
+    getattr(case, name).requires_grad_()
+    with pytest.raises(NotImplementedError, match=r"sparse_mla on a \w+ cache is forward only"):
+        case.run()[0].sum().backward()
+
+
 def test_there_is_no_second_derivative(device):
     case = draw(device, 2, 8, 9)
     case.q.requires_grad_()
@@ -267,9 +372,11 @@ def test_there_is_no_second_derivative(device):
         torch.autograd.grad(case.run()[0].sum(), case.q, create_graph=True)
 
 
-@pytest.mark.parametrize("name", ["q", "q_rope", "kv", "rope", "sinks", "out"])
+@pytest.mark.parametrize(
+    "name", ["q", "q_rope", "kv", "rope", "sinks", "out", not_on_ascend("extra_kv")]
+)
 def test_out_refuses_to_drop_a_gradient(device, name):
-    case = draw(device, 2, 16, 9, "split").with_q_rope()
+    case = draw(device, 2, 16, 9, "flat+extra" if name == "extra_kv" else "split").with_q_rope()
     arguments = case.arguments() | {"out": case.q.new_zeros(2, 16, 512)}
     arguments[name].requires_grad_()
     with pytest.raises(ValueError, match=f"out= has no gradient, so {name} must not require one"):

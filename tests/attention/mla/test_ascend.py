@@ -10,6 +10,7 @@ from cann_ops_tilelang.attention.mla.ascend import launcher, plan, programs
 from cann_ops_tilelang.attention.mla.splitting import MAX_SPLITS
 from cann_ops_tilelang.testing import AscendModelError, ascend_model
 from tests.attention.mla import oracle
+from tests.attention.mla.caches import write
 from tests.attention.mla.inputs import ROWS, Case, Random, draw, poison, same_bits
 from tests.backends import MODEL_CORES, MODEL_SEEDS
 
@@ -142,6 +143,17 @@ def test_stale_results_do_not_reach_an_empty_list(model):
     case.indices[2:] = -1
     out, _ = case.run(out=poison(case.q.new_empty(4, 16, 512)))
     assert same_bits(out[2:], torch.zeros_like(out[2:]))
+
+
+@pytest.mark.parametrize("form", ["e4m3", "v4", "vllm-ascend", "fp8+extra", "paged+extra"])
+def test_what_has_no_kernel_is_refused_before_any_launch(model, form):
+    for tokens in (0, 3):
+        with pytest.raises(NotImplementedError, match=r"sparse_mla has .*Ascend kernels"):
+            draw("cpu", tokens, 16, 9, form).run()
+        if "extra" not in form:
+            with pytest.raises(NotImplementedError, match="store_mla_kv has Ascend kernels only"):
+                write("cpu", form, tokens)
+    assert not launched(model)
 
 
 def without_semaphore(semaphore, kernel):

@@ -5,7 +5,7 @@ import torch
 
 from cann_ops_tilelang import sparse_mla
 from tests.attention.mla import oracle
-from tests.attention.mla.inputs import draw
+from tests.attention.mla.inputs import draw, not_on_ascend
 
 
 def under_autocast(dtype):
@@ -26,10 +26,21 @@ def test_autocast_lowers_queries_and_unpaged_keys_to_bf16(device, dtype):
     oracle.check(case, out, lse, case.grad_out(), grads)
 
 
-@pytest.mark.parametrize("form", ["flat", "strided", "fp8"])
+@pytest.mark.parametrize(
+    "form", ["flat", "strided", "fp8", *map(not_on_ascend, ["e4m3", "v4+extra"])]
+)
 def test_autocast_does_not_copy_a_cache(device, form, addresses):
     case = draw(device, 4, 16, 70, form)
     oracle.check(case, *case.but(q=case.q.float()).run(under_autocast(torch.float16)))
+    assert {x.data_ptr() for x in (case.kv, case.extra_kv) if x is not None} <= addresses[0]
+
+
+@pytest.mark.no_ascend
+def test_autocast_lowers_unpaged_extra_keys_beside_pages(device, addresses):
+    case = draw(device, 4, 64, 70, "paged+extra")
+    case.extra_kv = case.extra_kv.flatten(0, -2)
+    wide = case.but(q=case.q.float(), extra_kv=case.extra_kv.float())
+    oracle.check(case, *wide.run(under_autocast(torch.float16)))
     assert case.kv.data_ptr() in addresses[0]
 
 

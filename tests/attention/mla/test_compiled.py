@@ -6,11 +6,23 @@ import re
 import pytest
 import torch
 from torch._inductor.utils import run_and_get_code
+from torch.utils._pytree import tree_leaves
 
 from cann_ops_tilelang import sparse_mla, store_mla_kv
 from tests.attention.mla import oracle
 from tests.attention.mla.caches import distinct_slots, expected_rows, new_cache, tokens_of
-from tests.attention.mla.inputs import EACH_KERNEL, ROWS, Case, Random, draw, same_bits
+from tests.attention.mla.inputs import (
+    EACH_READER,
+    ROWS,
+    Case,
+    Random,
+    draw,
+    not_on_ascend,
+    other_layout,
+    same_bits,
+    settings_of,
+    stored,
+)
 from tests.backends import quick_compiler
 from tests.levels import slow_on_cpu, up_to_level
 
@@ -67,6 +79,66 @@ def test_mla_compile_a_step_does_not_copy_the_cache(device, form, cut, into, dyn
     assert not re.findall(r"= async_compile.*", code)
 
 
+def step_on_two_caches(tokens, slots, q, indices, caches, settings):
+    for cache, own in zip(caches, slots, strict=True):
+        store_mla_kv(*tokens, cache, own, **settings)
+    extra = {"extra_kv": caches[1], "extra_indices": indices[1]}
+    return sparse_mla(q, caches[0], indices[0], 0.04, return_lse=True, **extra, **settings)
+
+
+def two_caches(device, form, tokens, rows, seed=0):
+    """The arguments of that step, and a case that has the same keys in the first cache alone."""
+    random, dim, settings = Random(device, seed), 512 if "v4" in form else 576, settings_of(form)
+    caches = new_cache(device, form, rows), new_cache(device, other_layout(form), rows + ROWS)
+    keys, q = random.normal(tokens + 2, dim), random.normal(tokens, 16, dim)
+    slots = [random.uniform(rows + more).argsort()[: len(keys)] for more in (0, ROWS)]
+    picks = [random.integers(0, len(keys), tokens, 7 * tokens + more) for more in (0, 1)]
+    indices = [own[each].int() for own, each in zip(slots, picks, strict=True)]
+    written = stored(keys, form, **settings)[:, None]
+    case = Case(q, written, torch.cat(picks, 1), 0.04, **settings)
+    return (keys.split([dim - 64, 64], 1), slots, q, indices, caches, settings), case
+
+
+@pytest.mark.no_ascend
+@pytest.mark.inductor
+@pytest.mark.parametrize(
+    ("form", "dynamic"),
+    up_to_level(
+        [("v4", True)],
+        [],
+        [("v4-strided", False), ("e4m3", True), ("vllm-ascend", False), ("paged", True)],
+    ),
+)
+def test_mla_compile_copies_neither_of_two_caches(device, form, dynamic, addresses):
+    compiled = torch.compile(step_on_two_caches, fullgraph=True, dynamic=dynamic)
+    for tokens, rows in [(5, 3 * ROWS), (11, 5 * ROWS)][: 1 + dynamic]:
+        given, case = two_caches(device, form, tokens, rows)
+        addresses.clear()
+        if tokens == 5:
+            results, (code,) = run_and_get_code(compiled, *given)
+        else:
+            with torch.compiler.set_stance("fail_on_recompile"):
+                results = compiled(*given)
+        oracle.check(case, *results)
+        caches = {cache.data_ptr() for cache in given[4]}
+        assert [len(caches & seen) for seen in addresses] == [1, 1, 2]
+    assert not re.findall(r"= async_compile.*", code)
+
+
+@pytest.mark.cuda
+def test_mla_compile_graph_replays_a_step_on_two_caches(device):
+    (static, _), graph = two_caches(device, "v4", 5, ROWS), torch.cuda.CUDAGraph()
+    for context in (contextlib.nullcontext(), torch.cuda.graph(graph)):
+        with context:
+            results = step_on_two_caches(*static)
+    for seed in (1, 2):
+        given, case = two_caches(device, "v4", 5, ROWS, seed)
+        for target, source in zip(*map(tree_leaves, (static[:4], given[:4])), strict=True):
+            target.copy_(source)
+        graph.replay()
+        oracle.check(case, *results)
+
+
 def test_mla_compile_refuses_to_write_through_a_view_of_another_dtype(device):
     def write(buffer, latent, rope, slots):
         store_mla_kv(latent, rope, buffer.view(torch.bfloat16), slots)
@@ -78,7 +150,9 @@ def test_mla_compile_refuses_to_write_through_a_view_of_another_dtype(device):
 
 
 @pytest.mark.slow_on_model
-@pytest.mark.parametrize("form", up_to_level(["split-strided"], [], ["flat"]))
+@pytest.mark.parametrize(
+    "form", up_to_level(["split-strided"], [], ["flat", not_on_ascend("strided+extra")])
+)
 def test_mla_compile_trains_on_new_lengths(device, form, addresses):
     compiled = torch.compile(
         sparse_mla, fullgraph=True, dynamic=True, backend=quick_compiler(device)
@@ -163,7 +237,7 @@ def test_the_public_schemas():
 
 
 @pytest.mark.cuda
-@EACH_KERNEL
+@EACH_READER
 @pytest.mark.parametrize("tokens", [3, 140])
 def test_mla_compile_graph_replays_other_contents(device, heads, form, tokens):
     def drawn(seed):

@@ -8,11 +8,11 @@ from cann_ops_tilelang._cuda import ADA, AMPERE
 from cann_ops_tilelang.attention.mla.cuda import plan
 from tests.attention.mla import oracle, test_hard_inputs, test_store
 from tests.attention.mla.caches import (
-    check_store,
     distinct_slots,
     expected_rows,
     new_cache,
     tokens_of,
+    write,
 )
 from tests.attention.mla.inputs import ROWS, SCALE, Case, Random, draw, same_bits
 from tests.levels import up_to_level
@@ -51,17 +51,22 @@ def test_calls_queue_on_the_current_stream_and_do_not_wait(device, heads, form):
 
 
 @pytest.mark.parametrize(
-    ("heads", "forms"), [(16, ["fp8", "fp8-strided"]), (64, ["paged", "flat", "strided"])]
+    ("heads", "forms"),
+    [
+        (16, ["fp8", "fp8-strided"]),
+        (64, ["paged", "flat", "strided"]),
+        (16, ["v4+extra", "v4-strided+extra"]),
+        (64, ["paged+extra", "strided+extra"]),
+    ],
 )
 def test_new_lengths_page_sizes_and_strides_compile_nothing(device, heads, forms, forbid_loading):
     draw(device, 0, heads, 0, forms[0]).check()
-    check_store(*tokens_of(device, 0), new_cache(device, forms[0]), distinct_slots(device, 0))
+    write(device, forms[0], 0)
     forbid_loading()
     for form in forms:
         for tokens, count in [(1, 8192), (40, 70), (300, 513)]:
             draw(device, tokens, heads, count, form).check()
-            slots = distinct_slots(device, tokens, 2 * ROWS)
-            check_store(*tokens_of(device, tokens), new_cache(device, form, 2 * ROWS), slots)
+            write(device, form, tokens, rows=2 * ROWS)
 
 
 @pytest.mark.parametrize(
@@ -136,7 +141,14 @@ def test_workspace_stays_under_256_mib(device, tokens, heads):
     up_to_level(
         [(ADA, 16, "fp8")],
         [],
-        [(ADA, 64, "fp8"), (ADA, 128, "split"), (AMPERE, 8, "strided"), (AMPERE, 40, "flat")],
+        [
+            (ADA, 64, "fp8"),
+            (ADA, 128, "split"),
+            (AMPERE, 8, "strided"),
+            (AMPERE, 40, "flat"),
+            (ADA, 40, "v4+extra"),
+            (AMPERE, 40, "paged+extra"),
+        ],
     ),
 )
 def test_the_kernels_for_older_gpus_are_right_on_this_one(device, arch, heads, form, run_as):
@@ -145,18 +157,26 @@ def test_the_kernels_for_older_gpus_are_right_on_this_one(device, arch, heads, f
         draw(device, tokens, heads, 700, form).check()
 
 
-@pytest.mark.parametrize(("arch", "heads"), up_to_level([(AMPERE, 40)], [], [("sm_86", 16)]))
-def test_ampere_reads_an_fp8_cache(device, arch, heads, run_as):
+@pytest.mark.parametrize(
+    ("arch", "heads", "form"),
+    up_to_level(
+        [(AMPERE, 40, "fp8")],
+        [],
+        [("sm_86", 16, "fp8"), (AMPERE, 40, "v4+extra"), ("sm_86", 16, "e4m3")],
+    ),
+)
+def test_ampere_reads_an_fp8_cache(device, arch, heads, form, run_as):
     run_as(arch)
     for tokens in (2, 70):
-        draw(device, tokens, heads, 700, "fp8").check()
+        draw(device, tokens, heads, 700, form).check()
     for scale in (1, 2.0**-100, 2.0**100):
-        test_hard_inputs.test_each_finite_byte_is_read_exactly(device, heads, scale)
-    test_hard_inputs.test_both_nan_bytes_and_a_nan_scale_give_nan(device, heads)
+        test_hard_inputs.test_each_finite_byte_is_read_exactly(device, heads, form, scale)
+    test_hard_inputs.test_both_nan_bytes_and_a_nan_scale_give_nan(device, heads, form)
 
 
-def test_ampere_writes_an_fp8_cache(backend, run_as):
+@pytest.mark.parametrize("form", up_to_level(["fp8"], [], ["v4"]))
+def test_ampere_writes_an_fp8_cache(backend, form, run_as):
     run_as(AMPERE)
-    test_store.test_every_finite_value_as_a_groups_maximum_and_beside_one(backend)
+    test_store.test_every_finite_value_as_a_groups_maximum_and_beside_one(backend, form)
     for value in (torch.nan, -torch.nan, torch.inf, -torch.inf):
-        test_store.test_a_group_with_nan_or_infinity_reads_as_nan(backend, value)
+        test_store.test_a_group_with_nan_or_infinity_reads_as_nan(backend, form, value)

@@ -41,7 +41,7 @@ def check(case, grad_out=None, function=sparse_mla):
 
 
 @EACH_KERNEL
-@pytest.mark.parametrize("form", ["flat", "split-strided", "fp8"])
+@pytest.mark.parametrize("form", ["flat", "split-strided", "fp8", "strided+extra"])
 def test_the_same_bits_twice(device, heads, form):
     check(draw(device, *by_device(device, (5, heads, 70), (300, heads, 1100)), form).with_q_rope())
 

@@ -35,6 +35,11 @@ def test_the_gradients_are_the_definitions(device, heads, sink):
     check(case.but(sinks=None if sink is None else case.sinks + sink))
 
 
+@pytest.mark.no_ascend
+def test_with_a_second_list(device):
+    check(draw(device, 12, 64, by_device(device, 40, 300), "paged+extra"))
+
+
 def test_lse_alone(device):
     check(draw(device, 6, 16, 70), through_out=False)
 

@@ -5,16 +5,22 @@ import torch
 
 from tests.attention.mla import oracle
 from tests.attention.mla.inputs import (
-    EACH_KERNEL,
+    EACH_READER,
     INT32,
     INT64,
+    OTHER_READERS,
     ROWS,
     Case,
     Random,
     by_device,
     draw,
+    format_in,
     large,
+    not_on_ascend,
     same_bits,
+    settings_of,
+    stored,
+    v4_pages,
 )
 from tests.backends import fp64
 from tests.levels import slow_on_model
@@ -33,7 +39,7 @@ def with_lists(device, heads, form, lists, copies=1, **options):
     return Case.of(q, keys, torch.tensor(lists, dtype=torch.int32, device=device), form, **options)
 
 
-@EACH_KERNEL
+@EACH_READER
 def test_skipped_indices_read_neither_the_first_slot_nor_the_last(device, heads, form, copies):
     lists = [
         [5, -1, 9, -1],
@@ -47,7 +53,7 @@ def test_skipped_indices_read_neither_the_first_slot_nor_the_last(device, heads,
     case.check()
 
 
-@EACH_KERNEL
+@EACH_READER
 @pytest.mark.parametrize("sinks", [False, True], ids=["plain", "sinks"])
 def test_a_query_with_no_valid_index_gives_zeros(device, heads, form, copies, sinks):
     lists = [[-1] * 200, range(70), [ROWS] * 200, [INT32.min]]
@@ -58,7 +64,7 @@ def test_a_query_with_no_valid_index_gives_zeros(device, heads, form, copies, si
 
 
 @pytest.mark.nan_in_cube
-@EACH_KERNEL
+@EACH_READER
 def test_a_padded_query_may_hold_nan(device, heads, form):
     case = with_lists(device, heads, form, [range(70), [-1], range(9)])
     padded = case.but(q=case.q.clone())
@@ -68,13 +74,15 @@ def test_a_padded_query_may_hold_nan(device, heads, form):
     oracle.check(case, out, lse, grad_out, grads)
 
 
-@EACH_KERNEL
+@EACH_READER
 def test_a_repeated_index_counts_each_time(device, heads, form, copies):
     lists = [[3] * 300, [3, 3, 4], [*range(64)] * 4, [1] * 299 + [2]]
     with_lists(device, heads, form, lists, copies).check()
 
 
-@pytest.mark.parametrize(("heads", "form"), [(8, "paged"), slow_on_model(64, "fp8")])
+@pytest.mark.parametrize(
+    ("heads", "form"), [(8, "paged"), slow_on_model(64, "fp8"), not_on_ascend(16, "v4+extra")]
+)
 @pytest.mark.parametrize(
     ("dtype", "offsets"),
     [
@@ -103,13 +111,35 @@ def test_the_most_slots_that_an_index_can_name(device, form):
         oracle.check(one_page, *case.but(kv=kv, indices=indices).run())
 
 
+@pytest.mark.no_ascend
+@pytest.mark.parametrize("page", [2, 254])
+def test_the_most_slots_in_each_of_two_caches(device, page):
+    """All pages of a cache are the same memory."""
+    random, pages = Random(device), INT32.max // page
+    kv, extra_kv = (v4_pages(stored(random.normal(page, 512), "v4"), page) for _ in range(2))
+    far = (pages * page - torch.arange(70, device=device) * 1_000_003).int().repeat(3, 1)
+    near, q = (far % page).where(far < pages * page, -1), random.normal(3, 16, 512)
+    wide, extra_wide = (each.expand(pages, -1, -1) for each in (kv, extra_kv))
+    results = Case(q, wide, far, extra_kv=extra_wide, extra_indices=far[:, :9]).run()
+    oracle.check(Case(q, kv, near, extra_kv=extra_kv, extra_indices=near[:, :9]), *results)
+
+
+def spoil(cache, slot, elements, byte=0x7F):
+    slots = torch.tensor([slot], device=cache.device)
+    rows = oracle.rows_of(cache, slots)
+    rows[0, elements] = byte if oracle.is_quantized(cache) else torch.nan
+    oracle.put_rows(cache, slots, rows)
+
+
 @pytest.mark.nan_in_cube
-@EACH_KERNEL
+@EACH_READER
 def test_nan_in_a_listed_row_reaches_only_the_queries_that_list_it(device, heads, form, copies):
     lists = [range(150), range(1, 150), [*range(1, 150), 0], range(1, 5)]
     case = with_lists(device, heads, form, lists, copies)
     clean = case.run()
-    case.kv.view(-1, case.kv.shape[-1])[0, 300] = 0x7F if form == "fp8" else torch.nan
+    spoil(case.kv, 0, 300)
+    if case.extra_kv is not None:
+        spoil(case.extra_kv, ROWS, 300)
     for got, expected in zip(case.run(), clean, strict=True):
         assert got[::2].isnan().all()
         assert same_bits(got[1::2], expected[1::2])
@@ -124,7 +154,7 @@ def with_logits(device, tokens, heads, form, column, factor, **options):
     return Case.of(q, keys, indices, form, exact_scores=True, **options)
 
 
-@EACH_KERNEL
+@EACH_READER
 @pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.parametrize("count", [8, large(700)])
 def test_tied_logits_of_1e8(device, heads, form, copies, sign, count):
@@ -134,7 +164,7 @@ def test_tied_logits_of_1e8(device, heads, form, copies, sign, count):
     assert (sign * lse > 1e8).all()
 
 
-@EACH_KERNEL
+@EACH_READER
 def test_logits_of_1e8_among_small_ones_and_a_sink(device, heads, form, copies):
     """Even heads see eight tied peaks in several tiles. Odd ones see eight pits."""
     column = torch.linspace(-1e-3, 1e-3, 150)
@@ -144,17 +174,19 @@ def test_logits_of_1e8_among_small_ones_and_a_sink(device, heads, form, copies):
     with_logits(device, 4 * copies, heads, form, column, factor, sinks=sinks).check()
 
 
-@EACH_KERNEL
+@EACH_READER
 @pytest.mark.parametrize("scale", [1e-30, 1e30])
 def test_the_extremes_of_the_scale(device, heads, form, scale):
-    case = with_logits(device, 2, heads, form, torch.arange(150) % 50, 2, softmax_scale=scale)
+    case = with_logits(device, 2, heads, form, torch.arange(150) % 16, 2, softmax_scale=scale)
     out, lse = case.run()
-    tied = case if scale < 1 else case.but(indices=case.indices[:, 49::50], softmax_scale=1e-30)
+    lists = {name: x for name, x in case.tensors().items() if name.endswith("indices")}
+    peaks = {name: x.where(x % 16 == 15, -1) for name, x in lists.items()}
+    tied = case if scale < 1 else case.but(**peaks, softmax_scale=1e-30)
     oracle.expect(tied)[1]["out"].check("out", out)
     oracle.expect(case)[1]["lse"].check("lse", lse)
 
 
-@EACH_KERNEL
+@EACH_READER
 @pytest.mark.parametrize("order", ["rising", "falling"])
 def test_logits_that_move_steadily_along_the_list(device, heads, form, copies, order):
     """From head to head, a tile of 64 adds from 0.1 to 30: on both sides of any threshold."""
@@ -165,46 +197,83 @@ def test_logits_that_move_steadily_along_the_list(device, heads, form, copies, o
     ).check()
 
 
-def with_every_byte(scales):
+def with_every_byte(scales, form="fp8"):
     """Rows that hold each of the 254 finite bytes, in random places."""
-    random = Random(scales.device)
-    codes = (random.uniform(ROWS, 512).argsort(1) % 256).to(torch.uint8)
+    random, width = Random(scales.device), {"v4": 448, "e4m3": 576}.get(format_in(form), 512)
+    codes = (random.uniform(ROWS, width).argsort(1) % 256).to(torch.uint8)
     codes[codes & 0x7F == 0x7F] = 0
-    return oracle.joined_rows(codes, scales, random.normal(ROWS, 64))
+    if format_in(form) == "e4m3":
+        return codes
+    order = settings_of(form).get("cache_format")
+    return oracle.joined_rows(codes, scales, random.normal(ROWS, 64), order)
 
 
-@pytest.mark.parametrize("heads", [16, slow_on_model(64)])
+_QUANTIZED = [(16, "fp8"), slow_on_model(64, "fp8")]
+_QUANTIZED += [x for x in OTHER_READERS if format_in(x.values[1]) != "bf16"]
+
+
+def each_reader_of(*formats):
+    cases = [x for x in _QUANTIZED if format_in(getattr(x, "values", x)[1]) in formats]
+    return pytest.mark.parametrize(("heads", "form"), cases)
+
+
+EACH_QUANTIZED = pytest.mark.parametrize(("heads", "form"), _QUANTIZED)
+
+
+@each_reader_of("fp8", "vllm-ascend")
 @pytest.mark.parametrize(
     "magnitudes",
     [[1e-2] * 4, [1e30, 1e-30, 1, 1e-10], [1e-33, 1e25, 1e10, 1e-4]],
     ids=["usual", "far", "others"],
 )
-def test_any_fp32_scales(device, heads, copies, magnitudes):
+def test_any_fp32_scales(device, heads, form, copies, magnitudes):
     """They differ for each group of each row, in sign too. The queries keep the logits small."""
     random, magnitudes = Random(device, 1), torch.tensor(magnitudes, device=device)
     scales = (2 * random.uniform(ROWS, 4) - 1) * magnitudes
     scales[::7, 2] = 0
     q = random.normal(4 * copies, heads, 576)
     q[..., :512] *= 0.01 / magnitudes.repeat_interleave(128)
-    Case.of(q, with_every_byte(scales), random.integers(0, ROWS, 4 * copies, 150), "fp8").check()
+    indices = random.integers(0, ROWS, 4 * copies, 150)
+    Case.of(q, with_every_byte(scales, form), indices, form).check()
 
 
-@pytest.mark.parametrize("heads", [16, slow_on_model(64)])
+@each_reader_of("v4")
+def test_any_exponents(device, heads, form, copies):
+    """They differ for each group of each row. The queries keep the logits small."""
+    random, largest = Random(device, 1), torch.tensor([100, -100, 0, -7, 30, -22, 8], device=device)
+    scales = (largest - random.integers(0, 4, ROWS, 7)).double().exp2()
+    q = random.normal(4 * copies, heads, 512)
+    q[..., :448] *= 0.01 * (-largest).exp2().repeat_interleave(64)
+    Case.of(
+        q, with_every_byte(scales.float(), form), random.integers(0, ROWS, len(q), 150), form
+    ).check()
+
+
+@EACH_QUANTIZED
 @pytest.mark.parametrize("scale", [1, 2.0**-100, 2.0**100])
-def test_each_finite_byte_is_read_exactly(device, heads, scale):
-    rows = with_every_byte(torch.full((ROWS, 4), scale, device=device))
+def test_each_finite_byte_is_read_exactly(device, heads, form, scale):
+    """Each query has one key, and with two lists half of those are in the second."""
+    options = {"kv_scale": max(min(scale, 2.0**90), 2.0**-90)} if "e4m3" in form else {}
+    scales = torch.full((ROWS, 7 if "v4" in form else 4), scale, device=device)
     q = torch.zeros(4, heads, 576, dtype=torch.bfloat16, device=device)
-    slots = torch.tensor([0, 63, 64, 101], device=device)
-    out, _ = Case.of(q, rows, slots.int()[:, None], "fp8").run()
-    values = oracle.keys_of(rows, None, slots)[:, None, :512]
-    assert torch.equal(fp64(out), values.expand_as(out))
+    lists = torch.tensor([[0, -1], [-1, 63], [64, -1], [-1, 101]], device=device)
+    case = Case.of(q, rows := with_every_byte(scales, form), lists.int(), form, **options)
+    out, _ = case.run()
+    keys = oracle.keys_of(rows[:, None], None, lists.amax(1), case.cache_format, case.kv_scale)
+    assert torch.equal(fp64(out), keys[:, None, :512].expand_as(out))
 
 
 @pytest.mark.nan_in_cube
-@pytest.mark.parametrize("heads", [16, slow_on_model(64)])
-def test_both_nan_bytes_and_a_nan_scale_give_nan(device, heads):
-    case = with_lists(device, heads, "fp8", [[0, 9], [9, 1], [2, 9], [3, 9]])
-    case.kv[0, 0, 17], case.kv[0, 1, 510], case.kv[0, 2, 520:524] = 0x7F, 0xFF, 0xFF
+@EACH_QUANTIZED
+def test_both_nan_bytes_and_a_nan_scale_give_nan(device, heads, form):
+    """A plain row has no scale, so it gets a NaN among its RoPE values."""
+    case = with_lists(device, heads, form, [[0, 9, -1], [9, 1, -1], [2, 9, -1], [3, 9, 4]])
+    scale = {"fp8": slice(520, 524), "vllm-ascend": slice(648, 652), "v4": 578, "e4m3": 570}
+    spoil(case.kv, 0, 17)
+    spoil(case.kv, 1, 446 if "v4" in form else 510, 0xFF)
+    if "v4" in form:  # as the writer leaves a group that held infinity, but without its NaN
+        spoil(case.kv, 2, slice(128, 192), 0)
+    spoil(case.kv, 2, scale[format_in(form)], 0xFF)
     out, lse = case.run()
     assert out[:3].isnan().all()
     assert lse[:3].isnan().all()

@@ -9,9 +9,14 @@ from cann_ops_tilelang import sparse_mla
 from tests.attention.mla import oracle
 from tests.attention.mla.inputs import (
     BF16_FORMS,
+    E4M3_FORMS,
     EACH_KERNEL,
+    EACH_READER,
     FP8_FORMS,
+    OTHER_READERS,
     ROWS,
+    V4_FORMS,
+    VLLM_ASCEND_FORMS,
     Case,
     Random,
     by_device,
@@ -32,6 +37,35 @@ BOTH_DTYPES = pytest.mark.parametrize("form", ["paged", "fp8"])
 @pytest.mark.parametrize("form", BF16_FORMS + FP8_FORMS)
 def test_each_form_of_the_keys(device, form, heads):
     draw(device, by_device(device, 5, 70), heads, 200, form).check()
+
+
+@pytest.mark.parametrize(("heads", "form"), OTHER_READERS)
+@pytest.mark.parametrize("tokens", [5, large(140)])
+def test_the_other_formats_and_two_lists(device, heads, form, tokens):
+    draw(device, tokens, heads, by_device(device, 200, 1100), form).check()
+
+
+@pytest.mark.parametrize("extra", ["", "+extra"])
+@pytest.mark.parametrize("form", ["flat", *FP8_FORMS, *VLLM_ASCEND_FORMS, *E4M3_FORMS, *V4_FORMS])
+def test_the_cpu_reads_every_format_with_and_without_rope(form, extra):
+    for dim in (512, 576):
+        draw("cpu", 5, 4, 70, form + extra, dim=dim).check()
+
+
+@pytest.mark.no_ascend
+@pytest.mark.parametrize("heads", up_to_level([16], [], [64]))
+def test_plain_rows_without_rope(device, heads):
+    """They may end after 512 values, or have 64 more that are not read."""
+    draw(device, 5, heads, 100, "e4m3", dim=512).check()
+    case = draw(device, 5, heads, 100, "e4m3")
+    poison(case.kv[..., 512:])
+    case.but(q=case.q[..., :512]).check()
+
+
+def test_656_bytes_may_come_as_float8_if_their_order_is_named(device):
+    case = draw(device, 5, 16, 100, "fp8")
+    named = case.but(kv=case.kv.view(torch.float8_e4m3fn), cache_format="fp8_ds_mla")
+    assert all(map(same_bits, named.run(), case.run()))
 
 
 @BOTH_DTYPES
@@ -112,7 +146,7 @@ def test_kv_and_rope_may_be_slices_of_one_tensor(device):
     case.but(kv=case.kv[..., :512], rope=case.kv[..., 512:]).check()
 
 
-@EACH_KERNEL
+@EACH_READER
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
 def test_offsets_are_added_to_indices_that_are_not_negative(device, heads, form, dtype):
     random = Random(device)
@@ -122,7 +156,7 @@ def test_offsets_are_added_to_indices_that_are_not_negative(device, heads, form,
     Case.of(q, keys, indices, form, offsets=offsets).check()
 
 
-@EACH_KERNEL
+@EACH_READER
 @pytest.mark.parametrize("tokens", [5, large(140)])
 def test_infinite_sinks(device, heads, form, tokens):
     case = draw(device, tokens, heads, by_device(device, 40, 300), form)

@@ -13,20 +13,32 @@ from tests.attention.mla.caches import (
     expected_rows,
     new_cache,
     tokens_of,
+    write,
 )
 from tests.attention.mla.inputs import (
+    E4M3_FORMS,
     INT32,
     INT64,
     ROWS,
+    V4_FORMS,
+    VLLM_ASCEND_FORMS,
     Case,
     Random,
     large,
+    not_on_ascend,
+    poison,
     same_bits,
+    settings_of,
+    v4_pages,
 )
 from tests.levels import slow_on_model
 from tests.tensors import strided, transposed, unaligned
 
 BOTH_DTYPES = pytest.mark.parametrize("form", ["strided", "fp8-strided"])
+OTHER_FORMS = [*map(not_on_ascend, VLLM_ASCEND_FORMS + E4M3_FORMS + V4_FORMS)]
+WITH_SCALES = pytest.mark.parametrize(
+    "form", ["fp8", not_on_ascend("vllm-ascend"), not_on_ascend("v4")]
+)
 
 
 @pytest.mark.parametrize("form", ["flat", "paged", "strided", "fp8", "fp8-strided"])
@@ -43,6 +55,74 @@ def test_ranges_of_consecutive_slots_that_cross_pages(backend, form):
     device = backend.device
     slots = torch.tensor([*range(200, 331), -1, *range(37, 170), 171], device=device)
     check_store(*tokens_of(device, len(slots)), new_cache(device, form, 2 * ROWS), slots)
+
+
+@pytest.mark.parametrize("form", OTHER_FORMS)
+def test_the_bytes_of_the_other_formats(backend, form):
+    device = backend.device
+    for count in (0, 1, ROWS):
+        write(device, form, count)
+    slots = [-1, *range(37, 170), ROWS, ROWS - 1, INT64.min, INT64.max, 2**32 + 5, 0]
+    write(device, form, 150, torch.tensor(slots, device=device))
+    write(device, form, 150, torch.tensor(slots, device=device), rows=0)
+    latent, slots = tokens_of(device, 9, form=form)[0], distinct_slots(device, 9)
+    check_store(latent, None, new_cache(device, form), slots, **settings_of(form))
+
+
+@pytest.mark.no_ascend
+@pytest.mark.parametrize("page", [2, 4, 6, 64, 254, 256])
+@pytest.mark.parametrize(("pages", "layers"), [(1, 1), (3, 1), (3, 4)])
+def test_584_bytes_in_pages_of_any_even_size(backend, page, pages, layers):
+    device, rows = backend.device, pages * page
+    cache = v4_pages(poison(torch.empty(rows, 584, dtype=torch.uint8, device=device)), page, layers)
+    slots = distinct_slots(device, rows - 1, rows)
+    check_store(*tokens_of(device, rows, form="v4"), cache, slots)
+
+
+@pytest.mark.no_ascend
+def test_where_a_page_of_584_bytes_keeps_each_field(backend):
+    """By hand, in case the package and the oracle should share a misreading."""
+    device = backend.device
+    cache = torch.zeros(2, 4, 584, dtype=torch.uint8, device=device)
+    latent = torch.zeros(1, 448, dtype=torch.bfloat16, device=device)
+    # The floor comes before the division: 1e-4 / 448 lies between 2^-23 and 2^-22.
+    latent[0, ::64] = torch.tensor([0, 448 * 2.0**-22, 450 * 2.0**-22, 448, -450, 1, 2.0**100])
+    store_mla_kv(latent, torch.ones_like(latent[:, :64]), cache, torch.tensor([6], device=device))
+    expected = torch.zeros(2, 4 * 584, dtype=torch.uint8)
+    expected[1, 1152:1600:64] = torch.tensor([0, 0x7E, 0x76, 0x7E, 0xF6, 0x78, 0x78])
+    expected[1, 1600:1728] = torch.tensor([0x80, 0x3F]).repeat(64)
+    expected[1, 2320:2328] = torch.tensor([105, 105, 106, 127, 128, 119, 219, 0])
+    assert torch.equal(cache.flatten(1).cpu(), expected)
+
+
+@pytest.mark.no_ascend
+@pytest.mark.parametrize("kv_scale", [1, 0.0137, 3, 1e-30, 1e30])
+def test_plain_values_round_to_the_nearest_and_saturate(backend, kv_scale):
+    """Every BF16 value, with the infinities and the NaNs."""
+    every = torch.arange(2**16, device=backend.device).short().view(torch.bfloat16)
+    slots = torch.arange(128, device=backend.device)
+    for width, rope in [(512, None), (576, every.view(128, 512)[:, ::8])]:
+        cache = new_cache(backend.device, "e4m3", width=width)
+        check_store(every.view(128, 512), rope, cache, slots, kv_scale=kv_scale)
+
+
+@pytest.mark.parametrize(
+    ("form", "dtype", "cache_format"),
+    [
+        ("fp8", torch.float8_e4m3fn, "fp8_ds_mla"),
+        ("fp8", torch.uint8, "fp8_ds_mla"),
+        ("paged", torch.bfloat16, "vllm_ascend"),
+        not_on_ascend("fp8", torch.uint8, "vllm_ascend"),
+        not_on_ascend("v4", torch.float8_e4m3fn, None),
+        not_on_ascend("v4", torch.uint8, "fp8_ds_mla"),
+    ],
+    ids=str,
+)
+def test_the_name_decides_the_order_of_656_bytes_and_nothing_else(
+    backend, form, dtype, cache_format
+):
+    cache, slots = new_cache(backend.device, form).view(dtype), distinct_slots(backend.device, 9)
+    check_store(*tokens_of(backend.device, 9, form=form), cache, slots, cache_format=cache_format)
 
 
 @BOTH_DTYPES
@@ -116,18 +196,33 @@ def test_byte_offsets_past_32_bits(backend, form):
         assert same_bits(far, near)
 
 
+@pytest.mark.no_ascend
+def test_pages_of_584_bytes_past_32_bits(backend):
+    device, apart = backend.device, 2**32 + 16
+    near = new_cache(device, "v4")[:2]
+    far = near.new_empty(apart + near[0].numel()).as_strided(near.shape, (apart, 584, 1))
+    tokens, slots = tokens_of(device, 30, form="v4"), torch.arange(50, 80, device=device)
+    store_mla_kv(*tokens, far.copy_(near), slots)
+    check_store(*tokens, near, slots)
+    assert same_bits(far, near)
+
+
 @pytest.mark.slow_on_model
-def test_every_finite_value_as_a_groups_maximum_and_beside_one(backend):
+@pytest.mark.parametrize("form", ["fp8", not_on_ascend("v4")])
+def test_every_finite_value_as_a_groups_maximum_and_beside_one(backend, form):
     """That has each scale at its threshold, the floor, and each tie of the rounding."""
     device = backend.device
     every = torch.arange(2**16, device=device).short().view(torch.bfloat16)
     every = every.where(every.isfinite(), 0)
-    groups = every.new_zeros(2**15 + 2**10, 128)
-    groups[: 2**15, 77] = every[: 2**15] * (-1) ** torch.arange(2**15, device=device)
-    groups[2**15 :] = every.repeat(2).view(-1, 128)
-    groups[-(2**9) :, 0] = 448
-    latent = groups.view(-1, 512)
-    cache = new_cache(device, "fp8", len(latent))
+    size, count = (64, 7) if form == "v4" else (128, 4)
+    maxima = every.new_zeros(2**15, size)
+    maxima[:, 37] = every[: 2**15] * (-1) ** torch.arange(2**15, device=device)
+    beside = every.view(-1, size).clone()
+    beside[:, 0] = 448
+    groups = torch.cat((maxima, every.view(-1, size), beside))
+    latent = torch.nn.functional.pad(groups, (0, 0, 0, -len(groups) % (64 * count)))
+    latent = latent.view(-1, count * size)
+    cache = new_cache(device, form, len(latent))
     check_store(latent, None, cache, torch.arange(len(latent), device=device))
 
 
@@ -139,16 +234,18 @@ def test_the_floor_comes_after_the_division(backend):
     assert cache[0, 0, 512:528].view(torch.float32).tolist() == [2.0**-13, 2.0**-13, 2.0**-12, 1]
 
 
+@WITH_SCALES
 @pytest.mark.parametrize("value", [torch.nan, -torch.nan, torch.inf, -torch.inf], ids=str)
-def test_a_group_with_nan_or_infinity_reads_as_nan(backend, value):
-    (latent, rope), slots = tokens_of(backend.device, 2), torch.arange(2, device=backend.device)
-    clean = oracle.keys_of(oracle.quantized_rows(latent, rope), None, slots)
+def test_a_group_with_nan_or_infinity_reads_as_nan(backend, form, value):
+    device, order = backend.device, settings_of(form).get("cache_format")
+    (latent, rope), slots = tokens_of(device, 2, form=form), torch.arange(2, device=device)
+    clean = oracle.keys_of(oracle.quantized_rows(latent, rope, order)[:, None], None, slots, order)
     latent[1, 200] = value
-    cache, on_cpu = new_cache(backend.device, "fp8"), new_cache("cpu", "fp8")
-    store_mla_kv(latent, rope, cache, slots)
-    reference.store_mla_kv(latent.cpu(), rope.cpu(), on_cpu, slots.cpu(), None, 1.0)
-    clean[1, 128:256] = torch.nan
-    keys = oracle.keys_of(cache, None, slots)
+    cache, on_cpu = new_cache(device, form), new_cache("cpu", form)
+    store_mla_kv(latent, rope, cache, slots, cache_format=order)
+    reference.store_mla_kv(latent.cpu(), rope.cpu(), on_cpu, slots.cpu(), order, 1.0)
+    clean[1, 192 if form == "v4" else 128 : 256] = torch.nan
+    keys = oracle.keys_of(cache, None, slots, order)
     torch.testing.assert_close(keys, clean, rtol=0, atol=0, equal_nan=True)
     assert same_bits(cache.cpu(), on_cpu)
 
