@@ -7,16 +7,23 @@ import torch
 from tilelang.contrib import nvcc
 from torch import Tensor
 
-from cann_ops_tilelang._cuda import compiler
+from cann_ops_tilelang._cuda import compiler, occupancy
 from cann_ops_tilelang._jit import index
 from cann_ops_tilelang._jit.launch import EntryPoint
 from cann_ops_tilelang._jit.loader import Listing, Loader
 
 
 class Gpu(Loader):
-    def __init__(self, arch: str, sms: int) -> None:
+    def __init__(self, arch: str, sms: int, device: int | None = None) -> None:
+        """Without a `device` it can still plan and compile."""
         super().__init__()
-        self.arch, self.sms = arch, sms
+        self.arch, self.sms, self.device = arch, sms, device
+        self.resident_clusters = functools.cache(self._resident_clusters)
+
+    def _resident_clusters(self, size: int) -> int:
+        if self.device is None:
+            return self.sms // size
+        return occupancy.resident_clusters(self.device, size)
 
     def entry_points(
         self, listing: Listing, settings: tuple[Hashable, ...]
@@ -43,4 +50,5 @@ def _gpu(device: int) -> Gpu:
             "this op needs an NVIDIA GPU with BF16 tensor cores (compute capability 8.0 or later: "
             f"Ampere, Ada, Hopper, Blackwell), got {properties.name} ({major}.{minor})"
         )
-    return Gpu(f"sm_{major}{minor}{'a' if major >= 9 else ''}", properties.multi_processor_count)
+    arch = f"sm_{major}{minor}{'a' if major >= 9 else ''}"
+    return Gpu(arch, properties.multi_processor_count, device)

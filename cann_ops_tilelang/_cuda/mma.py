@@ -74,12 +74,12 @@ def _gemm_mma_sync(a: Tile | Buffer, b: Tile, accumulator: Buffer, depth: int, a
             _ldmatrix_b(b, done * 16, steps, octet, b_registers)
             for step in T.unroll(steps):
                 if isinstance(a, Tile):
-                    _mma(a_registers, step * 8, b_registers, step * 4, accumulator, octet * 4)
+                    mma_sync(a_registers, step * 8, b_registers, step * 4, accumulator, octet * 4)
                 else:
-                    _mma(a, (done + step) * 8, b_registers, step * 4, accumulator, octet * 4)
+                    mma_sync(a, (done + step) * 8, b_registers, step * 4, accumulator, octet * 4)
 
 
-def _mma(a: Buffer, a_at: Expr, b: Buffer, b_at: Expr, c: Buffer, c_at: Expr) -> Expr:
+def mma_sync(a: Buffer, a_at: Expr, b: Buffer, b_at: Expr, c: Buffer, c_at: Expr) -> Expr:
     form = T.float32, "m16n8k16", "row", "col", *_TYPES
     return T.ptx_mma(*form, a.data, a_at, b.data, b_at, c.data, c_at, T.bool(False))
 

@@ -31,6 +31,14 @@ def as_aligned(tensor: Tensor, strided: bool = False) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
+def by_token(tensor: Tensor | None, leading: int) -> Tensor | None:
+    """The tensor, contiguous, with its `leading` dimensions flattened into one of tokens."""
+    if tensor is None:
+        return None
+    tensor = as_aligned(tensor)
+    return tensor if leading == 1 else tensor.view(-1, *tensor.shape[leading:])
+
+
 def stride_of(tensor: Tensor, axis: int, otherwise: int) -> int:
     """With fewer than two entries on that axis, the tensor's own may be anything."""
     return tensor.stride(axis) if tensor.shape[axis] > 1 else otherwise

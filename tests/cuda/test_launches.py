@@ -101,13 +101,19 @@ def mhc_post():
     backward(ops.mhc_post(*(empty(*each, grad=True) for each in shapes)))
 
 
+def mhc_pre():
+    for channels in (1024, 40):
+        parameters = empty(FP32, 24, 4 * channels), empty(FP32, 3), empty(FP32, 24)
+        ops.mhc_pre(empty(BF16, 5, 4, channels), *parameters)
+
+
 CALLS = {
     "attention/hisa": indexer,
     "attention/indexer_loss": lambda: (indexer_loss(), dense_indexer_loss()),
     "attention/mla": sparse_mla,
     "attention/nsa": native_sparse_attention,
     "attention/xattention": xattention_stages,
-    "mhc": mhc_post,
+    "mhc": lambda: (mhc_post(), mhc_pre()),
     "quantize": lambda: ops.quantize_fp8(empty(BF16, 7, 128)),
 }
 

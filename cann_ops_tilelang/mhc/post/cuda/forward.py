@@ -5,10 +5,12 @@
 A thread loads one vector of `x` and of each old stream, and stores one vector of each new stream.
 """
 
+from collections.abc import Sequence
+
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import VECTOR
-from cann_ops_tilelang._cuda.primitives import materialize, pdl_wait
+from cann_ops_tilelang._cuda.primitives import Expr, materialize, pdl_wait
 from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.mhc.post.form import Form
 
@@ -43,16 +45,26 @@ def forward_program(form: Form, aligned: bool, arch: str) -> Program:
             if vector < vectors.count:
                 sources = load_rows(vectors, token, vector, x, residual)
                 weights = load_weights(token, post, comb if mixes else None)
-                for target in T.unroll(streams):
+                for target in tuple(range(streams)):
+                    column = [weights[1 + row, target] for row in range(streams if mixes else 0)]
                     for i in T.unroll(vectors.width):
-                        sums[target, i] = weights[0, target] * sources[0, i]
-                        if mixes:
-                            for stream in T.unroll(streams):
-                                sums[target, i] += (
-                                    weights[1 + stream, target] * sources[1 + stream, i]
-                                )
-                        else:
-                            sums[target, i] += sources[1 + target, i]
+                        old = [sources[1 + row, i] for row in range(streams)]
+                        sums[target, i] = new_stream(
+                            target, sources[0, i], old, weights[0, target], column
+                        )
                 store_rows(vectors, token, vector, sums, streams=out)
 
     return mhc_post
+
+
+def new_stream(
+    target: int, x: Expr, streams: Sequence[Expr], post: Expr, comb: Sequence[Expr]
+) -> Expr:
+    """One channel of it. `comb` is its column, and empty for the identity.
+
+    The roundings are spelled out, because `mhc_post_pre` promises the same bits.
+    """
+    total = T.fma(post, x, T.fmul(comb[0], streams[0]) if comb else streams[target])
+    for weight, stream in zip(comb[1:], streams[1:], strict=False):
+        total = T.fma(weight, stream, total)
+    return total

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from cann_ops_tilelang._cuda import VECTOR
 from cann_ops_tilelang._cuda.gpu import gpu_of
-from cann_ops_tilelang._torch.layouts import as_aligned
+from cann_ops_tilelang._torch.layouts import by_token
 from cann_ops_tilelang.mhc.post.cuda import programs
 from cann_ops_tilelang.mhc.post.cuda.plan import threads_for
 from cann_ops_tilelang.mhc.post.form import Form
@@ -16,11 +16,11 @@ def mhc_post(out: Tensor, x: Tensor, residual: Tensor, post: Tensor, comb: Tenso
         return
     leading = x.dim() - 1
     kernels.forward(
-        x=_by_token(x, leading),
-        residual=_by_token(residual, leading),
-        post=_by_token(post, leading),
-        comb=_by_token(comb, leading),
-        out=_by_token(out, leading),
+        x=by_token(x, leading),
+        residual=by_token(residual, leading),
+        post=by_token(post, leading),
+        comb=by_token(comb, leading),
+        out=by_token(out, leading),
     )
 
 
@@ -44,21 +44,13 @@ def mhc_post_backward(
         return
     leading = x.dim() - 1
     kernels.backward(
-        x=_by_token(x, leading),
-        post=_by_token(post, leading),
-        residual=_by_token(residual, leading),
-        comb=_by_token(comb, leading),
-        grad_out=_by_token(grad_out, leading),
-        grad_x=_by_token(grad_x, leading),
-        grad_post=_by_token(grad_post, leading),
-        grad_residual=_by_token(grad_residual, leading) if form.mixes else None,
-        grad_comb=_by_token(grad_comb, leading) if form.mixes else None,
+        x=by_token(x, leading),
+        post=by_token(post, leading),
+        residual=by_token(residual, leading),
+        comb=by_token(comb, leading),
+        grad_out=by_token(grad_out, leading),
+        grad_x=by_token(grad_x, leading),
+        grad_post=by_token(grad_post, leading),
+        grad_residual=by_token(grad_residual, leading) if form.mixes else None,
+        grad_comb=by_token(grad_comb, leading) if form.mixes else None,
     )
-
-
-def _by_token(tensor: Tensor | None, leading: int) -> Tensor | None:
-    """The tensor, contiguous, with its `leading` dimensions flattened into one of tokens."""
-    if tensor is None:
-        return None
-    tensor = as_aligned(tensor)
-    return tensor if leading == 1 else tensor.view(-1, *tensor.shape[leading:])

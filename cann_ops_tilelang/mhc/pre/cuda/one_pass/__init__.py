@@ -1,0 +1,1 @@
+"""`mhc_pre` and `mhc_post_pre` in one pass over the streams, on Hopper. Start at `kernel.py`."""

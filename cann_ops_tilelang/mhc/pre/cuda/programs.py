@@ -1,0 +1,32 @@
+"""The CUDA kernels of mHC pre's forward pass."""
+
+from functools import partial
+
+from cann_ops_tilelang._jit.programs import Programs
+from cann_ops_tilelang.mhc.post.form import Form as PostForm
+from cann_ops_tilelang.mhc.pre.cuda.plan import Cluster, Form, cluster_for
+
+
+def one_pass(form: Form, mixing: PostForm | None, cluster: Cluster, arch: str) -> Programs:
+    from .one_pass.kernel import one_pass_program
+
+    return {"one_pass": partial(one_pass_program, form, mixing, cluster, arch)}
+
+
+def two_passes(form: Form, aligned: bool, arch: str) -> Programs:
+    from .finish import finish_program
+    from .project import project_program
+
+    return {
+        "project": partial(project_program, form, aligned, arch),
+        "finish": partial(finish_program, form, aligned, arch),
+    }
+
+
+def every(arch: str, **_: int) -> Programs:
+    form = Form()
+    found = two_passes(form, True, arch)
+    if cluster := cluster_for(form, 7168, arch):
+        found |= one_pass(form, None, cluster, arch)
+        found["post_one_pass"] = one_pass(form, PostForm(4, True), cluster, arch)["one_pass"]
+    return found
