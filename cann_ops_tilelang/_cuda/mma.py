@@ -203,15 +203,22 @@ def store_global(
     Rows from `end_row` on are left out, or by default those past the matrix's last. The values pass
     through `staged` in shared memory, so that they are written in whole vectors.
     """
+    cores.store_shared(staged, accumulator)
+    store_staged(staged, WARP_ROWS, int(accumulator.shape[0]) // 4, target, corner, end_row)
+
+
+@T.macro
+def store_staged(
+    staged: Tile, rows: int, octets: int, target: Buffer, corner: tiles.Index, end_row: Expr = None
+) -> None:
+    """The second half of `store_global`, for what this warp has just written to `staged`."""
     matrix, first_row, first_column = corner
-    octets = int(accumulator.shape[0]) // 4
     across = min(octets, ROW_LANES)
     vector = T.alloc_local((VECTOR,), T.bfloat16)
-    cores.store_shared(staged, accumulator)
     T.sync_warp()
-    for rows_done in tuple(range(0, WARP_ROWS, 32 // across)):
+    for rows_done in tuple(range(0, rows, 32 // across)):
         row, number = rows_done + lane() // across, lane() % across
-        if row < WARP_ROWS and first_row + row < (target.shape[1] if end_row is None else end_row):
+        if row < rows and first_row + row < (target.shape[1] if end_row is None else end_row):
             for panel in T.unroll(octets // across):
                 for i in T.vectorized(VECTOR):
                     vector[i] = staged.vectors[staged.panel(panel).vector(row, number), i]

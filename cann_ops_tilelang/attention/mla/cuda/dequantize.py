@@ -22,6 +22,7 @@ from cann_ops_tilelang.attention.mla.cuda.keys import (
     row_lane,
     scales_vector,
 )
+from cann_ops_tilelang.attention.mla.formats import CacheFormat
 
 _BF16_MANTISSA_BITS = 7
 
@@ -66,9 +67,12 @@ def dequantize(
 @T.macro
 def _expand_rows(part: _Part, rows: tuple[Expr, ...]) -> None:
     """All reads come first, as each would otherwise wait behind the writes before it."""
-    words = part.tile.as_floats()
+    layout, words = part.cache.format, part.tile.as_floats()
     packed = T.alloc_local((len(rows), part.count, 2), T.float32)
-    scales = [None if part.cache.format.uses_kv_scale else _read_scales(part, row) for row in rows]
+    scales = [
+        None if layout.uses_kv_scale else read_scales(layout, part.own, part.first, part.count, row)
+        for row in rows
+    ]
     for n, row in enumerate(rows):
         for panel in tuple(range(part.count)):
             number = panel % FP8_LINE_PANELS * 4 + (row_lane() >> 1)
@@ -78,28 +82,29 @@ def _expand_rows(part: _Part, rows: tuple[Expr, ...]) -> None:
     T.sync_warp()
     for n, row in enumerate(rows):
         for panel in tuple(range(part.count)):
-            values = _to_floats(packed, n, panel, part.arch)
-            vector = _scaled(values, _scale_of(part.cache, scales[n], panel))
+            values = to_floats(packed, n, panel, part.arch)
+            vector = scaled(values, scale_of(part.cache, scales[n], panel))
             if panel < part.sure or not part.is_last:
                 for i in T.vectorized(VECTOR):
                     part.tile.vectors[part.own.panel(panel).vector(row, row_lane()), i] = vector[i]
 
 
 @T.macro
-def _read_scales(part: _Part, row: Expr) -> Buffer:
-    """The words that hold the scales of this part of a row."""
-    layout = part.cache.format
+def read_scales(
+    layout: CacheFormat, tile: Tile, first_panel: Expr, panels: int, row: Expr
+) -> Buffer:
+    """The words that hold the scales of some panels of a row, from the copy that `tile` has."""
     panels_per_word = 4 // layout.scale_bytes * layout.scale_group // PANEL
-    first = part.first // panels_per_word
-    scales = T.alloc_local((part.count // panels_per_word,), T.float32)
-    words = part.tile.as_floats()
+    first = first_panel // panels_per_word
+    scales = T.alloc_local((panels // panels_per_word,), T.float32)
+    words = tile.as_floats()
     for i in T.vectorized(scales.shape[0]):
-        scales[i] = words[scales_vector(part.own, row), first + i]
+        scales[i] = words[scales_vector(tile, row), first + i]
     return scales
 
 
 @T.macro
-def _to_floats(packed: Buffer, n: int, panel: int, arch: str) -> Buffer:
+def to_floats(packed: Buffer, n: int, panel: int, arch: str) -> Buffer:
     values = T.alloc_local((VECTOR,), T.float32)
     if has_fp8(arch):
         fp8 = T.view(packed, (*packed.shape[:2], VECTOR), T.float8_e4m3fn)
@@ -110,7 +115,7 @@ def _to_floats(packed: Buffer, n: int, panel: int, arch: str) -> Buffer:
     return values
 
 
-def _scale_of(cache: Cache, scales: Buffer | None, panel: int) -> Expr:
+def scale_of(cache: Cache, scales: Buffer | None, panel: int) -> Expr:
     """In BF16 if it is a power of two, and otherwise in FP32."""
     layout = cache.format
     if scales is None:
@@ -123,7 +128,7 @@ def _scale_of(cache: Cache, scales: Buffer | None, panel: int) -> Expr:
 
 
 @T.macro
-def _scaled(values: Buffer, scale: Expr) -> Buffer:
+def scaled(values: Buffer, scale: Expr) -> Buffer:
     """E4M3 is exact in BF16. If the scale is too, one instruction multiplies two values."""
     vector, factor = T.alloc_local((VECTOR,), T.bfloat16), materialize(scale)
     if scale.dtype == T.float32:

@@ -37,7 +37,7 @@ def sparse_mla_forward(
 ) -> None:
     kv_format, (tokens, heads, _), dim = format_of(kv, cache_format), q.shape, query_dim(q, q_rope)
     gpu, has_extra = gpu_of(q), extra_kv is not None
-    rows = plan.group_heads(heads, gpu.arch)
+    rows = plan.forward_heads(heads, gpu.arch)
     kernels = gpu.load(programs.forward, rows, dim, kv_format, has_extra)
     entries, extra_entries = _entries(kv, indices), _entries(extra_kv, extra_indices)
     if not entries and not extra_entries:

@@ -9,6 +9,7 @@ from torch import Tensor
 from cann_ops_tilelang._cuda import HOPPER, is_data_centre
 from cann_ops_tilelang._cuda.workspace import Workspace, bytes_of
 from cann_ops_tilelang._sizes import ceil_div, even_share
+from cann_ops_tilelang.attention.mla.cuda.few_heads import shape as few_heads
 from cann_ops_tilelang.attention.mla.formats import LATENT_DIM
 from cann_ops_tilelang.attention.mla.splitting import best_splits
 
@@ -31,6 +32,16 @@ def group_heads(heads: int, arch: str) -> int:
     return 64 if arch == HOPPER else 32
 
 
+def has_few_heads(heads: int, arch: str) -> bool:
+    """Whether the forward pass is that of `few_heads/`. No other GPU has been timed with it."""
+    return heads <= 16 and arch == HOPPER
+
+
+def forward_heads(heads: int, arch: str) -> int:
+    """`group_heads` for the forward pass, which has a smaller group too."""
+    return 8 if heads <= 8 and has_few_heads(heads, arch) else group_heads(heads, arch)
+
+
 class Shape(NamedTuple):
     """The sizes of a CTA, which streams tiles of keys past a group of heads."""
 
@@ -49,6 +60,8 @@ class Shape(NamedTuple):
 
 
 def forward_shape(group_heads: int, arch: str) -> Shape:
+    if has_few_heads(group_heads, arch):
+        return Shape(group_heads, few_heads.KEYS, few_heads.STAGES)
     keys = 64 if arch == HOPPER else 32
     return Shape(group_heads, keys, stages=3 if is_data_centre(arch) else 2)
 
@@ -80,13 +93,18 @@ def forward(
     tokens: int, heads: int, entries: int, extra_entries: int, arch: str, sms: int
 ) -> Forward:
     """`entries` and `extra_entries` are the lengths of each query's two lists."""
-    shape = forward_shape(group_heads(heads, arch), arch)
+    shape = forward_shape(forward_heads(heads, arch), arch)
     first_tiles = ceil_div(entries, shape.keys)
     tiles = first_tiles + ceil_div(extra_entries, shape.keys)
     size = shape.heads
     groups = ceil_div(heads, size)
     lists = tokens * groups
-    splits = best_splits(lists, tiles, sms)
+    if has_few_heads(heads, arch):
+        splits = few_heads.best_splits(lists, tiles, shape.heads, sms)
+        ctas = lists * splits
+    else:
+        splits = best_splits(lists, tiles, sms)
+        ctas = min(lists * splits, sms)
     # Without splits the kernel does not touch the scratch, but still takes it as arguments.
     rows = tokens * heads if splits > 1 else 1
     workspace = Workspace(
@@ -94,7 +112,7 @@ def forward(
         partial_out=((rows, splits, LATENT_DIM), torch.float32),
         partial_stats=((rows, splits, 2), torch.float32),
     )
-    ctas, read_once = min(lists * splits, sms), tokens <= _DECODING_QUERIES
+    read_once = tokens <= _DECODING_QUERIES
     return Forward(size, groups, first_tiles, tiles, splits, ctas, read_once, workspace)
 
 

@@ -50,6 +50,16 @@ def prefetch_sinks(params: SoftmaxParams) -> None:
         l2.prefetch(params.sinks, (head,))
 
 
+@dataclass(frozen=True)
+class Results:
+    """Where the forward pass leaves a whole list's result, and where a split's."""
+
+    params: SoftmaxParams
+    out: Buffer
+    partial_out: Buffer
+    partial_stats: Buffer
+
+
 def read_sink(params: SoftmaxParams, head: Expr) -> Expr:
     return materialize(T.if_then_else(params.has_sinks != 0, params.sinks[head], 0.0))
 

@@ -16,6 +16,7 @@ from cann_ops_tilelang._cuda.barriers import Team
 from cann_ops_tilelang._cuda.lists import Lists, Slot
 from cann_ops_tilelang._cuda.panels import store_shared_unfenced
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, address_of, materialize, widen
+from cann_ops_tilelang._sizes import ceil_div
 
 # The registers of `Walk.cursor`: the query, its offset, and the next tile.
 _QUERY, _OFFSET, _TILE = range(3)
@@ -67,7 +68,8 @@ class Walk:
     team: Team
     nearest: Buffer  # [teams, warps] in shared memory, for `skip_empty_tiles`
     cursor: Buffer
-    indices: Buffer  # of the next tile. Lane `i` has those of the keys `i`, `32 + i` and so on.
+    # Of the next tile. Lane `i` has those of the keys `i`, `32 + i` and so on, or else `i % 16`.
+    indices: Buffer
 
     @property
     def has_tile(self) -> Expr:
@@ -80,14 +82,15 @@ class Walk:
     def slots(self, key_lists: Lists) -> list[Slot]:
         """Those of `indices`, given the list that the next tile is in."""
         offset = self.cursor[_OFFSET] if key_lists is self.lists.first else 0
-        return [key_lists.slot(self.indices[i], offset) for i in range(self.lists.keys // 32)]
+        return [key_lists.slot(self.indices[i], offset) for i in range(int(self.indices.shape[0]))]
 
 
 @T.macro
 def allocate(key_lists: TiledLists, stride: Expr, team: Team) -> Walk:
     """It has no tile until `begin`."""
     nearest = panels.table((team.count, team.threads // 32), T.int32)
-    cursor, indices = T.alloc_local((3,), T.int32), T.alloc_local((key_lists.keys // 32,), T.int32)
+    cursor = T.alloc_local((3,), T.int32)
+    indices = T.alloc_local((ceil_div(key_lists.keys, 32),), T.int32)
     cursor[_TILE] = key_lists.tiles
     return Walk(key_lists, stride, team, nearest, cursor, indices)
 
@@ -110,14 +113,15 @@ def advance(walk: Walk) -> None:
 def _read_indices(walk: Walk) -> None:
     cursor = walk.cursor
     for i in T.unroll(walk.indices.shape[0]):
-        walk.indices[i] = walk.lists.index(cursor[_QUERY], cursor[_TILE], 32 * i + panels.lane())
+        key = 32 * i + (panels.lane() & walk.lists.keys - 1)
+        walk.indices[i] = walk.lists.index(cursor[_QUERY], cursor[_TILE], key)
 
 
 @T.macro
 def skip_empty_tiles(walk: Walk) -> None:
     """Move on to the next tile with an index >= 0, or to the end. The whole team must call this."""
     none_listed = materialize(
-        T.all_sync(walk.indices[0] & walk.indices[walk.lists.keys // 32 - 1] < 0)
+        T.all_sync(walk.indices[0] & walk.indices[walk.indices.shape[0] - 1] < 0)
     )
     must_search = materialize(T.Select(walk.has_tile, none_listed, 0))
     if must_search != 0:

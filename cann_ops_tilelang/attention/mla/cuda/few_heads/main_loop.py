@@ -1,0 +1,182 @@
+"""A CTA of two warps streams one query's keys past its heads, in tiles of 16.
+
+    S = Q K^T        P = softmax(scale * S)        out^T = V^T P^T
+
+With so few heads the gather from L2 is the limit, and next to it the bandwidth of shared memory. So
+Q and O both stay in registers, and a key is read from shared memory once for each GEMM. Each warp
+has half of the columns, of Q and of O. The two add up their partial scores, and both then compute
+the same softmax:
+
+    barrier                                       barrier
+       |  start to copy   S0 = Q0 K0^T  -.     .->   |   P = softmax(S0 + S1)   O0^T += V0^T P^T
+       |  the next tile                   >---<      |
+       |  by cp.async     S1 = Q1 K1^T  -'     '->   |   P = softmax(S1 + S0)   O1^T += V1^T P^T
+                          `qk.py`                                               `pv.py`
+
+The CTAs are neither persistent nor warp-specialised. Four or six of them share an SM, so while one
+waits for its keys, begins or ends, the others keep L2 busy. And the hardware deals out the queries,
+which balances lists of different lengths.
+
+Neighbouring queries run at the same time, and the GPU serves their reads of one line together. So
+a window, or entries that all queries list, need no path of their own.
+"""
+
+import functools
+from dataclasses import replace
+
+import tilelang.language as T
+
+from cann_ops_tilelang._cuda import HOPPER, LOG2_E, mma, panels, softmax, tiles
+from cann_ops_tilelang._cuda.barriers import Team
+from cann_ops_tilelang._cuda.lists import Slot
+from cann_ops_tilelang._cuda.panels import PANEL, Tile
+from cann_ops_tilelang._cuda.primitives import (
+    ALL_BITS,
+    Buffer,
+    Expr,
+    materialize,
+    pdl_wait,
+    sum_over_lanes,
+    warp_index,
+)
+from cann_ops_tilelang._cuda.softmax import INFINITY, Softmax, max_or_zero
+from cann_ops_tilelang.attention.mla.cuda import keys, row_stats, walk
+from cann_ops_tilelang.attention.mla.cuda.few_heads import pv, qk
+from cann_ops_tilelang.attention.mla.cuda.few_heads.shape import (
+    HALF_HEADS,
+    KEYS,
+    STAGES,
+    THREADS,
+    WARPS,
+    ctas_per_sm,
+)
+from cann_ops_tilelang.attention.mla.cuda.keys import ALL_PANELS, TeamPanels
+from cann_ops_tilelang.attention.mla.cuda.producer import Sources
+from cann_ops_tilelang.attention.mla.cuda.row_stats import ROW_MAX, ROW_SUM, Results
+from cann_ops_tilelang.attention.mla.cuda.walk import Walk
+
+
+@T.macro
+def run(sources: Sources, results: Results, rows: int, cta: Expr) -> None:
+    """A CTA has up to `rows` heads, and every `splits`-th tile of the query's lists."""
+    T.annotate_min_blocks_per_sm(ctas_per_sm(rows))
+    query, split, _ = map(materialize, replace(sources.items, groups=1).decode(cta))
+    cache, halves, columns = sources.cache, rows // HALF_HEADS, TeamPanels(warp_index(), WARPS)
+    stages = panels.allocate(KEYS, STAGES * cache.dim)
+    exchange = panels.table((halves, THREADS, qk.OWN_KEYS), T.float32)
+    tile_walk = walk.allocate(sources.lists, sources.items.splits, Team(THREADS, 1, 0))
+    state, output = softmax.start(results.params.scale * LOG2_E), pv.allocate(halves, columns)
+    pdl_wait(HOPPER)
+    walk.begin(tile_walk, query, split)
+    walk.prefetch_lists(tile_walk, query)
+    queries = qk.load_queries(sources.q, query, halves, columns)
+
+    # Each turn fetches a tile, and multiplies the one that the turn before fetched.
+    stage, has_tile = T.alloc_var(T.int32, init=0), T.alloc_var(T.int32, init=0)
+    exists, has_next = T.alloc_var(T.uint32, init=0), T.alloc_var(T.int32, init=1)
+    while has_next != 0:
+        walk.skip_empty_tiles(tile_walk)
+        has_next = T.cast(tile_walk.has_tile, T.int32)
+        next_stage = materialize(stage ^ 1)
+        tile, next_tile = (
+            stages.panel(each * (cache.dim // PANEL)) for each in (stage, next_stage)
+        )
+        next_exists = _fetch(sources, tile_walk, next_tile)
+        if has_tile != 0:
+            scores = qk.scores(queries, cache, tile, exchange)
+            _update_softmax(state, scores, exists, output)
+            pv.add(output, scores, tile)
+        stage = next_stage
+        has_tile = has_next
+        exists = next_exists
+    _finish(sources, results, state, output, stages, query, split)
+
+
+@T.macro
+def _fetch(sources: Sources, tile_walk: Walk, target: Tile) -> Expr:
+    """Wait for the tile in flight, and start to copy the next, if there is one.
+
+    Returns a bit for each lane, which says whether key `lane % 16` of that next tile exists.
+    """
+    key_lists, rows = sources.lists, keys.rows_of_thread(KEYS, THREADS)
+    has_tile = materialize(T.cast(tile_walk.has_tile, T.int32))
+    is_in_first = materialize(T.cast(tile_walk.is_in_first, T.int32))
+    slot = T.alloc_var(T.int32)
+    slot = _slot_or_minus_one(tile_walk.slots(key_lists.first)[0])
+    if key_lists.extra is not None and is_in_first == 0:
+        slot = _slot_or_minus_one(tile_walk.slots(key_lists.extra)[0])
+    walk.advance(tile_walk)
+    slots = [Slot(own, own >= 0) for own in (materialize(T.shfl_sync(slot, row)) for row in rows)]
+    exists = materialize(T.cast(T.ballot(slot >= 0), T.uint32))
+
+    # After this barrier, neither warp still reads the stage that is about to be refilled.
+    T.ptx_wait_group(0)
+    T.sync_threads()
+    if is_in_first != 0:
+        keys.fetch(sources.cache, slots, target, rows, ALL_PANELS)
+    elif sources.extra_cache is not None and has_tile != 0:
+        keys.fetch(sources.extra_cache, slots, target, rows, ALL_PANELS)
+    T.ptx_commit_group()
+    return exists
+
+
+def _slot_or_minus_one(slot: Slot) -> Expr:
+    return T.Select(slot.exists, T.cast(slot.number, T.int32), -1)
+
+
+@T.macro
+def _update_softmax(state: Softmax, scores: Buffer, exists: Expr, output: pv.Output) -> None:
+    """Turn a tile's scores into probabilities. Most tiles skip no key and raise no maximum."""
+    if exists != ALL_BITS:
+        for n in T.unroll(qk.OWN_KEYS):
+            if exists >> T.cast(qk.own_key(n), T.uint32) & 1 == 0:
+                for half in output.halves:
+                    scores[half, n] = -INFINITY
+    highest = [
+        materialize(functools.reduce(T.max, [scores[half, n] for n in range(qk.OWN_KEYS)]))
+        for half in output.halves
+    ]
+    rises = [softmax.would_rise(state, half, highest[half]) for half in output.halves]
+    if T.any_sync(rises[0] | rises[-1]) != 0:
+        for half in output.halves:
+            softmax.raise_row_max(state, half, highest[half], T.bool(True))
+            pv.rescale(output, half, state.rescale[half])
+    for half in output.halves:
+        origin = materialize(max_or_zero(state.row_max[half]))
+        for n in T.unroll(qk.OWN_KEYS):
+            scores[half, n] = T.exp2((scores[half, n] - origin) * state.scale)
+            state.partial_sum[half] += scores[half, n]
+
+
+@T.macro
+def _finish(
+    sources: Sources,
+    results: Results,
+    state: Softmax,
+    output: pv.Output,
+    stage: Tile,
+    query: Expr,
+    split: Expr,
+) -> None:
+    """Write the output and the statistics. Those of a split are left for `combine.py`."""
+    row_max, row_sum, heads = state.row_max, state.partial_sum, results.out.shape[1]
+    is_writer = (warp_index() == 0) & tiles.is_first_in_quad()
+    for half in output.halves:
+        sum_over_lanes(row_sum[half], 4)
+        head, factor = mma.own_row(half), T.alloc_var(T.float32)
+        factor = 1
+        if head < heads:
+            if sources.items.splits == 1:
+                factor = row_stats.finish(
+                    results.params, query, head, row_max[half], row_sum[half], is_writer
+                )
+            elif is_writer:
+                results.partial_stats[query * heads + head, split, ROW_MAX] = row_max[half]
+                results.partial_stats[query * heads + head, split, ROW_SUM] = row_sum[half]
+        if sources.cache.format.uses_kv_scale:
+            factor *= sources.cache.scale
+        pv.rescale(output, half, factor)
+    if sources.items.splits == 1:
+        pv.write(output, stage, results.out, query)
+    else:
+        pv.write_split(output, results.partial_out, query * heads, heads, split)
