@@ -103,8 +103,8 @@ def mhc_post():
 
 def mhc_pre():
     for channels in (1024, 40):
-        parameters = empty(FP32, 24, 4 * channels), empty(FP32, 3), empty(FP32, 24)
-        ops.mhc_pre(empty(BF16, 5, 4, channels), *parameters)
+        parameters = empty(FP32, 24, 4 * channels, grad=True), empty(FP32, 3), empty(FP32, 24)
+        backward(*ops.mhc_pre(empty(BF16, 5, 4, channels), *parameters))
 
 
 CALLS = {

@@ -206,6 +206,20 @@ def mhc() -> None:
     ops.mhc_post(x, normal(5, 4, 1024), torch.rand(5, 4), torch.rand(5, 4, 4)).sum().backward()
 
 
+def mhc_pre(streams: int, channels: int) -> None:
+    """Both ops, and both passes. The last tile of tokens is not full."""
+    rows, residual = streams * (streams + 2), normal(301, streams, channels)
+    parameters = torch.randn(rows, streams * channels) / 64, torch.ones(3), torch.randn(rows)
+    norm_weight = normal(channels)
+    for leaf in residual, *parameters, norm_weight:
+        leaf.requires_grad_()
+    x, post, comb, pre = ops.mhc_pre(residual, *parameters, norm_weight=norm_weight)
+    results = ops.mhc_post_pre(
+        x, residual, post, comb, *parameters, norm_weight=norm_weight, pre=pre
+    )
+    sum(each.sum() for each in results if each is not None).backward()
+
+
 CASES: dict[str, Callable[[], None]] = {
     "indexer_exact": partial(indexer, None),
     "indexer_blocks": partial(indexer, 8),
@@ -237,6 +251,8 @@ CASES: dict[str, Callable[[], None]] = {
     **{f"xattention_{size}": partial(xattention_prefill, size) for size in (64, 128)},
     "xattention_stages": xattention_stages,
     "mhc": mhc,
+    "mhc_pre_4096": partial(mhc_pre, 4, 4096),
+    "mhc_pre_71": partial(mhc_pre, 3, 71),
 }
 
 

@@ -13,11 +13,12 @@ import math
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import VECTOR
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, fold, pdl_wait
+from cann_ops_tilelang._cuda.primitives import pdl_wait
 from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.mhc.post.form import Form
 
 from .plan import FEW_STREAMS, RESIDENT_THREADS
+from .sums import sum_over_cta
 from .vectors import Vectors, load_rows, load_weights, store_rows
 
 
@@ -70,30 +71,10 @@ def backward_program(form: Form, aligned: bool, threads: int, arch: str) -> Prog
                 )
                 vector += threads
 
-            total = _sum_over_cta(grad_weights, threads)
+            total = sum_over_cta(grad_weights, threads)
             if thread < streams:
                 grad_post[token, thread] = total
             elif mixes and thread < rows * streams:
                 grad_comb[token, thread // streams - 1, thread % streams] = total
 
     return mhc_post_backward
-
-
-@T.macro
-def _sum_over_cta(values: Buffer, threads: int) -> Expr:
-    """Thread `i` gets the sum of every thread's `values[i]`."""
-    thread, count = T.get_thread_binding(), int(values.shape[0])
-    by_warp = T.alloc_shared((threads // 32, count), T.float32)
-    for first in tuple(range(0, count, 32)):
-        # Each round halves the values that a lane holds: 31 shuffles for 32 sums.
-        for distance in (16, 8, 4, 2, 1):
-            for i in T.unroll(first, first + distance):
-                values[i] = fold(values[i], values[i + distance], thread, distance)
-        by_warp[thread // 32, first + thread % 32] = values[first]
-    T.sync_threads()
-    total = T.alloc_var(T.float32)
-    total = 0
-    if thread < count:
-        for warp in T.unroll(threads // 32):
-            total += by_warp[warp, thread]
-    return total
