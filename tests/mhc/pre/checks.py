@@ -9,6 +9,8 @@ from tests.mhc.pre.inputs import VARIANTS
 
 each_variant = pytest.mark.parametrize("variant", VARIANTS.values(), ids=VARIANTS)
 both_ops = pytest.mark.parametrize("fused", [False, True], ids=["pre", "post_pre"])
+# On Hopper the forward pass has a kernel of its own for the widths of models.
+each_route = pytest.mark.parametrize("channels", [136, 4096])
 
 
 def op_for(tensors):

@@ -30,8 +30,8 @@ def make(
 ):
     """The tensors of `mhc_pre`, or if `fused` of `mhc_post_pre`, and a gradient for each result.
 
-    The projection is of the order of 1, so that the gates are far from constant, `comb` is far
-    from symmetric, and Sinkhorn's rounds do not converge.
+    The projection is of the order of 1, so that the gates are far from constant. `comb`'s bias
+    favours a triangle, so that it is far from symmetric and Sinkhorn's rounds do not converge.
     """
     rng = torch.Generator().manual_seed(seed)
     rows = (streams, 2 * streams, streams * (streams + 2))[gates - 1]
@@ -50,6 +50,10 @@ def make(
         "scale": torch.tensor([0.7, -1.1, 1.9][:gates]).to(device, parameter_dtype),
         "bias": normal(parameter_dtype, rows),
     }
+    if gates == 3:
+        tensors["bias"][2 * streams :] += 9 * torch.ones(streams, streams).triu().flatten().to(
+            device
+        )
     if norm:
         tensors["norm_weight"] = normal(parameter_dtype, channels, std=0.3, mean=1.0)
     if given_pre:

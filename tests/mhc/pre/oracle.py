@@ -56,7 +56,8 @@ def results(function, tensors, grads, frozen=(), **settings):
     }
     outputs = function(**tensors | leaves, **settings)
     found = dict(zip(RESULTS[-len(outputs) :], outputs, strict=True))
-    if given := [pair for pair in zip(outputs, grads, strict=True) if pair[1] is not None]:
+    pairs = zip(outputs, grads, strict=True)
+    if given := [(end, grad) for end, grad in pairs if grad is not None and end.requires_grad]:
         ends, grad_ends = zip(*given, strict=True)
         gradients = torch.autograd.grad(ends, [*leaves.values()], grad_ends, allow_unused=True)
         found |= {f"grad_{name}": each for name, each in zip(leaves, gradients, strict=True)}
