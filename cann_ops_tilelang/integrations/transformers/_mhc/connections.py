@@ -32,7 +32,7 @@ class Connection(nn.Module):
         # The stock code runs one round even if it is asked for none.
         return {"iterations": max(self.hc_sinkhorn_iters, 1)}
 
-    def forward(self, hidden_streams: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, hidden_streams: Tensor) -> tuple[Any, ...]:
         x, post, comb, _ = mhc_pre(hidden_streams, **self.arguments())
         return (post, x) if comb is None else (post, comb, x)
 

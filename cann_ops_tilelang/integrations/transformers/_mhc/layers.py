@@ -29,7 +29,7 @@ class Streams(NamedTuple):
 
 
 class Layer(nn.Module):
-    stock_norm: type  # a family's RMSNorm
+    stock_norm: type[Any]  # a family's RMSNorm
     self_attn: Any
     mlp: Any
     attn_hc: Any
