@@ -13,16 +13,19 @@ __device__ __forceinline__ unsigned long long l2_policy(bool read_once) {
   return read_once ? first : normal;
 }
 __device__ __forceinline__ void l2_fetch(
-    const void* target, const void* source, int bytes, unsigned long long policy) {
+    const void* target, int further, const void* source, int exists, unsigned long long policy) {
   // The mask changes nothing. Without it, ptxas splits the address over two registers, which
   // together with a policy makes an illegal instruction.
   unsigned address = (unsigned)__cvta_generic_to_shared(target) & 0x7FFFFFF0;
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;"
-      :: "r"(address), "l"(source), "r"(bytes), "l"(policy));
+  asm volatile("{.reg .pred zeros; setp.eq.s32 zeros, %2, 0;"
+      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, zeros, %3;}"
+      :: "r"(address + further), "l"(source), "r"(exists), "l"(policy));
 }
-__device__ __forceinline__ void l2_fetch(const void* target, const void* source, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-      :: "r"((unsigned)__cvta_generic_to_shared(target)), "l"(source), "r"(bytes));
+__device__ __forceinline__ void l2_fetch(
+    const void* target, int further, const void* source, int exists) {
+  asm volatile("{.reg .pred zeros; setp.eq.s32 zeros, %2, 0;"
+      "cp.async.cg.shared.global [%0], [%1], 16, zeros;}"
+      :: "r"((unsigned)__cvta_generic_to_shared(target) + further), "l"(source), "r"(exists));
 }
 __device__ __forceinline__ void l2_prefetch(const void* source) {
   asm volatile("prefetch.global.L2 [%0];" :: "l"(source));
@@ -48,10 +51,12 @@ def fetch(
     return fetch_from(T.access_ptr(source[index], "r", 16), target, place, exists, policy)
 
 
-def fetch_from(address: Expr, target: Buffer, place: Index, exists: Expr, policy: Expr) -> Expr:
-    """Its `policy` may be None."""
-    size = 16 if exists is None else T.Select(exists, 16, 0)
-    copy = T.access_ptr(target[place], "r", 16), address, size
+def fetch_from(
+    address: Expr, target: Buffer, place: Index, exists: Expr, policy: Expr, further: int = 0
+) -> Expr:
+    """Its `policy` may be None. It writes `further` bytes past `place`, which costs nothing."""
+    flag = 1 if exists is None else T.cast(exists, T.int32)
+    copy = T.access_ptr(target[place], "r", 16), further, address, flag
     return T.call_extern("handle", "l2_fetch", *copy, *([] if policy is None else [policy]))
 
 

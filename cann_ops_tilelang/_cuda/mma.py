@@ -145,6 +145,23 @@ def ldmatrix_a(tile: Tile, registers: Buffer) -> None:
         _ldmatrix_a_step(tile, step * 16, registers, step * 8)
 
 
+@T.macro
+def transpose(source: Tile, first_column: int, target: Tile) -> None:
+    """Copy a warp's 16 rows, from a column on, into 16 columns of all the rows of `target`."""
+    steps = target.rows // 16
+    registers = T.alloc_local((VECTOR * steps,), T.bfloat16)
+    words = T.view(registers, (4 * steps,), T.int32)
+    for step in T.unroll(steps):
+        _ldmatrix_a_step(source, first_column + step * 16, registers, step * VECTOR)
+    for step in T.unroll(steps):
+        row, number = (lane() >> 4) * 8 + (lane() & 7), (lane() >> 3) & 1
+        pointer, own = (
+            target.from_row(step * 16).pointer(row, number),
+            [words[4 * step + i] for i in range(4)],
+        )
+        T.call_extern("handle", "tl::ptx_stmatrix_m8n8_x4_trans", pointer, *own)
+
+
 def _ldmatrix_a_step(tile: Tile, depth: Expr, registers: Buffer, first: Expr) -> Expr:
     """Read the 16 x 16 values of A from `depth` on, into eight of the `registers`."""
     if tile.transposed:

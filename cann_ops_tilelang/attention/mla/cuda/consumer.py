@@ -74,7 +74,7 @@ def release_previous(consumer: Consumer, team: int) -> None:
 def _wait_for_next(consumer: Consumer) -> None:
     ring, cursor = consumer.ring, consumer.cursor
     cursor[_STAGE] = ring.after(cursor[_STAGE])
-    if ring.copies_signal:
+    if ring.ping_pong:
         cursor[_PHASE] ^= T.cast(cursor[_STAGE] == 0, T.int32)
         T.barrier_wait(ring.filled_mbarriers[cursor[_STAGE]], cursor[_PHASE])
     else:

@@ -15,12 +15,13 @@ Where two teams share a row, the second gets its own copy of the scales in panel
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import VECTOR, l2
 from cann_ops_tilelang._cuda.lists import Slot
-from cann_ops_tilelang._cuda.panels import PANEL, ROW_LANES, Tile
+from cann_ops_tilelang._cuda.panels import PANEL, ROW_LANES, Tile, lane
 from cann_ops_tilelang._cuda.primitives import (
     Buffer,
     Expr,
@@ -37,12 +38,14 @@ ROPE_PANEL = LATENT_PANELS
 
 _LINE_BYTES = ROW_LANES * 16
 FP8_LINE_PANELS = _LINE_BYTES // PANEL
+_SKIPPED = T.uint64(1 << 63)
 
 # A kernel that fetches from a format with tails needs this in its prelude, after `l2.PRELUDE`.
 PRELUDE = """
-__device__ __forceinline__ void fetch_tail(const void* target, const void* source, int bytes) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;"
-      :: "r"((unsigned)__cvta_generic_to_shared(target)), "l"(source), "r"(bytes));
+__device__ __forceinline__ void fetch_tail(const void* target, const void* source, int exists) {
+  asm volatile("{.reg .pred zeros; setp.eq.s32 zeros, %2, 0;"
+      "cp.async.ca.shared.global [%0], [%1], 8, zeros;}"
+      :: "r"((unsigned)__cvta_generic_to_shared(target)), "l"(source), "r"(exists));
 }
 """
 
@@ -181,67 +184,152 @@ class Cache:
     def reads_rope(self) -> bool:
         return self.dim > self.format.latent_dim
 
+    @property
+    def has_rope_tensor(self) -> bool:
+        """Whether `rope` is read."""
+        return self.reads_rope and not self.format.quantized
+
 
 @T.macro
 def fetch(
     cache: Cache, slots: list[Slot], tile: Tile, rows: tuple[Expr, ...], team_panels: TeamPanels
 ) -> None:
     """Start to copy keys, or zeros for those skipped. Quantised rows then need `dequantize`."""
-    if cache.format.quantized:
-        _fetch_quantized(cache, slots, tile, rows, team_panels)
-    else:
-        _fetch_bf16(cache, slots, tile, rows, team_panels)
+    copy, pages = _start_copies(cache, tile, team_panels), [_page_of(cache, slot) for slot in slots]
+    targets = [copy.target(row) for row in rows]
+    for row, target, slot, page in zip(rows, targets, slots, pages, strict=True):
+        _copy_row(copy, _address(cache.latent, slot, page, copy.own_byte), slot.exists, target)
+        if cache.format.scale_group > 0 and row_lane() == 0:
+            _copy_scales(copy, _scales_address(cache, slot, page), slot.exists, row)
+    if cache.has_rope_tensor and team_panels.has_rope:
+        for target, slot, page in zip(targets, slots, pages, strict=True):
+            _copy_rope(copy, _rope_address(cache, slot, page, row_lane() * 16), slot.exists, target)
 
 
 @T.macro
-def _fetch_bf16(
-    cache: Cache, slots: list[Slot], tile: Tile, rows: tuple[Expr, ...], team_panels: TeamPanels
-) -> None:
-    own, copy = tile.panel(team_panels.first), partial(_copy_vector, tile.vectors, None)
-    pages = [_page_of(cache, slot) for slot in slots]
-    own_byte = team_panels.first * _LINE_BYTES + row_lane() * 16
-    for row, slot, page in zip(rows, slots, pages, strict=True):
-        address = _address(cache.latent, slot, page, own_byte)
-        for line in tuple(range(team_panels.count)):
-            copy(address, line * _LINE_BYTES, slot, own.panel(line).vector(row, row_lane()))
-    if cache.reads_rope and team_panels.has_rope:
-        own_byte = 2 * (cache.rope.shape[2] - cache.format.rope_dim) + row_lane() * 16
-        for row, slot, page in zip(rows, slots, pages, strict=True):
-            address = _address(cache.rope, slot, page, own_byte)
-            copy(address, 0, slot, tile.panel(ROPE_PANEL).vector(row, row_lane()))
+def locate(cache: Cache, slot: Slot, place: Buffer) -> None:
+    """Leave in two 64-bit registers the address of a key's row, and that of its scales or RoPE.
+
+    The first is negative if the key is skipped.
+    """
+    page = _page_of(cache, slot)
+    place[0] = _address(cache.latent, slot, page, 0) | T.Select(slot.exists, T.uint64(0), _SKIPPED)
+    if cache.format.scale_group > 0:
+        place[1] = _scales_address(cache, slot, page)
+    elif cache.has_rope_tensor:
+        place[1] = _rope_address(cache, slot, page, 0)
+
+
+def exists_at(address: Expr) -> Expr:
+    return address < _SKIPPED
 
 
 @T.macro
-def _fetch_quantized(
-    cache: Cache, slots: list[Slot], tile: Tile, rows: tuple[Expr, ...], team_panels: TeamPanels
+def fetch_located(
+    cache: Cache, place: Buffer, tile: Tile, first: Expr, count: int, team_panels: TeamPanels
 ) -> None:
-    own, layout = tile.panel(team_panels.first), cache.format
-    # An eviction policy costs instructions, which only these shorter rows can afford.
-    copy = partial(_copy_vector, tile.vectors, materialize(l2.policy(cache.read_once)))
-    first_byte, lines = team_panels.first * PANEL, team_panels.count // FP8_LINE_PANELS
-    own_byte = first_byte + row_lane() * 16
-    rope = tile.panel(layout.latent_dim // PANEL)
-    last_teams_byte = team_panels.of_last_team.first * PANEL
-    to_rope = layout.rope_at - last_teams_byte
-    for row, slot in zip(rows, slots, strict=True):
-        page = _page_of(cache, slot)
-        address = _address(cache.latent, slot, page, own_byte)
-        for line in tuple(range(lines)):
-            is_whole = last_teams_byte + (line + 1) * _LINE_BYTES <= layout.latent_dim
-            if is_whole or own_byte + line * _LINE_BYTES < layout.latent_dim:
-                copy(address, line * _LINE_BYTES, slot, fp8_vector(own, row, line, row_lane()))
-        if cache.reads_rope and team_panels.has_rope:
-            if not layout.quantized_rope:
-                copy(address, to_rope, slot, rope.vector(row, row_lane()))
-            elif row_lane() * 16 < layout.rope_dim:
-                copy(address, to_rope, slot, fp8_vector(rope, row, 0, row_lane()))
-        if layout.scale_group > 0 and row_lane() == 0:
-            if layout.tail_bytes > 0:
-                _copy_tail(
-                    tile.vectors, _tail_address(cache, slot, page), slot, scales_vector(own, row)
-                )
-            else:
-                copy(address, layout.scales_at - first_byte, slot, scales_vector(own, row))
+    """`fetch`, of the `count` rows from `first` on, by one warp. Lane `row % 32` has their `place`.
+
+    So the warp works out all its addresses at once. `cache` gives only the format and the policy.
+    """
+    copy, rows = _start_copies(cache, tile, team_panels), rows_of_warp(first, count)
+    addresses = [materialize(T.shfl_sync(place[0], row % 32)) for row in rows]
+    # The swizzle repeats every eight rows, so all targets are constants away from two.
+    two = [_Target(*map(materialize, copy.target(row)[:2])) for row in rows[:2]]
+    targets = [two[n % 2]._replace(rows_on=n // 2 * 8) for n in range(len(rows))]
+    for target, address in zip(targets, addresses, strict=True):
+        _copy_row(copy, materialize(address + widen(copy.own_byte)), exists_at(address), target)
+    if cache.format.scale_group > 0:
+        own_row = first // 32 * 32 + lane()
+        if own_row // count == first // count:
+            _copy_scales(copy, place[1], exists_at(place[0]), own_row)
+    elif cache.has_rope_tensor and team_panels.has_rope:
+        ropes = [materialize(T.shfl_sync(place[1], row % 32)) for row in rows]
+        for target, address, rope in zip(targets, addresses, ropes, strict=True):
+            _copy_rope(copy, rope + widen(row_lane() * 16), exists_at(address), target)
+
+
+def rows_of_warp(first: Expr, count: int) -> tuple[Expr, ...]:
+    """The rows that this thread helps to copy, of those that its warp has."""
+    return tuple(
+        first + before + lane() // ROW_LANES for before in range(0, count, 32 // ROW_LANES)
+    )
+
+
+class _Target(NamedTuple):
+    """The first vectors that a thread writes in a row, or in the one `rows_on` later."""
+
+    latent: Expr
+    rope: Expr
+    rows_on: int = 0
+
+
+@dataclass(frozen=True)
+class _Copies:
+    """Those of one thread into a tile."""
+
+    cache: Cache
+    tile: Tile
+    team_panels: TeamPanels
+    policy: Expr
+
+    @property
+    def own(self) -> Tile:
+        return self.tile.panel(self.team_panels.first)
+
+    @property
+    def own_byte(self) -> Expr:
+        """The first of a row that this thread copies."""
+        return self.team_panels.first * (PANEL * self.cache.latent.dtype.bytes) + row_lane() * 16
+
+    def target(self, row: Expr) -> _Target:
+        def vector(tile: Tile, quantized: bool) -> Expr:
+            return (
+                fp8_vector(tile, row, 0, row_lane()) if quantized else tile.vector(row, row_lane())
+            )
+
+        layout = self.cache.format
+        rope = self.tile.panel(layout.latent_dim // PANEL)
+        return _Target(vector(self.own, layout.quantized), vector(rope, layout.quantized_rope))
+
+    def vector(self, address: Expr, exists: Expr, target: Expr, rows_on: int = 0) -> Expr:
+        source, further = as_pointer(address), rows_on * _LINE_BYTES
+        return l2.fetch_from(source, self.tile.vectors, (target, 0), exists, self.policy, further)
+
+
+def _start_copies(cache: Cache, tile: Tile, team_panels: TeamPanels) -> _Copies:
+    # An eviction policy costs instructions, which only the shorter, quantised rows can afford.
+    policy = materialize(l2.policy(cache.read_once)) if cache.format.quantized else None
+    return _Copies(cache, tile, team_panels, policy)
+
+
+@T.macro
+def _copy_row(copy: _Copies, address: Expr, exists: Expr, target: _Target) -> None:
+    """All of the team's part that `cache.latent` holds. `address` is that of `copy.own_byte`."""
+    layout, team_panels, size = copy.cache.format, copy.team_panels, copy.cache.latent.dtype.bytes
+    line_panels, end = _LINE_BYTES // (PANEL * size), layout.latent_dim * size
+    last_teams_byte = team_panels.of_last_team.first * PANEL * size
+    for line in tuple(range(team_panels.count // line_panels)):
+        byte, rows_on = line * _LINE_BYTES, target.rows_on + line * line_panels * copy.tile.rows
+        if last_teams_byte + byte + _LINE_BYTES <= end or copy.own_byte + byte < end:
+            copy.vector(address + T.uint64(byte), exists, target.latent, rows_on)
+    if layout.quantized and copy.cache.reads_rope and team_panels.has_rope:
+        _copy_rope(copy, address + T.uint64(layout.rope_at - last_teams_byte), exists, target)
+
+
+@T.macro
+def _copy_rope(copy: _Copies, address: Expr, exists: Expr, target: _Target) -> None:
+    layout = copy.cache.format
+    if not layout.quantized_rope or row_lane() * 16 < layout.rope_dim:
+        copy.vector(address, exists, target.rope, target.rows_on)
+
+
+def _copy_scales(copy: _Copies, address: Expr, exists: Expr, row: Expr) -> Expr:
+    target = scales_vector(copy.own, row)
+    if not copy.cache.format.tail_bytes:
+        return copy.vector(address, exists, target)
+    pointers = T.access_ptr(copy.tile.vectors[target, 0], "r", VECTOR), as_pointer(address)
+    return T.call_extern("handle", "fetch_tail", *pointers, T.cast(exists, T.int32))
 
 
 def fp8_vector(tile: Tile, row: Expr, line: Expr, number: Expr) -> Expr:
@@ -256,19 +344,6 @@ def fp8_vector(tile: Tile, row: Expr, line: Expr, number: Expr) -> Expr:
 
 def scales_vector(tile: Tile, row: Expr) -> Expr:
     return tile.panel(1).vector(row, 0)
-
-
-@T.macro
-def prefetch(cache: Cache, slot: Slot, part: Expr, parts: int) -> None:
-    """Ask L2 for a quantised key. Each of `parts` threads asks for some of its lines."""
-    layout, page = cache.format, _page_of(cache, slot)
-    address, last = _address(cache.latent, slot, page, 0), cache.latent.shape[2] - 1
-    if slot.exists:
-        # A row need not start where a line of L2 does, so its last byte may be in one more.
-        for first in tuple(range(0, layout.row_bytes // _LINE_BYTES + 2, parts)):
-            l2.prefetch_at(address + widen(T.min((first + part) * _LINE_BYTES, last)))
-        if layout.tail_bytes > 0 and part == parts - 1:
-            l2.prefetch_at(_tail_address(cache, slot, page))
 
 
 def _page_of(cache: Cache, slot: Slot) -> Expr:
@@ -289,18 +364,15 @@ def _address(source: Buffer, slot: Slot, page: Expr, byte: Expr, apart: int | No
     return materialize(widen(slot.number) * widen(row_bytes) + base + widen(page) * gap)
 
 
-def _tail_address(cache: Cache, slot: Slot, page: Expr) -> Expr:
-    after_rows = cache.latent.shape[1] * cache.format.row_bytes
-    return _address(cache.latent, slot, page, after_rows, cache.format.tail_bytes)
+def _rope_address(cache: Cache, slot: Slot, page: Expr, byte: Expr) -> Expr:
+    return _address(
+        cache.rope, slot, page, 2 * (cache.rope.shape[2] - cache.format.rope_dim) + byte
+    )
 
 
-def _copy_vector(
-    vectors: Buffer, policy: Expr, address: Expr, further: Expr, slot: Slot, target: Expr
-) -> Expr:
-    source = as_pointer(address + T.cast(further, T.uint64))
-    return l2.fetch_from(source, vectors, (target, 0), slot.exists, policy)
-
-
-def _copy_tail(vectors: Buffer, address: Expr, slot: Slot, target: Expr) -> Expr:
-    pointers = T.access_ptr(vectors[target, 0], "r", VECTOR), as_pointer(address)
-    return T.call_extern("handle", "fetch_tail", *pointers, T.Select(slot.exists, 8, 0))
+def _scales_address(cache: Cache, slot: Slot, page: Expr) -> Expr:
+    layout = cache.format
+    if not layout.tail_bytes:
+        return _address(cache.latent, slot, page, layout.scales_at)
+    after_rows = cache.latent.shape[1] * layout.row_bytes
+    return _address(cache.latent, slot, page, after_rows, layout.tail_bytes)

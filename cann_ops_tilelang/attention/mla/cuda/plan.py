@@ -97,14 +97,16 @@ def forward(
     first_tiles = ceil_div(entries, shape.keys)
     tiles = first_tiles + ceil_div(extra_entries, shape.keys)
     size = shape.heads
-    groups = ceil_div(heads, size)
-    lists = tokens * groups
     if has_few_heads(heads, arch):
-        splits = few_heads.best_splits(lists, tiles, shape.heads, sms)
-        ctas = lists * splits
+        splits = few_heads.best_splits(tokens, tiles, size, sms)
+        groups, ctas = 1, tokens * splits
     else:
-        splits = best_splits(lists, tiles, sms)
-        ctas = min(lists * splits, sms)
+        splits = best_splits(tokens * ceil_div(heads, size), tiles, sms)
+        # SMs that are still idle take some of the heads, which shortens each CTA's copies of them.
+        while size > 16 and tokens * ceil_div(heads, size // 2) * splits <= sms:
+            size //= 2
+        groups = ceil_div(heads, size)
+        ctas = min(tokens * groups * splits, sms)
     # Without splits the kernel does not touch the scratch, but still takes it as arguments.
     rows = tokens * heads if splits > 1 else 1
     workspace = Workspace(

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import LOG2_E, VECTOR, hoisting, mma, panels, softmax, tiles
+from cann_ops_tilelang._cuda import LOG2_E, hoisting, mma, panels, softmax, tiles
 from cann_ops_tilelang._cuda.mma import WARP_ROWS
 from cann_ops_tilelang._cuda.panels import PANEL, Tile
 from cann_ops_tilelang._cuda.primitives import (
@@ -62,8 +62,18 @@ class _Warp:
     def first_head(self) -> Expr:
         return warp_index() % self.ring.shape.head_blocks * WARP_ROWS
 
-    def head(self, half: int) -> Expr:
+    def head(self, half: Expr) -> Expr:
         return self.first_head + mma.own_row(half)
+
+
+@dataclass(frozen=True)
+class _Head:
+    """A quad's two heads are finished side by side, the first by its even lanes."""
+
+    query: Expr
+    split: Expr
+    number: Expr
+    exists: Expr
 
 
 @dataclass(frozen=True)
@@ -87,10 +97,12 @@ def run(
     while consumer.step < items.count:
         hoisting.stop()
         item = consumer.step
+        head = _own_head(warp, items, item)
+        sink = row_stats.read_sink(params, T.min(head.number, items.heads - 1))
         _load_queries(warp, queries, ring.tile(consumer.stage))
         state = softmax.start(params.scale * LOG2_E)
         advance(consumer, hold=False)
-        if ring.copies_signal:
+        if ring.ping_pong:
             # Every warp must have written `queries.rest`. An mbarrier's wait does not ensure that.
             ring.qk_barrier.sync()
         while consumer.step == KEYS:
@@ -98,7 +110,16 @@ def run(
             advance(consumer, hold=True)
         for team in tuple(range(ring.teams)):
             release_previous(consumer, team)
-        _finish(warp, state, consumer.stage, items, item, params, partial_stats)
+        _finish(
+            warp,
+            state,
+            consumer.stage,
+            items,
+            _own_head(warp, items, item),
+            sink,
+            params,
+            partial_stats,
+        )
     release(consumer)
 
 
@@ -112,43 +133,35 @@ def _allocate_queries(ring: Ring, dim: int) -> _Queries:
 @T.macro
 def _load_queries(warp: _Warp, queries: _Queries, tile: Tile) -> None:
     """Move them out of their stage, which can then take keys."""
-    mma.ldmatrix_a(tile.from_row(warp.first_head), queries.registers)
+    source = tile.from_row(warp.first_head)
     if queries.rest is not None:
-        head, rest = T.get_thread_binding() % PANEL, queries.rest
-        vector = T.alloc_local((VECTOR,), T.bfloat16)
-        for pair in T.unroll(rest.rows // (2 * VECTOR)):
-            first = (2 * pair + T.get_thread_binding() // PANEL % 2) * VECTOR
-            source = tile.from_column(queries.register_columns + first)
-            for i in T.vectorized(VECTOR):
-                vector[i] = tile.vectors[source.vector(head, 0), i]
-            for i in T.unroll(VECTOR):
-                target = rest.from_row(first).vector(i, head // VECTOR)
-                rest.vectors[target, head % VECTOR] = vector[i]
+        mma.transpose(source, queries.register_columns, queries.rest.within(warp.first_head))
+    mma.ldmatrix_a(source, queries.registers)
 
 
 @T.macro
 def _score(warp: _Warp, queries: _Queries, state: Softmax, consumer: Consumer) -> None:
     """Turn a tile of keys into probabilities.
 
-    With `Ring.ping_pong`, the two PV teams get the previous stage at two points, which are chosen
-    so that both teams' GEMMs run during this softmax.
+    With `Ring.ping_pong`, one PV team gets the previous stage when these GEMMs have been issued,
+    and the other when they are complete. Both teams' GEMMs then run during this softmax.
     """
     ring, in_registers, rest = warp.ring, queries.register_columns, queries.rest
     scores = T.alloc_local((warp.keys // 2,), T.float32)
     keys = ring.tile(consumer.stage).from_row(warp.part * warp.keys)
-    ring.cores.gemm(queries.registers, keys, scores, in_registers)
-    release_previous(consumer, 0)
     if rest is not None:
         # A view of the keys that starts inside a panel must end in it, so this takes two GEMMs.
         for start, end in ((in_registers, LATENT_DIM), (LATENT_DIM, in_registers + rest.rows)):
             if end > start:
                 a, b = rest.from_row(start - in_registers), keys.from_column(start)
-                ring.cores.gemm(a, b, scores, end - start, add=True)
+                ring.cores.gemm(a, b, scores, end - start, add=start > in_registers)
+    ring.cores.gemm(queries.registers, keys, scores, in_registers, add=rest is not None)
+    release_previous(consumer, 0)
     ring.cores.wait(scores)
+    release_previous(consumer, 1)
     if consumer.any_skipped:
         _mask_skipped(warp, scores, consumer.stage)
     tile_max = _tile_max(warp, scores, consumer.stage)
-    release_previous(consumer, 1)
     _update_softmax(warp, state, scores, tile_max, consumer.stage)
 
 
@@ -208,7 +221,10 @@ def _update_softmax(
         state.rescale[half] = 1
     if any_rises != 0:
         for half in HALVES:
+            is_first = materialize(state.row_max[half]) == -INFINITY
             softmax.raise_row_max(state, half, tile_max[half], T.bool(True))
+            # The output is still zero, so the PV warps need not multiply it.
+            state.rescale[half] = T.Select(is_first, 1.0, state.rescale[half])
     for half in HALVES:
         if warp.part == 0:
             ring.rescale[stage, warp.head(half)] = state.rescale[half]
@@ -222,13 +238,21 @@ def _update_softmax(
     ring.cores.store_shared(corner, scores)
 
 
+def _own_head(warp: _Warp, items: WorkItems, item: Expr) -> _Head:
+    query, split, group = items.decode(item)
+    first_head, end_head = items.heads_of(group)
+    number = materialize(first_head + warp.head(panels.lane() % 2))
+    return _Head(query, split, number, number < end_head)
+
+
 @T.macro
 def _finish(
     warp: _Warp,
     state: Softmax,
     stage: Expr,
     items: WorkItems,
-    item: Expr,
+    head: _Head,
+    sink: Expr,
     params: SoftmaxParams,
     partial_stats: Buffer,
 ) -> None:
@@ -236,24 +260,24 @@ def _finish(
 
     For a split that factor is 1, and the statistics go to `combine.py`.
     """
-    row_max, row_sum, heads = state.row_max, state.partial_sum, params.statistics.shape[2]
+    sums, own_half = state.partial_sum, panels.lane() % 2
     for half in HALVES:
-        sum_over_lanes(row_sum[half], 4)
-    _exchange(warp, row_sum, stage)
-    query, split, group = map(materialize, items.decode(item))
-    first_head, end_head = items.heads_of(group)
-    is_writer = (warp.part == 0) & tiles.is_first_in_quad()
-    for half in HALVES:
-        sum_over_lanes(row_sum[half], warp.parts)
-        head, factor = first_head + warp.head(half), T.alloc_var(T.float32)
-        factor = 1
-        if head < end_head:
-            if items.splits == 1:
-                factor = row_stats.finish(
-                    params, query, head, row_max[half], row_sum[half], is_writer
-                )
-            elif is_writer:
-                partial_stats[query * heads + head, split, ROW_MAX] = row_max[half]
-                partial_stats[query * heads + head, split, ROW_SUM] = row_sum[half]
-        if warp.part == 0:
-            warp.ring.rescale[stage, warp.head(half)] = factor
+        sum_over_lanes(sums[half], 4)
+    if warp.parts > 1:
+        _exchange(warp, sums, stage)
+        for half in HALVES:
+            sum_over_lanes(sums[half], warp.parts)
+    row_max, row_sum = (
+        materialize(T.Select(own_half == 0, x[0], x[1])) for x in (state.row_max, sums)
+    )
+    is_writer, factor = (warp.part == 0) & (panels.lane() % 4 < 2), T.alloc_var(T.float32)
+    factor = 1
+    if is_writer & head.exists:
+        if items.splits == 1:
+            factor = row_stats.finish(params, head.query, head.number, row_max, row_sum, True, sink)
+        else:
+            row = head.query * items.heads + head.number
+            partial_stats[row, head.split, ROW_MAX] = row_max
+            partial_stats[row, head.split, ROW_SUM] = row_sum
+    if is_writer:
+        warp.ring.rescale[stage, warp.head(own_half)] = factor

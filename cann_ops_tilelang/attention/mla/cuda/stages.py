@@ -15,7 +15,7 @@ from cann_ops_tilelang._cuda import panels
 from cann_ops_tilelang._cuda.barriers import FIRST_FREE_BARRIER, NamedBarrier
 from cann_ops_tilelang._cuda.mma import TensorCores
 from cann_ops_tilelang._cuda.panels import PANEL, Tile
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize, widen
 from cann_ops_tilelang.attention.mla.cuda.keys import ROPE_PANEL
 from cann_ops_tilelang.attention.mla.cuda.plan import Shape
 from cann_ops_tilelang.attention.mla.formats import KEY_DIM, CacheFormat
@@ -52,14 +52,19 @@ class WorkItems:
 
     def decode(self, item: Expr) -> tuple[Expr, Expr, Expr]:
         """A work item's query, split and group."""
-        number, groups, splits = (T.cast(x, T.uint32) for x in (item, self.groups, self.splits))
-        unsigned = number // groups // splits, number // groups % splits, number % groups
-        query, split, group = (T.cast(each, T.int32) for each in unsigned)
-        return query, split, group
+        of_group = _divide(item, self.groups)
+        query = _divide(of_group, self.splits)
+        return query, of_group - query * self.splits, item - of_group * self.groups
 
     def heads_of(self, group: Expr) -> tuple[Expr, Expr]:
         """A group's first head, and the one after its last."""
         return group * self.group_heads, T.min((group + 1) * self.group_heads, self.heads)
+
+
+def _divide(number: Expr, divisor: Expr) -> Expr:
+    """Exact while `number * (divisor - 1) < 2**31`. A loop works out the factor only once."""
+    factor = (T.uint32(2**31 - 1) + T.cast(divisor, T.uint32)) // T.cast(divisor, T.uint32)
+    return materialize(T.cast(widen(number) * widen(factor) >> 31, T.int32))
 
 
 @dataclass(frozen=True)
@@ -70,24 +75,19 @@ class Ring:
     steps: Buffer  # [teams, stages]: what each stage holds
     exists: Buffer  # [stages, keys / 32]: a bit for each key
     rescale: Buffer  # [stages, heads]: the QK warps' factor for the output so far
-    filled_mbarriers: (
-        Buffer  # [stages] with `copies_signal`, where they replace `filled`; else None
-    )
+    filled_mbarriers: Buffer  # [stages] with `ping_pong`, where they replace `filled`; else None
 
     @property
     def ping_pong(self) -> bool:
         """Whether the QK and the PV GEMMs are made to take turns on the tensor cores.
 
         The consumer then keeps a scored stage until it has issued the next stage's QK GEMM, so
-        that the PV GEMMs run during its softmax. It pays only with WGMMA.
-        """
-        return self.shape.uses_wgmma
+        that the PV GEMMs run during its softmax. That delays the producer, which otherwise waits
+        for a stage's copies and signals `filled` as part of its next refill. So here the cp.async
+        copies arrive on an mbarrier by themselves when they complete.
 
-    @property
-    def copies_signal(self) -> bool:
-        """Whether the cp.async copies arrive on an mbarrier by themselves when they complete.
-
-        Otherwise the producer waits for them in its next turn, dequantises, and signals `filled`.
+        It pays only where the tensor cores are the limit: with WGMMA, and keys that need no
+        dequantising.
         """
         return self.filled_mbarriers is not None
 
@@ -141,8 +141,8 @@ def allocate(shape: Shape, cache_format: CacheFormat, arch: str) -> Ring:
     steps = panels.table((teams, shape.stages), T.int32)
     exists = panels.table((shape.stages, shape.keys // 32), T.uint32)
     rescale = panels.table((shape.stages, shape.heads), T.float32)
-    copies_signal = shape.uses_wgmma and not cache_format.quantized
+    ping_pong = shape.uses_wgmma and not cache_format.quantized
     # An mbarrier counts an arrival for the copies of each producer thread, and one for each warp's
     # plain stores to `steps` and `exists`.
-    mbarriers = T.alloc_barrier([threads + threads // 32] * shape.stages) if copies_signal else None
+    mbarriers = T.alloc_barrier([threads + threads // 32] * shape.stages) if ping_pong else None
     return Ring(shape, arch, tiles, steps, exists, rescale, mbarriers)

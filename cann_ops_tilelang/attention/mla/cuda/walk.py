@@ -84,6 +84,11 @@ class Walk:
         offset = self.cursor[_OFFSET] if key_lists is self.lists.first else 0
         return [key_lists.slot(self.indices[i], offset) for i in range(int(self.indices.shape[0]))]
 
+    def slot(self, key_lists: Lists, word: Expr) -> Slot:
+        """`slots(key_lists)[word]`, for a `word` of 0 or 1 that is not a constant."""
+        index = T.Select(word == 0, self.indices[0], self.indices[self.indices.shape[0] - 1])
+        return key_lists.slot(index, self.cursor[_OFFSET] if key_lists is self.lists.first else 0)
+
 
 @T.macro
 def allocate(key_lists: TiledLists, stride: Expr, team: Team) -> Walk:
@@ -156,5 +161,6 @@ def _search(walk: Walk) -> None:
 def prefetch_lists(walk: Walk, query: Expr) -> None:
     """Prefetch the start of a query's lists into L2. Each thread asks for a line of 32 entries."""
     for key_lists in (walk.lists.first, walk.lists.extra):
-        if key_lists is not None and walk.team.thread * 32 < key_lists.entries:
-            l2.prefetch_at(_start_of(key_lists, query) + widen(walk.team.thread * 128))
+        if key_lists is not None:
+            entry = T.min(walk.team.thread * 32, key_lists.entries - 1)
+            l2.prefetch_at(_start_of(key_lists, query) + widen(4 * entry))
