@@ -1,6 +1,7 @@
 """Sparse-attention and mHC operators in TileLang, for Ascend 950 NPUs and NVIDIA GPUs."""
 
 from cann_ops_tilelang import traffic
+from cann_ops_tilelang.attention.compressor.op import compress_kv
 from cann_ops_tilelang.attention.hisa.op import hisa_indexer
 from cann_ops_tilelang.attention.hisa.paged.op import (
     hisa_indexer_paged,
@@ -32,6 +33,7 @@ __all__ = [
     "NativeSparseAttention",
     "attention_mass",
     "block_sparse_attention",
+    "compress_kv",
     "dense_indexer_loss",
     "hisa_indexer",
     "hisa_indexer_paged",

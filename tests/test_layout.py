@@ -8,9 +8,11 @@ from cann_ops_tilelang._jit.programs import PACKAGE
 
 SHARED = "_torch", "_jit", "_cuda", "_ascend"
 OPS = (
+    "attention.compressor",
     "attention.hisa",
     "attention.indexer_loss",
     "attention.mla",
+    "attention.norm_rope",
     "attention.nsa",
     "attention.xattention",
     "mhc",

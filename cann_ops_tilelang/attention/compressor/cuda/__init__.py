@@ -1,0 +1,1 @@
+"""The CUDA kernels of `compress_kv`, and their launcher."""
