@@ -4,6 +4,7 @@ Each case has a process of its own. The exit status is 1 if any of them draws a 
 """
 
 import argparse
+import os
 import subprocess
 import sys
 from collections.abc import Callable
@@ -117,7 +118,7 @@ def mla(heads: int, form: str) -> None:
 
 
 def mla_two_caches(heads: int, form: str) -> None:
-    """Each cache is all of its allocation, and the lists name its last slot and some past it."""
+    """The lists name each cache's last slot, and some past it."""
     trains = form in ("backward", "deterministic")
     torch.use_deterministic_algorithms(form == "deterministic")
     dim, width, dtype, settings = {
@@ -236,8 +237,12 @@ CASES: dict[str, Callable[[], None]] = {
     },
     **{
         f"mla_two_{heads}_{form}": partial(mla_two_caches, heads, form)
-        for heads in (16, 64)
-        for form in ("v4", "e4m3", "vllm_ascend", "backward", "deterministic")
+        for heads, forms in [
+            (8, ["v4"]),
+            (16, ["v4", "e4m3", "vllm_ascend", "deterministic"]),
+            (64, ["v4", "e4m3", "vllm_ascend", "backward"]),
+        ]
+        for form in forms
     },
     "attention_mass_100": partial(attention_mass, 100, 576),
     "attention_mass_47": partial(attention_mass, 47, 512),
@@ -262,7 +267,11 @@ def check(tool: str, logs: Path, name: str) -> bool:
     subprocess.run(case, check=True, stdout=subprocess.DEVNULL)
     ours = "--kernel-name=regex=^(hisa|mla|indexer_loss|round|nsa|xattn|mhc|quantize|clear)_"
     command = ["compute-sanitizer", f"--tool={tool}", ours, "--error-exitcode=1", *case]
-    result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    # Within a block of PyTorch's caching allocator, memcheck would miss an access past a tensor.
+    variables = os.environ | ({"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if tool == "memcheck" else {})
+    result = subprocess.run(
+        command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
     (logs / f"{name}.txt").write_text(result.stdout)
     sys.stdout.write(f"{name}: {result.stdout.splitlines()[-1].strip('= ')}\n")
     return result.returncode == 0
