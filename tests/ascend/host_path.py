@@ -26,7 +26,7 @@ from tests.attention.hisa.paged.engine import (
 )
 from tests.attention.indexer_loss.sparse import inputs as loss
 from tests.attention.mla.caches import distinct_slots, new_cache, tokens_of
-from tests.attention.mla.inputs import ROWS, draw
+from tests.attention.mla.inputs import ROWS, draw, settings_of
 from tests.attention.mla.mass import inputs as mass
 from tests.levels import level, up_to_level
 from tests.mhc.post import oracle
@@ -82,7 +82,12 @@ def hisa_indexer_paged(n, setting, layout, into=False):
 
 
 def store_mla_kv(n, form):
-    ops.store_mla_kv(*tokens_of(NPU, n), new_cache(NPU, form, n * ROWS), distinct_slots(NPU, n))
+    ops.store_mla_kv(
+        *tokens_of(NPU, n),
+        new_cache(NPU, form, n * ROWS),
+        distinct_slots(NPU, n),
+        **settings_of(form),
+    )
 
 
 def sparse_mla(n, heads, form, into=False, offsets=False):
@@ -135,6 +140,9 @@ CALLS = up_to_level(
         call(sparse_mla, 8, "strided"),
         call(sparse_mla, 8, "split-strided", offsets=True),
         call(sparse_mla, 64, "fp8-strided", into=True),
+        call(store_mla_kv, "vllm-ascend-strided"),
+        call(sparse_mla, 64, "vllm-ascend"),
+        call(sparse_mla_backward, "strided+extra"),
         call(sparse_mla_backward, "split-strided"),
         call(sparse_mla_backward, "flat", names=["q"]),
         call(attention_mass, "split-strided"),

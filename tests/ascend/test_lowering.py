@@ -18,7 +18,7 @@ from cann_ops_tilelang.attention.hisa.widening import KERNEL_HEADS
 from cann_ops_tilelang.attention.indexer_loss.scaling.ascend import programs as scaling
 from cann_ops_tilelang.attention.indexer_loss.sparse.ascend import programs as loss
 from cann_ops_tilelang.attention.mla.ascend import programs as mla
-from cann_ops_tilelang.attention.mla.formats import BF16, FP8_DS_MLA
+from cann_ops_tilelang.attention.mla.formats import BF16, FP8_DS_MLA, VLLM_ASCEND
 from cann_ops_tilelang.attention.mla.mass.ascend import programs as mass
 from cann_ops_tilelang.mhc.post.ascend import programs as mhc
 from cann_ops_tilelang.mhc.post.form import Form
@@ -41,7 +41,7 @@ WRITERS = up_to_level(
     [
         *itertools.product([quantize.quantizer], (1, 128, 7168, 8192, 70_001), FLOATS),
         *itertools.product([paged.writer], HEAD_DIMS, PAGE_SIZES, FLOATS, INDICES),
-        *itertools.product([mla.writer], (BF16, FP8_DS_MLA), INDICES),
+        *itertools.product([mla.writer], (BF16, FP8_DS_MLA, VLLM_ASCEND), INDICES),
     ],
 )
 
@@ -89,14 +89,18 @@ def test_paged_hisa(check, heads, dim, page_size):
 @pytest.mark.slow_on_model
 @pytest.mark.parametrize("group", [16, 32, 64])
 @pytest.mark.parametrize("dim", [512, 576])
-@pytest.mark.parametrize("cache_format", [BF16, FP8_DS_MLA], ids=["bf16", "fp8"])
-def test_sparse_mla(check, group, dim, cache_format):
-    check(mla.forward(group, dim, cache_format, 32))
+@pytest.mark.parametrize(
+    "cache_format", [BF16, FP8_DS_MLA, VLLM_ASCEND], ids=["bf16", "fp8", "vllm_ascend"]
+)
+@pytest.mark.parametrize("has_extra", [False, True], ids=["one list", "two lists"])
+def test_sparse_mla(check, group, dim, cache_format, has_extra):
+    check(mla.forward(group, dim, cache_format, has_extra, 32))
 
 
 @pytest.mark.slow_on_model
-def test_sparse_mla_backward_without_rope(check):
-    check(mla.backward(512, 32))
+@pytest.mark.parametrize("has_extra", [False, True], ids=["one list", "two lists"])
+def test_sparse_mla_backward_without_rope(check, has_extra):
+    check(mla.backward(512, has_extra, 32))
 
 
 @pytest.mark.slow_on_model

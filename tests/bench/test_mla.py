@@ -97,7 +97,13 @@ def test_lists_are_distinct_unsorted_and_in_their_requests_own_pages():
 
 @pytest.mark.parametrize(
     ("changes", "count"),
-    [({}, 2), ({"quantized": True}, 2), ({"passes": "backward"}, 1), ({"passes": "both"}, 1)],
+    [
+        ({}, 2),
+        ({"quantized": True}, 2),
+        ({"quantized": True, "cache_format": "vllm_ascend"}, 1),
+        ({"passes": "backward"}, 1),
+        ({"passes": "both"}, 1),
+    ],
     ids=str,
 )
 def test_the_attentions_rivals_do_the_same_job(peers, changes, count):

@@ -304,7 +304,9 @@ if level() == 2:
                 attention,
                 attention | {"quantized": True},
                 attention | {"passes": "backward"},
+                attention | {"quantized": True, "cache_format": "vllm_ascend"},
             ],
+            v4_attention=[{"queries": 2, "entries": 200, "heads": 8, "topk": 70, "passes": "both"}],
         )
         status, report = check("--cases", timed)
         assert (status, {verdict for verdict, _ in report.values()}) == (0, {"ok"})
@@ -316,6 +318,7 @@ if level() == 2:
             "flash_attention: 0",
             "flash_attention: 1",
             "flash_attention_grad: 2",
+            "flash_attention: 3",
             "lightning_indexer_grad_kl_loss: 0",
         ):
             assert re.search(r"(?s)µs.*by 0\.", report[f"npu_sparse_{case}"][1])

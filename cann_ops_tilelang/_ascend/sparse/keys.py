@@ -75,12 +75,20 @@ class _Part:
 
 
 class KeyLoader:
-    """`targets` are the stages in L1. They take a key's columns one after another."""
+    """`targets` are the stages in L1. They take a key's columns one after another.
+
+    `extra` is the cache of the second lists, if the work items have any.
+    """
 
     def __init__(
-        self, half: Scalar, cache: Cache, fetched: Fetched, targets: Sequence[Buffer]
+        self,
+        half: Scalar,
+        cache: Cache,
+        fetched: Fetched,
+        targets: Sequence[Buffer],
+        extra: Cache | None = None,
     ) -> None:
-        self.half, self.cache, self.fetched = half, cache, fetched
+        self.half, self.cache, self.extra, self.fetched = half, cache, extra, fetched
         self.keys = int(fetched.rows.shape[0])
         assert self.keys <= _MAX_BATCHES * BATCH
         self.targets, columns = [], 0
@@ -94,28 +102,46 @@ class KeyLoader:
     def fetch_places(self, step: Step) -> None:
         if step.has_keys:
             query, stage = materialize(step.items.query(step.item)), step.number % 2
-            first = materialize(step.first_key + self.half * self.keys)
+            first = materialize(step.position + self.half * self.keys)
             with on_pipe("MTE2", _PLACES + stage):
-                for part in T.serial(self.cache.places.shape[1]):
-                    T.copy(
-                        self.cache.places[query, part, first : first + self.keys],
-                        self.places[stage, part, :],
-                    )
+                if step.in_extra:
+                    self._fetch_places(self.extra, query, first, stage)
+                else:
+                    self._fetch_places(self.cache, query, first, stage)
+
+    @inline
+    def _fetch_places(self, cache: Cache, query: Scalar, first: Scalar, stage: Scalar) -> None:
+        for part in T.serial(cache.places.shape[1]):
+            T.copy(
+                cache.places[query, part, first : first + self.keys], self.places[stage, part, :]
+            )
 
     @inline
     def pass_on(self, fetched: Step, sent: Step) -> None:
         """Send one step's keys to L1. As each batch leaves UB, fetch the next step's over it."""
+        in_extra = False if self.extra is None else self._in_extra(fetched)
         for batch in T.serial(self.keys // BATCH):
             if sent.has_keys:
                 self._send(sent, batch)
             if fetched.has_keys:
-                self._fetch(batch, fetched.number % 2)
+                if in_extra:
+                    self._fetch(self.extra, batch, fetched.number % 2)
+                else:
+                    self._fetch(self.cache, batch, fetched.number % 2)
         if sent.has_keys:
             KEYS_READY.post()
 
     @inline
-    def _fetch(self, batch: Scalar, stage: Scalar) -> None:
-        cache, fetched = self.cache, self.fetched
+    def _in_extra(self, step: Step) -> Scalar:
+        """This reads GM, so it is asked once for all batches."""
+        found = T.alloc_var("int32", init=0)
+        if step.has_keys:
+            found = T.Select(step.in_extra, 1, 0)
+        return found != 0
+
+    @inline
+    def _fetch(self, cache: Cache, batch: Scalar, stage: Scalar) -> None:
+        fetched = self.fetched
         with on_pipe("S", _PLACES + stage), on_pipe("MTE2", _FETCHED + batch):
             if fetched.tail_at is not None and cache.places.shape[1] == 2:
                 self._fetch_part(batch, stage, _Part(0, cache.rows, 0, fetched.tail_at))

@@ -2,6 +2,9 @@
 
 A *work item* is a query, a group of heads, and every `splits`-th tile of the query's list. A *step*
 is one of its tiles. A work item without keys has one step too, which only writes its result.
+
+A query may have a second list. Its tiles follow the first's, whose length is rounded up to whole
+tiles for that. So all keys of a tile come from one cache.
 """
 
 from dataclasses import dataclass
@@ -24,10 +27,17 @@ class WorkItems:
     tile: int
     groups: Scalar = 1
     splits: Scalar = 1
+    extra_lengths: Buffer | None = None
 
     @property
     def count(self) -> Scalar:
         return self.lengths.shape[0] * self.groups * self.splits
+
+    def length(self, query: Scalar) -> Scalar:
+        if self.extra_lengths is None:
+            return self.lengths[query]
+        tiles = T.truncdiv(self.lengths[query] + self.tile - 1, self.tile)
+        return tiles * self.tile + self.extra_lengths[query]
 
     def row(self, item: Scalar) -> Scalar:
         """The row of the results, which is `query * splits + split`."""
@@ -75,13 +85,36 @@ class Step:
 
     @property
     def keys_left(self) -> Scalar:
-        """The number of keys from the tile's start to the list's end."""
+        """What is left of `WorkItems.length`, from the tile's start on."""
         return self._keys_left[0]
 
     @property
     def first_key(self) -> Scalar:
-        """The tile's start in its list."""
-        return self.items.lengths[self.items.query(self.item)] - self.keys_left
+        """The tile's start within `WorkItems.length`."""
+        return self.items.length(self.items.query(self.item)) - self.keys_left
+
+    @property
+    def in_extra(self) -> Scalar:
+        """Whether the tile is one of the second list. Only a step with keys may ask."""
+        if self.items.extra_lengths is None:
+            return False
+        return self.keys_left <= self.items.extra_lengths[self.items.query(self.item)]
+
+    @property
+    def position(self) -> Scalar:
+        """The tile's start in its own list."""
+        if self.items.extra_lengths is None:
+            return self.first_key
+        in_second = self.items.extra_lengths[self.items.query(self.item)] - self.keys_left
+        return T.Select(self.in_extra, in_second, self.first_key)
+
+    @property
+    def listed(self) -> Scalar:
+        """The number of keys from the tile's start to the end of its own list."""
+        if self.items.extra_lengths is None:
+            return self.keys_left
+        in_first = self.items.lengths[self.items.query(self.item)] - self.first_key
+        return T.Select(self.in_extra, self.keys_left, in_first)
 
     @property
     def key_stage(self) -> Scalar:
@@ -132,5 +165,5 @@ def _advance(step: Step, cores: int) -> None:
     if not step.has_keys:
         step.set(step.item + cores, 0)
         if step.item < items.count:
-            length = items.lengths[items.query(step.item)]
+            length = items.length(items.query(step.item))
             step.set(step.item, length - items.split(step.item) * items.tile)

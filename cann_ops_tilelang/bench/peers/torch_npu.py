@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from cann_ops_tilelang.attention.hisa.paged.cache import views
-from cann_ops_tilelang.attention.mla.formats import LATENT_DIM, ROPE_DIM, format_of
-from cann_ops_tilelang.bench.peers import pytorch_mla
+from cann_ops_tilelang.attention.mla.formats import LATENT_DIM, ROPE_DIM
 
 INDEXER, ATTENTION = "npu_quant_lightning_indexer", "npu_sparse_flash_attention"
 ATTENTION_GRADIENTS = "npu_sparse_flash_attention_grad"
@@ -63,8 +62,7 @@ def attention(
     q: Tensor, kv: Tensor, positions: Tensor, block_table: Tensor, keys: int, softmax_scale: float
 ) -> Callable[[], Tensor]:
     """Each request has `keys` keys, and as many queries as any other. It reads only BF16."""
-    rows = pytorch_mla.dequantize(kv) if format_of(kv).quantized else kv
-    (q_latent, q_rope), (latent, rope) = _split(q), _split(rows.unsqueeze(2))
+    (q_latent, q_rope), (latent, rope) = _split(q), _split(kv.unsqueeze(2))
     requests = torch.arange(1, len(block_table) + 1, dtype=torch.int32, device=q.device)
     call = functools.partial(
         getattr(importlib.import_module("torch_npu"), ATTENTION),

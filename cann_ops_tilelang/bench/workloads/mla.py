@@ -15,10 +15,11 @@ from cann_ops_tilelang._torch.arguments import (
     require_integers,
     require_one_of,
     require_range,
+    require_types,
 )
 from cann_ops_tilelang.attention.mla import contract
 from cann_ops_tilelang.attention.mla.cache import MAX_SLOTS
-from cann_ops_tilelang.attention.mla.formats import KEY_DIM, LATENT_DIM
+from cann_ops_tilelang.attention.mla.formats import KEY_DIM, LATENT_DIM, NAMED
 from cann_ops_tilelang.bench import timing
 from cann_ops_tilelang.bench.peers import flash_mla, pytorch_mla, torch_npu
 from cann_ops_tilelang.bench.workload import (
@@ -67,6 +68,7 @@ class Attention(Untuned):
     quantized: bool = False
     passes: str = "forward"
     graph: bool = False
+    cache_format: str | None = None
 
     def __post_init__(self) -> None:
         require_integers(queries=self.queries, keys=self.keys, requests=self.requests)
@@ -80,6 +82,9 @@ class Attention(Untuned):
         require_passes(self.passes)
         if self.quantized or self.graph:
             require_one_of("passes, with quantized or graph,", self.passes, ["forward"])
+        if self.cache_format is not None:
+            require_types(str, cache_format=self.cache_format)
+            require_one_of("cache_format", self.cache_format, list(NAMED))
 
     @property
     def _pages_each(self) -> int:
@@ -92,7 +97,7 @@ class Attention(Untuned):
     def states(self, rng: torch.Generator) -> tuple[Tensor, Tensor]:
         """The queries, and a cache with pages for every request."""
         q = torch.empty(self._rows, self.heads, KEY_DIM, dtype=torch.bfloat16, device=rng.device)
-        kv = random_rows(self.requests * self._pages_each, self.quantized, rng)
+        kv = random_rows(self.requests * self._pages_each, self.quantized, rng, self.cache_format)
         return q.normal_(generator=rng), kv
 
     def inputs(self, device: torch.device) -> Inputs:
@@ -128,11 +133,14 @@ class Attention(Untuned):
         return replayed(call, self.graph, inputs.q.device)
 
     def call(self, inputs: Inputs) -> Call:
-        return self._timed(functools.partial(sparse_mla, *inputs[:3], SOFTMAX_SCALE), inputs)
+        attend = functools.partial(sparse_mla, cache_format=self.cache_format)
+        return self._timed(functools.partial(attend, *inputs[:3], SOFTMAX_SCALE), inputs)
 
     def others(self, inputs: Inputs) -> dict[str, Call]:
         q, kv, indices, *_ = inputs
-        plain = functools.partial(pytorch_mla.attend, q, [(kv, indices)], SOFTMAX_SCALE)
+        plain = functools.partial(
+            pytorch_mla.attend, q, [(kv, indices)], SOFTMAX_SCALE, None, self.cache_format
+        )
         calls = {"pytorch": self._timed(plain, inputs)}
         if self.passes == "forward" and (attend := self.flash_mla(q, kv, indices)):
             calls["flash_mla"] = self._timed(functools.partial(attend, indices), inputs)
@@ -142,7 +150,7 @@ class Attention(Untuned):
 
     def flash_mla(self, q: Tensor, kv: Tensor, indices: Tensor) -> Callable[..., Tensor] | None:
         """The fork that is faster on these lists, as a function of lists."""
-        forks = flash_mla.forks_for(q, self.topk)
+        forks = [] if self.cache_format == "vllm_ascend" else flash_mla.forks_for(q, self.topk)
         peers = [flash_mla.attention(fork, q, kv, self.requests, SOFTMAX_SCALE) for fork in forks]
         calls = [replayed(functools.partial(peer, indices), self.graph, q.device) for peer in peers]
         return peers[calls.index(timing.fastest(calls, q.device))] if peers else None
@@ -157,4 +165,5 @@ class Attention(Untuned):
         if self.passes == "backward":
             return torch_npu.attention_gradients(*inputs[:3], SOFTMAX_SCALE, inputs.grad)
         lists = inputs.positions, inputs.block_table
-        return torch_npu.attention(inputs.q, inputs.kv, *lists, self.keys, SOFTMAX_SCALE)
+        kv = pytorch_mla.in_bf16(inputs.kv, self.cache_format)
+        return torch_npu.attention(inputs.q, kv, *lists, self.keys, SOFTMAX_SCALE)

@@ -31,10 +31,12 @@ def random_tokens(
     return latent, rope
 
 
-def random_rows(pages: int, quantized: bool, rng: torch.Generator) -> Tensor:
+def random_rows(
+    pages: int, quantized: bool, rng: torch.Generator, cache_format: str | None = None
+) -> Tensor:
     shape = pages, PAGE_SIZE, row_bytes(quantized)
     cache = torch.empty(shape, dtype=torch.uint8, device=rng.device)
-    return _filled(cache, quantized, LATENT_DIM, rng)
+    return _filled(cache, quantized, LATENT_DIM, rng, cache_format)
 
 
 def random_v4_rows(pages: int, quantized: bool, rng: torch.Generator) -> Tensor:
@@ -45,10 +47,18 @@ def random_v4_rows(pages: int, quantized: bool, rng: torch.Generator) -> Tensor:
     return _filled(cache.unflatten(1, (PAGE_SIZE, -1)), quantized, FP8_V4.latent_dim, rng)
 
 
-def _filled(cache: Tensor, quantized: bool, latent_dim: int, rng: torch.Generator) -> Tensor:
+def _filled(
+    cache: Tensor,
+    quantized: bool,
+    latent_dim: int,
+    rng: torch.Generator,
+    cache_format: str | None = None,
+) -> Tensor:
     if not quantized:
         return cache.view(torch.bfloat16).normal_(generator=rng)
     for first, count in chunks(len(cache) * PAGE_SIZE, _ROWS_AT_A_TIME):
         slots = torch.arange(first, first + count, device=rng.device)
-        store_mla_kv(*random_tokens(count, rng, latent_dim), cache, slots)
+        store_mla_kv(
+            *random_tokens(count, rng, latent_dim), cache, slots, cache_format=cache_format
+        )
     return cache

@@ -38,19 +38,23 @@ _KERNELS = [slow_on_model(8, "paged"), (16, "fp8"), slow_on_model(64, "fp8"), (1
 EACH_KERNEL = pytest.mark.parametrize(("heads", "form"), _KERNELS)
 # The other formats, and two lists. Each takes kernels of its own, so most wait for level 2.
 OTHER_READERS = up_to_level(
-    [not_on_ascend(16, "v4+extra"), not_on_ascend(64, "paged+extra")],
     [
+        not_on_ascend(16, "v4+extra"),
+        pytest.param(64, "paged+extra"),
+        pytest.param(64, "vllm-ascend"),
+    ],
+    [
+        not_on_ascend(8, "v4-strided+extra"),
         not_on_ascend(64, "v4-strided+extra"),
         not_on_ascend(16, "e4m3"),
-        not_on_ascend(64, "vllm-ascend"),
     ],
     [
         not_on_ascend(8, "v4-strided"),
         not_on_ascend(128, "v4"),
-        not_on_ascend(8, "strided+extra"),
-        not_on_ascend(16, "fp8+extra"),
+        pytest.param(8, "strided+extra"),
+        pytest.param(16, "fp8+extra"),
         not_on_ascend(64, "e4m3-strided+extra"),
-        not_on_ascend(16, "vllm-ascend-strided"),
+        pytest.param(16, "vllm-ascend-strided"),
     ],
 )
 EACH_READER = pytest.mark.parametrize(("heads", "form"), _KERNELS + OTHER_READERS)

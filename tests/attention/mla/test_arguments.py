@@ -9,7 +9,8 @@ from torch._subclasses import FakeTensorMode
 
 from cann_ops_tilelang import sparse_mla, store_mla_kv
 from cann_ops_tilelang.testing import ascend_model
-from tests.attention.mla.inputs import draw, not_on_ascend
+from tests.attention.mla.inputs import draw
+from tests.levels import slow_on_model
 from tests.tensors import becomes, elsewhere, transposed, unaligned
 
 ATTEND, STORE = sparse_mla, store_mla_kv
@@ -373,7 +374,7 @@ def test_there_is_no_second_derivative(device):
 
 
 @pytest.mark.parametrize(
-    "name", ["q", "q_rope", "kv", "rope", "sinks", "out", not_on_ascend("extra_kv")]
+    "name", ["q", "q_rope", "kv", "rope", "sinks", "out", slow_on_model("extra_kv")]
 )
 def test_out_refuses_to_drop_a_gradient(device, name):
     case = draw(device, 2, 16, 9, "flat+extra" if name == "extra_kv" else "split").with_q_rope()

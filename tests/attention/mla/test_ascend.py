@@ -39,6 +39,30 @@ def test_a_stream_of_lists_of_every_kind(model, heads, form):
     assert launched(model)[:2] == ["lists", "attend"]
 
 
+def test_a_stream_of_two_lists_of_every_kind(model):
+    """Either may be empty, end with a tile, or end in either vector core's half of one."""
+    pairs = [(0, 0), (1, 1), (128, 130), (0, 129), (129, 0), (0, 0), (70, 64), (33, 200), (256, 5)]
+    random, lengths = Random("cpu"), torch.tensor(pairs)
+    indices = random.integers(0, ROWS, len(pairs), 2, 256)
+    indices[torch.arange(256) >= lengths[..., None]] = -1
+    q, keys = random.normal(len(pairs), 64, 576), random.normal(ROWS, 576)
+    Case.of(q, keys, indices.flatten(1), "paged+extra").check()
+    assert launched(model)[:3] == ["lists", "lists", "attend"]
+
+
+def test_two_lists_in_splits_and_in_chunks(model, monkeypatch):
+    case = draw("cpu", 3, 64, 600, "strided+extra")
+    with monkeypatch.context() as patch:
+        patch.setattr(launcher, "best_splits", lambda *_: 4)
+        oracle.check(case, *case.run())
+    assert launched(model)[-1] == "combine"
+    monkeypatch.setattr(launcher, "best_splits", lambda *_: 1)
+    for limit in ("max_queries", "max_training_queries"):
+        monkeypatch.setattr(plan, limit, lambda *_: 2)
+    case.but(indices=case.indices[:, :70], extra_indices=case.extra_indices[:, :9]).check()
+    assert launched(model).count("gradients") == 2
+
+
 @pytest.mark.parametrize(("heads", "form"), [(12, "fp8"), (40, "paged")])
 def test_one_list_is_split_and_some_splits_are_empty(model, heads, form):
     case = draw("cpu", 1, heads, 1100, form)
@@ -133,7 +157,7 @@ def test_the_keys_gradient_refuses_to_be_deterministic(model):
 
 
 def test_the_keys_gradient_may_pass_32_bits():
-    source = lower(programs.backward(576, MODEL_CORES)["gradients"]()).source
+    source = lower(programs.backward(576, False, MODEL_CORES)["gradients"]()).source
     (index,) = re.findall(r"grad_keys\[(.*?)\]", source)
     assert "(int64_t)576" in index
 
@@ -145,14 +169,13 @@ def test_stale_results_do_not_reach_an_empty_list(model):
     assert same_bits(out[2:], torch.zeros_like(out[2:]))
 
 
-@pytest.mark.parametrize("form", ["e4m3", "v4", "vllm-ascend", "fp8+extra", "paged+extra"])
+@pytest.mark.parametrize("form", ["e4m3", "v4", "v4+extra"])
 def test_what_has_no_kernel_is_refused_before_any_launch(model, form):
     for tokens in (0, 3):
-        with pytest.raises(NotImplementedError, match=r"sparse_mla has .*Ascend kernels"):
+        with pytest.raises(NotImplementedError, match="sparse_mla has Ascend kernels only"):
             draw("cpu", tokens, 16, 9, form).run()
-        if "extra" not in form:
-            with pytest.raises(NotImplementedError, match="store_mla_kv has Ascend kernels only"):
-                write("cpu", form, tokens)
+        with pytest.raises(NotImplementedError, match="store_mla_kv has Ascend kernels only"):
+            write("cpu", form, tokens)
     assert not launched(model)
 
 

@@ -35,7 +35,6 @@ def test_autocast_does_not_copy_a_cache(device, form, addresses):
     assert {x.data_ptr() for x in (case.kv, case.extra_kv) if x is not None} <= addresses[0]
 
 
-@pytest.mark.no_ascend
 def test_autocast_lowers_unpaged_extra_keys_beside_pages(device, addresses):
     case = draw(device, 4, 64, 70, "paged+extra")
     case.extra_kv = case.extra_kv.flatten(0, -2)

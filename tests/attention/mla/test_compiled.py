@@ -99,19 +99,23 @@ def two_caches(device, form, tokens, rows, seed=0):
     return (keys.split([dim - 64, 64], 1), slots, q, indices, caches, settings), case
 
 
-@pytest.mark.no_ascend
 @pytest.mark.inductor
 @pytest.mark.parametrize(
     ("form", "dynamic"),
     up_to_level(
-        [("v4", True)],
+        [not_on_ascend("v4", True)],
         [],
-        [("v4-strided", False), ("e4m3", True), ("vllm-ascend", False), ("paged", True)],
+        [
+            not_on_ascend("v4-strided", False),
+            not_on_ascend("e4m3", True),
+            ("vllm-ascend", False),
+            ("paged", True),
+        ],
     ),
 )
 def test_mla_compile_copies_neither_of_two_caches(device, form, dynamic, addresses):
     compiled = torch.compile(step_on_two_caches, fullgraph=True, dynamic=dynamic)
-    for tokens, rows in [(5, 3 * ROWS), (11, 5 * ROWS)][: 1 + dynamic]:
+    for tokens, rows in [(5, 4 * ROWS), (11, 6 * ROWS)][: 1 + dynamic]:
         given, case = two_caches(device, form, tokens, rows)
         addresses.clear()
         if tokens == 5:
@@ -150,9 +154,7 @@ def test_mla_compile_refuses_to_write_through_a_view_of_another_dtype(device):
 
 
 @pytest.mark.slow_on_model
-@pytest.mark.parametrize(
-    "form", up_to_level(["split-strided"], [], ["flat", not_on_ascend("strided+extra")])
-)
+@pytest.mark.parametrize("form", up_to_level(["split-strided"], [], ["flat", "paged+extra"]))
 def test_mla_compile_trains_on_new_lengths(device, form, addresses):
     compiled = torch.compile(
         sparse_mla, fullgraph=True, dynamic=True, backend=quick_compiler(device)

@@ -22,7 +22,7 @@ from tests.backends import fp64
 from tests.levels import slow_on_cpu
 from tests.tensors import strided, transposed, unaligned
 
-BF16 = not_on_ascend(64, "paged+extra")
+BF16 = 64, "paged+extra"
 EACH_KERNEL = pytest.mark.parametrize(
     ("heads", "form"), [not_on_ascend(16, "v4+extra"), not_on_ascend(64, "v4+extra"), BF16]
 )

@@ -35,7 +35,6 @@ def test_the_gradients_are_the_definitions(device, heads, sink):
     check(case.but(sinks=None if sink is None else case.sinks + sink))
 
 
-@pytest.mark.no_ascend
 def test_with_a_second_list(device):
     check(draw(device, 12, 64, by_device(device, 40, 300), "paged+extra"))
 

@@ -35,10 +35,8 @@ from tests.levels import slow_on_model
 from tests.tensors import strided, transposed, unaligned
 
 BOTH_DTYPES = pytest.mark.parametrize("form", ["strided", "fp8-strided"])
-OTHER_FORMS = [*map(not_on_ascend, VLLM_ASCEND_FORMS + E4M3_FORMS + V4_FORMS)]
-WITH_SCALES = pytest.mark.parametrize(
-    "form", ["fp8", not_on_ascend("vllm-ascend"), not_on_ascend("v4")]
-)
+OTHER_FORMS = [*VLLM_ASCEND_FORMS, *map(not_on_ascend, E4M3_FORMS + V4_FORMS)]
+WITH_SCALES = pytest.mark.parametrize("form", ["fp8", "vllm-ascend", not_on_ascend("v4")])
 
 
 @pytest.mark.parametrize("form", ["flat", "paged", "strided", "fp8", "fp8-strided"])
@@ -112,7 +110,7 @@ def test_plain_values_round_to_the_nearest_and_saturate(backend, kv_scale):
         ("fp8", torch.float8_e4m3fn, "fp8_ds_mla"),
         ("fp8", torch.uint8, "fp8_ds_mla"),
         ("paged", torch.bfloat16, "vllm_ascend"),
-        not_on_ascend("fp8", torch.uint8, "vllm_ascend"),
+        ("fp8", torch.uint8, "vllm_ascend"),
         not_on_ascend("v4", torch.float8_e4m3fn, None),
         not_on_ascend("v4", torch.uint8, "fp8_ds_mla"),
     ],

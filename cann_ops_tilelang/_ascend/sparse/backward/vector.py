@@ -74,7 +74,7 @@ class GradScores:
     @inline
     def visit(self, step: Step) -> None:
         if step.has_keys:
-            keys_left, stage = materialize(step.keys_left), materialize(step.number % 2)
+            keys_left, stage = materialize(step.listed), materialize(step.number % 2)
             with on_pipe("V", _INPUTS + stage, _GRAD_SCORES):
                 SCORES_READY.wait()
                 with T.SimdVF():
@@ -142,34 +142,55 @@ class QueryGradient:
 
 
 class KeyGradient:
-    """Adds dK to the rows of `sums` that `slots` names. That is in the order of the places."""
+    """Adds dK to the rows of `sums` that `slots` names. That is in the order of the places.
 
-    def __init__(self, half: Scalar, exchange: Exchange, slots: Buffer, sums: Buffer) -> None:
+    The rows of a second cache start at `first_extra`, and `extra_slots` counts from there.
+    """
+
+    def __init__(
+        self,
+        half: Scalar,
+        exchange: Exchange,
+        slots: Buffer,
+        sums: Buffer,
+        extra_slots: Buffer = None,
+        first_extra: Scalar = 0,
+    ) -> None:
         self.first, self.rows = half * (TILE // 2), exchange.grad_keys
         self.lists, self.sums = slots, sums
+        self.extra_lists, self.first_extra = extra_slots, first_extra
         self.slots = T.alloc_shared((2, TILE // 2), "uint32")
 
     @inline
     def fetch_slots(self, step: Step) -> None:
         if step.has_keys:
             query = materialize(step.items.query(step.item))
-            first = materialize(step.first_key + self.first)
+            first = materialize(step.position + self.first)
             with on_pipe("MTE2", _SLOTS + step.number % 2):
                 own = slice(first, first + TILE // 2)
-                T.copy(self.lists[query, 0, own], self.slots[step.number % 2, :])
+                if step.in_extra:
+                    T.copy(self.extra_lists[query, 0, own], self.slots[step.number % 2, :])
+                else:
+                    T.copy(self.lists[query, 0, own], self.slots[step.number % 2, :])
 
     @inline
     def visit(self, step: Step) -> None:
         if step.has_keys:
-            count = materialize(T.min(step.keys_left - self.first, TILE // 2))
+            count = materialize(T.min(step.listed - self.first, TILE // 2))
+            start = 0 if self.extra_lists is None else self._start_of(step)
             GRAD_KEYS_READY.wait()
             T.set_atomic("add", "float32")
             with on_pipe("S", _SLOTS + step.number % 2):
                 for key in T.serial(count):
                     slot = materialize(T.cast(self.slots[step.number % 2, key], "int64"))
-                    T.copy(self.rows[0, key, :], self.sums[slot, :], l2_cache_ctrl=KEEP_IN_L2)
+                    T.copy(
+                        self.rows[0, key, :], self.sums[start + slot, :], l2_cache_ctrl=KEEP_IN_L2
+                    )
             T.set_atomic_none()
             GRAD_KEYS_FREE.post()
+
+    def _start_of(self, step: Step) -> Scalar:
+        return materialize(T.Select(step.in_extra, self.first_extra, 0))
 
 
 class VectorCore:

@@ -51,9 +51,13 @@ class _VectorCore:
 
 
 @functools.cache
-def attend_program(group: int, dim: int, cache_format: CacheFormat, cores: int) -> Program:
+def attend_program(
+    group: int, dim: int, cache_format: CacheFormat, has_extra: bool, cores: int
+) -> Program:
+    """Without `has_extra`, the three parameters of a second list are not read."""
     queries, heads, parts, width = T.dynamic("queries, heads, parts, width")
     rows, split_rows, sink_count = T.dynamic("rows, split_rows, sink_count")
+    extra_parts, extra_width = T.dynamic("extra_parts, extra_width")
     plane_stride = T.dynamic("plane_stride", "int64")
 
     @T.prim_func
@@ -66,6 +70,9 @@ def attend_program(group: int, dim: int, cache_format: CacheFormat, cores: int) 
         rope: rows_parameter("rope"),
         places: T.Tensor((queries, parts, width), "uint32"),
         lengths: T.Tensor((queries,), "int32"),
+        extra_kv: rows_parameter("extra_kv"),
+        extra_places: T.Tensor((queries, extra_parts, extra_width), "uint32"),
+        extra_lengths: T.Tensor((queries,), "int32"),
         sinks: T.Tensor((sink_count,), "float32"),
         has_sinks: T.int32,
         scale: T.float32,
@@ -74,7 +81,9 @@ def attend_program(group: int, dim: int, cache_format: CacheFormat, cores: int) 
         schedule_by_hand()
         with T.Kernel(cores) as core:
             exchange = Exchange(group)
-            items = WorkItems(lengths, TILE, T.ceildiv(heads, group), splits)
+            items = WorkItems(
+                lengths, TILE, T.ceildiv(heads, group), splits, extra_lengths if has_extra else None
+            )
             cube = CubeCore(q, exchange, group)
 
             with T.Cube():
@@ -85,7 +94,8 @@ def attend_program(group: int, dim: int, cache_format: CacheFormat, cores: int) 
             with T.Vector() as half:
                 fetched = Fetched(TILE // 2, dim, cache_format)
                 targets = (exchange.latent, exchange.rope)[: 1 + fetched.has_rope]
-                loader = KeyLoader(half, Cache(latent, rope, places), fetched, targets)
+                second = Cache(extra_kv, extra_kv, extra_places) if has_extra else None
+                loader = KeyLoader(half, Cache(latent, rope, places), fetched, targets, second)
                 softmax = Softmax(Heads(half, group, heads), exchange, statistics, scale)
                 output = Output(softmax, loader.outbox, out, partial_out)
                 softmax.start(sinks, has_sinks)

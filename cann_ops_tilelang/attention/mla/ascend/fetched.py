@@ -23,7 +23,9 @@ class Fetched:
         assert cache_format.scale_group in (0, _GROUP)
         self.quantized, self.has_rope = cache_format.quantized, dim > LATENT_DIM
         self.rope_at, self.scales_at = cache_format.rope_at, cache_format.scales_at
-        self.row_bytes = self.rope_at + 2 * (dim - LATENT_DIM)  # of those that are read
+        scales_end = self.scales_at + cache_format.scale_count * cache_format.scale_bytes
+        # Of those that are read.
+        self.row_bytes = max(self.rope_at + 2 * (dim - LATENT_DIM), scales_end)
         self.tail_at = self.rope_at if self.has_rope and not self.quantized else None
         self.row_words = ceil_div(self.row_bytes, 4 * _BLOCK_WORDS) * _BLOCK_WORDS
         self.rows = T.alloc_shared((keys, 4 * self.row_words), "uint8")
@@ -86,7 +88,7 @@ class Fetched:
 
     @inline
     def _lay_out_rope(self, first: Scalar, strips: Strips, stage: Scalar) -> None:
-        """In a quantised row they are not aligned for a load."""
+        """In a quantised row they may not be aligned for a load."""
         words = self._starts_of_rows(_BLOCK_WORDS)
         for key in tuple(range(0, BATCH, LANES // _BLOCK_WORDS)):
             for column in tuple(range(0, ROPE_DIM, STRIP)):

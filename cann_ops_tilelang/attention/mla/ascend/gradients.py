@@ -57,10 +57,14 @@ class _Softmax:
 
 
 @functools.cache
-def gradients_program(dim: int, cores: int) -> Program:
-    """It adds to `grad_keys`, which has a row for each slot, unless `key_gradients` is 0."""
+def gradients_program(dim: int, has_extra: bool, cores: int) -> Program:
+    """It adds to `grad_keys`, which has a row for each slot, unless `key_gradients` is 0.
+
+    With `has_extra`, those of the second cache start at `first_extra`.
+    """
     queries, heads, padded, parts, width = T.dynamic("queries, heads, padded, parts, width")
-    slot_parts, slot_count = T.dynamic("slot_parts"), T.dynamic("slot_count", "int64")
+    slot_parts, extra_parts, extra_width = T.dynamic("slot_parts, extra_parts, extra_width")
+    slot_count = T.dynamic("slot_count", "int64")
     used = slice(1 + (dim > LATENT_DIM))  # of the queries' two parts
 
     @T.prim_func
@@ -77,13 +81,23 @@ def gradients_program(dim: int, cores: int) -> Program:
         places: T.Tensor((queries, parts, width), "uint32"),
         slots: T.Tensor((queries, slot_parts, width), "uint32"),
         lengths: T.Tensor((queries,), "int32"),
+        extra_kv: rows_parameter("extra_kv"),
+        extra_places: T.Tensor((queries, extra_parts, extra_width), "uint32"),
+        extra_slots: T.Tensor((queries, slot_parts, extra_width), "uint32"),
+        extra_lengths: T.Tensor((queries,), "int32"),
+        first_extra: T.int32,
         key_gradients: T.int32,
         scale: T.float32,
     ) -> None:
         schedule_by_hand()
         with T.Kernel(cores) as core:
             exchange = Exchange(dim, True, Wanted(queries=True, keys=key_gradients != 0))
-            items = WorkItems(lengths, TILE, T.ceildiv(heads, GROUP))
+            items = WorkItems(
+                lengths,
+                TILE,
+                T.ceildiv(heads, GROUP),
+                extra_lengths=extra_lengths if has_extra else None,
+            )
             cube = CubeCore(exchange, (q, q_rope)[used], grad_out, cores)
 
             with T.Cube():
@@ -93,11 +107,13 @@ def gradients_program(dim: int, cores: int) -> Program:
 
             with T.Vector() as half:
                 own, cache = Heads(half, GROUP, heads), Cache(latent, rope, places)
+                second = Cache(extra_kv, extra_kv, extra_places) if has_extra else None
+                of_extra = (extra_slots, first_extra) if has_extra else ()
                 vector = VectorCore(
-                    KeyLoader(half, cache, Fetched(TILE // 2, dim, BF16), [exchange.keys]),
+                    KeyLoader(half, cache, Fetched(TILE // 2, dim, BF16), [exchange.keys], second),
                     GradScores(own, exchange, _Softmax(own, factors, scale)),
                     (grad_q, grad_q_rope)[used],
-                    KeyGradient(half, exchange, slots, grad_keys),
+                    KeyGradient(half, exchange, slots, grad_keys, *of_extra),
                 )
                 vector.start()
                 walk(items, core, cores, vector)

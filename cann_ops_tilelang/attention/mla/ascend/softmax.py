@@ -73,7 +73,7 @@ class Softmax:
     def visit(self, step: Step) -> None:
         stage = materialize(step.number % 2)
         if step.has_keys:
-            keys_left = materialize(step.keys_left)
+            keys_left = materialize(step.listed)
             with on_pipe("V", _PROBS):
                 SCORES_READY.wait()
                 with T.SimdVF():
