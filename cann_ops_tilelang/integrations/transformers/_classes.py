@@ -13,14 +13,15 @@ from typing import Any
 from torch import nn
 
 
-def families_of(model: nn.Module, package: str, names: Collection[str]) -> list[ModuleType]:
-    """The files of `package` for those of the named families that the model has modules of."""
+def types_in(model: nn.Module, names: Collection[str]) -> list[str]:
+    """Those of the named families that the model has modules of."""
     origins = {base.__module__ for module in model.modules() for base in type(module).__mro__}
-    return [
-        importlib.import_module(f"{package}.{name}")
-        for name in names
-        if f"transformers.models.{name}.modeling_{name}" in origins
-    ]
+    return [name for name in names if f"transformers.models.{name}.modeling_{name}" in origins]
+
+
+def families_of(model: nn.Module, package: str, names: Collection[str]) -> list[ModuleType]:
+    """Their files in `package`."""
+    return [importlib.import_module(f"{package}.{name}") for name in types_in(model, names)]
 
 
 def replacements(subclasses: Iterable[type]) -> dict[type, type]:

@@ -20,7 +20,7 @@ dsa = functools.partial(build, "deepseek_v32")
 
 
 REFUSALS = {
-    "needs a DeepseekV32 or GlmMoeDsa model, got LlamaForCausalLM": (lambda: build("llama"), {}),
+    ", got LlamaForCausalLM": (lambda: build("llama"), {}),
     "index_n_heads must be from 1 to 64, got 65": (lambda: dsa(index_n_heads=65), {}),
     "index_head_dim must be 32, 64 or 128, got 48": (lambda: dsa(index_head_dim=48), {}),
     "index_topk must be from 1 to 8192, got 9000": (lambda: dsa(index_topk=9000), {}),
@@ -56,7 +56,9 @@ def test_the_attentions_weights_and_dropout_are_refused():
 
 @pytest.mark.cuda
 def test_a_gpu_refuses_fp32_and_other_widths(device):
-    with pytest.raises(ValueError, match="on an accelerator, kv_lora_rank must be 512, got 24"):
-        enable_dsa(dsa().to(device))
+    with pytest.raises(
+        ValueError, match="on an accelerator, kv_lora_rank must be from 1 to 512, got 520"
+    ):
+        enable_dsa(dsa(device, kv_lora_rank=520))
     with pytest.raises(ValueError, match=r"autocast in torch\.bfloat16 or .*, got torch\.float32"):
         enable_dsa(dsa(device).float())(batch(device)[0])

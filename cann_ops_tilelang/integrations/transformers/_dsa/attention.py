@@ -1,17 +1,16 @@
-"""The stock attention layers' arguments, cache and result."""
+"""DeepSeek-V3.2's attention layer, with the stock arguments, cache and result."""
 
 import warnings
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.models.deepseek_v32 import modeling_deepseek_v32 as deepseek
-from transformers.models.glm_moe_dsa import modeling_glm_moe_dsa as glm
-from transformers.utils.deprecation import deprecate_kwarg
 
-from cann_ops_tilelang._torch.arguments import attention_dtypes
+from cann_ops_tilelang._torch.arguments import FLOAT_DTYPES, attention_dtypes, require_range
+from cann_ops_tilelang.attention.mla import contract as mla
+from cann_ops_tilelang.attention.mla.cache import has_kernel_limits
+from cann_ops_tilelang.attention.mla.formats import LATENT_DIM, ROPE_DIM
 from cann_ops_tilelang.integrations.transformers import _refusals
-from cann_ops_tilelang.integrations.transformers._config import attention_of
 from cann_ops_tilelang.integrations.transformers._dsa.chunks import in_chunks, place
 from cann_ops_tilelang.integrations.transformers._dsa.expanded import Dense, under_picks
 from cann_ops_tilelang.integrations.transformers._dsa.latent import (
@@ -19,17 +18,62 @@ from cann_ops_tilelang.integrations.transformers._dsa.latent import (
     in_latent_space,
     kernel_dtype,
 )
-from cann_ops_tilelang.integrations.transformers._dsa.projections import lora_variants, obstacle
+from cann_ops_tilelang.integrations.transformers._dsa.projections import (
+    has_bias,
+    lora_variants,
+    obstacle,
+)
+from cann_ops_tilelang.integrations.transformers._dsa.roles import (
+    CALL,
+    Layer,
+    Options,
+    renamed_cache,
+)
 from cann_ops_tilelang.integrations.transformers._dsa.rope import half_angles, rotated
-from cann_ops_tilelang.integrations.transformers._dsa.rows import rows_of
+from cann_ops_tilelang.integrations.transformers._dsa.rows import Rows, rows_of
 from cann_ops_tilelang.integrations.transformers._dsa.training.step import STEP, Step
 from cann_ops_tilelang.integrations.transformers._dsa.training.targets import SparseTarget, Target
 
-CALL = "enable_dsa"
+
+class Call(NamedTuple):
+    """A layer's arguments."""
+
+    hidden: Tensor
+    position_embeddings: tuple[Tensor, Tensor] | None
+    mask: Tensor
+    cache: Any
+    position_ids: Tensor | None
+    keywords: dict[str, Any]
 
 
-class DeepseekV32SparseAttention(deepseek.DeepseekV32Attention):
-    @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
+class LatentLayer(Layer):
+    """A family overrides the attributes, and the methods before `attend`, in which it differs."""
+
+    query_projection: ClassVar[str] = "q_b_proj"
+    # It maps the hidden states to the logits of a gate on each head's result, or on each column.
+    gate_projection: ClassVar[str | None] = None
+
+    @classmethod
+    def check(cls, module: Any, options: Options) -> None:
+        prefix = f"for {CALL},"
+        require_range(f"{prefix} num_attention_heads", module.num_heads, 1, mla.MAX_HEADS)
+        if module.kv_a_layernorm is None:  # Its keys are another layer's.
+            return
+        weight = module.kv_a_layernorm.weight  # never quantised
+        if weight.dtype not in FLOAT_DTYPES:
+            raise ValueError(
+                f"{CALL} needs a model in bfloat16, float16 or float32, got {weight.dtype}"
+            )
+        if has_kernel_limits(weight):
+            prefix = f"{prefix} on an accelerator,"
+            require_range(f"{prefix} kv_lora_rank", module.kv_lora_rank, 1, LATENT_DIM)
+            require_range(f"{prefix} qk_rope_head_dim", module.qk_rope_head_dim, 0, ROPE_DIM)
+
+    @classmethod
+    def borrows_picks(cls, module: Any) -> bool:
+        return module.indexer is None
+
+    @renamed_cache
     def forward(
         self,
         hidden_states: Tensor,
@@ -38,15 +82,103 @@ class DeepseekV32SparseAttention(deepseek.DeepseekV32Attention):
         cache: Any = None,
         position_ids: Tensor | None = None,
         **keywords: Any,
-    ) -> tuple[Tensor, None]:
+    ) -> tuple[Any, ...]:
         inputs = hidden_states, position_embeddings, attention_mask, cache, position_ids
-        return _forward(self, *inputs, None, keywords)[0], None
+        return self.attend(Call(*inputs, keywords))[0], None
+
+    def query_inputs(self: Any, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """That of its own projection, and that of the indexer's."""
+        q_resid = self.q_a_layernorm(self.q_a_proj(hidden))
+        return q_resid, q_resid
+
+    def split_queries(self: Any, projected: Tensor) -> tuple[Tensor, Tensor | None]:
+        """By head, and the logits of a gate, if the projection makes them too."""
+        return projected.unflatten(2, (-1, self.qk_head_dim)), None
+
+    def query_factors(self, call: Call, dtype: torch.dtype) -> Tensor | None:
+        """`[batch, tokens, heads, 1]`."""
+        return None
+
+    def sink_logits(self) -> Tensor | None:
+        return None
+
+    def new_keys(
+        self: Any, latent: Tensor, rope: Tensor, angles: list[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """The projection's two parts as the cache holds them, each `[batch, 1, tokens, width]`."""
+        rope = torch.cat(rotated(rope[:, :, None], *angles), 3)
+        return self.kv_a_layernorm(latent)[:, None], rope.transpose(1, 2)
+
+    def keys(self: Any, call: Call, angles: list[Tensor], rows: Rows) -> tuple[Tensor, ...]:
+        """The latent and the RoPE part of every key so far, each `[batch, keys, width]`."""
+        projected = self.kv_a_proj_with_mqa(call.hidden)
+        _refusals.check_dtype(CALL, projected, attention_dtypes(projected))
+        parts = projected.split([self.kv_lora_rank, self.qk_rope_head_dim], 2)
+        parts = self.new_keys(*parts, angles)
+        if call.cache is not None:
+            parts = call.cache.update(*parts, self.layer_idx, kwargs=call.keywords)
+        # Under autocast, the norm and RoPE leave FP32.
+        return tuple(rows.gather(part.squeeze(1).to(projected.dtype)) for part in parts)
+
+    def sparse_target(self, picks: Tensor, mass: Tensor, rows: Rows) -> Target:
+        return SparseTarget(picks, mass)
+
+    def dense_target(self, dense: Dense, queries: Tensor, rows: Rows) -> Target:
+        return dense.target(queries, with_lse=self.sink_logits() is not None)
+
+    def attend(self: Any, call: Call, picks: Any = None) -> tuple[Tensor, Tensor | None]:
+        """Its result and its picks. A layer without an indexer attends to those that it gets."""
+        hidden, keywords = call.hidden, call.keywords
+        self.check_call(keywords)
+        step, rows = keywords.get(STEP), rows_of(hidden, call.mask, call.position_ids, keywords)
+        has_matrix = _has_matrix(self, step)
+        angles = half_angles(call.position_embeddings, hidden)
+        latent, rope = self.keys(call, angles, rows)
+        q_input, q_resid = self.query_inputs(hidden)
+        inputs = hidden, q_input, self.query_factors(call, latent.dtype), angles
+
+        target: Target | None = None
+        if step is not None and step.dense:
+            dense = Dense(self, latent, rope, rows, step)
+            out, queries = _in_chunks(self, dense.attention(), *inputs, *dense.windows)
+            target = self.dense_target(dense, queries, rows)
+        else:
+            if self.indexer is not None:
+                picks = self.indexer(
+                    hidden_states=hidden,
+                    q_resid=q_resid,
+                    position_embeddings=call.position_embeddings,
+                    attention_mask=call.mask,
+                    cache=call.cache,
+                    position_ids=call.position_ids,
+                    **keywords,
+                )
+            if picks is None:
+                raise ValueError(
+                    f"layer {self.layer_idx} has no indexer, and no earlier layer hands it picks"
+                )
+            with_mass = step is not None and step.needs_target(self)
+            attention = (
+                in_latent_space(self, latent, rope, with_mass)
+                if has_matrix
+                else under_picks(self, latent, rope)
+            )
+            out, *mass = _in_chunks(self, attention, *inputs, picks)
+            if with_mass:
+                target = self.sparse_target(picks, *mass, rows)
+
+        if step is not None:
+            given = hidden, q_resid, angles, call.position_ids, rows, kernel_dtype(latent)
+            out = step.learn(
+                self, out, target, lambda: self.indexer.operands(*given), rows.real_tokens
+            )
+        return out, picks
 
 
-class GlmMoeDsaSparseAttention(glm.GlmMoeDsaAttention):
-    """A layer without an indexer attends to the picks of an earlier one."""
+class SharingLayer(LatentLayer):
+    """It hands its picks on to the next layer."""
 
-    @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
+    @renamed_cache
     def forward(
         self,
         hidden_states: Tensor,
@@ -58,108 +190,61 @@ class GlmMoeDsaSparseAttention(glm.GlmMoeDsaAttention):
         **keywords: Any,
     ) -> tuple[Tensor, None, Tensor | None]:
         inputs = hidden_states, position_embeddings, attention_mask, cache, position_ids
-        out, picks = _forward(self, *inputs, prev_topk_indices, keywords)
+        out, picks = self.attend(Call(*inputs, keywords), prev_topk_indices)
         return out, None, picks
 
 
-def _forward(
+def _in_chunks(
     layer: Any,
+    attention: Attention,
     hidden: Tensor,
-    position_embeddings: tuple[Tensor, Tensor],
-    mask: Tensor,
-    cache: Any,
-    position_ids: Tensor | None,
-    picks: Tensor | None,
-    keywords: dict[str, Any],
-) -> tuple[Tensor, Tensor | None]:
-    _check_call(layer, keywords)
-    step, rows = keywords.get(STEP), rows_of(hidden, mask, position_ids, keywords)
-    has_matrix = _has_matrix(layer.kv_b_proj, step)
-    compressed = layer.kv_a_proj_with_mqa(hidden)
-    _refusals.check_dtype(CALL, compressed, attention_dtypes(compressed))
-    angles = half_angles(position_embeddings)
-    latent, rope = map(rows.gather, _keys(layer, compressed, angles, cache, keywords))
-    q_latent = layer.q_a_layernorm(layer.q_a_proj(hidden))
-
-    target: Target | None = None
-    if step is not None and step.dense:
-        dense = Dense(layer, latent, rope, rows, step)
-        out, queries = _attend(layer, dense.attention(), q_latent, angles, *dense.windows)
-        target = dense.target(queries)
-    else:
-        if layer.indexer is not None:
-            picks = layer.indexer(
-                hidden_states=hidden,
-                q_resid=q_latent,
-                position_embeddings=position_embeddings,
-                attention_mask=mask,
-                cache=cache,
-                position_ids=position_ids,
-                **keywords,
-            )
-        if picks is None:
-            raise ValueError(
-                f"layer {layer.layer_idx} has no indexer, and no earlier layer has one"
-            )
-        with_mass = step is not None and step.needs_target(layer)
-        attention = (
-            in_latent_space(layer, latent, rope, with_mass)
-            if has_matrix
-            else under_picks(layer, latent, rope)
-        )
-        out, *mass = _attend(layer, attention, q_latent, angles, picks)
-        if with_mass:
-            target = SparseTarget(picks, *mass)
-
-    if step is not None:
-        inputs = hidden, q_latent, angles, rows, kernel_dtype(compressed)
-        out = step.learn(layer, out, target, lambda: layer.indexer.operands(*inputs))
-    return out, picks
-
-
-def _attend(
-    layer: Any, attention: Attention, q_latent: Tensor, angles: list[Tensor], *seen: Tensor
+    q_input: Tensor,
+    factors: Tensor | None,
+    angles: list[Tensor],
+    *seen: Tensor,
 ) -> tuple[Tensor, ...]:
     """The layer's result, and then what the attention gives for a target, if anything."""
-    q_of_chunk, q_of_all = place(layer.q_b_proj, q_latent)
-    out_of_chunk, out_of_all = place(layer.o_proj, q_latent)
+    q_of_chunk, q_of_all = place(getattr(layer, layer.query_projection), hidden)
+    out_of_chunk, out_of_all = place(layer.o_proj, hidden)
+    gate_input = None
+    if layer.gate_projection is not None:
+        gate_of_chunk, gate_of_all = place(getattr(layer, layer.gate_projection), hidden)
+        gate_input = gate_of_all(hidden)
 
-    def queries(x: Tensor, cos: Tensor, sin: Tensor) -> Any:
-        q = q_of_chunk(x).unflatten(2, (-1, layer.qk_head_dim))
+    def queries(x: Tensor, factors: Tensor | None, cos: Tensor, sin: Tensor) -> tuple[Any, Any]:
+        q, logits = layer.split_queries(q_of_chunk(x))
+        if factors is not None:
+            q = q * factors
         q_nope, q_rope = q.split([layer.qk_nope_head_dim, layer.qk_rope_head_dim], 3)
-        return attention.queries(q_nope, torch.cat(rotated(q_rope, cos, sin), 3))
+        q = attention.queries(q_nope, torch.cat(rotated(q_rope, cos, sin), 3))
+        return q, None if logits is None else logits.sigmoid()
 
-    def attend(x: Tensor, cos: Tensor, sin: Tensor, *seen: Tensor) -> tuple[Tensor, ...]:
-        values, target = attention.attend(queries(x, cos, sin), *seen)
+    def attend(x: Tensor, gate_input: Tensor | None, *others: Any) -> tuple[Tensor, ...]:
+        q, gate = queries(x, *others[:3])
+        values, target = attention.attend(q, *others[3:])
+        del q  # The gate and `o_proj` can use its memory.
+        values = values.unflatten(2, (-1, layer.v_head_dim))
+        heads = values.shape[2]
+        if gate_input is not None:
+            gate = gate_of_chunk(gate_input).unflatten(2, (heads, -1)).sigmoid()
+        values = (values if gate is None else values * gate).flatten(2)
         if target is None:
             return (out_of_chunk(values),)
-        _check_heads(layer, values.shape[2] // layer.v_head_dim)
+        layer.check_all_heads(heads)
         # The target comes last, since a recomputation stops at the last tensor that is saved.
         return out_of_chunk(values), target()
 
-    out, *target = in_chunks(attend, q_of_all(q_latent), *angles, *seen, recompute=True)
+    inputs = q_of_all(q_input), gate_input, factors, *angles, *seen
+    out, *target = in_chunks(attend, *inputs, recompute=True)
     return out_of_all(out), *target
 
 
-def _check_call(layer: Any, keywords: dict[str, Any]) -> None:
-    _refusals.check_outputs(CALL, layer.config, keywords)
-    _refusals.check_dropout(CALL, layer.attention_dropout if layer.training else 0)
-    _refusals.check_whole_sequences(CALL, attention_of(layer.config))
-    if keywords.get("token_indices") is not None:
-        raise ValueError(f"token_indices must be None unless {CALL} has a context_parallel mesh")
-
-
-def _check_heads(layer: Any, heads: int) -> None:
-    """Each rank's copy of the indexer would learn from other heads."""
-    if heads != layer.config.num_attention_heads:
-        raise ValueError(
-            f"train_indexer needs all {layer.config.num_attention_heads} heads on each rank, got "
-            f"{heads}: it does not work with tensor parallelism"
-        )
-
-
-def _has_matrix(kv_b_proj: Any, step: Step | None) -> bool:
-    if (cause := obstacle(kv_b_proj)) is None:
+def _has_matrix(layer: Any, step: Step | None) -> bool:
+    kv_b_proj = layer.kv_b_proj
+    cause = obstacle(kv_b_proj)
+    if cause is None and layer.sink_logits() is not None and has_bias(kv_b_proj):
+        cause = "has a bias, in a layer with sinks"  # It would move the scores against the sink.
+    if cause is None:
         return True
     if "ALoraLinearVariant" in lora_variants(kv_b_proj):
         raise ValueError(
@@ -177,20 +262,3 @@ def _has_matrix(kv_b_proj: Any, step: Step | None) -> bool:
             stacklevel=1,
         )
     return False
-
-
-def _keys(
-    layer: Any,
-    compressed: Tensor,
-    angles: list[Tensor],
-    cache: Any,
-    keywords: dict[str, Any],
-) -> tuple[Tensor, Tensor]:
-    """The latent and the RoPE part of every key so far, each `[batch, keys, width]`."""
-    latent, rope = compressed.split([layer.kv_lora_rank, layer.qk_rope_head_dim], 2)
-    latent = layer.kv_a_layernorm(latent)[:, None]
-    rope = torch.cat(rotated(rope[:, :, None], *angles), 3).transpose(1, 2)
-    if cache is not None:
-        latent, rope = cache.update(latent, rope, layer.layer_idx, kwargs=keywords)
-    # Under autocast, the norm and RoPE leave FP32.
-    return latent.squeeze(1).to(compressed.dtype), rope.squeeze(1).to(compressed.dtype)

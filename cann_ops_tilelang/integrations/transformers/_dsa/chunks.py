@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from cann_ops_tilelang._sizes import ceil_div
 from cann_ops_tilelang.integrations.transformers._dsa.projections import obstacle
 
 _TOKENS = 4096
@@ -20,18 +21,19 @@ _KEPT_CHUNKS = 2
 Stage = Callable[[Tensor], Tensor]
 
 
-def in_chunks(function: Callable[..., Any], *tensors: Tensor, recompute: bool = False) -> Any:
+def in_chunks(function: Callable[..., Any], *tensors: Any, recompute: bool = False) -> Any:
     """`function` on slices of `[batch, tokens, ...]` tensors. The first has the whole batch.
 
-    It returns such a tensor, or a tuple of them. With `recompute`, autograd keeps only its
-    arguments if there are many tokens, and the backward pass calls it again.
+    Any other may be None. It returns such a tensor, or a tuple of them. With `recompute`, autograd
+    keeps only its arguments if there are many tokens, and the backward pass calls it again.
     """
     if _is_one_chunk(tensors[0]):
         return function(*tensors)
     batch, tokens = tensors[0].shape[:2]
     if recompute and torch.is_grad_enabled() and batch * tokens > _KEPT_CHUNKS * _TOKENS:
         function = functools.partial(checkpoint, function, use_reentrant=False)
-    parts = (tensor.split(max(_TOKENS // batch, 1), 1) for tensor in tensors)
+    size = max(_TOKENS // batch, 1)
+    parts = ([None] * ceil_div(tokens, size) if x is None else x.split(size, 1) for x in tensors)
     results = [function(*chunk) for chunk in zip(*parts, strict=True)]
     if isinstance(results[0], Tensor):
         return torch.cat(results, 1)

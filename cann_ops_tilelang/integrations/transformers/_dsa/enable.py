@@ -1,9 +1,11 @@
-"""Puts our indexer and `sparse_mla` into DeepSeek-V3.2 and GLM-MoE-DSA.
+"""Puts our indexer and `sparse_mla` into the models whose attention has an indexer.
 
 transformers' attention interface comes too late for this: by then a layer has scored every key,
 expanded the latent ones for every head, and made a mask of its picks. So the layers change class.
+Our classes keep the stock names, by which FSDP and accelerate find a layer.
 """
 
+from collections.abc import Collection
 from itertools import pairwise
 from types import NoneType
 from typing import Any, Literal, TypeVar
@@ -13,40 +15,23 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedModel
 
 from cann_ops_tilelang._torch.arguments import (
-    FLOAT_DTYPES,
     require_integers,
     require_one_of,
     require_optional_integer,
-    require_range,
     require_types,
 )
 from cann_ops_tilelang.attention.hisa import contract as hisa
-from cann_ops_tilelang.attention.mla import contract as mla
-from cann_ops_tilelang.attention.mla.cache import has_kernel_limits
-from cann_ops_tilelang.attention.mla.formats import LATENT_DIM, ROPE_DIM
 from cann_ops_tilelang.integrations.transformers._classes import (
     change_class,
+    families_of,
     is_patched,
     replacements,
+    types_in,
 )
-from cann_ops_tilelang.integrations.transformers._dsa.attention import (
-    CALL,
-    DeepseekV32SparseAttention,
-    GlmMoeDsaSparseAttention,
-)
-from cann_ops_tilelang.integrations.transformers._dsa.indexer import (
-    DeepseekV32Fp8Indexer,
-    GlmMoeDsaFp8Indexer,
-)
-from cann_ops_tilelang.integrations.transformers._dsa.training.model import (
-    SETTINGS,
-    Settings,
-    trainable,
-)
-
-_ATTENTIONS = DeepseekV32SparseAttention, GlmMoeDsaSparseAttention
-_INDEXERS = DeepseekV32Fp8Indexer, GlmMoeDsaFp8Indexer
-_CLASSES = replacements(_ATTENTIONS + _INDEXERS)
+from cann_ops_tilelang.integrations.transformers._dsa import families
+from cann_ops_tilelang.integrations.transformers._dsa.model import Wrapper, check_wrappable, wrap
+from cann_ops_tilelang.integrations.transformers._dsa.roles import CALL, Indexer, Layer, Options
+from cann_ops_tilelang.integrations.transformers._dsa.training.model import Settings
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -60,13 +45,14 @@ def enable_dsa(
     train_indexer: Literal["sparse", "dense"] | None = None,
     context_parallel: DeviceMesh | None = None,
 ) -> _Model:
-    """Run a model's DeepSeek sparse attention on `hisa_indexer` and `sparse_mla`, in place.
+    """Run a model's sparse attention on `hisa_indexer` and `sparse_mla`, in place.
 
     Its parameters and its cache stay as they are. Call it again to change the settings.
 
     Args:
-        model: A ``DeepseekV32`` or ``GlmMoeDsa`` model of transformers, or any module that holds
-            their attention layers.
+        model: A model of transformers of the type ``deepseek_v32``, ``deepseek_v4``,
+            ``glm_moe_dsa``, ``glm5_next``, ``hy_v4``, ``hy_v4_vl``, ``mistral_large4``,
+            ``dots3_note`` or ``axk2``, or any module that holds their attention layers.
         block_topk: None scores every key, as the model was trained to. A number scores only the
             tokens of that many blocks, which is faster at length and approximate.
         k_block_size: Keys in such a block: 32, 64, 128 or 256.
@@ -91,84 +77,90 @@ def enable_dsa(
     (k_block_size,) = require_integers(k_block_size=k_block_size)
     block_topk = require_optional_integer("block_topk", block_topk)
     candidate_topk = require_optional_integer("candidate_topk", candidate_topk)
-    modules = [module for module in model.modules() if isinstance(module, tuple(_CLASSES))]
-    if not modules:
-        raise ValueError(
-            f"{CALL} needs a DeepseekV32 or GlmMoeDsa model, got {type(model).__name__}"
-        )
-    for module in modules:
-        _check(module)
-    topk = max(getattr(module, "index_topk", 1) for module in modules)
-    hisa.check_settings(k_block_size, block_topk, topk, candidate_topk)
-    holders = _training_settings(model, train_indexer, context_parallel)
+    _check_training(train_indexer, context_parallel)
+    options = Options(block_topk, k_block_size, candidate_topk, train_indexer, context_parallel)
+    subclasses = _subclasses(model)
+    for module, ours in subclasses.items():
+        ours.check(module, options)
+    hisa.check_settings(k_block_size, block_topk, 1, candidate_topk)
+    if train_indexer is not None and not any(issubclass(x, Indexer) for x in subclasses.values()):
+        raise ValueError("train_indexer needs a model with an indexer, got one without")
+    layers = {module: ours for module, ours in subclasses.items() if issubclass(ours, Layer)}
+    wrappers = _wrappers(model, layers, options)
 
-    for module in modules:
-        change_class(module, _CLASSES[type(module)])
-        if isinstance(module, _INDEXERS):
+    for module, ours in subclasses.items():
+        change_class(module, ours)
+        if isinstance(module, Indexer):
             module.block_topk, module.k_block_size = block_topk, k_block_size
             module.candidate_topk = candidate_topk
-    for holder, settings in holders.items():
-        if not hasattr(holder, SETTINGS):
-            change_class(holder, trainable(holder.__class__))
-        setattr(holder, SETTINGS, settings)
+    for holder, wrapper in wrappers.items():
+        wrap(holder, wrapper)
     return model
 
 
-def _training_settings(
-    model: nn.Module, train_indexer: str | None, mesh: DeviceMesh | None
-) -> dict[Any, Settings | None]:
-    """For each of transformers' models around the layers, if it needs a change."""
+def _check_training(train_indexer: str | None, mesh: DeviceMesh | None) -> None:
     require_types((str, NoneType), train_indexer=train_indexer)
     if train_indexer is not None:
         require_one_of("train_indexer", train_indexer, ["sparse", "dense"])
     require_types((DeviceMesh, NoneType), context_parallel=mesh)
     if mesh is not None:
         require_one_of("the number of dimensions of context_parallel", mesh.ndim, [1])
-    holders = [x for x in model.modules() if isinstance(x, PreTrainedModel) and _layers(x)]
-    if train_indexer is None and mesh is None:
-        return {holder: None for holder in holders if hasattr(holder, SETTINGS)}
 
-    what = "train_indexer and context_parallel need"
-    if not holders:
-        raise ValueError(f"{what} a whole model of transformers, got {type(model).__name__}")
-    found: dict[Any, Settings | None] = {}
-    for holder in holders:
-        if is_patched(holder) and not hasattr(holder, SETTINGS):
+
+def _subclasses(model: nn.Module) -> dict[nn.Module, Any]:
+    """What each module that changes becomes."""
+    files = families_of(model, families.__name__, families.SERVED)
+    classes: dict[type, Any] = replacements(ours for file in files for ours in file.SUBCLASSES)
+    found = {}
+    for module in model.modules():
+        ours = next((classes[base] for base in type(module).__mro__ if base in classes), None)
+        if ours is None or not ours.replaces(module):
+            continue
+        if type(module) not in classes or is_patched(module):
             raise ValueError(
-                f"{what} the model's own forward, got a {type(holder).__name__} whose forward was "
-                f"replaced: call {CALL} before Trainer or accelerate prepares the model"
+                f"{CALL} needs transformers' own attention, got a {type(module).__name__} that was "
+                "subclassed or patched: call it before anything that wraps the layers"
             )
-        sharers = [pair for pair in pairwise(_layers(holder)) if pair[1].indexer is None]
+        found[module] = ours
+    if found:
+        return found
+    if refused := types_in(model, families.GROUPED_QUERY):
+        raise ValueError(
+            f"{CALL} can't serve the type {refused[0]}, which needs grouped-query attention over "
+            "picked tokens: sparse_mla takes only keys that all heads share"
+        )
+    raise ValueError(
+        f"{CALL} needs a model with an indexer, of the type {' or '.join(families.SERVED)}, got "
+        f"{type(model).__name__}"
+    )
+
+
+def _wrappers(
+    model: nn.Module, layers: dict[nn.Module, Any], options: Options
+) -> dict[nn.Module, Wrapper]:
+    """For each of transformers' models around the layers."""
+    holders = [x for x in model.modules() if isinstance(x, PreTrainedModel) and _among(x, layers)]
+    training = options.train_indexer, options.context_parallel
+    trains = any(setting is not None for setting in training)
+    if trains and not holders:
+        raise ValueError(
+            "train_indexer and context_parallel need a whole model of transformers, got "
+            f"{type(model).__name__}"
+        )
+    found: dict[nn.Module, Wrapper] = {}
+    for holder in holders:
+        own = _among(holder, layers)
+        sharers = [pair for pair in pairwise(own) if layers[pair[1]].borrows_picks(pair[1])]
         sharing_layers = frozenset(layer.layer_idx for pair in sharers for layer in pair)
-        is_decoder = sum(inner in holders for inner in holder.modules()) == 1
-        found[holder] = Settings(train_indexer, mesh, sharing_layers, is_decoder)
+        is_decoder = len(_among(holder, holders)) == 1
+        found[holder] = Wrapper(
+            prepare=layers[own[0]].prepare if is_decoder else None,
+            training=Settings(*training, sharing_layers, is_decoder) if trains else None,
+            masks_for_generate=layers[own[0]].masks_for_generate,
+        )
+        check_wrappable(holder, found[holder])
     return found
 
 
-def _layers(model: nn.Module) -> list[Any]:
-    stock = tuple(ours.__bases__[-1] for ours in _ATTENTIONS)
-    return [module for module in model.modules() if isinstance(module, stock)]
-
-
-def _check(module: Any) -> None:
-    if type(module) not in _CLASSES or is_patched(module):
-        raise ValueError(
-            f"{CALL} needs transformers' own attention, got a {type(module).__name__} that was "
-            "subclassed or patched: call it before anything that wraps the layers"
-        )
-    prefix = f"for {CALL},"
-    if _CLASSES[type(module)] in _INDEXERS:
-        require_range(f"{prefix} index_n_heads", module.n_heads, 1, hisa.MAX_HEADS)
-        require_one_of(f"{prefix} index_head_dim", module.head_dim, hisa.HEAD_DIMS)
-        require_range(f"{prefix} index_topk", module.index_topk, 1, hisa.MAX_TOPK_TOKENS)
-        return
-    require_range(f"{prefix} num_attention_heads", module.num_heads, 1, mla.MAX_HEADS)
-    weight = module.kv_a_layernorm.weight  # never quantised
-    if weight.dtype not in FLOAT_DTYPES:
-        raise ValueError(
-            f"{CALL} needs a model in bfloat16, float16 or float32, got {weight.dtype}"
-        )
-    if has_kernel_limits(weight):
-        prefix = f"{prefix} on an accelerator,"
-        require_one_of(f"{prefix} kv_lora_rank", module.kv_lora_rank, [LATENT_DIM])
-        require_one_of(f"{prefix} qk_rope_head_dim", module.qk_rope_head_dim, [ROPE_DIM])
+def _among(model: nn.Module, modules: Collection[nn.Module]) -> list[Any]:
+    return [module for module in model.modules() if module in modules]

@@ -21,6 +21,8 @@ _AFFINE = {
     "torch.nn.modules.dropout.Dropout.forward",
     "torch.nn.modules.module._forward_unimplemented",  # a container's
     "transformers.integrations.finegrained_fp8.FP8Linear.forward",
+    "transformers.integrations.finegrained_fp8.FP8GroupedLinear.forward",
+    "transformers.models.deepseek_v4.modeling_deepseek_v4.DeepseekV4GroupedLinear.forward",
     "bitsandbytes.nn.modules.Linear4bit.forward",
     "bitsandbytes.nn.modules.Linear8bitLt.forward",
     "peft.tuners.adalora.layer.SVDLinear.forward",
@@ -79,27 +81,30 @@ def _is_distributed(function: Any) -> bool:
     return getattr(function, "__module__", "").startswith(_DISTRIBUTED)
 
 
+def has_bias(projection: nn.Module) -> bool:
+    return any(isinstance(getattr(part, "bias", None), Tensor) for part in projection.modules())
+
+
 def affine_map(projection: nn.Module, like: Tensor) -> tuple[Tensor, Tensor | None]:
     """Its `[inputs, outputs]` matrix and its bias, for inputs `like` these.
 
     Its `weight` is not that matrix if it is quantised, offloaded, sharded or under an adapter.
     Under an adapter's dropout, the tokens share one mask.
     """
-    has_bias, magnitude = False, None
+    is_biased, magnitude = has_bias(projection), None
     for part in projection.modules():
-        has_bias |= isinstance(getattr(part, "bias", None), Tensor)
         if (scale := getattr(part, "activation_scale", None)) is not None:
             # Static FP8 would round or clip a 1. This becomes exactly 256.
             magnitude = 256 * scale.detach().reshape(()).to(like.device)
-    if has_bias and magnitude is None:
+    if is_biased and magnitude is None:
         magnitude = 16  # or the sum with the bias would round away the weights' last bits
 
     width = like.shape[-1]
     # A last row of zeros gives the bias.
-    probe = torch.eye(width + int(has_bias), width, dtype=like.dtype, device=like.device)
+    probe = torch.eye(width + int(is_biased), width, dtype=like.dtype, device=like.device)
     if magnitude is None:
         return projection(probe), None
     result = projection(probe * magnitude)
-    if has_bias:
+    if is_biased:
         return (result[:-1] - result[-1]) / magnitude, result[-1]
     return result / magnitude, None

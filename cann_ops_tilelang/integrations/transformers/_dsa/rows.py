@@ -28,6 +28,14 @@ class Rows:
         """The part of `[batch, length]` that belongs to this call's own tokens."""
         return x
 
+    def real(self) -> Tensor:
+        """`[batch, length]`: whether a token is no padding."""
+        return torch.atleast_2d(self.mask)[:, -self.length - 1 :].diff() > 0
+
+    def real_tokens(self) -> Tensor:
+        """How many of this call's own tokens are."""
+        return self.own(self.real()).sum()
+
     def windows(self, capacity: int) -> tuple[Tensor, Tensor]:
         """The ranks that each token sees, counted through the batch. Padding sees none."""
         counts = torch.atleast_2d(self.mask)[:, -self.length - 1 :].int()
@@ -72,7 +80,12 @@ def take(x: Tensor, places: Tensor) -> Tensor:
 
 
 def _begins_document(position_ids: Tensor, before: Tensor, after: Tensor) -> Tensor:
-    """Whether a token's position is no higher than that of the call's last real token before it."""
-    positions = position_ids.expand_as(after)
-    previous = torch.searchsorted(after.contiguous(), before.contiguous())
-    return (positions <= positions.gather(1, previous)) & (before > before[:, :1])
+    """Whether a token's position is no higher than that of the call's last real token before it.
+
+    Where positions have several axes, as those of images do, one that rises is enough to go on.
+    """
+    positions = position_ids.expand(
+        len(position_ids) if position_ids.dim() == 3 else 1, *after.shape
+    )
+    previous = torch.searchsorted(after.contiguous(), before.contiguous()).expand_as(positions)
+    return (positions <= positions.gather(2, previous)).all(0) & (before > before[:, :1])

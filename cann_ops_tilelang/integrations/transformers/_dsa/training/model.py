@@ -1,12 +1,7 @@
-"""The forward call of a whole model: it gives the layers a `Step` and a `Shard`, and adds the loss.
-
-Hooks would not do, as PEFT calls `forward` directly. So a model becomes a subclass of what it was,
-under the same name, which transformers looks up and saves.
-"""
+"""A model's forward call: it gives the layers a `Step` and a `Shard`, and adds the loss."""
 
 import dataclasses
 import functools
-import inspect
 import warnings
 from typing import Any, NamedTuple
 
@@ -14,11 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from cann_ops_tilelang.integrations.transformers._dsa.keywords import (
+    cache_of,
+    refuse_cache,
+    tokens_of,
+)
 from cann_ops_tilelang.integrations.transformers._dsa.rows import SHARD
 from cann_ops_tilelang.integrations.transformers._dsa.training.shard import Shard
 from cann_ops_tilelang.integrations.transformers._dsa.training.step import STEP, Step
-
-SETTINGS = "_dsa_training"
 
 
 class Settings(NamedTuple):
@@ -28,36 +26,7 @@ class Settings(NamedTuple):
     is_decoder: bool  # the innermost model, and not a head around it
 
 
-@functools.cache
-def trainable(stock: Any) -> Any:
-    """The subclass. Until an instance has `SETTINGS`, it acts as the stock class does."""
-    names = list(inspect.signature(stock.forward).parameters)[1:]
-
-    @functools.wraps(stock.forward)
-    def forward(self: Any, *args: Any, **keywords: Any) -> Any:
-        if (settings := getattr(self, SETTINGS)) is None:
-            return stock.forward(self, *args, **keywords)
-        named = dict(zip(names[: len(args)], args, strict=True), **keywords)
-        return _call(functools.partial(stock.forward, self), self, settings, named)
-
-    def reduce(self: Any, protocol: int) -> Any:
-        """By its name, pickle would find the stock class."""
-        reduced = stock.__reduce_ex__(self, protocol)
-        return (_new, (stock,), *reduced[2:]) if type(self) is trainable(stock) else reduced
-
-    members = {"forward": forward, "__reduce_ex__": reduce, SETTINGS: None}
-    return type(stock.__name__, (stock,), members | _names_of(stock))
-
-
-def _new(stock: Any) -> nn.Module:
-    return object.__new__(trainable(stock))
-
-
-def _names_of(stock: type) -> dict[str, Any]:
-    return {name: getattr(stock, name) for name in ("__module__", "__qualname__", "__doc__")}
-
-
-def _call(forward: Any, model: Any, settings: Settings, keywords: dict[str, Any]) -> Any:
+def call_model(forward: Any, model: Any, settings: Settings, keywords: dict[str, Any]) -> Any:
     is_outermost = STEP not in keywords
     if is_outermost and _trains_indexer(model, settings, keywords):
         keywords[STEP] = _step(model, settings)
@@ -71,12 +40,11 @@ def _call(forward: Any, model: Any, settings: Settings, keywords: dict[str, Any]
     if settings.is_decoder:
         items = keywords.get("num_items_in_batch")
         fields["last_hidden_state"] = step.finish(output.last_hidden_state, items)
-    loss = step.loss
-    if is_outermost:
-        step.loss = None
+    if is_outermost:  # A multimodal model passes every field of its decoder's output to its own.
+        fields["indexer_loss"], step.loss = step.loss, None
         if "loss" in fields:
-            fields["loss"] = output.loss + loss.to(output.loss.device)
-    output = _output(type(output), fields | {"indexer_loss": loss})
+            fields["loss"] = output.loss + fields["indexer_loss"].to(output.loss.device)
+    output = _output(type(output), fields)
     as_dict = keywords.get("return_dict")
     return output if (model.config.return_dict if as_dict is None else as_dict) else output[:]
 
@@ -86,8 +54,8 @@ def _trains_indexer(model: nn.Module, settings: Settings, keywords: dict[str, An
     if settings.train_indexer is None or not model.training:
         return False
     if torch.is_grad_enabled():
-        _refuse_cache("while train_indexer trains", keywords)
-    return _cache(keywords) is None
+        refuse_cache("while train_indexer trains", keywords)
+    return cache_of(keywords) is None
 
 
 @torch.compiler.disable
@@ -106,7 +74,7 @@ def _step(model: nn.Module, settings: Settings) -> Step:
 
 @torch.compiler.disable
 def _shard(mesh: DeviceMesh, keywords: dict[str, Any]) -> Shard:
-    _refuse_cache("with context_parallel", keywords)
+    refuse_cache("with context_parallel", keywords)
     if keywords.get("position_ids") is None:
         raise ValueError(
             "with context_parallel, position_ids must give the positions of this rank's tokens, "
@@ -117,29 +85,18 @@ def _shard(mesh: DeviceMesh, keywords: dict[str, Any]) -> Shard:
             "with context_parallel, cu_seq_lens_q must be None, got a tensor: position_ids mark "
             "the documents"
         )
-    ids = keywords.get("input_ids")
     return Shard(
         mesh,
-        keywords["inputs_embeds"] if ids is None else ids,
+        tokens_of(keywords),
         keywords.get("attention_mask"),
         keywords["position_ids"],
         keywords.pop("token_indices", None),
     )
 
 
-def _cache(keywords: dict[str, Any]) -> Any:
-    cache = keywords.get("cache")
-    return keywords.get("past_key_values") if cache is None else cache
-
-
-def _refuse_cache(when: str, keywords: dict[str, Any]) -> None:
-    if (cache := _cache(keywords)) is not None:
-        raise ValueError(f"{when}, cache must be None, got a {type(cache).__name__}")
-
-
 @torch.compiler.disable
 def _output(stock: type, fields: dict[str, Any]) -> Any:
-    return _with_indexer_loss(stock)(**fields)
+    return (_with_indexer_loss(stock) if "indexer_loss" in fields else stock)(**fields)
 
 
 @functools.cache

@@ -32,19 +32,21 @@ class Shard(Rows):
             token_indices = torch.arange(first, first + tokens, device=inputs.device)
         if mask is None:
             mask = inputs.new_ones(1, tokens)
-        given = {"attention_mask": mask, "position_ids": position_ids}
-        for name, value in (given | {"token_indices": token_indices}).items():
+        require_types(Tensor, position_ids=position_ids)
+        axes = list(position_ids) if position_ids.dim() == 3 else [position_ids]
+        given = {"attention_mask": mask, "position_ids": axes[0], "token_indices": token_indices}
+        for name, value in given.items():
             _check(name, value, batch, tokens)
         require_dtype("token_indices", token_indices, *INDEX_DTYPES)
 
-        columns = (x.to(inputs.device, torch.long) for x in (mask, position_ids, token_indices))
+        columns = (x.to(inputs.device, torch.long) for x in (mask, token_indices, *axes))
         facts = _all_gather(torch.stack([x.expand(batch, tokens) for x in columns], 2), self.group)
         # Sorting makes a permutation of any `token_indices`, so none can point outside a row.
-        self.order = facts[..., 2].argsort(dim=1, stable=True)
+        self.order = facts[..., 1].argsort(dim=1, stable=True)
         self.inverse = self.order.argsort(dim=1)
         self._own = self.inverse[:, first : first + tokens]
-        real, positions, _ = take(facts, self.order).unbind(2)
-        super().__init__(pad(real.cumsum(1), (1, 0)), positions, facts.shape[1])
+        facts = take(facts, self.order).permute(2, 0, 1)
+        super().__init__(pad(facts[0].cumsum(1), (1, 0)), facts[2:], facts.shape[2])
 
     @torch.compiler.disable
     def gather(self, x: Tensor) -> Tensor:

@@ -50,7 +50,7 @@ class SharedIndexer:
         device = self._operands.q.device
         # These hooks hide those of a checkpoint, which would recompute its layer right now.
         with torch.enable_grad(), saved_tensors_hooks(Tensor.detach, Tensor.detach):
-            loss = target.loss(Operands(*(x.to(target[0].device) for x in self._operands)))
+            loss = target.loss(Operands(*(x.to(target.device) for x in self._operands)))
             gradients = torch.autograd.grad(loss, self._operands) if self._learns else ()
         self._losses.append(loss.detach().to(device))
         if self._gradients:

@@ -52,11 +52,16 @@ class Step:
 
     @torch.compiler.disable
     def learn(
-        self, layer: Any, out: Tensor, target: Target | None, operands: Callable[[], Operands]
+        self,
+        layer: Any,
+        out: Tensor,
+        target: Target | None,
+        operands: Callable[[], Operands],
+        real_tokens: Callable[[], Tensor],
     ) -> Tensor:
         """Returns the layer's result `out`, perhaps with the loss tied to it."""
-        if target is not None and self._tokens is None:
-            self._tokens = target.real_tokens()
+        if self._tokens is None:
+            self._tokens = real_tokens()
         if layer.layer_idx in self._sharing_layers:
             loss = None if layer.indexer is None else self._share(layer.layer_idx, operands())
             if self._shared is not None and target is not None:

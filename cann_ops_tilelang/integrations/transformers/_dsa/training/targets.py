@@ -1,7 +1,8 @@
 """What a layer's attention shows its indexer. Each `loss` is the sum of the queries' KL."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -22,12 +23,20 @@ class Operands(NamedTuple):
         return [x.flatten(0, 1) for x in self]
 
 
+class Target(Protocol):
+    @property
+    def device(self) -> torch.device: ...
+
+    def loss(self, operands: Operands) -> Tensor: ...
+
+
 class SparseTarget(NamedTuple):
     picks: Tensor  # [batch, tokens, K]
     mass: Tensor
 
-    def real_tokens(self) -> Tensor:
-        return (self.picks[..., 0] >= 0).sum()
+    @property
+    def device(self) -> torch.device:
+        return self.picks.device
 
     def loss(self, operands: Operands) -> Tensor:
         q, k, weights = operands.flat()
@@ -39,22 +48,24 @@ class SparseTarget(NamedTuple):
 class DenseTarget(NamedTuple):
     starts: Tensor  # [batch, tokens], in ranks through the batch
     ends: Tensor
-    places: Tensor  # [batch, ranks]
+    places: Tensor  # [batch, ranks]: each rank's key among the indexer's
     q: Tensor  # [batch, tokens, heads, Dt]
     k: Tensor  # [batch, ranks, heads, Dt]
     scale: float
+    lse: Tensor | None = None  # [batch, tokens, heads]
 
-    def real_tokens(self) -> Tensor:
-        return (self.ends > self.starts).sum()
+    @property
+    def device(self) -> torch.device:
+        return self.starts.device
 
     def loss(self, operands: Operands) -> Tensor:
         q, k, weights = operands._replace(k=take(operands.k, self.places)).flat()
         starts, ends = self.starts.flatten(), self.ends.flatten()
         teacher_q, teacher_k = (_widened(x.flatten(0, 1).to(q.dtype)) for x in (self.q, self.k))
-        return dense_indexer_loss(q, k, weights, starts, ends, teacher_q, teacher_k, self.scale)
-
-
-Target = SparseTarget | DenseTarget
+        lse = None if self.lse is None else self.lse.flatten(0, 1)
+        return dense_indexer_loss(
+            q, k, weights, starts, ends, teacher_q, teacher_k, self.scale, lse=lse
+        )
 
 
 def _widened(heads: Tensor) -> Tensor:

@@ -1,0 +1,8 @@
+"""A file for each model type, whose `SUBCLASSES` say how it differs from DeepSeek-V3.2."""
+
+SERVED = (
+    "deepseek_v32",
+    "glm_moe_dsa",
+)
+# These have an indexer too, but keys for each group of heads.
+GROUPED_QUERY = "qwen4", "qwen4_moe", "qwen4_exp", "kolibri1_1", "minimax_m3_vl"
