@@ -10,7 +10,7 @@ import copy
 import functools
 import itertools
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -24,6 +24,14 @@ from cann_ops_tilelang.integrations.transformers import enable_dsa, enable_mhc, 
 
 ONE_LAYER = {"num_hidden_layers": 1, "vocab_size": 256}
 DEEPSEEK = DeepseekV32Config(**ONE_LAYER, intermediate_size=64)  # its MLP is not timed
+FEW_EXPERTS = {"n_routed_experts": 6, "moe_intermediate_size": 8}
+V4_PRO = {"hidden_size": 7168, "num_attention_heads": 128, "q_lora_rank": 1536, "o_groups": 16}
+V4_LAYERS = {  # The config's defaults are Flash's.
+    "Flash, CSA": {"layer_types": ["compressed_sparse_attention"]},
+    "Flash, HCA": {"layer_types": ["heavily_compressed_attention"]},
+    "Flash, window": {"layer_types": ["sliding_attention"]},
+    "Pro, CSA": {"layer_types": ["compressed_sparse_attention"], "index_topk": 1024, **V4_PRO},
+}
 LLAMA_8B = LlamaConfig(**ONE_LAYER, intermediate_size=14_336, num_key_value_heads=8)
 
 
@@ -136,6 +144,43 @@ def both_passes(model: Any, tokens: int, frozen: bool) -> list[str]:
     return [f"{statistics.median(times[1:]):.4g}", f"{peak:.2f}"]
 
 
+def v4(lengths: list[int], layers: Iterable[str] = V4_LAYERS) -> Iterator[list[str]]:
+    yield ["Layer", "Tokens", "Pass", "Stock, ms", "GiB", "`enable_dsa`, ms", "GiB"]
+    for layer in layers:
+        stock = build(DeepseekV4Config(**ONE_LAYER, **FEW_EXPERTS, **V4_LAYERS[layer], hc_mult=1))
+        stock.layers[0] = V4AttentionAlone(stock.layers[0].self_attn)
+        stock.hc_head = stock.norm = nn.Identity()
+        models = stock, enable_dsa(copy.deepcopy(stock))
+        for tokens in lengths:
+            prefill = prompt(stock, tokens)
+            runs = {
+                "prefill": prefill,
+                "decoding step": functools.partial(
+                    prompt(stock, 1), cache=prefill(models[1]).cache
+                ),
+                "both": functools.partial(prefill, backward=True),
+            }
+            for name, run in runs.items():
+                row = [layer, f"{tokens:,}", name]
+                for model in models:
+                    row += cells(functools.partial(run, model), model.layers[0])
+                yield row
+
+
+class V4AttentionAlone(AttentionAlone):
+    """With `backward`, the input is also the result's gradient."""
+
+    def forward(
+        self, hidden: torch.Tensor, cache: Any = None, backward: bool = False, **others: Any
+    ) -> torch.Tensor:
+        x = hidden[:, :, 0].detach().requires_grad_(backward)
+        with torch.set_grad_enabled(backward):
+            out = super().forward(x, cache=None if backward else cache, **others)
+        if backward:
+            torch.autograd.grad(out, [x, *self.parameters()], x, allow_unused=True)
+        return hidden
+
+
 class Passes(nn.Module):
     """In the place of a layer's attention, which gives a pair, or of its MLP."""
 
@@ -151,8 +196,7 @@ def mhc(lengths: list[int]) -> Iterator[list[str]]:
     """What a layer of DeepSeek-V4 does beside its attention and its MLP."""
     yield ["C", "Tokens", "Passes", "Stock, ms", "GiB", "`enable_mhc`, ms", "GiB"]
     for width in (4096, 7168):
-        small = {"n_routed_experts": 6, "moe_intermediate_size": 8}
-        stock = build(DeepseekV4Config(**ONE_LAYER, **small, hidden_size=width)).layers[0]
+        stock = build(DeepseekV4Config(**ONE_LAYER, **FEW_EXPERTS, hidden_size=width)).layers[0]
         stock.self_attn, stock.mlp = Passes(pair=True), Passes(pair=False)
         layers = [BothPasses(stock), BothPasses(enable_mhc(copy.deepcopy(stock)))]
         for tokens, backward in itertools.product(lengths, (False, True)):
@@ -212,12 +256,14 @@ def main() -> None:
     parser.add_argument("--threshold", type=float, nargs="+", default=[0.9, 0.2])
     parser.add_argument("--training", action="store_true", help="time both passes of DeepSeek's")
     parser.add_argument("--mhc", action="store_true", help="time DeepSeek-V4's mHC")
+    parser.add_argument("--v4", action="store_true", help="time DeepSeek-V4's attention")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this needs an NVIDIA GPU")
 
     torch.set_grad_enabled(False)
-    chosen = [training(options.tokens)] * options.training + [mhc(options.tokens)] * options.mhc
+    tables = {training: options.training, mhc: options.mhc, v4: options.v4}
+    chosen = [table(options.tokens) for table, is_chosen in tables.items() if is_chosen]
     for table in chosen or [deepseek(options.tokens), llama(options.tokens, options.threshold)]:
         for index, row in enumerate(table):
             print(f"| {' | '.join(row)} |" + f"\n{'|---' * len(row)}|" * (index == 0), flush=True)

@@ -12,6 +12,8 @@ from typing import Any
 
 from torch import nn
 
+from cann_ops_tilelang._torch.hooks import has_global_hooks, own_hooks
+
 
 def types_in(model: nn.Module, names: Collection[str]) -> list[str]:
     """Those of the named families that the model has modules of."""
@@ -39,3 +41,10 @@ def change_class(module: nn.Module, ours: Any) -> None:
 def is_patched(module: nn.Module) -> bool:
     """Whether anything but accelerate has given this one module another `forward`."""
     return "forward" in vars(module) and "_old_forward" not in vars(module)
+
+
+def must_be_called(module: nn.Module) -> bool:
+    """A hook may want its results, or bring its weights, as those of FSDP and offloading do."""
+    accelerates_hook = vars(module).get("_hf_hook")
+    is_offloaded = accelerates_hook is not None and getattr(accelerates_hook, "offload", True)
+    return is_offloaded or is_patched(module) or bool(own_hooks(module)) or has_global_hooks()

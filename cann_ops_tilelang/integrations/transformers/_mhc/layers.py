@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from transformers.utils.deprecation import deprecate_kwarg
 
 from cann_ops_tilelang import mhc_post, mhc_post_pre, mhc_pre
-from cann_ops_tilelang._torch.hooks import has_global_hooks, own_hooks
-from cann_ops_tilelang.integrations.transformers._classes import is_patched
+from cann_ops_tilelang.integrations.transformers._classes import must_be_called
 from cann_ops_tilelang.integrations.transformers._mhc.connections import Connection
 
 # The stock layers still take this name for their cache.
@@ -59,15 +58,8 @@ class Layer(nn.Module):
             type(connection).forward is Connection.forward
             and type(norm) is self.stock_norm
             and norm.variance_epsilon == connection.input_norm.variance_epsilon
-            and not (has_global_hooks() or _must_be_called(connection) or _must_be_called(norm))
+            and not (must_be_called(connection) or must_be_called(norm))
         )
-
-
-def _must_be_called(module: nn.Module) -> bool:
-    """A hook may want its results, or bring its weights, as those of FSDP and offloading do."""
-    accelerates_hook = vars(module).get("_hf_hook")
-    is_offloaded = accelerates_hook is not None and getattr(accelerates_hook, "offload", True)
-    return is_offloaded or is_patched(module) or bool(own_hooks(module))
 
 
 def _as_modules(connection: nn.Module, norm: nn.Module, residual: Tensor) -> tuple[Tensor, Streams]:

@@ -2,6 +2,7 @@
 
 SERVED = (
     "deepseek_v32",
+    "deepseek_v4",
     "glm_moe_dsa",
 )
 # These have an indexer too, but keys for each group of heads.

@@ -50,7 +50,7 @@ class DenseTarget(NamedTuple):
     ends: Tensor
     places: Tensor  # [batch, ranks]: each rank's key among the indexer's
     q: Tensor  # [batch, tokens, heads, Dt]
-    k: Tensor  # [batch, ranks, heads, Dt]
+    k: Tensor  # [batch, ranks, heads, Dt], or without heads if it is latent
     scale: float
     lse: Tensor | None = None  # [batch, tokens, heads]
 
@@ -70,6 +70,6 @@ class DenseTarget(NamedTuple):
 
 def _widened(heads: Tensor) -> Tensor:
     """With zeros, to the next size that has a kernel."""
-    width = heads.shape[2]
+    width = heads.shape[-1]
     wider = min((dim for dim in GROUPED_DIMS if dim >= width), default=width)
     return pad(heads, (0, wider - width)) if wider > width and has_kernel_limits(heads) else heads
