@@ -11,6 +11,7 @@ from cann_ops_tilelang._cuda import HOPPER
 from cann_ops_tilelang._jit.launch import launches_in
 from cann_ops_tilelang._jit.programs import PACKAGE
 from cann_ops_tilelang.attention import nsa, xattention
+from cann_ops_tilelang.attention.norm_rope.op import norm_rope
 from tests.backends import deterministic
 from tests.cuda.recorder import Recorder, check_arguments
 
@@ -61,6 +62,16 @@ def sparse_mla():
     ops.attention_mass(q, kv, ints(2, 512), empty(FP32, 2, 16), 0.1)
 
 
+def compressor():
+    values, bias = empty(BF16, 9, 1024, grad=True), empty(FP32, 4, 1024)
+    backward(ops.compress_kv(values, values, ints(3), 4, bias=bias, overlap=True)[0])
+
+
+def norm_and_rotation():
+    angles = empty(BF16, 5, 64)
+    backward(norm_rope(empty(BF16, 5, 3, 512, grad=True), angles, angles, eps=1e-6))
+
+
 def indexer_loss():
     leaves = empty(BF16, 5, 4, 128, grad=True), empty(BF16, 9, 128, grad=True), empty(FP32, 5, 4)
     backward(ops.indexer_loss(*leaves, ints(5, 70), empty(FP32, 5, 70)))
@@ -108,9 +119,11 @@ def mhc_pre():
 
 
 CALLS = {
+    "attention/compressor": compressor,
     "attention/hisa": indexer,
     "attention/indexer_loss": lambda: (indexer_loss(), dense_indexer_loss()),
     "attention/mla": sparse_mla,
+    "attention/norm_rope": norm_and_rotation,
     "attention/nsa": native_sparse_attention,
     "attention/xattention": xattention_stages,
     "mhc": lambda: (mhc_post(), mhc_pre()),

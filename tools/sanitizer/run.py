@@ -20,6 +20,7 @@ from cann_ops_tilelang.attention import xattention
 from cann_ops_tilelang.attention.hisa.cuda import launcher
 from cann_ops_tilelang.attention.hisa.cuda.plan import Schedule
 from cann_ops_tilelang.attention.hisa.paged.cuda import launcher as paged_launcher
+from cann_ops_tilelang.attention.norm_rope.op import norm_rope
 
 
 def normal(*shape: int) -> Tensor:
@@ -202,6 +203,21 @@ def xattention_stages() -> None:
     xattention.find_blocks_chunked(blocks, 0, 0.9)
 
 
+def compress_kv(ratio: int, overlap: bool, width: int, dtype: torch.dtype) -> None:
+    """The offsets are bad, and some CTAs take more than one entry of the backward pass."""
+    tokens = 70 * ratio + 3
+    values, gates = (normal(tokens, width).to(dtype).requires_grad_() for _ in range(2))
+    bias = torch.randn(ratio, width) if dtype is torch.bfloat16 else None
+    offsets = integers(1, ratio, -5, *[3 * ratio + 2] * 300, 2 * tokens)
+    ops.compress_kv(values, gates, offsets, ratio, bias=bias, overlap=overlap)[0].sum().backward()
+
+
+def norm_and_rotation(dim: int, rope_dim: int, eps: float | None, dtype: torch.dtype) -> None:
+    x, (cos, sin) = normal(7, 3, dim).to(dtype), normal(2, 7, rope_dim).to(dtype)
+    norm_rope(x, cos, sin, eps=eps, overwrite=True)
+    norm_rope(x.requires_grad_(), cos, sin, eps=eps).sum().backward()
+
+
 def mhc() -> None:
     x = normal(5, 1024).requires_grad_()
     ops.mhc_post(x, normal(5, 4, 1024), torch.rand(5, 4), torch.rand(5, 4, 4)).sum().backward()
@@ -244,6 +260,11 @@ CASES: dict[str, Callable[[], None]] = {
         ]
         for form in forms
     },
+    "compress_kv_csa": partial(compress_kv, 4, True, 1024, torch.bfloat16),
+    "compress_kv_hca": partial(compress_kv, 128, False, 512, torch.bfloat16),
+    "compress_kv_odd": partial(compress_kv, 5, True, 38, torch.float32),
+    "norm_rope_output": partial(norm_and_rotation, 512, 64, None, torch.bfloat16),
+    "norm_rope_odd": partial(norm_and_rotation, 22, 6, 0.1, torch.float32),
     "attention_mass_100": partial(attention_mass, 100, 576),
     "attention_mass_47": partial(attention_mass, 47, 512),
     "indexer_loss_47": partial(indexer_loss, 47, 128),
@@ -265,7 +286,8 @@ def check(tool: str, logs: Path, name: str) -> bool:
     """The first run compiles, which under the sanitizer would be slow."""
     case = [sys.executable, __file__, "--alone", name]
     subprocess.run(case, check=True, stdout=subprocess.DEVNULL)
-    ours = "--kernel-name=regex=^(hisa|mla|indexer_loss|round|nsa|xattn|mhc|quantize|clear)_"
+    prefixes = "hisa|mla|compress|norm|indexer_loss|round|nsa|xattn|mhc|quantize|clear"
+    ours = f"--kernel-name=regex=^({prefixes})_"
     command = ["compute-sanitizer", f"--tool={tool}", ours, "--error-exitcode=1", *case]
     # Within a block of PyTorch's caching allocator, memcheck would miss an access past a tensor.
     variables = os.environ | ({"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if tool == "memcheck" else {})

@@ -11,6 +11,7 @@ import tilelang.language as T
 from cann_ops_tilelang._cuda.primitives import lane_index, materialize, pdl_wait, search
 from cann_ops_tilelang._cuda.vectors import store_floats
 from cann_ops_tilelang._jit.programs import Program
+from cann_ops_tilelang._sizes import ceil_div
 from cann_ops_tilelang.attention.compressor.form import Form
 
 from .plan import tile_of
@@ -30,7 +31,7 @@ def clear_unused_program(form: Form, arch: str) -> Program:
     ) -> None:
         with T.Kernel(T.ceildiv(tokens, 32), threads=_THREADS) as cta:
             zeros = T.alloc_local((vector,), T.float32)
-            unused, index = T.alloc_var(T.int32, init=0), T.alloc_var(T.int32)
+            unused = T.alloc_var(T.int32, init=0)
             T.clear(zeros)
             pdl_wait(arch)
 
@@ -47,10 +48,10 @@ def clear_unused_program(form: Form, arch: str) -> Program:
             for lane in T.serial(32):
                 count = materialize(T.shfl_sync(unused, lane))
                 row = (T.cast(cta * 32 + lane, T.int64),)
-                index = T.get_thread_binding()
-                while index < count:
-                    store_floats(grad_values, row, index * vector, zeros)
-                    store_floats(grad_gates, row, index * vector, zeros)
-                    index += _THREADS
+                for turn in T.serial(ceil_div(form.width, _THREADS * vector)):
+                    index = turn * _THREADS + T.get_thread_binding()
+                    if index < count:
+                        store_floats(grad_values, row, index * vector, zeros)
+                        store_floats(grad_gates, row, index * vector, zeros)
 
     return compress_kv_clear_unused
