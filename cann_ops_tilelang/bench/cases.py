@@ -10,6 +10,7 @@ from typing import Any
 
 from cann_ops_tilelang._errors import UserError
 from cann_ops_tilelang.bench.workload import Workload
+from cann_ops_tilelang.bench.workloads.compress_kv import Compress
 from cann_ops_tilelang.bench.workloads.dense_indexer_loss import DenseLoss
 from cann_ops_tilelang.bench.workloads.dsa import DsaLayer
 from cann_ops_tilelang.bench.workloads.hisa import Hisa
@@ -36,6 +37,7 @@ WORKLOADS: dict[str, Any] = {
     "sparse_mla": Attention,
     "v4_attention": TwoLists,
     "store_mla_kv": StoreRows,
+    "compress_kv": Compress,
     "dsa_layer": DsaLayer,
     "indexer_loss": SparseLoss,
     "dense_indexer_loss": DenseLoss,
