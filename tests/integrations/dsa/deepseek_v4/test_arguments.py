@@ -37,5 +37,7 @@ def test_a_call_that_needs_a_dense_mask_or_the_weights_is_refused():
         model(ids, torch.zeros(1, 1, 8, 8))
     with pytest.raises(ValueError, match="output_attentions"):
         model(ids, output_attentions=True)
+    with pytest.raises(ValueError, match="is_causal"):
+        model(ids, is_causal=False)
     with pytest.raises(ValueError, match="exactly one of input_ids"):
         model()

@@ -3,18 +3,27 @@
 import pytest
 import torch
 
-from tests.integrations.dsa.deepseek_v4.inputs import lengths_on, pair
+from tests.integrations.dsa.deepseek_v4.inputs import CSA, HCA, SLIDING, lengths_on, pair
 from tests.integrations.dsa.training.inputs import padded
 from tests.integrations.models import assert_matches, batch, logits
+from tests.levels import up_to_level
 
 
 @pytest.mark.compiled
 @pytest.mark.usefixtures("fresh_compiler")
-def test_prefill_and_decoding_whole(device):
-    ours, stock = pair(device, experts_implementation="batched_mm")
-    ours.forward = torch.compile(ours.forward, backend="aot_eager", fullgraph=True)
+@pytest.mark.parametrize(
+    ("layer_types", "chunks", "static", "compiler"),
+    up_to_level(
+        [([CSA], [40], True, "eager")],
+        [],
+        [([CSA, SLIDING, HCA], [37, 1, 1, 1], static, "aot_eager") for static in (False, True)],
+    ),
+)
+def test_prefill_and_decoding_whole(device, layer_types, chunks, static, compiler):
+    ours, stock = pair(device, layer_types=layer_types, experts_implementation="batched_mm")
+    ours.forward = torch.compile(ours.forward, backend=compiler, fullgraph=True)
     inputs = batch(device, (40, 33))
-    assert_matches(lambda model: logits(model, *inputs, [39, 1], static=True), ours, stock)
+    assert_matches(lambda model: logits(model, *inputs, chunks, static), ours, stock)
 
 
 @pytest.mark.cuda

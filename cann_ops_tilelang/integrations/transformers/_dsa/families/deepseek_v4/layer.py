@@ -58,6 +58,8 @@ class DeepseekV4Attention(Layer, stock.DeepseekV4Attention):
         **keywords: Any,
     ) -> tuple[Tensor, None]:
         self.check_call(keywords)
+        if not getattr(self.config, "is_causal", True):
+            raise ValueError(f"is_causal must be True after {CALL}, got False")
         hidden, masks = hidden_states, attention_mask
         if masking.WINDOW not in masks:  # The model around this layer is the stock one.
             counts = masking.counts_in(masks)
