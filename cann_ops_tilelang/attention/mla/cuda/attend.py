@@ -2,8 +2,9 @@
 
     S = Q K^T        P = softmax(scale * S)        out = P V
 
-Q is a group of one query's heads, K has the rows that the query lists, and V is K's first 512
-columns. A tile of keys goes round a ring of stages in shared memory (`stages.py`):
+Q is a group of one query's heads, K has the rows that the query lists in one cache or in two
+(`walk.py`), and V is K's first 512 columns. A tile of keys goes round a ring of stages in shared
+memory (`stages.py`):
 
           PV warps                         QK warps                         PV warps
         `producer.py`                    `qk_warps.py`                    `pv_warps.py`
@@ -140,4 +141,4 @@ def _run_specialised(
     else:
         if arch == HOPPER:
             T.set_max_nreg(_REGISTERS - 2 * _PV_REGISTERS, 1)
-        qk_warps.run(ring, sources.items, results.params, results.partial_stats, sources.q.dim)
+        qk_warps.run(ring, sources.items, results, sources.q.dim)

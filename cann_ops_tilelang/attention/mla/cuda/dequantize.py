@@ -1,4 +1,4 @@
-"""Expands the quantised rows that `keys.fetch` has left in a tile to BF16, in place.
+"""Expands the quantised rows that `keys.py` has left in a tile to BF16, in place.
 
     key = bf16(e4m3 * scale)
 
@@ -34,10 +34,12 @@ class _Part:
     cache: Cache
     tile: Tile
     first: Expr
-    count: int
-    sure: int  # this many of them are quantised in every team. The others are, but in the last.
-    is_last: Expr
+    is_quantized: tuple[Expr, ...]  # for each of them
     arch: str
+
+    @property
+    def count(self) -> int:
+        return len(self.is_quantized)
 
     @property
     def own(self) -> Tile:
@@ -54,14 +56,19 @@ def dequantize(
     arch: str,
 ) -> None:
     """The warp's copies must have landed. `at_once` rows are held in registers at a time."""
-    sure = cache.format.latent_dim // PANEL - team_panels.of_last_team.first
-    latent = _Part(
-        cache, tile, team_panels.first, team_panels.count, sure, team_panels.has_rope, arch
-    )
+    latent = _Part(cache, tile, team_panels.first, _are_latent(cache.format, team_panels), arch)
     for first in tuple(range(0, len(rows), at_once)):
         _expand_rows(latent, rows[first : first + at_once])
     if cache.format.quantized_rope and cache.reads_rope and team_panels.has_rope:
-        _expand_rows(_Part(cache, tile, ROPE_PANEL, 1, 1, True, arch), rows)
+        _expand_rows(_Part(cache, tile, ROPE_PANEL, (True,), arch), rows)
+
+
+def _are_latent(layout: CacheFormat, team_panels: TeamPanels) -> tuple[Expr, ...]:
+    """A constant for each panel, unless the teams differ there."""
+    end, furthest = layout.latent_dim // PANEL, team_panels.of_last_team.first
+    return tuple(
+        furthest + n < end or team_panels.first + n < end for n in range(team_panels.count)
+    )
 
 
 @T.macro
@@ -84,7 +91,7 @@ def _expand_rows(part: _Part, rows: tuple[Expr, ...]) -> None:
         for panel in tuple(range(part.count)):
             values = to_floats(packed, n, panel, part.arch)
             vector = scaled(values, scale_of(part.cache, scales[n], panel))
-            if panel < part.sure or not part.is_last:
+            if part.is_quantized[panel]:
                 for i in T.vectorized(VECTOR):
                     part.tile.vectors[part.own.panel(panel).vector(row, row_lane()), i] = vector[i]
 

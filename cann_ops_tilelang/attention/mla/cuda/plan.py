@@ -18,6 +18,9 @@ from cann_ops_tilelang.attention.mla.splitting import best_splits
 WORKSPACE_BYTES = 128 * 2**20
 # A call of up to this many queries is taken for a decoding step, in which no two read the same key.
 _DECODING_QUERIES = 256
+# Smaller groups may take this share of the SMs. The combine kernel is launched early, and all its
+# CTAs then crowd onto the others: with only four left, a step took 3.7 us longer on an H200.
+_MOST_BUSY = 2 / 3
 # The most CTAs that a grid can have on its second axis.
 _MAX_GRID = 2**16 - 1
 
@@ -78,7 +81,7 @@ class ForwardScratch(NamedTuple):
 
 
 class Forward(NamedTuple):
-    group_heads: int
+    group_heads: int  # which may be fewer than the kernel has rows for
     groups: int
     first_tiles: int  # of the first list
     tiles: int  # of both
@@ -103,7 +106,7 @@ def forward(
     else:
         splits = best_splits(tokens * ceil_div(heads, size), tiles, sms)
         # SMs that are still idle take some of the heads, which shortens each CTA's copies of them.
-        while size > 16 and tokens * ceil_div(heads, size // 2) * splits <= sms:
+        while size > 16 and tokens * ceil_div(heads, size // 2) * splits <= _MOST_BUSY * sms:
             size //= 2
         groups = ceil_div(heads, size)
         ctas = min(tokens * groups * splits, sms)

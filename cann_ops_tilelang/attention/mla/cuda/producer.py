@@ -19,6 +19,10 @@ from cann_ops_tilelang.attention.mla.cuda.stages import KEYS, Ring, WorkItems
 from cann_ops_tilelang.attention.mla.cuda.walk import TiledLists, Walk
 from cann_ops_tilelang.attention.mla.formats import LATENT_DIM
 
+# The registers of `Producer.cursor`: the work item that is being fetched, whether the next step is
+# a tile of keys, and whether the last one was.
+_ITEM, _HAS_KEYS, _HAD_KEYS = range(3)
+
 
 @dataclass(frozen=True)
 class Sources:
@@ -37,10 +41,19 @@ class Producer:
     ring: Ring
     sources: Sources
     team: Team
-    item: Buffer  # a register with the work item that is being fetched
-    following: Buffer  # the query, split and group of the work item after it
-    had_keys: Buffer  # and one that says whether the last step was a tile of keys
     walk: Walk
+    cursor: Buffer
+    following: Buffer  # the query, split and group of the work item after the cursor's
+    place: Buffer  # what `keys.locate` has found for this lane's key of the next step
+
+    @property
+    def locates_early(self) -> bool:
+        """Whether the next step's keys are located while the PV GEMM runs.
+
+        That pays where dequantising makes these warps the limit. With `Ring.ping_pong` the QK warps
+        are, and it measures slower.
+        """
+        return self.ring.shape.uses_wgmma and not self.ring.ping_pong
 
     @property
     def team_panels(self) -> TeamPanels:
@@ -57,7 +70,7 @@ class Producer:
 
     @property
     def has_following(self) -> Expr:
-        return self.item[0] + self.sources.ctas < self.sources.items.count
+        return self.cursor[_ITEM] + self.sources.ctas < self.sources.items.count
 
     @property
     def has_steps_left(self) -> Expr:
@@ -66,19 +79,17 @@ class Producer:
         Without `Ring.ping_pong`, a step is signalled only by the `refill` after its own.
         """
         lag = 0 if self.ring.ping_pong else self.sources.ctas
-        return self.item[0] - lag < self.sources.items.count
+        return self.cursor[_ITEM] - lag < self.sources.items.count
 
 
 @T.macro
 def start_producer(ring: Ring, sources: Sources, team: Team, cta: Expr) -> Producer:
-    item, had_keys = T.alloc_local((1,), T.int32), T.alloc_local((1,), T.int32)
-    had_keys[0] = 0
-    item[0] = cta - sources.ctas
-    following, tile_walk = (
-        T.alloc_local((3,), T.int32),
-        walk.allocate(sources.lists, sources.items.splits, team),
-    )
-    producer = Producer(ring, sources, team, item, following, had_keys, tile_walk)
+    cursor, following = T.alloc_local((3,), T.int32), T.alloc_local((3,), T.int32)
+    cursor[_ITEM] = cta - sources.ctas
+    cursor[_HAD_KEYS] = 0
+    tile_walk = walk.allocate(sources.lists, sources.items.splits, team)
+    place = T.alloc_local((2,), T.uint64)
+    producer = Producer(ring, sources, team, tile_walk, cursor, following, place)
     _decode_following(producer)
     return producer
 
@@ -86,8 +97,15 @@ def start_producer(ring: Ring, sources: Sources, team: Team, cta: Expr) -> Produ
 @T.macro
 def _decode_following(producer: Producer) -> None:
     sources = producer.sources
-    for i, value in enumerate(sources.items.decode(producer.item[0] + sources.ctas)):
+    for i, value in enumerate(sources.items.decode(producer.cursor[_ITEM] + sources.ctas)):
         producer.following[i] = value
+
+
+@T.macro
+def before_refill(producer: Producer) -> None:
+    """This touches no stage, so a GEMM may still be running."""
+    if producer.locates_early:
+        _find_step(producer)
 
 
 @T.macro
@@ -106,7 +124,8 @@ def refill(producer: Producer, stage: Expr, is_first: Expr) -> None:
     else:
         ring.probabilities_read(stage).arrive()
         team.sync()
-    had_keys = materialize(producer.had_keys[0])
+    if not producer.locates_early:
+        _find_step(producer)
     _fetch_step(producer, stage)
     if ring.ping_pong:
         T.cp_async_barrier_noinc(ring.filled_mbarriers[stage])
@@ -116,27 +135,38 @@ def refill(producer: Producer, stage: Expr, is_first: Expr) -> None:
         # If that branch ended where the caller's does, ptxas would take the whole loop to diverge.
         T.sync_warp()
     elif not is_first:
-        _complete_step(producer, ring.before(stage), had_keys)
+        _complete_step(producer, ring.before(stage))
+    producer.cursor[_HAD_KEYS] = producer.cursor[_HAS_KEYS]
+
+
+@T.macro
+def _find_step(producer: Producer) -> None:
+    walk.skip_empty_tiles(producer.walk)
+    producer.cursor[_HAS_KEYS] = T.cast(producer.walk.has_tile, T.int32)
+    if producer.locates_early and producer.cursor[_HAS_KEYS] != 0:
+        _locate_keys(producer)
 
 
 @T.macro
 def _fetch_step(producer: Producer, stage: Expr) -> None:
-    item = producer.item
-    walk.skip_empty_tiles(producer.walk)
-    producer.had_keys[0] = T.cast(producer.walk.has_tile, T.int32)
-    has_keys = materialize(producer.had_keys[0]) != 0
+    ring, sources, cursor = producer.ring, producer.sources, producer.cursor
+    has_keys = cursor[_HAS_KEYS] != 0
     if has_keys:
-        _fetch_keys(producer, stage)
+        if not producer.locates_early:
+            _locate_keys(producer)
+        tile, first, count = ring.tile(stage), producer.first_row, producer.warp_rows
+        keys.fetch_located(sources.cache, producer.place, tile, first, count, producer.team_panels)
+        _note_existing(producer, stage)
         if producer.has_following and not producer.walk.has_tile:
             _prefetch_heads(producer)
     else:
-        item[0] += producer.sources.ctas
-        if item[0] < producer.sources.items.count:
+        cursor[_ITEM] += sources.ctas
+        if cursor[_ITEM] < sources.items.count:
             _begin_work_item(producer, stage)
     T.ptx_commit_group()
     if producer.team.thread == 0:
-        step = T.Select(has_keys, KEYS, item[0])
-        store_shared_unfenced(producer.ring.steps, (producer.team.index, stage), step)
+        step = T.Select(has_keys, KEYS, cursor[_ITEM])
+        store_shared_unfenced(ring.steps, (producer.team.index, stage), step)
 
 
 @T.macro
@@ -176,25 +206,25 @@ def _prefetch_heads(producer: Producer) -> None:
 
 
 @T.macro
-def _fetch_keys(producer: Producer, stage: Expr) -> None:
-    ring, sources, first_row = producer.ring, producer.sources, producer.first_row
-    place, word = T.alloc_local((2,), T.uint64), first_row // 32
+def _locate_keys(producer: Producer) -> None:
+    """Each warp locates the 32 keys among which its own rows are, and the walk moves on."""
+    sources, place, word = producer.sources, producer.place, producer.first_row // 32
     if sources.extra_cache is None or producer.walk.is_in_first:
         keys.locate(sources.cache, producer.walk.slot(sources.lists.first, word), place)
     else:
         keys.locate(sources.extra_cache, producer.walk.slot(sources.lists.extra, word), place)
     walk.advance(producer.walk)
-    tile = ring.tile(stage)
-    keys.fetch_located(
-        sources.cache, place, tile, first_row, producer.warp_rows, producer.team_panels
-    )
-    exists = materialize(T.cast(T.ballot(keys.exists_at(place[0])), T.uint32))
-    if (producer.team.index == 0) & (first_row % 32 + panels.lane() == 0):
-        store_shared_unfenced(ring.exists, (stage, word), exists)
 
 
 @T.macro
-def _complete_step(producer: Producer, stage: Expr, has_keys: Expr) -> None:
+def _note_existing(producer: Producer, stage: Expr) -> None:
+    exists = materialize(T.cast(T.ballot(keys.exists_at(producer.place[0])), T.uint32))
+    if (producer.team.index == 0) & (producer.first_row % 32 + panels.lane() == 0):
+        store_shared_unfenced(producer.ring.exists, (stage, producer.first_row // 32), exists)
+
+
+@T.macro
+def _complete_step(producer: Producer, stage: Expr) -> None:
     """Wait for a stage's copies, dequantise its keys, and signal the consumer.
 
     The copies of the step after it stay in flight.
@@ -203,7 +233,7 @@ def _complete_step(producer: Producer, stage: Expr, has_keys: Expr) -> None:
     T.ptx_wait_group(1)
     if cache.format.quantized:
         T.sync_warp()
-        if has_keys != 0:
+        if producer.cursor[_HAD_KEYS] != 0:
             rows = keys.rows_of_warp(producer.first_row, producer.warp_rows)
             # WGMMA's accumulator leaves a thread only enough registers for one row at a time.
             at_once = 1 if ring.shape.uses_wgmma else len(rows)

@@ -16,7 +16,7 @@ from cann_ops_tilelang._cuda.mma import WARP_ROWS
 from cann_ops_tilelang._cuda.panels import PANEL, Tile
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize, warp_index
 from cann_ops_tilelang._cuda.tiles import HALVES, register
-from cann_ops_tilelang.attention.mla.cuda.producer import Producer, refill
+from cann_ops_tilelang.attention.mla.cuda.producer import Producer, before_refill, refill
 from cann_ops_tilelang.attention.mla.cuda.stages import KEYS
 
 
@@ -66,8 +66,10 @@ def run(producer: Producer, out: Buffer, partial_out: Buffer) -> None:
             probabilities = ring.probabilities(stage).from_row(warp.first_head)
             values = warp.columns(stage).transpose()
             ring.cores.gemm(probabilities, values, output, ring.shape.keys, add=True)
+            before_refill(producer)
             ring.cores.wait(output)
         else:
+            before_refill(producer)
             # A CTA's work items are `ctas` apart, and its first has none before it.
             if step >= producer.sources.ctas:
                 _write(warp, output, stage, step - producer.sources.ctas)

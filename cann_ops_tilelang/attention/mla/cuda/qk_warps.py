@@ -32,7 +32,7 @@ from cann_ops_tilelang.attention.mla.cuda.consumer import (
     release_previous,
     start_consumer,
 )
-from cann_ops_tilelang.attention.mla.cuda.row_stats import ROW_MAX, ROW_SUM, SoftmaxParams
+from cann_ops_tilelang.attention.mla.cuda.row_stats import ROW_MAX, ROW_SUM, Results
 from cann_ops_tilelang.attention.mla.cuda.stages import KEYS, QK_THREADS, Ring, WorkItems
 from cann_ops_tilelang.attention.mla.formats import LATENT_DIM
 
@@ -85,11 +85,21 @@ class _Queries:
     def register_columns(self) -> int:
         return 2 * int(self.registers.shape[0])
 
+    def operands(self, rest_first: bool) -> list[tuple[Buffer | Tile, int, int]]:
+        """For each GEMM of a tile: its part of the queries, with its first column and its width."""
+        held = self.register_columns
+        of_registers: list[tuple[Buffer | Tile, int, int]] = [(self.registers, 0, held)]
+        if self.rest is None:
+            return of_registers
+        # A view of the keys that starts inside a panel must end in it.
+        spans = (held, LATENT_DIM), (LATENT_DIM, held + self.rest.rows)
+        of_rest = [(self.rest.from_row(a - held), a, b - a) for a, b in spans if b > a]
+        return [*of_rest, *of_registers] if rest_first else [*of_registers, *of_rest]
+
 
 @T.macro
-def run(
-    ring: Ring, items: WorkItems, params: SoftmaxParams, partial_stats: Buffer, dim: int
-) -> None:
+def run(ring: Ring, items: WorkItems, results: Results, dim: int) -> None:
+    params = results.params
     warp = _Warp(ring, panels.table((ring.shape.stages, ring.shape.heads, 4), T.float32))
     queries, item = _allocate_queries(ring, dim), T.alloc_var(T.int32)
     row_stats.prefetch_sinks(params)
@@ -97,6 +107,7 @@ def run(
     while consumer.step < items.count:
         hoisting.stop()
         item = consumer.step
+        # This read is hidden behind those of the queries.
         head = _own_head(warp, items, item)
         sink = row_stats.read_sink(params, T.min(head.number, items.heads - 1))
         _load_queries(warp, queries, ring.tile(consumer.stage))
@@ -110,16 +121,7 @@ def run(
             advance(consumer, hold=True)
         for team in tuple(range(ring.teams)):
             release_previous(consumer, team)
-        _finish(
-            warp,
-            state,
-            consumer.stage,
-            items,
-            _own_head(warp, items, item),
-            sink,
-            params,
-            partial_stats,
-        )
+        _finish(warp, state, consumer.stage, items, item, sink, results)
     release(consumer)
 
 
@@ -146,16 +148,11 @@ def _score(warp: _Warp, queries: _Queries, state: Softmax, consumer: Consumer) -
     With `Ring.ping_pong`, one PV team gets the previous stage when these GEMMs have been issued,
     and the other when they are complete. Both teams' GEMMs then run during this softmax.
     """
-    ring, in_registers, rest = warp.ring, queries.register_columns, queries.rest
-    scores = T.alloc_local((warp.keys // 2,), T.float32)
+    ring, scores = warp.ring, T.alloc_local((warp.keys // 2,), T.float32)
     keys = ring.tile(consumer.stage).from_row(warp.part * warp.keys)
-    if rest is not None:
-        # A view of the keys that starts inside a panel must end in it, so this takes two GEMMs.
-        for start, end in ((in_registers, LATENT_DIM), (LATENT_DIM, in_registers + rest.rows)):
-            if end > start:
-                a, b = rest.from_row(start - in_registers), keys.from_column(start)
-                ring.cores.gemm(a, b, scores, end - start, add=start > in_registers)
-    ring.cores.gemm(queries.registers, keys, scores, in_registers, add=rest is not None)
+    # If the short GEMMs came last, that of the first PV team would get in before them.
+    for n, (a, first, depth) in enumerate(queries.operands(rest_first=ring.ping_pong)):
+        ring.cores.gemm(a, keys.from_column(first), scores, depth, add=n > 0)
     release_previous(consumer, 0)
     ring.cores.wait(scores)
     release_previous(consumer, 1)
@@ -251,15 +248,19 @@ def _finish(
     state: Softmax,
     stage: Expr,
     items: WorkItems,
-    head: _Head,
+    item: Expr,
     sink: Expr,
-    params: SoftmaxParams,
-    partial_stats: Buffer,
+    results: Results,
 ) -> None:
     """Write a work item's statistics, and leave the factor that normalises its output in `stage`.
 
     For a split that factor is 1, and the statistics go to `combine.py`.
     """
+    head, params, partial_stats = (
+        _own_head(warp, items, item),
+        results.params,
+        results.partial_stats,
+    )
     sums, own_half = state.partial_sum, panels.lane() % 2
     for half in HALVES:
         sum_over_lanes(sums[half], 4)
