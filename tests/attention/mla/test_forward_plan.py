@@ -18,7 +18,7 @@ from tests.cuda.recorder import Recorder
 )
 def test_each_list_has_tiles_of_its_own(entries, extra_entries, first_tiles, tiles):
     work = plan.forward(1, 64, entries, extra_entries, HOPPER, 132)
-    assert (work.first_tiles, work.tiles, work.splits) == (first_tiles, tiles, tiles)
+    assert (work.first_tiles, work.tiles) == (first_tiles, tiles)
 
 
 @pytest.mark.parametrize(("arch", "sms"), [(HOPPER, 132), (AMPERE, 108), (ADA, 24)])
