@@ -22,13 +22,11 @@ a window, or entries that all queries list, need no path of their own.
 """
 
 import functools
-from dataclasses import replace
 
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda import HOPPER, LOG2_E, mma, panels, softmax, tiles
 from cann_ops_tilelang._cuda.barriers import Team
-from cann_ops_tilelang._cuda.lists import Slot
 from cann_ops_tilelang._cuda.panels import PANEL, Tile
 from cann_ops_tilelang._cuda.primitives import (
     ALL_BITS,
@@ -50,7 +48,7 @@ from cann_ops_tilelang.attention.mla.cuda.few_heads.shape import (
     WARPS,
     ctas_per_sm,
 )
-from cann_ops_tilelang.attention.mla.cuda.keys import ALL_PANELS, TeamPanels
+from cann_ops_tilelang.attention.mla.cuda.keys import ALL_PANELS, Cache, TeamPanels
 from cann_ops_tilelang.attention.mla.cuda.producer import Sources
 from cann_ops_tilelang.attention.mla.cuda.row_stats import ROW_MAX, ROW_SUM, Results
 from cann_ops_tilelang.attention.mla.cuda.walk import Walk
@@ -58,70 +56,62 @@ from cann_ops_tilelang.attention.mla.cuda.walk import Walk
 
 @T.macro
 def run(sources: Sources, results: Results, rows: int, cta: Expr) -> None:
-    """A CTA has up to `rows` heads, and every `splits`-th tile of the query's lists."""
+    """A CTA has one work item: up to `rows` heads, and every `splits`-th tile of their lists."""
     T.annotate_min_blocks_per_sm(ctas_per_sm(rows))
-    query, split, _ = map(materialize, replace(sources.items, groups=1).decode(cta))
+    query, split, _ = map(materialize, sources.items.decode(cta))
     cache, halves, columns = sources.cache, rows // HALF_HEADS, TeamPanels(warp_index(), WARPS)
-    stages = panels.allocate(KEYS, STAGES * cache.dim)
+    stages, stage_panels = panels.allocate(KEYS, STAGES * cache.dim), cache.dim // PANEL
     exchange = panels.table((halves, THREADS, qk.OWN_KEYS), T.float32)
     tile_walk = walk.allocate(sources.lists, sources.items.splits, Team(THREADS, 1, 0))
     state, output = softmax.start(results.params.scale * LOG2_E), pv.allocate(halves, columns)
     pdl_wait(HOPPER)
+
     walk.begin(tile_walk, query, split)
     walk.prefetch_lists(tile_walk, query)
+    exists = T.alloc_var(T.uint32, init=_fetch(cache, _locate(sources, tile_walk), stages))
     queries = qk.load_queries(sources.q, query, halves, columns)
-
-    # Each turn fetches a tile, and multiplies the one that the turn before fetched.
-    stage, has_tile = T.alloc_var(T.int32, init=0), T.alloc_var(T.int32, init=0)
-    exists, has_next = T.alloc_var(T.uint32, init=0), T.alloc_var(T.int32, init=1)
-    while has_next != 0:
+    stage, has_tile = T.alloc_var(T.int32, init=0), T.alloc_var(T.int32, init=1)
+    while has_tile != 0:
+        tile = stages.panel(materialize(stage * stage_panels))
+        stage ^= 1
         walk.skip_empty_tiles(tile_walk)
-        has_next = T.cast(tile_walk.has_tile, T.int32)
-        next_stage = materialize(stage ^ 1)
-        tile, next_tile = (
-            stages.panel(each * (cache.dim // PANEL)) for each in (stage, next_stage)
-        )
-        next_exists = _fetch(sources, tile_walk, next_tile)
-        if has_tile != 0:
-            scores = qk.scores(queries, cache, tile, exchange)
-            _update_softmax(state, scores, exists, output)
-            pv.add(output, scores, tile)
-        stage = next_stage
-        has_tile = has_next
+        has_tile = T.cast(tile_walk.has_tile, T.int32)
+        place = _locate(sources, tile_walk)
+        # After this barrier the tile has landed, and neither warp still reads the other stage.
+        T.ptx_wait_group(0)
+        T.sync_threads()
+        # Past the last tile it copies zeros. A branch here would cost more, in every turn.
+        next_exists = _fetch(cache, place, stages.panel(stage * stage_panels))
+        scores = qk.scores(queries, cache, tile, exchange)
+        _update_softmax(state, scores, exists, output)
+        pv.add(output, scores, tile)
         exists = next_exists
-    _finish(sources, results, state, output, stages, query, split)
+    T.ptx_wait_group(0)
+    # The other warp's zeros may still be on their way to `stage`, but not to the one before.
+    _finish(sources, results, state, output, stages.panel((stage ^ 1) * stage_panels), query, split)
 
 
 @T.macro
-def _fetch(sources: Sources, tile_walk: Walk, target: Tile) -> Expr:
-    """Wait for the tile in flight, and start to copy the next, if there is one.
-
-    Returns a bit for each lane, which says whether key `lane % 16` of that next tile exists.
-    """
-    key_lists, rows = sources.lists, keys.rows_of_thread(KEYS, THREADS)
-    has_tile = materialize(T.cast(tile_walk.has_tile, T.int32))
-    is_in_first = materialize(T.cast(tile_walk.is_in_first, T.int32))
-    slot = T.alloc_var(T.int32)
-    slot = _slot_or_minus_one(tile_walk.slots(key_lists.first)[0])
-    if key_lists.extra is not None and is_in_first == 0:
-        slot = _slot_or_minus_one(tile_walk.slots(key_lists.extra)[0])
+def _locate(sources: Sources, tile_walk: Walk) -> Buffer:
+    """`keys.locate` key `lane % 16` of the walk's tile, and move on to the next."""
+    place = T.alloc_local((2,), T.uint64)
+    keys.locate(sources.cache, tile_walk.slots(sources.lists.first)[0], place)
+    if sources.extra_cache is not None:
+        in_extra = T.alloc_local((2,), T.uint64)
+        keys.locate(sources.extra_cache, tile_walk.slots(sources.lists.extra)[0], in_extra)
+        for i in T.unroll(2):
+            place[i] = T.Select(tile_walk.is_in_first, place[i], in_extra[i])
     walk.advance(tile_walk)
-    slots = [Slot(own, own >= 0) for own in (materialize(T.shfl_sync(slot, row)) for row in rows)]
-    exists = materialize(T.cast(T.ballot(slot >= 0), T.uint32))
+    return place
 
-    # After this barrier, neither warp still reads the stage that is about to be refilled.
-    T.ptx_wait_group(0)
-    T.sync_threads()
-    if is_in_first != 0:
-        keys.fetch(sources.cache, slots, target, rows, ALL_PANELS)
-    elif sources.extra_cache is not None and has_tile != 0:
-        keys.fetch(sources.extra_cache, slots, target, rows, ALL_PANELS)
+
+@T.macro
+def _fetch(cache: Cache, place: Buffer, tile: Tile) -> Expr:
+    """Start to copy the located keys. Returns a bit for each lane whose key exists."""
+    rows = KEYS // WARPS
+    keys.fetch_located(cache, place, tile, warp_index() * rows, rows, ALL_PANELS)
     T.ptx_commit_group()
-    return exists
-
-
-def _slot_or_minus_one(slot: Slot) -> Expr:
-    return T.Select(slot.exists, T.cast(slot.number, T.int32), -1)
+    return materialize(T.cast(T.ballot(keys.exists_at(place[0])), T.uint32))
 
 
 @T.macro

@@ -21,6 +21,7 @@ from cann_ops_tilelang._cuda.panels import PANEL, Tile
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
 from cann_ops_tilelang._cuda.tiles import register
 from cann_ops_tilelang.attention.mla.cuda import dequantize
+from cann_ops_tilelang.attention.mla.cuda.few_heads.shape import THREADS
 from cann_ops_tilelang.attention.mla.cuda.keys import (
     FP8_LINE_PANELS,
     ROPE_PANEL,
@@ -55,11 +56,18 @@ class Queries:
     registers: Buffer  # the operands A, `halves` of them for each of the lane's vectors
     halves: int
     columns: TeamPanels
+    # With 16 heads, the two operands of the RoPE vector wait here in shared memory. Without their
+    # registers, too few would be left to read the keys ahead of their MMAs.
+    parked: Buffer | None
 
     @property
     def rope_vector(self) -> int:
         """It follows those of the latent panels."""
         return _PANEL_VECTORS * self.columns.count
+
+    @property
+    def parked_steps(self) -> tuple[int, ...]:
+        return () if self.parked is None else _STEPS
 
     def place(self, vector: int) -> tuple[Expr, Expr]:
         """The panel of one of the lane's vectors, and its number in a row of that panel."""
@@ -85,7 +93,9 @@ def _quad_lane() -> Expr:
 def load_queries(source: Heads, query: Expr, halves: int, columns: TeamPanels) -> Queries:
     """Rows past the last head repeat it."""
     vectors = _PANEL_VECTORS * columns.count + (source.dim > LATENT_DIM)
-    queries = Queries(T.alloc_local((vectors * halves * VECTOR,), T.bfloat16), halves, columns)
+    registers = T.alloc_local((vectors * halves * VECTOR,), T.bfloat16)
+    parked = panels.table((len(_STEPS), THREADS, VECTOR), T.bfloat16) if halves == 2 and source.dim > LATENT_DIM else None
+    queries = Queries(registers, halves, columns, parked)
     for half in tuple(range(halves)):
         head = materialize(T.min(mma.own_row(half), source.latent.shape[1] - 1))
         for vector in tuple(range(vectors)):
@@ -96,7 +106,10 @@ def load_queries(source: Heads, query: Expr, halves: int, columns: TeamPanels) -
                     for i in T.vectorized(2):
                         own = register(queries.result_half(half, step), pair, i)
                         value = loaded[4 * step + 2 * pair + i]
-                        queries.registers[queries.operand(vector, step) + own] = value
+                        registers[queries.operand(vector, step) + own] = value
+    for step in queries.parked_steps:
+        for i in T.vectorized(VECTOR):
+            parked[step, T.get_thread_binding(), i] = registers[queries.operand(queries.rope_vector, step) + i]
     return queries
 
 
@@ -144,6 +157,10 @@ def scores(queries: Queries, cache: Cache, tile: Tile, exchange: Buffer) -> Buff
             for octet in _OCTETS:
                 _multiply(gemm, vector, octet, _read(gemm, vector, octet))
     if cache.dim > LATENT_DIM:
+        for step in queries.parked_steps:
+            first = queries.operand(queries.rope_vector, step)
+            for i in T.vectorized(VECTOR):
+                queries.registers[first + i] = queries.parked[step, T.get_thread_binding(), i]
         read = _read_quantized_rope if cache.format.quantized_rope else _read
         for octet in _OCTETS:
             _multiply(gemm, queries.rope_vector, octet, read(gemm, queries.rope_vector, octet))
