@@ -104,14 +104,14 @@ def small_pages() -> None:
 
 
 def mla(heads: int, form: str) -> None:
-    """With few queries their lists are split, and with many a CTA has several."""
+    """With few queries their lists are split. With many, a persistent CTA has several."""
     trains = form in ("backward", "deterministic")
     torch.use_deterministic_algorithms(form == "deterministic")
     kv = normal(640, 576).requires_grad_(trains)
     if form == "fp8":
         keys, kv = kv, torch.zeros(10, 64, 656, dtype=torch.uint8)
         ops.store_mla_kv(keys[:, :512], keys[:, 512:], kv, torch.arange(640))
-    for tokens in (2,) if trains else (2, 140):
+    for tokens in (2,) if trains else (2, 140 if heads > 16 else 600):
         indices = torch.randint(-20, 640, (tokens, 260), dtype=torch.int32)
         out = ops.sparse_mla(normal(tokens, heads, 576), kv, indices, 0.05, sinks=torch.ones(heads))
         if trains:
@@ -132,7 +132,7 @@ def mla_two_caches(heads: int, form: str) -> None:
         tokens = (normal(260, 512), None) if trains else normal(260, dim).split([dim - 64, 64], 1)
         ops.store_mla_kv(*tokens, cache, torch.arange(-2, 258), **settings)
         cache.requires_grad_(trains)
-    for queries in (2,) if trains else (2, 140):
+    for queries in (2,) if trains else (2, 140 if heads > 16 else 600):
         window, picks = (
             torch.randint(-20, 276, (queries, n), dtype=torch.int32) for n in (70, 200)
         )
@@ -144,7 +144,7 @@ def mla_two_caches(heads: int, form: str) -> None:
 
 
 def attention_mass(heads: int, dim: int) -> None:
-    """With few queries their lists are split, and with many a CTA has several."""
+    """With few queries their lists are split. With many, a persistent CTA has several."""
     for tokens in (2, 140):
         indices = torch.randint(-20, 660, (tokens, 260), dtype=torch.int32)
         indices[1, 64:] = -1
@@ -260,6 +260,8 @@ CASES: dict[str, Callable[[], None]] = {
         ]
         for form in forms
     },
+    **{f"mla_5_{form}": partial(mla, 5, form) for form in ("bf16", "fp8")},
+    **{f"mla_two_5_{form}": partial(mla_two_caches, 5, form) for form in ("v4", "e4m3")},
     "compress_kv_csa": partial(compress_kv, 4, True, 1024, torch.bfloat16),
     "compress_kv_hca": partial(compress_kv, 128, False, 512, torch.bfloat16),
     "compress_kv_odd": partial(compress_kv, 5, True, 38, torch.float32),

@@ -4,7 +4,14 @@ from functools import partial
 
 from cann_ops_tilelang._jit.programs import Programs
 from cann_ops_tilelang.attention.mla.cuda import plan
-from cann_ops_tilelang.attention.mla.formats import BF16, FP8_DS_MLA, FP8_V4, KEY_DIM, CacheFormat
+from cann_ops_tilelang.attention.mla.formats import (
+    BF16,
+    FP8_DS_MLA,
+    FP8_V4,
+    KEY_DIM,
+    LATENT_DIM,
+    CacheFormat,
+)
 
 
 def writer(cache_format: CacheFormat, index_dtype: str, arch: str) -> Programs:
@@ -59,5 +66,7 @@ def every(arch: str, **_: int) -> Programs:
     listed |= {name: few_heads[name] for name in ("key_bounds", "round_sums")}
     listed["gradients_few_heads_deterministic"] = few_heads["gradients"]
     listed["attend_fp8_few_heads"] = forward(few, KEY_DIM, FP8_DS_MLA, False, arch)["attend"]
+    fewest = plan.forward_heads(8, arch)
+    listed["attend_v4_8_heads"] = forward(fewest, LATENT_DIM, FP8_V4, True, arch)["attend"]
     listed["store_fp8"] = writer(FP8_V4, "int64", arch)["store"]
     return listed

@@ -94,7 +94,11 @@ def load_queries(source: Heads, query: Expr, halves: int, columns: TeamPanels) -
     """Rows past the last head repeat it."""
     vectors = _PANEL_VECTORS * columns.count + (source.dim > LATENT_DIM)
     registers = T.alloc_local((vectors * halves * VECTOR,), T.bfloat16)
-    parked = panels.table((len(_STEPS), THREADS, VECTOR), T.bfloat16) if halves == 2 and source.dim > LATENT_DIM else None
+    parked = (
+        panels.table((len(_STEPS), THREADS, VECTOR), T.bfloat16)
+        if halves == 2 and source.dim > LATENT_DIM
+        else None
+    )
     queries = Queries(registers, halves, columns, parked)
     for half in tuple(range(halves)):
         head = materialize(T.min(mma.own_row(half), source.latent.shape[1] - 1))
@@ -109,7 +113,9 @@ def load_queries(source: Heads, query: Expr, halves: int, columns: TeamPanels) -
                         registers[queries.operand(vector, step) + own] = value
     for step in queries.parked_steps:
         for i in T.vectorized(VECTOR):
-            parked[step, T.get_thread_binding(), i] = registers[queries.operand(queries.rope_vector, step) + i]
+            parked[step, T.get_thread_binding(), i] = registers[
+                queries.operand(queries.rope_vector, step) + i
+            ]
     return queries
 
 

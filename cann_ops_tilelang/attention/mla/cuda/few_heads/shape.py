@@ -11,7 +11,7 @@ STAGES = 2
 HALF_HEADS = 8
 
 # The CTAs that share an SM overlap. A tile of each takes this long, and 1 more for each CTA.
-_WAVE_COST = 4
+_WAVE_COST = 3
 # Beginning and ending a CTA take as long as this many tiles, with a whole list and with a split.
 _CTA_COST, _SPLIT_COST = 3, 6
 # Lists are split only as far as all the splits fit in this many waves, which bounds the workspace.
