@@ -83,8 +83,9 @@ def run(sources: Sources, results: Results, rows: int, cta: Expr) -> None:
         # Past the last tile it copies zeros. A branch here would cost more, in every turn.
         next_exists = _fetch(cache, place, stages.panel(stage * stage_panels))
         scores = qk.scores(queries, cache, tile, exchange)
+        values = pv.read_ahead(output, tile)
         _update_softmax(state, scores, exists, output)
-        pv.add(output, scores, tile)
+        pv.add(output, scores, tile, values)
         exists = next_exists
     T.ptx_wait_group(0)
     # The other warp's zeros may still be on their way to `stage`, but not to the one before.

@@ -18,6 +18,9 @@ from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
 from cann_ops_tilelang.attention.mla.cuda.few_heads.shape import HALF_HEADS
 from cann_ops_tilelang.attention.mla.cuda.keys import TeamPanels
 
+# Left to itself, ptxas may read only one step ahead when registers are short.
+_STEPS_AHEAD = 4
+
 
 @dataclass(frozen=True)
 class Output:
@@ -47,18 +50,31 @@ def allocate(halves: int, columns: TeamPanels) -> Output:
 
 
 @T.macro
-def add(output: Output, probabilities: Buffer, tile: Tile) -> None:
-    own_keys, values = int(probabilities.shape[1]), tile.panel(output.columns.first).transpose()
+def read_ahead(output: Output, tile: Tile) -> list[Buffer]:
+    """The operands of the first steps, which can arrive during the softmax."""
+    return [_read(output, tile, step) for step in range(_STEPS_AHEAD)]
+
+
+@T.macro
+def _read(output: Output, tile: Tile, step: int) -> Buffer:
+    operand, values = T.alloc_local((VECTOR,), T.bfloat16), tile.panel(output.columns.first)
+    mma.ldmatrix_a(values.transpose().from_column(step * WARP_ROWS), operand)
+    return operand
+
+
+@T.macro
+def add(output: Output, probabilities: Buffer, tile: Tile, ahead: list[Buffer]) -> None:
+    own_keys, operands = int(probabilities.shape[1]), list(ahead)
     rounded = T.alloc_local((len(output.halves) * own_keys,), T.bfloat16)
     for half in output.halves:
         for n in T.vectorized(own_keys):
             rounded[half * own_keys + n] = probabilities[half, n]
     for step in tuple(range(output.steps)):
-        operand = T.alloc_local((VECTOR,), T.bfloat16)
-        mma.ldmatrix_a(values.from_column(step * WARP_ROWS), operand)
         for half in output.halves:
             sums = output.sums, output.register(half, 2 * step)
-            mma.mma_sync(operand, 0, rounded, half * own_keys, *sums)
+            mma.mma_sync(operands[step], 0, rounded, half * own_keys, *sums)
+        if len(operands) < output.steps:
+            operands.append(_read(output, tile, len(operands)))
 
 
 @T.macro
