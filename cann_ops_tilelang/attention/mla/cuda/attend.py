@@ -40,7 +40,7 @@ from cann_ops_tilelang.attention.mla.cuda import (
     stages,
     walk,
 )
-from cann_ops_tilelang.attention.mla.cuda.few_heads import main_loop, qk
+from cann_ops_tilelang.attention.mla.cuda.few_heads import main_loop
 from cann_ops_tilelang.attention.mla.cuda.few_heads.shape import THREADS
 from cann_ops_tilelang.attention.mla.cuda.producer import Sources, start_producer
 from cann_ops_tilelang.attention.mla.cuda.stages import QK_THREADS, WorkItems
@@ -65,7 +65,7 @@ def attend_program(
     latent_type, rope_type = keys.cache_parameters(cache_format)
     extra_type, _ = keys.cache_parameters(cache_format, "extra_")
     prelude = l2.PRELUDE + panels.PRELUDE + keys.PRELUDE + walk.PRELUDE + hoisting.PRELUDE
-    prelude += qk.PRELUDE
+    prelude += main_loop.PRELUDE
 
     @T.prim_func
     def mla_attend(

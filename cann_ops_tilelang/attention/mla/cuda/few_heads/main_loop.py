@@ -39,7 +39,7 @@ from cann_ops_tilelang._cuda.primitives import (
 )
 from cann_ops_tilelang._cuda.softmax import INFINITY, Softmax, max_or_zero
 from cann_ops_tilelang.attention.mla.cuda import keys, row_stats, walk
-from cann_ops_tilelang.attention.mla.cuda.few_heads import pv, qk
+from cann_ops_tilelang.attention.mla.cuda.few_heads import pv, qk, queries
 from cann_ops_tilelang.attention.mla.cuda.few_heads.shape import (
     HALF_HEADS,
     KEYS,
@@ -52,6 +52,8 @@ from cann_ops_tilelang.attention.mla.cuda.keys import ALL_PANELS, Cache, TeamPan
 from cann_ops_tilelang.attention.mla.cuda.producer import Sources
 from cann_ops_tilelang.attention.mla.cuda.row_stats import ROW_MAX, ROW_SUM, Results
 from cann_ops_tilelang.attention.mla.cuda.walk import Walk
+
+PRELUDE = queries.PRELUDE
 
 
 @T.macro
@@ -69,7 +71,7 @@ def run(sources: Sources, results: Results, rows: int, cta: Expr) -> None:
     walk.begin(tile_walk, query, split)
     walk.prefetch_lists(tile_walk, query)
     exists = T.alloc_var(T.uint32, init=_fetch(cache, _locate(sources, tile_walk), stages))
-    queries = qk.load_queries(sources.q, query, halves, columns)
+    q = queries.load(sources.q, query, halves, columns)
     stage, has_tile = T.alloc_var(T.int32, init=0), T.alloc_var(T.int32, init=1)
     while has_tile != 0:
         tile = stages.panel(materialize(stage * stage_panels))
@@ -82,7 +84,7 @@ def run(sources: Sources, results: Results, rows: int, cta: Expr) -> None:
         T.sync_threads()
         # Past the last tile it copies zeros. A branch here would cost more, in every turn.
         next_exists = _fetch(cache, place, stages.panel(stage * stage_panels))
-        scores = qk.scores(queries, cache, tile, exchange)
+        scores = qk.scores(q, cache, tile, exchange)
         values = pv.read_ahead(output, tile)
         _update_softmax(state, scores, exists, output)
         pv.add(output, scores, tile, values)

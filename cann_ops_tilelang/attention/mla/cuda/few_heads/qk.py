@@ -2,133 +2,37 @@
 
     S[head, key] = sum over the columns of Q[head, column] * K[key, column]
 
-The order of that sum is free. So in place of the pairs of columns that an MMA gives each lane of a
-quad, a lane takes whole vectors: two of each of its warp's four panels, and one of the RoPE panel.
-A vector is then the operand of two MMAs just as it is loaded, from memory for Q, and from the tile
-for K. A quantised key is expanded on its way, and written back only for the second GEMM.
-
-With eight heads, rows 8 to 15 of the operand A would be empty. They hold the second half of each
-vector, which halves the queries' registers. Both MMAs then take the same A, and half of each result
-is dropped.
+A quad has one key of each octet, and its lanes read the same vectors of it as of the queries. A
+quantised key goes into the MMAs as it is expanded, and is written back only for the second GEMM.
 """
 
 from dataclasses import dataclass, replace
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import HOPPER, VECTOR, mma, panels, tiles
+from cann_ops_tilelang._cuda import HOPPER, VECTOR, mma, tiles
 from cann_ops_tilelang._cuda.panels import PANEL, Tile
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
+from cann_ops_tilelang._cuda.primitives import Buffer, Expr
 from cann_ops_tilelang._cuda.tiles import register
 from cann_ops_tilelang.attention.mla.cuda import dequantize
-from cann_ops_tilelang.attention.mla.cuda.few_heads.shape import THREADS
-from cann_ops_tilelang.attention.mla.cuda.keys import (
-    FP8_LINE_PANELS,
-    ROPE_PANEL,
-    Cache,
-    Heads,
-    TeamPanels,
-    fp8_vector,
+from cann_ops_tilelang.attention.mla.cuda.few_heads.queries import (
+    PANEL_VECTORS,
+    STEPS,
+    Queries,
+    quad_lane,
+    unpark,
 )
+from cann_ops_tilelang.attention.mla.cuda.keys import FP8_LINE_PANELS, Cache, fp8_vector
 from cann_ops_tilelang.attention.mla.formats import LATENT_DIM
-
-# L2 evicts the queries first, and so keeps the keys.
-PRELUDE = """
-__device__ __forceinline__ void load_streaming(void* target, const void* source) {
-  *(uint4*)target = __ldcs((const uint4*)source);
-}
-"""
 
 # A lane has the scores of this many keys, for one head in each half.
 OWN_KEYS = 4
 
 _OCTETS = (0, 1)
-_STEPS = (0, 1)  # the two MMAs of a vector
-_PANEL_VECTORS = 2  # of a lane
 
 
 def own_key(n: Expr) -> Expr:
     return tiles.own_column(n // 2, n % 2)
-
-
-@dataclass(frozen=True)
-class Queries:
-    registers: Buffer  # the operands A, `halves` of them for each of the lane's vectors
-    halves: int
-    columns: TeamPanels
-    # With 16 heads, the two operands of the RoPE vector wait here in shared memory. Without their
-    # registers, too few would be left to read the keys ahead of their MMAs.
-    parked: Buffer | None
-
-    @property
-    def rope_vector(self) -> int:
-        """It follows those of the latent panels."""
-        return _PANEL_VECTORS * self.columns.count
-
-    @property
-    def parked_steps(self) -> tuple[int, ...]:
-        return () if self.parked is None else _STEPS
-
-    def place(self, vector: int) -> tuple[Expr, Expr]:
-        """The panel of one of the lane's vectors, and its number in a row of that panel."""
-        if vector == self.rope_vector:
-            return ROPE_PANEL, 4 * self.columns.team + _quad_lane()
-        panel, number = divmod(vector, _PANEL_VECTORS)
-        return self.columns.first + panel, _PANEL_VECTORS * _quad_lane() + number
-
-    def operand(self, vector: int, step: int) -> int:
-        """Where the eight values of an MMA's operand A start."""
-        return (vector * self.halves + step % self.halves) * VECTOR
-
-    def result_half(self, half: int, step: int) -> int:
-        """The half of the rows of a step's MMAs that holds a half of the heads."""
-        return half if self.halves == 2 else step
-
-
-def _quad_lane() -> Expr:
-    return panels.lane() & 3
-
-
-@T.macro
-def load_queries(source: Heads, query: Expr, halves: int, columns: TeamPanels) -> Queries:
-    """Rows past the last head repeat it."""
-    vectors = _PANEL_VECTORS * columns.count + (source.dim > LATENT_DIM)
-    registers = T.alloc_local((vectors * halves * VECTOR,), T.bfloat16)
-    parked = (
-        panels.table((len(_STEPS), THREADS, VECTOR), T.bfloat16)
-        if halves == 2 and source.dim > LATENT_DIM
-        else None
-    )
-    queries = Queries(registers, halves, columns, parked)
-    for half in tuple(range(halves)):
-        head = materialize(T.min(mma.own_row(half), source.latent.shape[1] - 1))
-        for vector in tuple(range(vectors)):
-            loaded = T.alloc_local((VECTOR,), T.bfloat16)
-            _load_vector(source, queries, vector, query, head, loaded)
-            for step in _STEPS:
-                for pair in (0, 1):
-                    for i in T.vectorized(2):
-                        own = register(queries.result_half(half, step), pair, i)
-                        value = loaded[4 * step + 2 * pair + i]
-                        registers[queries.operand(vector, step) + own] = value
-    for step in queries.parked_steps:
-        for i in T.vectorized(VECTOR):
-            parked[step, T.get_thread_binding(), i] = registers[
-                queries.operand(queries.rope_vector, step) + i
-            ]
-    return queries
-
-
-def _load_vector(
-    source: Heads, queries: Queries, vector: int, query: Expr, head: Expr, target: Buffer
-) -> Expr:
-    panel, number = queries.place(vector)
-    if vector == queries.rope_vector:
-        first = source.rope[query, head, source.rope.shape[2] - PANEL + number * VECTOR]
-    else:
-        first = source.latent[query, head, panel * PANEL + number * VECTOR]
-    pointers = T.access_ptr(target[0], "w", VECTOR), T.access_ptr(first, "r", VECTOR)
-    return T.call_extern("handle", "load_streaming", *pointers)
 
 
 @dataclass(frozen=True)
@@ -144,7 +48,7 @@ class _Gemm:
         return replace(self.cache, scale=T.float32(1))
 
     def accumulator(self, octet: int, step: int) -> int:
-        return (octet * len(_STEPS) + step) * 4
+        return (octet * len(STEPS) + step) * 4
 
     def key_vector(self, vector: int, octet: int) -> Expr:
         panel, number = self.queries.place(vector)
@@ -154,7 +58,7 @@ class _Gemm:
 @T.macro
 def scores(queries: Queries, cache: Cache, tile: Tile, exchange: Buffer) -> Buffer:
     """`[halves, OWN_KEYS]`, the same in both warps. It holds a barrier, and expands the tile."""
-    gemm = _Gemm(queries, cache, tile, T.alloc_local((len(_OCTETS) * len(_STEPS) * 4,), T.float32))
+    gemm = _Gemm(queries, cache, tile, T.alloc_local((len(_OCTETS) * len(STEPS) * 4,), T.float32))
     mma.clear(gemm.sums)
     if cache.format.quantized:
         _multiply_quantized(gemm)
@@ -163,10 +67,7 @@ def scores(queries: Queries, cache: Cache, tile: Tile, exchange: Buffer) -> Buff
             for octet in _OCTETS:
                 _multiply(gemm, vector, octet, _read(gemm, vector, octet))
     if cache.dim > LATENT_DIM:
-        for step in queries.parked_steps:
-            first = queries.operand(queries.rope_vector, step)
-            for i in T.vectorized(VECTOR):
-                queries.registers[first + i] = queries.parked[step, T.get_thread_binding(), i]
+        unpark(queries)
         read = _read_quantized_rope if cache.format.quantized_rope else _read
         for octet in _OCTETS:
             _multiply(gemm, queries.rope_vector, octet, read(gemm, queries.rope_vector, octet))
@@ -183,7 +84,7 @@ def _read(gemm: _Gemm, vector: int, octet: int) -> Buffer:
 
 @T.macro
 def _multiply(gemm: _Gemm, vector: int, octet: int, values: Buffer) -> None:
-    for step in _STEPS:
+    for step in STEPS:
         a = gemm.queries.registers, gemm.queries.operand(vector, step)
         mma.mma_sync(*a, values, 4 * step, gemm.sums, gemm.accumulator(octet, step))
 
@@ -192,16 +93,9 @@ def _multiply(gemm: _Gemm, vector: int, octet: int, values: Buffer) -> None:
 def _multiply_quantized(gemm: _Gemm) -> None:
     """A quad expands a key's line of E4M3 values at a time, and reads the next one meanwhile."""
     layout, columns = gemm.cache.format, gemm.queries.columns
-    scales = [
-        None
-        if layout.uses_kv_scale
-        else dequantize.read_scales(
-            layout, gemm.tile, columns.first, columns.count, mma.own_row(octet)
-        )
-        for octet in _OCTETS
-    ]
+    scales = [_read_scales(gemm, octet) for octet in _OCTETS]
     if layout.scale_group > 0:
-        # The first warp will overwrite them.
+        # Both warps' scales lie where the first will write back.
         T.sync_threads()
     lines = [(line, octet) for line in range(columns.count // FP8_LINE_PANELS) for octet in _OCTETS]
     packed = [_read_line(gemm, *lines[0])]
@@ -209,22 +103,29 @@ def _multiply_quantized(gemm: _Gemm) -> None:
         packed = packed + [_read_line(gemm, *each) for each in lines[n + 1 : n + 2]]
         T.sync_warp()
         for panel in tuple(range(line * FP8_LINE_PANELS, (line + 1) * FP8_LINE_PANELS)):
-            for number in tuple(range(_PANEL_VECTORS)):
+            for number in tuple(range(PANEL_VECTORS)):
                 floats = dequantize.to_floats(packed[n], panel % FP8_LINE_PANELS, number, HOPPER)
                 values = dequantize.scaled(
                     floats, dequantize.scale_of(gemm.unscaled, scales[octet], panel)
                 )
-                _write_back(gemm, _PANEL_VECTORS * panel + number, octet, values)
-                _multiply(gemm, _PANEL_VECTORS * panel + number, octet, values)
+                _write_back(gemm, PANEL_VECTORS * panel + number, octet, values)
+                _multiply(gemm, PANEL_VECTORS * panel + number, octet, values)
+
+
+def _read_scales(gemm: _Gemm, octet: int) -> Buffer | None:
+    layout, columns, key = gemm.cache.format, gemm.queries.columns, mma.own_row(octet)
+    if layout.uses_kv_scale:
+        return None
+    return dequantize.read_scales(layout, gemm.tile, columns.first, columns.count, key)
 
 
 @T.macro
 def _read_line(gemm: _Gemm, line: int, octet: int) -> Buffer:
     """The bytes of the lane's vectors in the line's two panels."""
     own, words = gemm.tile.panel(gemm.queries.columns.first), gemm.tile.as_floats()
-    packed = T.alloc_local((FP8_LINE_PANELS, _PANEL_VECTORS, 2), T.float32)
+    packed = T.alloc_local((FP8_LINE_PANELS, PANEL_VECTORS, 2), T.float32)
     for panel in tuple(range(FP8_LINE_PANELS)):
-        source = fp8_vector(own, mma.own_row(octet), line, 4 * panel + _quad_lane())
+        source = fp8_vector(own, mma.own_row(octet), line, 4 * panel + quad_lane())
         for i in T.vectorized(4):
             packed[panel, i // 2, i % 2] = words[source, i]
     return packed
@@ -234,7 +135,7 @@ def _read_line(gemm: _Gemm, line: int, octet: int) -> Buffer:
 def _write_back(gemm: _Gemm, vector: int, octet: int, values: Buffer) -> None:
     """If the last warp's last panel holds RoPE values, those replace the `values` instead."""
     columns, place = gemm.queries.columns, gemm.key_vector(vector, octet)
-    last_warps_panel = columns.of_last_team.first + vector // _PANEL_VECTORS
+    last_warps_panel = columns.of_last_team.first + vector // PANEL_VECTORS
     if last_warps_panel * PANEL >= gemm.cache.format.latent_dim and columns.has_rope:
         for i in T.vectorized(VECTOR):
             values[i] = gemm.tile.vectors[place, i]
@@ -263,7 +164,7 @@ def _add_up(gemm: _Gemm, exchange: Buffer) -> Buffer:
         for n in tuple(range(OWN_KEYS)):
             first, second = (
                 gemm.accumulator(n // 2, step) + register(queries.result_half(half, step), 0, n % 2)
-                for step in _STEPS
+                for step in STEPS
             )
             total[half, n] = gemm.sums[first] + gemm.sums[second]
         for n in T.vectorized(OWN_KEYS):
