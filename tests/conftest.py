@@ -1,4 +1,5 @@
 import functools
+import os
 
 import hypothesis
 import pytest
@@ -16,6 +17,10 @@ hypothesis.settings.register_profile(
     suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture],
 )
 hypothesis.settings.load_profile("seeded")
+
+# With `-n`, workers that each took every core would slow one another down.
+_WORKERS = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+torch.set_num_threads(max(torch.get_num_threads() // _WORKERS, 1))
 
 
 def pytest_addoption(parser):
