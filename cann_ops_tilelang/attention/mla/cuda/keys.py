@@ -194,13 +194,11 @@ class Cache:
 def fetch(
     cache: Cache, slots: list[Slot], tile: Tile, rows: tuple[Expr, ...], team_panels: TeamPanels
 ) -> None:
-    """Start to copy keys, or zeros for those skipped. Quantised rows then need `dequantize`."""
+    """Start to copy BF16 keys, or zeros for those skipped. A thread has the slots of its rows."""
     copy, pages = _start_copies(cache, tile, team_panels), [_page_of(cache, slot) for slot in slots]
     targets = [copy.target(row) for row in rows]
-    for row, target, slot, page in zip(rows, targets, slots, pages, strict=True):
+    for target, slot, page in zip(targets, slots, pages, strict=True):
         _copy_row(copy, _address(cache.latent, slot, page, copy.own_byte), slot.exists, target)
-        if cache.format.scale_group > 0 and row_lane() == 0:
-            _copy_scales(copy, _scales_address(cache, slot, page), slot.exists, row)
     if cache.has_rope_tensor and team_panels.has_rope:
         for target, slot, page in zip(targets, slots, pages, strict=True):
             _copy_rope(copy, _rope_address(cache, slot, page, row_lane() * 16), slot.exists, target)
@@ -228,9 +226,10 @@ def exists_at(address: Expr) -> Expr:
 def fetch_located(
     cache: Cache, place: Buffer, tile: Tile, first: Expr, count: int, team_panels: TeamPanels
 ) -> None:
-    """`fetch`, of the `count` rows from `first` on, by one warp. Lane `row % 32` has their `place`.
+    """`fetch` in any format, of the `count` rows from `first` on, by one warp.
 
-    So the warp works out all its addresses at once. `cache` gives only the format and the policy.
+    Lane `row % 32` has a row's `place`, so the warp has worked out all its addresses at once.
+    `cache` gives only the format and the policy. Quantised rows then need `dequantize`.
     """
     copy, rows = _start_copies(cache, tile, team_panels), rows_of_warp(first, count)
     addresses = [materialize(T.shfl_sync(place[0], row % 32)) for row in rows]

@@ -102,10 +102,10 @@ def _decode_following(producer: Producer) -> None:
 
 
 @T.macro
-def before_refill(producer: Producer) -> None:
-    """This touches no stage, so a GEMM may still be running."""
+def before_refill(producer: Producer, stage: Expr) -> None:
+    """Call this once the stage is scored. A GEMM may still be reading its tile."""
     if producer.locates_early:
-        _find_step(producer)
+        _find_step(producer, stage)
 
 
 @T.macro
@@ -125,7 +125,7 @@ def refill(producer: Producer, stage: Expr, is_first: Expr) -> None:
         ring.probabilities_read(stage).arrive()
         team.sync()
     if not producer.locates_early:
-        _find_step(producer)
+        _find_step(producer, stage)
     _fetch_step(producer, stage)
     if ring.ping_pong:
         T.cp_async_barrier_noinc(ring.filled_mbarriers[stage])
@@ -140,11 +140,13 @@ def refill(producer: Producer, stage: Expr, is_first: Expr) -> None:
 
 
 @T.macro
-def _find_step(producer: Producer) -> None:
+def _find_step(producer: Producer, stage: Expr) -> None:
     walk.skip_empty_tiles(producer.walk)
     producer.cursor[_HAS_KEYS] = T.cast(producer.walk.has_tile, T.int32)
     if producer.locates_early and producer.cursor[_HAS_KEYS] != 0:
         _locate_keys(producer)
+        _note_existing(producer, stage)
+        T.sync_warp()  # for the same reason as the last one in `refill`
 
 
 @T.macro
@@ -156,7 +158,8 @@ def _fetch_step(producer: Producer, stage: Expr) -> None:
             _locate_keys(producer)
         tile, first, count = ring.tile(stage), producer.first_row, producer.warp_rows
         keys.fetch_located(sources.cache, producer.place, tile, first, count, producer.team_panels)
-        _note_existing(producer, stage)
+        if not producer.locates_early:
+            _note_existing(producer, stage)
         if producer.has_following and not producer.walk.has_tile:
             _prefetch_heads(producer)
     else:

@@ -66,10 +66,10 @@ def run(producer: Producer, out: Buffer, partial_out: Buffer) -> None:
             probabilities = ring.probabilities(stage).from_row(warp.first_head)
             values = warp.columns(stage).transpose()
             ring.cores.gemm(probabilities, values, output, ring.shape.keys, add=True)
-            before_refill(producer)
+            before_refill(producer, stage)
             ring.cores.wait(output)
         else:
-            before_refill(producer)
+            before_refill(producer, stage)
             # A CTA's work items are `ctas` apart, and its first has none before it.
             if step >= producer.sources.ctas:
                 _write(warp, output, stage, step - producer.sources.ctas)

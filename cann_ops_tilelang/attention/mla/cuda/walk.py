@@ -79,13 +79,8 @@ class Walk:
     def is_in_first(self) -> Expr:
         return self.cursor[_TILE] < self.lists.first_tiles
 
-    def slots(self, key_lists: Lists) -> list[Slot]:
-        """Those of `indices`, given the list that the next tile is in."""
-        offset = self.cursor[_OFFSET] if key_lists is self.lists.first else 0
-        return [key_lists.slot(self.indices[i], offset) for i in range(int(self.indices.shape[0]))]
-
-    def slot(self, key_lists: Lists, word: Expr) -> Slot:
-        """`slots(key_lists)[word]`, for a `word` of 0 or 1 that is not a constant."""
+    def slot(self, key_lists: Lists, word: Expr = 0) -> Slot:
+        """That of `indices[word]`, given the list that the next tile is in."""
         index = T.Select(word == 0, self.indices[0], self.indices[self.indices.shape[0] - 1])
         return key_lists.slot(index, self.cursor[_OFFSET] if key_lists is self.lists.first else 0)
 

@@ -98,10 +98,10 @@ def run(sources: Sources, results: Results, rows: int, cta: Expr) -> None:
 def _locate(sources: Sources, tile_walk: Walk) -> Buffer:
     """`keys.locate` key `lane % 16` of the walk's tile, and move on to the next."""
     place = T.alloc_local((2,), T.uint64)
-    keys.locate(sources.cache, tile_walk.slots(sources.lists.first)[0], place)
+    keys.locate(sources.cache, tile_walk.slot(sources.lists.first), place)
     if sources.extra_cache is not None:
         in_extra = T.alloc_local((2,), T.uint64)
-        keys.locate(sources.extra_cache, tile_walk.slots(sources.lists.extra)[0], in_extra)
+        keys.locate(sources.extra_cache, tile_walk.slot(sources.lists.extra), in_extra)
         for i in T.unroll(2):
             place[i] = T.Select(tile_walk.is_in_first, place[i], in_extra[i])
     walk.advance(tile_walk)
