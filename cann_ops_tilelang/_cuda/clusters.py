@@ -6,7 +6,7 @@ writer needs a fence, which would wait for all its stores to global memory too.
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda.primitives import Buffer, Expr
+from cann_ops_tilelang._cuda.primitives import Expr
 
 PRELUDE = """
 __device__ __forceinline__ unsigned shared_address(const void* pointer) {
@@ -19,15 +19,16 @@ __device__ __forceinline__ void bulk_load(
       :: "r"(shared_address(target)), "l"(source), "r"(bytes), "r"(shared_address(mbarrier))
       : "memory");
 }
-__device__ __forceinline__ void bulk_store(void* target, const void* source, int bytes) {
-  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;"
-      :: "l"(target), "r"(shared_address(source)), "r"(bytes) : "memory");
-}
 __device__ __forceinline__ unsigned address_in(int rank, const void* pointer) {
   unsigned address;
   asm("mapa.shared::cluster.u32 %0, %1, %2;"
       : "=r"(address) : "r"(shared_address(pointer)), "r"(rank));
   return address;
+}
+__device__ __forceinline__ void cluster_send(
+    int rank, const void* target, const void* mbarrier, float a) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %2, [%1];"
+      :: "r"(address_in(rank, target)), "r"(address_in(rank, mbarrier)), "f"(a) : "memory");
 }
 __device__ __forceinline__ void cluster_send(
     int rank, const void* target, const void* mbarrier, float a, float b, float c, float d) {
@@ -45,13 +46,7 @@ def bulk_load(target: Expr, source: Expr, size: int, mbarrier: Expr) -> Expr:
     return T.call_extern("handle", "bulk_load", *pointers, size, T.access_ptr(mbarrier, "rw", 1))
 
 
-def bulk_store(target: Expr, source: Expr, size: int) -> Expr:
-    """The same from shared memory, as a part of the group that `T.tma_store_arrive` ends."""
-    pointers = T.access_ptr(target, "w", 1), T.access_ptr(source, "r", 1)
-    return T.call_extern("handle", "bulk_store", *pointers, size)
-
-
-def send(rank: Expr, target: Expr, mbarrier: Expr, values: Buffer) -> Expr:
-    """Write four FP32 `values` to where `target` lies in the shared memory of the CTA `rank`."""
-    pointers = T.access_ptr(target, "w", 4), T.access_ptr(mbarrier, "rw", 1)
-    return T.call_extern("handle", "cluster_send", rank, *pointers, *(values[i] for i in range(4)))
+def send(rank: Expr, target: Expr, mbarrier: Expr, *values: Expr) -> Expr:
+    """Write one or four FP32 values to where `target` lies in the CTA `rank`'s shared memory."""
+    pointers = T.access_ptr(target, "w", len(values)), T.access_ptr(mbarrier, "rw", 1)
+    return T.call_extern("handle", "cluster_send", rank, *pointers, *values)

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import nullcontext
+from typing import overload
 
 import torch
 from torch import Tensor
@@ -31,6 +32,10 @@ def as_aligned(tensor: Tensor, strided: bool = False) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
+@overload
+def by_token(tensor: Tensor, leading: int) -> Tensor: ...
+@overload
+def by_token(tensor: None, leading: int) -> None: ...
 def by_token(tensor: Tensor | None, leading: int) -> Tensor | None:
     """The tensor, contiguous, with its `leading` dimensions flattened into one of tokens."""
     if tensor is None:

@@ -30,3 +30,14 @@ def test_the_architecture_follows_the_gpu(gpu_with, capability, arch):
 def test_a_gpu_without_the_tensor_cores_is_refused(gpu_with):
     with pytest.raises(RuntimeError, match=r"BF16 tensor cores .* got Card \(7.5\)"):
         gpu_with(7, 5)
+
+
+@pytest.mark.cuda
+def test_the_driver_says_how_many_clusters_fit(device):
+    found = gpu.gpu_of(torch.empty(0, device=device))
+    if found.arch != HOPPER:
+        pytest.skip("needs Hopper")
+    # Two CTAs fit in any GPC, and the counts would be 0 if a call to the driver failed.
+    assert found.sms // 4 < found.resident_clusters(2) <= found.sms // 2
+    assert found.resident_clusters(16) <= found.sms // 16
+    assert found.resident_clusters(64) == 0

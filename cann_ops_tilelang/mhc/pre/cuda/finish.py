@@ -24,7 +24,7 @@ from cann_ops_tilelang._cuda.primitives import (
 from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.mhc.post.cuda.vectors import Vectors, load_rows, store_rows
 
-from .gates import Gates, inverse_rms, pre_of, store_gates, tree_sum
+from .gates import Gates, in_registers, inverse_rms, pre_of, store_gates, tree_sum
 from .plan import Form
 
 _X_WARPS = 8
@@ -85,7 +85,10 @@ def finish_program(form: Form, aligned: bool, arch: str) -> Program:
             elif thread == _X_THREADS:
                 results = new_pre, new_post, new_comb
                 gates = Gates(scale, bias, *results, iterations, eps, post_scale, post_eps)
-                store_gates(gates, token, sums, (), inverse)
+                projection = T.alloc_local((rows,), T.float32)
+                for row in T.unroll(rows):
+                    projection[row] = sums[row] * inverse
+                store_gates(in_registers(gates), token, projection)
 
     return mhc_finish
 

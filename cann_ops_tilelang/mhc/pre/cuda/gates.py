@@ -9,12 +9,11 @@ threads would only make longer.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda.primitives import Buffer, Expr, materialize
-from cann_ops_tilelang._cuda.tiles import Index
 
 # The axis of `comb` along which each of them is summed.
 ROWS, COLUMNS = 1, 0
@@ -40,7 +39,7 @@ def inverse_rms(squares: Expr, count: Expr, rms_eps: Expr) -> Expr:
 
 
 def sigmoid(logit: Expr) -> Expr:
-    return T.fast_rcp(1 + T.exp(-logit))
+    return T.fast_rcp(1 + _exp(-logit))
 
 
 def pre_of(projection: Expr, scale: Expr, bias: Expr, eps: Expr) -> Expr:
@@ -49,18 +48,20 @@ def pre_of(projection: Expr, scale: Expr, bias: Expr, eps: Expr) -> Expr:
 
 
 @T.macro
-def store_gates(gates: Gates, token: Expr, source: Buffer, index: Index, factor: Expr = 1) -> None:
-    """The token's projection is the row `source[index]` times `factor`."""
-    count, streams = int(gates.scale.shape[0]), int(gates.pre.shape[1])
-    # All loads come before the first store, or each would have to wait for the one before.
-    projection, bias = (T.alloc_local(gates.bias.shape, T.float32) for _ in range(2))
-    scale = T.alloc_local((count,), T.float32)
-    for row in T.unroll(gates.bias.shape[0]):
-        projection[row] = source[(*index, row)] * factor
-        bias[row] = gates.bias[row]
-    for gate in T.unroll(count):
+def in_registers(gates: Gates) -> Gates:
+    """With `scale` and `bias` loaded, which a kernel can do while it waits for the projection."""
+    scale, bias = (T.alloc_local(each.shape, T.float32) for each in (gates.scale, gates.bias))
+    for gate in T.unroll(scale.shape[0]):
         scale[gate] = gates.scale[gate]
+    for row in T.unroll(bias.shape[0]):
+        bias[row] = gates.bias[row]
+    return replace(gates, scale=scale, bias=bias)
 
+
+@T.macro
+def store_gates(gates: Gates, token: Expr, projection: Buffer) -> None:
+    scale, bias = gates.scale, gates.bias
+    count, streams = int(scale.shape[0]), int(gates.pre.shape[1])
     for i in T.unroll(streams):
         gates.pre[token, i] = pre_of(projection[i], scale[0], bias[i], gates.eps)
     if count > 1:
@@ -86,7 +87,7 @@ def softmax_rows(matrix: Buffer) -> None:
     for i in T.unroll(streams):
         row_max = materialize(_tree(T.max, _line(matrix, ROWS, i)))
         for j in T.unroll(streams):
-            matrix[i, j] = T.exp(matrix[i, j] - row_max)
+            matrix[i, j] = _exp(matrix[i, j] - row_max)
     divide_by_sums(matrix, ROWS)
 
 
@@ -101,9 +102,22 @@ def sinkhorn(matrix: Buffer, iterations: Expr, eps: Expr) -> None:
         total = materialize(line_sum(matrix, COLUMNS, j, eps))
         for i in T.unroll(streams):
             matrix[i, j] = T.call_extern(T.float32, "__fdividef", matrix[i, j], total)
+    # Each division is carried out a step late. It then fills the wait for the next reciprocals,
+    # and a short call ends with these rounds.
+    factors, sums = (T.alloc_local((streams,), T.float32) for _ in range(2))
+    for line in T.unroll(streams):
+        factors[line] = 1
     for _ in T.serial(iterations - 1):
-        divide_by_sums(matrix, ROWS, eps)
-        divide_by_sums(matrix, COLUMNS, eps)
+        for axis in (ROWS, COLUMNS):
+            for line in T.unroll(streams):
+                sums[line] = eps
+                for other in T.unroll(streams):
+                    place = (line, other) if axis == ROWS else (other, line)
+                    sums[line] = T.fma(matrix[place], factors[other], sums[line])
+            _scale(matrix, COLUMNS if axis == ROWS else ROWS, factors)
+            for line in T.unroll(streams):
+                factors[line] = T.fast_rcp(sums[line])
+    _scale(matrix, COLUMNS, factors)
 
 
 @T.macro
@@ -113,10 +127,15 @@ def divide_by_sums(matrix: Buffer, axis: int, eps: Expr = None) -> Buffer:
     factors = T.alloc_local((streams,), T.float32)
     for line in T.unroll(streams):
         factors[line] = T.fast_rcp(line_sum(matrix, axis, line, eps))
-    for i in T.unroll(streams):
-        for j in T.unroll(streams):
-            matrix[i, j] *= factors[i if axis == ROWS else j]
+    _scale(matrix, axis, factors)
     return factors
+
+
+@T.macro
+def _scale(matrix: Buffer, axis: int, factors: Buffer) -> None:
+    for i in T.unroll(factors.shape[0]):
+        for j in T.unroll(factors.shape[0]):
+            matrix[i, j] *= factors[i if axis == ROWS else j]
 
 
 def line_sum(matrix: Buffer, axis: int, line: Expr, eps: Expr = None) -> Expr:
@@ -126,6 +145,11 @@ def line_sum(matrix: Buffer, axis: int, line: Expr, eps: Expr = None) -> Expr:
 def tree_sum(terms: Sequence[Expr]) -> Expr:
     """Its chain of dependent additions is shorter than that of a running sum."""
     return _tree(lambda left, right: left + right, terms)
+
+
+def _exp(value: Expr) -> Expr:
+    """Its error is that of one more rounding of the logit, and it takes half the instructions."""
+    return T.call_extern(T.float32, "__expf", value)
 
 
 def _line(matrix: Buffer, axis: int, line: Expr) -> list[Expr]:

@@ -12,7 +12,7 @@ from cann_ops_tilelang._torch.layouts import as_aligned, by_token
 from cann_ops_tilelang.mhc.post.cuda.launcher import mhc_post
 from cann_ops_tilelang.mhc.post.form import Form as PostForm
 from cann_ops_tilelang.mhc.pre.cuda import programs
-from cann_ops_tilelang.mhc.pre.cuda.plan import SPLIT, Cluster, Form, cluster_for
+from cann_ops_tilelang.mhc.pre.cuda.plan import SPLIT, Form, cluster_count, fits_one_pass
 
 
 class _Results(NamedTuple):
@@ -66,11 +66,7 @@ def mhc_pre(
     results = _Results(new_x, new_post, new_comb, new_pre, stats)
     settings = iterations, eps, rms_eps, post_scale, post_eps
     parameters = _Parameters(weight, scale, bias, norm_weight, pre, *settings)
-    form = Form.of(residual, weight, scale, norm_weight, pre)
-    if cluster := _cluster(form, residual):
-        _one_pass(form, None, cluster, results, residual, parameters, _Mixing())
-    else:
-        _two_passes(form, results, residual, parameters)
+    _pre(Form.of(residual, weight, scale, norm_weight, pre), results, residual, parameters)
 
 
 def mhc_post_pre(
@@ -99,39 +95,35 @@ def mhc_post_pre(
     settings = iterations, eps, rms_eps, post_scale, post_eps
     parameters = _Parameters(weight, scale, bias, norm_weight, pre, *settings)
     form = Form.of(residual, weight, scale, norm_weight, pre)
-    if x.dtype is residual.dtype and (cluster := _cluster(form, residual)):
+    if x.dtype is residual.dtype and fits_one_pass(form, x.shape[-1], gpu_of(x)):
         mixing, post_form = _Mixing(new_residual, x, post, comb), PostForm.of(x, residual, comb)
-        _one_pass(form, post_form, cluster, results, residual, parameters, mixing)
+        _one_pass(form, post_form, results, residual, parameters, mixing)
     else:
         mhc_post(new_residual, x, residual, post, comb)
-        mhc_pre(*results, new_residual, *parameters)
+        _pre(form, results, new_residual, parameters)
 
 
-def _cluster(form: Form, residual: Tensor) -> Cluster | None:
-    """None too if the GPU's GPCs are so small that such clusters would leave half of it idle."""
-    gpu = gpu_of(residual)
-    cluster = cluster_for(form, residual.shape[-1], gpu.arch)
-    if cluster and 2 * cluster.size * gpu.resident_clusters(cluster.size) > gpu.sms:
-        return cluster
-    return None
+def _pre(form: Form, results: _Results, residual: Tensor, parameters: _Parameters) -> None:
+    if fits_one_pass(form, residual.shape[-1], gpu_of(residual)):
+        _one_pass(form, None, results, residual, parameters, _Mixing())
+    else:
+        _two_passes(form, results, residual, parameters)
 
 
 def _one_pass(
     form: Form,
     post_form: PostForm | None,
-    cluster: Cluster,
     results: _Results,
     residual: Tensor,
     parameters: _Parameters,
     mixing: _Mixing,
 ) -> None:
-    gpu = gpu_of(residual)
-    kernels = gpu.load(programs.one_pass, form, post_form, cluster)
+    gpu, channels = gpu_of(residual), residual.shape[-1]
+    kernels = gpu.load(programs.one_pass, form, post_form, channels)
     if not residual.numel():
         return
     leading = residual.dim() - 2
     residual = by_token(residual, leading)
-    tiles = ceil_div(residual.shape[0], cluster.warps)
     kernels.one_pass(
         x=by_token(mixing.x, leading),
         residual=residual,
@@ -148,7 +140,7 @@ def _one_pass(
         new_comb=by_token(results.comb, leading) if form.gates > 2 else None,
         new_pre=by_token(results.pre, leading),
         stats=by_token(results.stats, leading),
-        cluster_count=min(tiles, gpu.resident_clusters(cluster.size)),
+        cluster_count=cluster_count(residual.shape[0], channels, gpu),
         iterations=parameters.iterations,
         eps=parameters.eps,
         rms_eps=parameters.rms_eps,

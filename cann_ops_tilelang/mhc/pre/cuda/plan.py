@@ -9,6 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from cann_ops_tilelang._cuda import HOPPER
+from cann_ops_tilelang._cuda.gpu import Gpu
 from cann_ops_tilelang._sizes import ceil_div
 from cann_ops_tilelang._torch.arguments import dtype_name
 from cann_ops_tilelang.mhc.pre.contract import gate_rows
@@ -16,11 +17,12 @@ from cann_ops_tilelang.mhc.pre.contract import gate_rows
 # In two passes, a CTA projects this many of a token's n * C values.
 SPLIT = 1024
 
-# In one pass, these are the most channels whose part of the weight fits in a CTA's registers.
-_WIDEST_SLICE = 512
-# Each lane takes whole pairs of channels.
+# In one pass, this many CTAs divide the channels. Hopper has no larger cluster.
+CLUSTER = 16
+# A CTA's registers hold the weight for this many channels, and leave its other warps just enough.
+_WIDEST_SLICE = 448
+# Each lane of a warp takes whole pairs of channels.
 _SLICE_STEP = 64
-_CLUSTER_SIZES = 8, 16
 
 
 class Form(NamedTuple):
@@ -58,22 +60,23 @@ class Form(NamedTuple):
         return self.norm_dtype is not None
 
 
-class Cluster(NamedTuple):
-    """CTAs that take the same tokens, and each a slice of their channels."""
+def fits_one_pass(form: Form, channels: int, gpu: Gpu) -> bool:
+    """Not if the GPU's GPCs are so small that clusters would leave half of it idle."""
+    return (
+        gpu.arch == HOPPER
+        and (form.streams, form.dtype) == (4, "bfloat16")
+        and channels % (CLUSTER * _SLICE_STEP) == 0
+        and channels <= CLUSTER * _WIDEST_SLICE
+        and 2 * CLUSTER * gpu.resident_clusters(CLUSTER) > gpu.sms
+    )
 
-    size: int
-    slice: int
-    warps: int = 8
 
-    @property
-    def channels(self) -> int:
-        return self.size * self.slice
+def tile_tokens(channels: int) -> int:
+    """A step has a fixed cost, so short tokens go 16 at a time."""
+    return 16 if channels <= 4096 else 8
 
 
-def cluster_for(form: Form, channels: int, arch: str) -> Cluster | None:
-    """The smallest that can hold the weight, or None if this call needs two passes."""
-    if arch == HOPPER and form.streams == 4 and form.dtype == "bfloat16":
-        for size in _CLUSTER_SIZES:
-            if channels % (size * _SLICE_STEP) == 0 and channels <= size * _WIDEST_SLICE:
-                return Cluster(size, channels // size)
-    return None
+def cluster_count(tokens: int, channels: int, gpu: Gpu) -> int:
+    """The fewest that take no more steps than all would, since each must load the weight."""
+    tiles = ceil_div(tokens, tile_tokens(channels))
+    return ceil_div(tiles, ceil_div(tiles, gpu.resident_clusters(CLUSTER)))

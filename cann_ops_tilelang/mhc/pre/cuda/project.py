@@ -9,7 +9,7 @@ order of a sum is free, so a lane takes eight neighbouring values for its places
 
 import tilelang.language as T
 
-from cann_ops_tilelang._cuda import VECTOR, mma
+from cann_ops_tilelang._cuda import VECTOR, l2, mma, tf32
 from cann_ops_tilelang._cuda.primitives import (
     Buffer,
     Expr,
@@ -28,15 +28,9 @@ from .plan import SPLIT, Form
 _WARPS = 4
 _THREADS = 32 * _WARPS
 _WARP_DEPTH = 4 * VECTOR  # the values of a row that a warp takes in one step
+_STEP_DEPTH = _WARPS * _WARP_DEPTH
+_STEPS = SPLIT // _STEP_DEPTH
 _ACCUMULATOR_REGISTERS = 48
-
-_PRELUDE = """
-__device__ __forceinline__ float round_to_tf32(float value) {
-  unsigned rounded;
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(value));
-  return __uint_as_float(rounded);
-}
-"""
 
 
 def project_program(form: Form, aligned: bool, arch: str) -> Program:
@@ -54,7 +48,7 @@ def project_program(form: Form, aligned: bool, arch: str) -> Program:
         partials: T.Tensor((tokens, splits, rows + 1), T.float32),
     ) -> None:
         ctas = T.ceildiv(tokens, tile_tokens) * splits
-        with T.Kernel(ctas, threads=_THREADS, prelude=_PRELUDE) as cta:
+        with T.Kernel(ctas, threads=_THREADS, prelude=tf32.PRELUDE + l2.PRELUDE) as cta:
             by_warp = T.alloc_shared((_WARPS, tile_tokens, 8 * octets + 1), T.float32)
             dots = T.alloc_local((groups * octets * 4,), T.float32)
             squares = T.alloc_local((2 * groups,), T.float32)
@@ -66,7 +60,13 @@ def project_program(form: Form, aligned: bool, arch: str) -> Program:
             mma.clear(squares)
             pdl_wait(arch)
 
-            for step in T.serial(SPLIT // (_WARPS * _WARP_DEPTH)):
+            # No registers are left to load ahead into, so L2 takes their place.
+            if tile == 0:
+                _prefetch(weight, 0, rows, split * SPLIT, SPLIT)
+            for step in T.serial(_STEPS):
+                if step + 1 < _STEPS:
+                    ahead = split * SPLIT + (step + 1) * _STEP_DEPTH
+                    _prefetch(streams, tile * tile_tokens, tile_tokens, ahead, _STEP_DEPTH)
                 piece = (step * _WARPS + warp_index()) * _WARP_DEPTH + lane_index() % 4 * VECTOR
                 column = materialize(split * SPLIT + piece)
                 _load_rows(streams, tile * tile_tokens, column, aligned, values)
@@ -95,6 +95,17 @@ def project_program(form: Form, aligned: bool, arch: str) -> Program:
 
 
 @T.macro
+def _prefetch(matrix: Buffer, first_row: Expr, rows: int, first_column: Expr, columns: int) -> None:
+    line = 8 * 128 // matrix.dtype.bits
+    for done in T.unroll(0, rows * columns // line, _THREADS):
+        index = done + T.get_thread_binding()
+        row = materialize(first_row + index // (columns // line))
+        column = materialize(first_column + index % (columns // line) * line)
+        if row < T.min(first_row + rows, matrix.shape[0]) and column < matrix.shape[1]:
+            l2.prefetch(matrix, (T.cast(row, T.int64), column))
+
+
+@T.macro
 def _load_rows(
     matrix: Buffer, first_row: Expr, column: Expr, aligned: bool, values: Buffer
 ) -> None:
@@ -118,11 +129,11 @@ def _load_rows(
 
 @T.macro
 def _round(values: Buffer, dtype: str) -> None:
-    """The MMA would truncate. TF32 holds the other dtypes exactly."""
+    """TF32 holds the other dtypes exactly."""
     if dtype == "float32":
         for r in T.unroll(values.shape[0]):
             for i in T.unroll(VECTOR):
-                values[r, i] = T.call_extern(T.float32, "round_to_tf32", values[r, i])
+                values[r, i] = tf32.rounded(values[r, i])
 
 
 @T.macro
@@ -135,8 +146,7 @@ def _multiply(values: Buffer, weights: Buffer, dots: Buffer) -> None:
                 a[i] = values[2 * group + i % 2, 2 * pair + i // 2]
             for octet in T.unroll(octets):
                 b_at, c_at = octet * VECTOR + 2 * pair, 4 * (group * octets + octet)
-                form = T.float32, "m16n8k8", "row", "col", "tf32", "tf32", "fp32"
-                T.ptx_mma(*form, a.data, 0, weights.data, b_at, dots.data, c_at, T.bool(False))
+                tf32.mma(a, 0, weights, b_at, dots, c_at)
 
 
 @T.macro

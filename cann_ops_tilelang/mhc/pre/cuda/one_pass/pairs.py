@@ -1,4 +1,4 @@
-"""Two BF16 values in one 32-bit word. TileLang's own casts take three instructions to part them."""
+"""Two BF16 values in one word. TileLang's own casts take three instructions to part them."""
 
 import tilelang.language as T
 
@@ -19,6 +19,8 @@ def pack(low: Expr, high: Expr) -> Expr:
     return T.call_extern(T.uint32, "round_pair", low, high)
 
 
-def unpack(pair: Expr, which: int) -> Expr:
+def unpack(pair: Expr, which: int, dtype: str = "bfloat16") -> Expr:
+    if dtype == "float16":
+        return T.cast(T.reinterpret(T.cast(pair >> 16 * which, T.uint16), T.float16), T.float32)
     bits = pair & T.uint32(0xFFFF0000) if which else pair << 16
     return T.call_extern(T.float32, "__uint_as_float", bits)
