@@ -21,14 +21,18 @@ def test_every_form_has_room_for_two_stages(arch):
 @pytest.mark.parametrize("slices", [1, 32, 56, 72, 133, 2**20])
 @pytest.mark.parametrize("tokens", [1, 17, 8192, 2**30])
 def test_a_split_is_neither_empty_nor_too_long(tokens, slices):
-    splits = splits_for(tokens, slices, 132)
+    splits = splits_for(tokens, slices, 132, adds=False)
     assert (splits - 1) * 16 < tokens <= splits * 16_384
 
 
 @pytest.mark.parametrize("slices", [16, 32, 40, 56, 72])
 def test_a_long_batch_keeps_the_sms_busy(slices):
-    ctas = slices * splits_for(8192, slices, 132)
+    ctas = slices * splits_for(8192, slices, 132, adds=False)
     assert -ctas % 132 < ctas / 8
+
+
+def test_one_nearly_full_wave_is_enough_with_more_to_read():
+    assert splits_for(8192, 56, 132, adds=True) == 2 < splits_for(8192, 56, 132, adds=False)
 
 
 @pytest.mark.parametrize(

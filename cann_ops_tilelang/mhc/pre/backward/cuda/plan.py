@@ -22,9 +22,11 @@ _MOST_STAGES = 4
 _START_TOKENS = 100
 # `sums` adds the splits one after the other, each in about the time of a token.
 _SPLIT_TOKENS = 1
+# If they also add `grad_streams`, this share of the SMs keeps memory busy. Otherwise it takes all.
+_ADDING_SHARE = 0.85
 # The tensor cores truncate as they accumulate, so the error of a split's sum grows with its length.
 _MOST_SPLIT_TOKENS = 16_384
-_MOST_WAVES = 8
+_WAVE_COUNTS = 8  # that are tried
 
 
 class Tiling(NamedTuple):
@@ -65,16 +67,18 @@ def tiling_for(form: Form, arch: str) -> Tiling:
     return tiling._replace(stages=min(room // stage, _MOST_STAGES))
 
 
-def splits_for(tokens: int, slices: int, sms: int) -> int:
+def splits_for(tokens: int, slices: int, sms: int, adds: bool) -> int:
     """The number of splits with which `project` is expected to finish first."""
 
-    def time(splits: int) -> int:
-        walk = ceil_div(tokens, splits * TILE_TOKENS) * TILE_TOKENS
-        return ceil_div(slices * splits, sms) * (walk + _START_TOKENS) + splits * _SPLIT_TOKENS
+    def time(splits: int) -> float:
+        waves = ceil_div(slices * splits, sms)
+        walks = waves * ceil_div(tokens, splits * TILE_TOKENS) * TILE_TOKENS
+        streaming = max(walks * (_ADDING_SHARE if adds else 1), tokens * slices / sms)
+        return streaming + waves * _START_TOKENS + splits * _SPLIT_TOKENS
 
     fewest, most = ceil_div(tokens, _MOST_SPLIT_TOKENS), ceil_div(tokens, TILE_TOKENS)
     first_wave = ceil_div(fewest * slices, sms)
-    full = (waves * sms // slices for waves in range(first_wave, first_wave + _MOST_WAVES))
+    full = (waves * sms // slices for waves in range(first_wave, first_wave + _WAVE_COUNTS))
     return min((min(splits, most) for splits in full), key=time)
 
 
@@ -95,7 +99,7 @@ class Plan(NamedTuple):
 @functools.lru_cache(256)
 def plan_for(form: Form, tokens: int, channels: int, arch: str, sms: int) -> Plan:
     tiling, fp32, wanted = tiling_for(form, arch), torch.float32, form.wanted
-    splits = splits_for(tokens, ceil_div(channels, tiling.channels), sms)
+    splits = splits_for(tokens, ceil_div(channels, tiling.channels), sms, form.given.streams)
     gate_ctas = ceil_div(tokens, GATES_THREADS)
     workspace = Workspace(
         Scratch,

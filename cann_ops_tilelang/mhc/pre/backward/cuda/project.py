@@ -111,9 +111,9 @@ def project_program(form: Form, arch: str) -> Program:
                 T.ptx_commit_group()
                 if warp.has_stream:
                     for first in T.unroll(0, TILE_TOKENS, MMA_DEPTH):
-                        _multiply(warp, stage, slot, first, held, grad_held)
-                    if wanted.residual:
-                        _store_tile(warp, stage, grad_residual, first_token)
+                        total = _multiply(warp, stage, slot, first, held, grad_held)
+                        if wanted.residual:
+                            _store_tokens(warp, total, grad_residual, first_token + first)
                 first_token -= stride
                 stage = after(stage, depth)
                 slot = after(slot, depth + 1)
@@ -146,16 +146,12 @@ class _Warp:
         return True if tiling.threads == 32 * streams * tiling.groups else self.stream < streams
 
     @property
-    def first_vector(self) -> Expr:
-        return warp_index() % self.stages.tiling.groups * WARP_VECTORS
-
-    @property
     def quad(self) -> Expr:
         return lane_index() // 4
 
     @property
     def vector(self) -> Expr:
-        return self.first_vector + self.quad
+        return warp_index() % self.stages.tiling.groups * WARP_VECTORS + self.quad
 
     def own(self, first: Expr, i: Expr) -> Expr:
         """One of its two among the eight tokens or rows from `first` on."""
@@ -210,14 +206,13 @@ def _norm_backward(
 @T.macro
 def _multiply(
     warp: _Warp, stage: Expr, slot: Expr, first: Expr, held: Buffer, grad_held: Buffer
-) -> None:
-    """Add eight tokens to `grad_held`, and put their gradient in the place of the warp's stream."""
+) -> Buffer:
+    """Add eight tokens to `grad_held`, and return the accumulator of their `grad_residual`."""
     stages, form = warp.stages, warp.stages.form
     width, at, factors = stages.tiling.width, Factors.of(form), stages.factors
     streams = T.alloc_local((2 * width,), T.float32)
     total = T.alloc_local((2 * width,), T.float32)
     pair = T.alloc_local((2,), T.float32)
-    result = T.alloc_local((width,), T.float32)
     for i in T.unroll(2):
         token = warp.own(first, i)
         values = read(stages, stages.place(stage, warp.stream, token, warp.vector))
@@ -250,31 +245,19 @@ def _multiply(
                 pair[i] = factors[slot, warp.own(first, i), first_row + warp.quad]
             for c in T.unroll(0, width, 2):
                 tf32.mma(streams, 2 * c, pair, 0, grad_held, registers + 2 * c)
-
-    if form.wanted.residual:
-        for i in T.unroll(2):
-            for c in T.unroll(width):
-                result[c] = total[_accumulator(c, i)]
-            store(
-                result,
-                stages.rows,
-                stages.place(stage, warp.stream, warp.own(first, i), warp.vector),
-            )
+    return total
 
 
 @T.macro
-def _store_tile(warp: _Warp, stage: Expr, grad_residual: Buffer, first_token: Expr) -> None:
-    """Here neighbouring lanes have neighbouring vectors, as they don't in an accumulator."""
-    stages, width = warp.stages, warp.stages.tiling.width
-    own_vector = warp.first_vector + lane_index() % WARP_VECTORS
-    vector = materialize(stages.first_vector + own_vector)
-    T.sync_warp()
-    for first in T.unroll(0, TILE_TOKENS, 32 // WARP_VECTORS):
-        own_token = first + lane_index() // WARP_VECTORS
-        values = load(
-            stages.rows, stages.place(stage, warp.stream, own_token, own_vector), 0, width
-        )
-        token = materialize(first_token + own_token)
+def _store_tokens(warp: _Warp, total: Buffer, grad_residual: Buffer, first: Expr) -> None:
+    """Straight from the accumulator. Giving neighbouring lanes one token first was slower."""
+    width = warp.stages.tiling.width
+    vector = materialize(warp.stages.first_vector + warp.vector)
+    values = T.alloc_local((width,), T.float32)
+    for i in T.unroll(2):
+        token = materialize(warp.own(first, i))
+        for c in T.unroll(width):
+            values[c] = total[_accumulator(c, i)]
         if token < grad_residual.shape[0] and vector * width < grad_residual.shape[2]:
             store(values, grad_residual, (token, warp.stream), vector)
 
