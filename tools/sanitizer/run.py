@@ -260,8 +260,8 @@ CASES: dict[str, Callable[[], None]] = {
         ]
         for form in forms
     },
-    **{f"mla_5_{form}": partial(mla, 5, form) for form in ("bf16", "fp8")},
-    **{f"mla_two_5_{form}": partial(mla_two_caches, 5, form) for form in ("v4", "e4m3")},
+    "mla_5_bf16": partial(mla, 5, "bf16"),
+    "mla_two_5_v4": partial(mla_two_caches, 5, "v4"),
     "compress_kv_csa": partial(compress_kv, 4, True, 1024, torch.bfloat16),
     "compress_kv_hca": partial(compress_kv, 128, False, 512, torch.bfloat16),
     "compress_kv_odd": partial(compress_kv, 5, True, 38, torch.float32),

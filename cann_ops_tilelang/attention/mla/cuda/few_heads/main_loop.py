@@ -13,12 +13,12 @@ the same softmax:
        |  by cp.async     S1 = Q1 K1^T  -'     '->   |   P = softmax(S1 + S0)   O1^T += V1^T P^T
                           `qk.py`                                               `pv.py`
 
-The CTAs are neither persistent nor warp-specialised. Four or six of them share an SM, so while one
+The CTAs are neither persistent nor warp-specialised. Four to six of them share an SM, so while one
 waits for its keys, begins or ends, the others keep L2 busy. And the hardware deals out the queries,
 which balances lists of different lengths.
 
-Neighbouring queries run at the same time, and the GPU serves their reads of one line together. So
-a window, or entries that all queries list, need no path of their own.
+A window, or entries that all queries list, have no path of their own. Neighbouring queries run at
+the same time, and their gather is then fast enough to leave shared memory as the only limit.
 """
 
 import functools
@@ -82,7 +82,7 @@ def run(sources: Sources, results: Results, rows: int, cta: Expr) -> None:
         # After this barrier the tile has landed, and neither warp still reads the other stage.
         T.ptx_wait_group(0)
         T.sync_threads()
-        # Past the last tile it copies zeros. A branch here would cost more, in every turn.
+        # Past the last tile it copies zeros, which keeps a branch out of every turn.
         next_exists = _fetch(cache, place, stages.panel(stage * stage_panels))
         scores = qk.scores(q, cache, tile, exchange)
         values = pv.read_ahead(output, tile)
@@ -96,10 +96,10 @@ def run(sources: Sources, results: Results, rows: int, cta: Expr) -> None:
 
 @T.macro
 def _locate(sources: Sources, tile_walk: Walk) -> Buffer:
-    """`keys.locate` key `lane % 16` of the walk's tile, and move on to the next."""
+    """Find where key `lane % 16` of the walk's tile lies, and move on to the next tile."""
     place = T.alloc_local((2,), T.uint64)
     keys.locate(sources.cache, tile_walk.slot(sources.lists.first), place)
-    if sources.extra_cache is not None:
+    if sources.extra_cache is not None and sources.lists.extra is not None:
         in_extra = T.alloc_local((2,), T.uint64)
         keys.locate(sources.extra_cache, tile_walk.slot(sources.lists.extra), in_extra)
         for i in T.unroll(2):
