@@ -13,7 +13,7 @@ from cann_ops_tilelang.attention.mla.cuda import plan, programs
 from cann_ops_tilelang.attention.mla.cuda.backward import sparse_mla_backward
 from cann_ops_tilelang.attention.mla.cuda.operands import optional, query_parts
 from cann_ops_tilelang.attention.mla.cuda.writer import store_mla_kv
-from cann_ops_tilelang.attention.mla.formats import format_of
+from cann_ops_tilelang.attention.mla.formats import CacheFormat, format_of
 
 __all__ = ["sparse_mla_backward", "sparse_mla_forward", "sparse_mla_into", "store_mla_kv"]
 
@@ -39,20 +39,20 @@ def sparse_mla_forward(
     gpu, has_extra = gpu_of(q), extra_kv is not None
     rows = plan.forward_heads(heads, gpu.arch)
     kernels = gpu.load(programs.forward, rows, dim, kv_format, has_extra)
-    entries, extra_entries = _entries(kv, indices), _entries(extra_kv, extra_indices)
-    if not entries and not extra_entries:
+    with untracked_views():
+        first, second = _listed(kv, indices, kv_format), _listed(extra_kv, extra_indices, kv_format)
+    if (either := first or second) is None:
         out.zero_()
         statistics.zero_()[LSE].fill_(-math.inf)
         return
 
+    # A list that can name no key has no tiles, and the other one stands in for it.
+    (latent, indices), (extra_kv, extra_indices) = either, second or either
+    entries, extra_entries = indices.shape[1] if first else 0, second[1].shape[1] if second else 0
     work = plan.forward(tokens, heads, entries, extra_entries, gpu.arch, gpu.sms)
     scratch = work.workspace.allocate(q)
     with untracked_views():
         sinks, has_sinks = optional(sinks, scratch.partial_stats.view(-1))
-        # A list that names no key has no tiles, and the other one stands in for it.
-        pairs = (kv, indices, entries), (extra_kv, extra_indices, extra_entries)
-        listed = [(rows_of(c, kv_format), lists.as_matrix(i)) for c, i, count in pairs if count]
-        (latent, indices), (extra_kv, extra_indices) = listed[0], listed[-1]
         offsets, words_per_offset = lists.as_words(offsets, indices)
     extra_page_factor, extra_page_shift = divider(extra_kv.shape[1])
     page_factor, page_shift = divider(latent.shape[1])
@@ -101,8 +101,10 @@ def sparse_mla_forward(
 sparse_mla_into = sparse_mla_forward
 
 
-def _entries(cache: Tensor | None, indices: Tensor | None) -> int:
-    """The length of each query's list, or 0 if none can name a key."""
+def _listed(
+    cache: Tensor | None, indices: Tensor | None, kv_format: CacheFormat
+) -> tuple[Tensor, Tensor] | None:
+    """A cache and its lists as the kernel takes them, unless either is empty."""
     if cache is None or indices is None or not cache.numel() or not indices.numel():
-        return 0
-    return indices.shape[-1]
+        return None
+    return rows_of(cache, kv_format), lists.as_matrix(indices)

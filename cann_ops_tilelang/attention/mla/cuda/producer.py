@@ -212,7 +212,7 @@ def _prefetch_heads(producer: Producer) -> None:
 def _locate_keys(producer: Producer) -> None:
     """Each warp locates the 32 keys among which its own rows are, and the walk moves on."""
     sources, place, word = producer.sources, producer.place, producer.first_row // 32
-    if sources.extra_cache is None or producer.walk.is_in_first:
+    if sources.lists.extra is None or producer.walk.is_in_first:
         keys.locate(sources.cache, producer.walk.slot(sources.lists.first, word), place)
     else:
         keys.locate(sources.extra_cache, producer.walk.slot(sources.lists.extra, word), place)
