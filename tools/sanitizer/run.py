@@ -280,6 +280,7 @@ CASES: dict[str, Callable[[], None]] = {
     "xattention_stages": xattention_stages,
     "mhc": mhc,
     "mhc_pre_4096": partial(mhc_pre, 4, 4096),
+    "mhc_pre_7168": partial(mhc_pre, 4, 7168),
     "mhc_pre_71": partial(mhc_pre, 3, 71),
 }
 
