@@ -55,6 +55,8 @@ del _HY_V4["first_k_dense_replace"]
 _VISION = {
     "glm5_next": {"depth": 1, "num_heads": 2, "projection_intermediate_size": 16},
     "hy_v4_vl": {"num_hidden_layers": 1, "num_attention_heads": 2, "max_image_size": 64},
+    "mistral_large4": {"model_type": "pixtral", "num_hidden_layers": 1, "num_attention_heads": 2}
+    | {"image_size": 56},
 }
 
 # For each family: its settings, and those that differ on a GPU.
@@ -104,6 +106,23 @@ _FAMILIES = {
         _HY_V4 | {"rope_parameters": {"rope_type": "default", "mrope_section": [4, 2, 2]}},
         {},
     ),
+    # Layers 1 and 4 take the keys of 0 and 3, and layer 2 has no RoPE.
+    "mistral_large4": (
+        {name: x for name, x in _DSA.items() if name != "q_lora_rank"}
+        | {"num_hidden_layers": 5, "first_k_dense_replace": 5}
+        | {"no_rope_layers": [1, 1, 0, 1, 1], "kv_source_layers": [0, 0, 2, 3, 3]}
+        | {"indexer_types": ["full", "shared", "full", "full", "full"]},
+        {},
+    ),
+    "dots3_note_text": (
+        _DSA
+        | {"num_hidden_layers": 3, "head_dim": 64, "sliding_window": 12}
+        | {"layer_types": ["indexed_attention", "sliding_attention", "indexed_attention"]}
+        | {"swa_num_attention_heads": 2, "swa_num_key_value_heads": 2, "swa_q_lora_rank": 16}
+        | {"swa_kv_lora_rank": 40, "swa_head_dim": 32, "swa_qk_nope_head_dim": 16},
+        {},
+    ),
+    "axk2": (_DSA, {}),
 }
 
 

@@ -7,7 +7,7 @@ other.
 
 import importlib
 from collections.abc import Collection, Iterable
-from types import ModuleType
+from types import CellType, ModuleType
 from typing import Any
 
 from torch import nn
@@ -32,6 +32,8 @@ def replacements(subclasses: Iterable[type]) -> dict[type, type]:
 
 
 def change_class(module: nn.Module, ours: Any) -> None:
+    if (cell := _under_tensor_parallelism(module)) is not None:
+        cell.cell_contents = ours.forward.__get__(module)
     module.__class__ = ours
     # With a `device_map`, accelerate has wrapped the stock method, and keeps it here.
     if "_old_forward" in vars(module):
@@ -39,12 +41,27 @@ def change_class(module: nn.Module, ours: Any) -> None:
 
 
 def is_patched(module: nn.Module) -> bool:
-    """Whether anything but accelerate has given this one module another `forward`."""
+    """Whether this one module has another `forward`, and not just for moving data."""
+    return _is_wrapped(module) and _under_tensor_parallelism(module) is None
+
+
+def _is_wrapped(module: nn.Module) -> bool:
     return "forward" in vars(module) and "_old_forward" not in vars(module)
+
+
+def _under_tensor_parallelism(module: nn.Module) -> CellType | None:
+    """Where transformers keeps the method that it wraps, as for a layer with sharded sinks."""
+    wrapper: Any = vars(module).get("forward")
+    if getattr(wrapper, "__module__", None) != "transformers.distributed.tensor_parallel":
+        return None
+    cells = dict(zip(wrapper.__code__.co_freevars, wrapper.__closure__ or (), strict=True))
+    cell = cells.get("original_forward")
+    is_own = cell is not None and cell.cell_contents == type(module).forward.__get__(module)
+    return cell if is_own else None
 
 
 def must_be_called(module: nn.Module) -> bool:
     """A hook may want its results, or bring its weights, as those of FSDP and offloading do."""
     accelerates_hook = vars(module).get("_hf_hook")
     is_offloaded = accelerates_hook is not None and getattr(accelerates_hook, "offload", True)
-    return is_offloaded or is_patched(module) or bool(own_hooks(module)) or has_global_hooks()
+    return is_offloaded or _is_wrapped(module) or bool(own_hooks(module)) or has_global_hooks()

@@ -20,10 +20,23 @@ def pair(family="deepseek_v32", device="cpu", **changes):
     return enable_dsa(copy.deepcopy(stock)), stock
 
 
+def indexed_layers(model):
+    """The attention layers that attend to picks."""
+    decoder = model.get_decoder()
+    layers = zip(decoder.layers, decoder.config.layer_types, strict=False)
+    return [layer.self_attn for layer, kind in layers if kind == "indexed_attention"]
+
+
+def selection_of(modeling):
+    """The name of the stock function that takes an indexer's scores."""
+    names = "select_indexer_tokens", "select_compression_indices"
+    return next(name for name in names if hasattr(modeling, name))
+
+
 def first_picks(model, run):
-    """Those of the first layer, whose input no attention has touched."""
+    """Those of the first layer, whose input no picks have touched."""
     found = []
-    indexer = model.model.layers[0].self_attn.indexer
+    indexer = indexed_layers(model)[0].indexer
     with indexer.register_forward_hook(lambda _, __, picks: found.append(picks)):
         run(model)
     return torch.cat(found, 1)

@@ -43,10 +43,10 @@ class TokenIndexer(Indexer):
         pick, windows = self.picker(hidden_states, angles, rows, cache, keywords)
         queries, inputs = self._queries(q_resid, angles, position_ids)
 
-        def of_chunk(weights: Tensor, start: Tensor, end: Tensor, *inputs: Any) -> Tensor:
-            return pick(queries(*inputs), weights, start, end)
+        def of_chunk(weights: Tensor, *chunk: Any) -> Tensor:
+            return pick(queries(*chunk[: len(inputs)]), weights, *chunk[len(inputs) :])
 
-        return in_chunks(of_chunk, self._weights(hidden_states), *windows, *inputs)
+        return in_chunks(of_chunk, self._weights(hidden_states), *inputs, *windows)
 
     def operands(
         self: Any,
@@ -75,7 +75,7 @@ class TokenIndexer(Indexer):
         rows: Rows,
         cache: Any,
         keywords: Mapping[str, Any],
-    ) -> tuple[Callable[..., Tensor], tuple[Tensor, Tensor]]:
+    ) -> tuple[Callable[..., Tensor], tuple[Tensor, ...]]:
         """Stores the new keys. Returns what picks for a chunk, and the windows that this takes."""
         k = self.compact(rows.gather(self.keys(hidden, angles, rows)), rows.mask, **keywords)
         if cache is not None:

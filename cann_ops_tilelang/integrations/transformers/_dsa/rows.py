@@ -49,6 +49,11 @@ class Rows:
             starts = starts + (before * real * begins).cummax(1).values
         return starts, ends
 
+    def later_documents(self) -> Tensor:
+        """`[batch, length]`: whether a token begins a document, other than its row's first."""
+        starts, _ = self.windows(self.mask.shape[-1] - 1)
+        return starts.diff(prepend=starts[:, :1]) > 0
+
     def places(self, capacity: int) -> Tensor:
         """For each rank through the batch, the token of its row at which the count passes it.
 

@@ -5,21 +5,12 @@ import re
 import peft
 import pytest
 import torch
-import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import DynamicCache
 
 from cann_ops_tilelang.integrations.transformers import enable_dsa
 from tests.integrations.dsa.inputs import lora
 from tests.integrations.dsa.training.inputs import both_stages, learner, padded, stock_model
-
-
-@pytest.fixture
-def mesh():
-    dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
-    yield init_device_mesh("cpu", (2,))
-    dist.destroy_process_group()
 
 
 def raises(kind, message):

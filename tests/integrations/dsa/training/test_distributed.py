@@ -16,6 +16,7 @@ from transformers.distributed import DistributedConfig
 
 from cann_ops_tilelang.integrations.transformers import enable_dsa
 from cann_ops_tilelang.integrations.transformers._dsa import chunks, expanded
+from tests.integrations.dsa.families.inputs import DOTS, stock_model
 from tests.integrations.dsa.training.inputs import (
     assert_close,
     documents,
@@ -26,6 +27,7 @@ from tests.integrations.dsa.training.inputs import (
     padded,
 )
 from tests.integrations.dsa.training.trainer import train
+from tests.integrations.models import Watch
 from tests.levels import up_to_level
 
 TOKENS = 48
@@ -98,6 +100,28 @@ def evaluation(mesh, **settings):
     torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
 
 
+def family_in_context_parallel(mesh, family, stage):
+    whole, model = ROWS["packed"](), stock_model(family, index_topk=8).train()
+    items = {"num_items_in_batch": (whole["labels"] >= 0).sum()}
+    _, expected = loss_and_gradients(enable_dsa(model, train_indexer=stage), whole | items)
+    enable_dsa(model, train_indexer=stage, context_parallel=mesh)
+    _, got = loss_and_gradients(model, sharded(whole, "zigzag") | items)
+    assert_close({name: summed(x) for name, x in got.items()}, expected)
+
+
+@torch.no_grad()
+def tensor_parallel(_, family):
+    model, inputs = stock_model(family), padded((20, 7))
+    folder = f"{os.environ['TEST_FOLDER']}-{family}"
+    model.save_pretrained(folder)
+    dist.barrier()
+    split = type(model).from_pretrained(folder, distributed_config=DistributedConfig(tp_size=2))
+    with Watch() as watch:
+        got = enable_dsa(split)(**inputs).loss
+    assert watch.calls["_sparse_mla_forward"][0][0].shape[1] == 2  # heads
+    torch.testing.assert_close(got, model(**inputs).loss)
+
+
 def shard(model, mesh):
     for module in (*model.model.layers, model):
         fully_shard(module, mesh=mesh)
@@ -151,12 +175,19 @@ CASES = dict(
             case(in_trainer, "dense", "ddp"),
             case(in_trainer, "sparse", "fsdp", reentrant=False),
             case(in_trainer, "dense", "fsdp", frozen=True),
+            case(family_in_context_parallel, "mistral_large4", "sparse"),
+            case(tensor_parallel, "hy_v4"),
         ],
         [
             *in_both_stages(context_parallel, "packed", "slices"),
             case(context_parallel, None, "packed", "zigzag"),
             case(mean_over_own_tokens, "dense"),
             case(evaluation),
+            case(family_in_context_parallel, "mistral_large4", "dense"),
+            case(family_in_context_parallel, "hy_v4", "dense"),
+            case(family_in_context_parallel, "hy_v4_vl", "sparse"),
+            case(family_in_context_parallel, "axk2", "sparse"),
+            *(case(tensor_parallel, family) for family in ("axk2", DOTS)),
             *in_both_stages(in_trainer, "ddp", reentrant=False),
             *in_both_stages(in_trainer, "ddp", frozen=True),
             *in_both_stages(in_trainer, "fsdp"),

@@ -21,7 +21,8 @@ from cann_ops_tilelang.integrations.transformers._dsa.training.targets import (
 class SharedIndexer:
     """Sparse targets are added up. Dense ones are never formed, so their losses are averaged.
 
-    That has the same gradient, since the gradient is linear in the target.
+    That has the same gradient, since the gradient is linear in the target, and each layer's adds up
+    to 1 whatever went to its sinks.
     """
 
     def __init__(self, operands: Operands, learns: bool) -> None:
@@ -34,7 +35,10 @@ class SharedIndexer:
     def add(self, target: Target) -> None:
         if not isinstance(target, SparseTarget):
             self._differentiate(target)
-        elif self._sum is None:
+            return
+        total = target.mass.sum(-1, keepdim=True)
+        target.mass.div_(total.masked_fill_(total == 0, 1))
+        if self._sum is None:
             self._sum = target
         else:
             self._sum.mass.add_(target.mass.to(self._sum.mass.device))
