@@ -30,7 +30,7 @@ def in_chunks(function: Callable[..., Any], *tensors: Any, recompute: bool = Fal
     if _is_one_chunk(tensors[0]):
         return function(*tensors)
     batch, tokens = tensors[0].shape[:2]
-    if recompute and torch.is_grad_enabled() and batch * tokens > _KEPT_CHUNKS * _TOKENS:
+    if recompute and torch.is_grad_enabled() and not is_short(tensors[0]):
         function = functools.partial(checkpoint, function, use_reentrant=False)
     size = max(_TOKENS // batch, 1)
     parts = ([None] * ceil_div(tokens, size) if x is None else x.split(size, 1) for x in tensors)
@@ -48,6 +48,11 @@ def place(projection: nn.Module, tokens: Tensor) -> tuple[Stage, Stage]:
     if _is_one_chunk(tokens) or obstacle(projection) is None:
         return projection, _unchanged
     return _unchanged, projection
+
+
+def is_short(tokens: Tensor) -> bool:
+    """Whether autograd would keep all their chunks."""
+    return tokens.shape[0] * tokens.shape[1] <= _KEPT_CHUNKS * _TOKENS
 
 
 def _is_one_chunk(tokens: Tensor) -> bool:

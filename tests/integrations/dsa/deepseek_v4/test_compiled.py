@@ -29,6 +29,7 @@ def test_prefill_and_decoding_whole(device, layer_types, chunks, static, compile
 @pytest.mark.cuda
 def test_it_never_waits_for_the_gpu(device):
     (model, _), inputs = pair(device), padded(lengths_on(device), device)
+    inputs["use_cache"] = False  # A new stock cache copies a number to the device.
     for layer in model.model.layers:
         layer.mlp.forward = lambda x, **_: x
     model(**inputs).loss.backward()

@@ -25,7 +25,16 @@ def test_adapters_on_every_projection():
 
 
 @pytest.mark.parametrize(
-    "name", ["q_b_proj", "q_b_norm", "kv_norm", "o_a_proj", "o_b_proj", "compressor.gate_proj"]
+    "name",
+    [
+        "q_b_proj",
+        "q_b_norm",
+        "kv_norm",
+        "o_a_proj",
+        "o_b_proj",
+        "compressor.gate_proj",
+        "compressor.kv_norm",
+    ],
 )
 def test_a_hook_sees_the_stock_call_and_its_result_counts(name):
     (ids, _), calls = batch(lengths=(70,) * 4), []

@@ -112,6 +112,15 @@ def test_a_model_of_one_type_of_layer_finds_the_stock_positions(layer_type):
     assert_matches(lambda model: model(ids, mask).logits[mask.bool()], *models)
 
 
+@pytest.mark.parametrize(
+    "rope", [{"rope_type": "dynamic"}, {"rope_type": "yarn", "original_max_position_embeddings": 8}]
+)
+def test_scaled_rope_matches(rope):
+    settings = {"rope_parameters": rope | {"factor": 4.0}, "max_position_embeddings": 32}
+    models, inputs = pair(layer_types=[CSA], **settings), batch(lengths=LENGTHS[:2])
+    assert_matches(lambda model: logits(model, *inputs, [69, 1]), *models)
+
+
 def test_layers_in_the_stock_model_match():
     stock, inputs = stock_model(), batch(lengths=LENGTHS)
     ours = copy.deepcopy(stock)

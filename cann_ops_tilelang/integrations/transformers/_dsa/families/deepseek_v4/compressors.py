@@ -1,6 +1,6 @@
 """The stock compressor's and indexer's arguments and cache, on `compress_kv` and `hisa_indexer`.
 
-As their mask, both take `Groups` or the stock counts.
+As their mask, both take a `Compression` or the stock counts.
 """
 
 from typing import Any
@@ -11,11 +11,19 @@ from transformers.models.deepseek_v4 import modeling_deepseek_v4 as stock
 
 from cann_ops_tilelang._torch.arguments import require_range
 from cann_ops_tilelang.attention.compressor.contract import MAX_RATIO, MIN_RATIO
-from cann_ops_tilelang.integrations.transformers._dsa.chunks import in_chunks, place
-from cann_ops_tilelang.integrations.transformers._dsa.families.deepseek_v4.masks import marked_rows
-from cann_ops_tilelang.integrations.transformers._dsa.families.deepseek_v4.rope import rotated
+from cann_ops_tilelang.integrations.transformers._classes import must_be_called
+from cann_ops_tilelang.integrations.transformers._dsa.chunks import place
+from cann_ops_tilelang.integrations.transformers._dsa.families.deepseek_v4.masks import (
+    Angles,
+    Compression,
+    marked_rows,
+)
+from cann_ops_tilelang.integrations.transformers._dsa.families.deepseek_v4.steps import (
+    normed,
+    rotated,
+    whole_or_in_chunks,
+)
 from cann_ops_tilelang.integrations.transformers._dsa.groups import (
-    Groups,
     groups_of,
     pooled,
 )
@@ -42,17 +50,17 @@ class DeepseekV4Compressor(Subclass, stock.DeepseekV4Compressor):
         hidden_states: Tensor,
         q_residual: Tensor,
         position_ids: Tensor,
-        attention_mask: Groups | Tensor,
+        attention_mask: Compression | Tensor,
         cache: Any = None,
         **keywords: Any,
     ) -> tuple[Tensor, Tensor | None]:
         """The entries `[batch, 1, entries, D]`, and the picks, or None for all visible ones."""
         overlap, step = bool(self.overlap_groups), keywords.get(STEP)
-        groups = _groups(self, hidden_states, position_ids, attention_mask, overlap, keywords)
-        entries = _entries(self, "compressor", hidden_states, groups, overlap, cache)[:, None]
+        mask = _compression(self, hidden_states, position_ids, attention_mask, overlap, keywords)
+        entries = _entries(self, "compressor", hidden_states, mask, overlap, cache)[:, None]
         if self.indexer is None or (step is not None and step.dense):
             return entries, None
-        picks = self.indexer(hidden_states, q_residual, position_ids, groups, cache, **keywords)
+        picks = self.indexer(hidden_states, q_residual, position_ids, mask, cache, **keywords)
         return entries, picks.int()
 
 
@@ -68,16 +76,16 @@ class DeepseekV4Indexer(Indexer, stock.DeepseekV4Indexer):
         hidden_states: Tensor,
         q_residual: Tensor,
         position_ids: Tensor,
-        attention_mask: Groups | Tensor,
+        attention_mask: Compression | Tensor,
         cache: Any = None,
         **keywords: Any,
     ) -> Tensor:
         """int32 `[batch, tokens, index_topk]` places among each row's entries, then -1."""
-        groups = _groups(self, hidden_states, position_ids, attention_mask, True, keywords)
-        k = _entries(self, "indexer", hidden_states, groups, True, cache)
+        mask = _compression(self, hidden_states, position_ids, attention_mask, True, keywords)
+        groups, k = mask.groups, _entries(self, "indexer", hidden_states, mask, True, cache)
         starts = groups.starts + first_keys(groups.starts, k.shape[1])
         select = self.selector(k, starts, self.index_topk)
-        angles = self.rotary_emb(hidden_states, position_ids=position_ids, layer_type="compress")
+        angles = _angles(self, hidden_states, position_ids, mask.token_angles)
         q_of_chunk, q_of_all = place(self.q_b_proj, q_residual)
 
         def pick(x: Tensor, cos: Tensor, sin: Tensor, in_row: Tensor, *others: Tensor) -> Tensor:
@@ -86,21 +94,21 @@ class DeepseekV4Indexer(Indexer, stock.DeepseekV4Indexer):
 
         # The stock code's two positive factors change no ranking.
         others = self.scorer.weights_proj(hidden_states), starts, starts + groups.visible
-        return in_chunks(pick, q_of_all(q_residual), *angles, groups.starts, *others)
+        return whole_or_in_chunks(pick, q_of_all(q_residual), *angles, groups.starts, *others)
 
     def operands(
         self: Any,
         hidden: Tensor,
         q_residual: Tensor,
         position_ids: Tensor,
-        groups: Groups,
+        mask: Compression,
         dtype: torch.dtype,
     ) -> Operands:
         """Those of its loss, unrounded. Their gradients reach its own weights and no others."""
         hidden, q_residual, scorer = hidden.detach(), q_residual.detach(), self.scorer
         # Autocast may have kept the copies that `forward` made of the weights, without a graph.
         torch.clear_autocast_cache()
-        angles = self.rotary_emb(hidden, position_ids=position_ids, layer_type="compress")
+        angles = _angles(self, hidden, position_ids, mask.token_angles)
         q_of_chunk, q_of_all = place(self.q_b_proj, q_residual)
 
         def queries(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -108,8 +116,8 @@ class DeepseekV4Indexer(Indexer, stock.DeepseekV4Indexer):
 
         factor = scorer.softmax_scale * scorer.weights_scaling
         return Operands(
-            q=in_chunks(queries, q_of_all(q_residual), *angles),
-            k=_entries(self, "indexer", hidden, groups, True, None).to(dtype),
+            q=whole_or_in_chunks(queries, q_of_all(q_residual), *angles),
+            k=_entries(self, "indexer", hidden, mask, True, None).to(dtype),
             weights=scorer.weights_proj(hidden).float() * factor,
         )
 
@@ -117,36 +125,42 @@ class DeepseekV4Indexer(Indexer, stock.DeepseekV4Indexer):
         return rotated(x.unflatten(2, (-1, self.head_dim)), cos, sin)
 
 
-def _groups(
+def _compression(
     module: Any,
     hidden: Tensor,
     position_ids: Tensor,
-    mask: Groups | Tensor,
+    mask: Compression | Tensor,
     overlap: bool,
     keywords: dict[str, Any],
-) -> Groups:
+) -> Compression:
     if not isinstance(mask, Tensor):
         return mask
     rows = marked_rows(mask, hidden.shape[1], position_ids, keywords)
-    return groups_of(rows, module.compress_rate, overlap)
+    return Compression(groups_of(rows, module.compress_rate, overlap))
+
+
+def _angles(module: Any, like: Tensor, positions: Tensor, shared: Angles | None) -> Angles:
+    if shared is None or must_be_called(module.rotary_emb):
+        return module.rotary_emb(like, position_ids=positions, layer_type="compress")
+    return shared
 
 
 def _entries(
-    module: Any, name: str, hidden: Tensor, groups: Groups, overlap: bool, cache: Any
+    module: Any, name: str, hidden: Tensor, mask: Compression, overlap: bool, cache: Any
 ) -> Tensor:
     """All so far, `[batch, entries, D]`. The cache keeps them and their tail under that `name`."""
     tail = None if cache is None else cache.get_compression_tail(module.layer_idx, name=name)
     states = torch.cat((module.kv_proj(hidden), module.gate_proj(hidden)), 2)
-    entries, tail, raw = pooled(states, module.position_bias.float(), groups, tail, overlap)
-    entries = module.kv_norm(entries)
-    angles = module.rotary_emb(entries, position_ids=groups.positions, layer_type="compress")
+    entries, tail, raw = pooled(states, module.position_bias.float(), mask.groups, tail, overlap)
+    entries = normed(module.kv_norm, entries)
+    angles = _angles(module, entries, mask.groups.positions, mask.entry_angles)
     entries = rotated(entries[:, :, None], *angles).squeeze(2)
     if cache is None:
         return entries
     return cache.update_compressed_states(
         entries,
         module.layer_idx,
-        groups.counts,
+        mask.groups.counts,
         hidden.shape[1],
         group_size=module.compress_rate,
         name=name,

@@ -1,18 +1,18 @@
 """What stands in for the stock model's masks, whose sliding one is `[tokens, tokens]`.
 
 It is a dictionary too. Beside the stock counts of real tokens it has each token's window as a list,
-and the `Groups` of each type of layer. A model makes it once for all its layers.
+and a `Compression` for each type of layer. A model makes it once for all its layers.
 """
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 from transformers.masking_utils import create_compression_mask
 
-from cann_ops_tilelang.integrations.transformers._dsa.groups import groups_of
+from cann_ops_tilelang.integrations.transformers._dsa.groups import Groups, groups_of
 from cann_ops_tilelang.integrations.transformers._dsa.keywords import cache_of, tokens_of
 from cann_ops_tilelang.integrations.transformers._dsa.roles import CALL
 from cann_ops_tilelang.integrations.transformers._dsa.rows import Rows, first_keys
@@ -20,6 +20,16 @@ from cann_ops_tilelang.integrations.transformers._dsa.rows import Rows, first_ke
 SLIDING, CSA = "sliding_attention", "compressed_sparse_attention"
 COUNTS, WINDOW = "compression", "window"
 _NEVER = torch.iinfo(torch.int32).max
+
+Angles = tuple[Tensor, Tensor]
+
+
+class Compression(NamedTuple):
+    """A compressor's mask. It finds for itself the angles that are None."""
+
+    groups: Groups
+    entry_angles: Angles | None = None
+    token_angles: Angles | None = None
 
 
 def create_masks_for_generate(
@@ -45,6 +55,13 @@ def prepare(model: Any, keywords: dict[str, Any]) -> dict[str, Any]:
         masks = create_masks_for_generate(config, tokens, masks, cache)
     rows = marked_rows(counts_in(masks), tokens.shape[1], position_ids, keywords)
     masks = masks_of(config, config.layer_types, rows, cache)
+    # The frequencies of these two follow the positions that each module has seen.
+    if model.rotary_emb.rope_type["compress"] not in ("dynamic", "longrope"):
+        for kind, mask in list(masks.items()):
+            if isinstance(mask, Compression):
+                positions = mask.groups.positions.float()
+                angles = model.rotary_emb(positions, position_ids=positions, layer_type="compress")
+                masks[kind] = Compression(mask.groups, angles)
     if position_ids is None and rows.position_ids is not None:
         starts, ends = rows.windows(rows.mask.shape[1])
         position_ids = (ends - starts - 1).clamp(min=0).long()
@@ -81,7 +98,7 @@ def masks_of(
     for kind in layer_types:
         if kind != SLIDING and kind not in masks:
             masks[COUNTS] = rows.mask
-            masks[kind] = groups_of(rows, config.compress_rates[kind], overlap=kind == CSA)
+            masks[kind] = Compression(groups_of(rows, config.compress_rates[kind], kind == CSA))
     return masks
 
 
