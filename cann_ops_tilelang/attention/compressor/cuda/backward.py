@@ -12,6 +12,7 @@ so on, and sums its part of the bias's gradient in registers.
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda.primitives import materialize, pdl_wait
+from cann_ops_tilelang._cuda.softmax import fast_exponentials
 from cann_ops_tilelang._cuda.vectors import load_floats, store_floats
 from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.compressor.form import Form
@@ -41,6 +42,7 @@ def backward_program(form: Form, arch: str) -> Program:
         grad_gates: T.Tensor((tokens, form.width), form.gates_dtype),
         bias_parts: T.Tensor((stored_parts, form.ratio, form.width), T.float32),
     ) -> None:
+        fast_exponentials()
         with T.Kernel(parts * tile.count, threads=tile.threads) as cta:
             T.annotate_min_blocks_per_sm(min(RESIDENT_THREADS // tile.threads, 16))
             T.assume(values_stride % tile.vector == 0)

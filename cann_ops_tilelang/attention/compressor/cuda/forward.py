@@ -8,6 +8,7 @@ A CTA has one tile of one entry. All its loads are in flight at once, and nothin
 import tilelang.language as T
 
 from cann_ops_tilelang._cuda.primitives import materialize, pdl_wait
+from cann_ops_tilelang._cuda.softmax import fast_exponentials
 from cann_ops_tilelang._cuda.vectors import store_floats
 from cann_ops_tilelang._jit.programs import Program
 from cann_ops_tilelang.attention.compressor.form import Form
@@ -31,6 +32,7 @@ def forward_program(form: Form, arch: str) -> Program:
         cu_entries: T.Tensor((bounds,), T.int32),
         entries: T.Tensor((capacity, form.dim), form.values_dtype),
     ) -> None:
+        fast_exponentials()
         with T.Kernel(capacity * tile.count, threads=tile.threads) as cta:
             T.assume(values_stride % tile.vector == 0)
             T.assume(gates_stride % tile.vector == 0)

@@ -1,5 +1,6 @@
 """What both passes do with a tile: find its tokens, load them, and take each column's softmax."""
 
+import math
 from dataclasses import dataclass
 
 import tilelang.language as T
@@ -19,7 +20,7 @@ _MAX, _SUM, _POOLED = range(3)
 
 @dataclass(frozen=True)
 class Share:
-    """A thread's share of its tile. What lies outside the entry is loaded from a place inside."""
+    """A thread's share of its tile. Past the entry's edge, it repeats the last columns."""
 
     form: Form
     split: Expr
@@ -63,19 +64,19 @@ class Share:
 
 @dataclass(frozen=True)
 class Window:
-    """An entry's tokens. With overlap, a sequence's first window starts before the sequence."""
+    """The tokens of a thread's terms. With overlap, a sequence's first entry lacks some."""
 
     share: Share
-    start: Expr
-    sequence_start: Expr
+    first_token: Expr
+    missing: Expr  # so many of them lie before the sequence
 
     def has(self, row: Expr) -> Expr:
         if not self.share.form.overlap:
             return self.share.has_term(row)
-        return self.share.has_term(row) & (self.start + self.share.term(row) >= self.sequence_start)
+        return self.share.has_term(row) & (row >= self.missing)
 
     def token(self, row: Expr) -> Expr:
-        return T.cast(T.max(self.start + self.share.term(row), self.sequence_start), T.int64)
+        return self.first_token + row
 
 
 @dataclass(frozen=True)
@@ -92,27 +93,27 @@ class Pooled:
 def find_window(share: Share, offsets: Buffer, cu_entries: Buffer, entry: Expr) -> Window:
     form = share.form
     sequence = search(offsets.shape[0] - 1, lambda s: cu_entries[s], entry)
-    first = materialize(offsets[sequence])
     group = entry - cu_entries[sequence] - int(form.overlap)
-    return Window(share, materialize(first + group * form.ratio), first)
+    position = materialize(group * form.ratio + share.split * share.tile.rows)
+    return Window(share, materialize(T.cast(offsets[sequence] + position, T.int64)), -position)
 
 
 @T.macro
 def pool(window: Window, values: Buffer, gates: Buffer, bias: Buffer) -> Pooled:
     """The whole CTA must call this."""
     share, tile = window.share, window.share.tile
+    stored_values, stored_gates = _load(window, values, 0), _load(window, gates, -math.inf)
+    T.sync_warp()  # or ptxas saves registers by loading the values only after the softmax
     terms = T.alloc_local((tile.rows, tile.vector), T.float32)
     weights = T.alloc_local((tile.rows, tile.vector), T.float32)
     for row in T.unroll(tile.rows):
-        value = load_floats(values, (window.token(row),), share.token_column(row), tile.vector)
-        logit = load_floats(gates, (window.token(row),), share.token_column(row), tile.vector)
+        for i in T.unroll(tile.vector):
+            terms[row, i] = stored_values[row, i]
+            weights[row, i] = stored_gates[row, i]
         if share.form.has_bias:
             shift = load_floats(bias, (share.place(row),), share.token_column(row), tile.vector)
             for i in T.unroll(tile.vector):
-                logit[i] += shift[i]
-        for i in T.unroll(tile.vector):
-            terms[row, i] = T.Select(window.has(row), value[i], T.float32(0))
-            weights[row, i] = T.Select(window.has(row), logit[i], -T.infinity(T.float32))
+                weights[row, i] += shift[i]
 
     sums = T.alloc_local((3, tile.vector), T.float32)
     for i in T.unroll(tile.vector):
@@ -137,6 +138,20 @@ def pool(window: Window, values: Buffer, gates: Buffer, bias: Buffer) -> Pooled:
         if tile.splits > 1:
             scale[i] *= _exp(sums[_MAX, i] - whole[_MAX, i])
     return Pooled(terms, weights, scale, entry)
+
+
+@T.macro
+def _load(window: Window, source: Buffer, missing: float) -> Buffer:
+    """Unconverted. If anything under the `if` used its load, the next row's would wait for it."""
+    share, tile = window.share, window.share.tile
+    stored = T.alloc_local((tile.rows, tile.vector), source.dtype)
+    for row in T.unroll(tile.rows):
+        for i in T.vectorized(tile.vector):
+            stored[row, i] = missing
+        if window.has(row):
+            for i in T.vectorized(tile.vector):
+                stored[row, i] = source[window.token(row), share.token_column(row) + i]
+    return stored
 
 
 @T.macro
