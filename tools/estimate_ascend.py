@@ -15,6 +15,7 @@ import torch
 
 from cann_ops_tilelang import (
     attention_mass,
+    compress_kv,
     hisa_indexer,
     hisa_indexer_paged,
     indexer_loss,
@@ -178,6 +179,16 @@ def writers() -> Iterator[Workload]:
             yield Workload(f"`store_mla_kv` in {form}, {case}", partial(store_mla_kv, *inputs))
 
 
+def compressor(tokens: int, ratio: int, width: int, overlap: bool) -> Iterator[Workload]:
+    values, gates = (torch.randn(tokens, width).to(BF16).requires_grad_() for _ in range(2))
+    bias, offsets = torch.randn(ratio, width), torch.tensor([0, tokens], dtype=torch.int32)
+    call = partial(compress_kv, values, gates, offsets, ratio, bias=bias, overlap=overlap)
+    case = f"{tokens:,} tokens of {width:,}, ratio {ratio}"
+    yield Workload(f"`compress_kv`, forward, {case}", call)
+    out, _ = call()
+    yield Workload(f"`compress_kv`, backward, {case}", partial(out.backward, torch.randn_like(out)))
+
+
 def mhc(tokens: int, channels: int, streams: int = 4) -> Iterator[Workload]:
     x, residual = torch.randn(tokens, channels), torch.randn(tokens, streams, channels)
     mixes = torch.rand(tokens, streams), torch.rand(tokens, streams, streams)
@@ -269,6 +280,8 @@ def main() -> None:
         "mla-decoding": lambda: by_stage(mla_decoding(form, 128, 8192, 2048) for form in MLA_ROWS),
         "indexer-loss": lambda: by_stage(sparse_loss(512, 8192, 2048)),
         "writers": lambda: in_brief(writers()),
+        "csa": lambda: by_stage(compressor(8192, 4, 1024, overlap=True)),
+        "hca": lambda: by_stage(compressor(8192, 128, 512, overlap=False)),
         "mhc": lambda: by_stage(mhc(512, 7168)),
     }
     if unknown := set(args.names) - set(tables):

@@ -14,6 +14,9 @@ from torch_npu import runtime
 import cann_ops_tilelang as ops
 from cann_ops_tilelang._ascend import chip
 from cann_ops_tilelang._torch import library
+from cann_ops_tilelang.attention.norm_rope.op import norm_rope
+from tests.attention.compressor import inputs as groups
+from tests.attention.compressor import oracle as compressor
 from tests.attention.hisa.inputs import causal, normal
 from tests.attention.hisa.paged.engine import (
     ODD,
@@ -28,6 +31,8 @@ from tests.attention.indexer_loss.sparse import inputs as loss
 from tests.attention.mla.caches import distinct_slots, new_cache, tokens_of
 from tests.attention.mla.inputs import ROWS, draw, settings_of
 from tests.attention.mla.mass import inputs as mass
+from tests.attention.norm_rope import inputs as heads
+from tests.attention.norm_rope import oracle as rotation
 from tests.levels import level, up_to_level
 from tests.mhc.post import oracle
 from tests.mhc.post.inputs import make
@@ -46,6 +51,16 @@ def launches():
 
 def mhc_post(n, mixes=True):
     oracle.results(ops.mhc_post, *make([n], 4, 8 + 700 * n, NPU, mixes))
+
+
+def compress_kv(n, shape):
+    compressor.results(ops.compress_kv, groups.make(shape, [0, *[7 * n] * n], NPU))
+
+
+def norm_and_rotation(n, shape):
+    case = heads.make(shape, 5 * n, 3, NPU)
+    rotation.results(norm_rope, case)
+    case.call(norm_rope, overwrite=True)
 
 
 def quantize_fp8(n, **options):
@@ -120,6 +135,10 @@ CALLS = up_to_level(
     [call(store_index_keys, "packed-tails")],
     [
         call(mhc_post, mixes=False),
+        call(compress_kv, groups.CSA),
+        call(compress_kv, groups.ODD),
+        call(norm_and_rotation, heads.QUERIES),
+        call(norm_and_rotation, heads.OUTPUT),
         call(quantize_fp8),
         call(quantize_fp8, power_of_two=True),
         call(store_index_keys, "split-tails", means=False, slots=torch.int32),

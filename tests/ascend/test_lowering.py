@@ -10,6 +10,7 @@ import tilelang.ascend.language as T
 from cann_ops_tilelang._ascend.dialect import schedule_by_hand
 from cann_ops_tilelang._ascend.lowering import CAPACITY, lower
 from cann_ops_tilelang._jit import programs as jit_programs
+from cann_ops_tilelang.attention.compressor.ascend import programs as compressor
 from cann_ops_tilelang.attention.hisa.ascend import programs as hisa
 from cann_ops_tilelang.attention.hisa.contract import BLOCK_SIZES, HEAD_DIMS
 from cann_ops_tilelang.attention.hisa.paged.ascend import programs as paged
@@ -20,6 +21,7 @@ from cann_ops_tilelang.attention.indexer_loss.sparse.ascend import programs as l
 from cann_ops_tilelang.attention.mla.ascend import programs as mla
 from cann_ops_tilelang.attention.mla.formats import BF16, FP8_DS_MLA, VLLM_ASCEND
 from cann_ops_tilelang.attention.mla.mass.ascend import programs as mass
+from cann_ops_tilelang.attention.norm_rope.ascend import programs as norm_rope
 from cann_ops_tilelang.mhc.post.ascend import programs as mhc
 from cann_ops_tilelang.mhc.post.form import Form
 from cann_ops_tilelang.quantize.ascend import programs as quantize
@@ -120,6 +122,34 @@ def test_indexer_loss(check, dim):
 @pytest.mark.parametrize("dtypes", list(itertools.product(("bfloat16", "float32"), repeat=2)))
 def test_the_losses_backward_pass(check, dtypes):
     check(scaling.scale(*dtypes, 32))
+
+
+@pytest.mark.slow_on_model
+@pytest.mark.parametrize(
+    "form",
+    [
+        (128, False, 512),
+        (2, False, 1, "float16", "float32", "bfloat16"),
+        (5, True, 38, "float32", "float32", None),
+        (128, True, 2**14, "float32", "float32"),
+    ],
+    ids=str,
+)
+def test_compress_kv(check, form):
+    form = compressor.Form(*form)
+    check(compressor.forward(form, 32) | compressor.backward(form, 32))
+
+
+@pytest.mark.slow_on_model
+@pytest.mark.parametrize(
+    "form",
+    [(512, 64, False), (2, 2, True, "float16"), (1024, 1022, True, "float32", "float32")],
+    ids=str,
+)
+def test_norm_rope(check, form):
+    form = norm_rope.Form(*form)
+    check(norm_rope.forward(form, True, 32))
+    check(norm_rope.backward(form, 32) if form.norms else norm_rope.forward(form, False, 32))
 
 
 @pytest.mark.parametrize("form", WRITERS, ids=lambda form: "-".join(map(str, form[1:])))

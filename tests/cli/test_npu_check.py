@@ -340,4 +340,4 @@ if level() == 2:
         assert (report["chip"][0], compiled[0], simulated[0]) == ("FAILED", "ok", "ok")
         assert compiled[1].count(": compiled") == len(probes.every("ascend", 32))
         assert simulated[1].count("100.00% of the picks are the same") == 2
-        assert simulated[1].count("our result differs by 0.") == 2
+        assert simulated[1].count("our result differs by 0.") == 3

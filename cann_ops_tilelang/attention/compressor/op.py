@@ -1,5 +1,6 @@
 """`compress_kv` and its registration."""
 
+import functools
 from types import ModuleType
 from typing import Any
 
@@ -69,6 +70,13 @@ def _cuda_launcher() -> ModuleType:
     return launcher
 
 
-_FORWARD = define(contract.compress_kv, cpu=reference, cuda=_cuda_launcher)
-_BACKWARD = define(contract.compress_kv_backward, cpu=reference, cuda=_cuda_launcher, private=True)
+def _ascend_launcher() -> ModuleType:
+    from cann_ops_tilelang.attention.compressor.ascend import launcher
+
+    return launcher
+
+
+_define = functools.partial(define, cpu=reference, cuda=_cuda_launcher, ascend=_ascend_launcher)
+_FORWARD = _define(contract.compress_kv)
+_BACKWARD = _define(contract.compress_kv_backward, private=True)
 define_backward(_FORWARD, _save, _backward)

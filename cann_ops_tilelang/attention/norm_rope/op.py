@@ -1,5 +1,6 @@
 """`norm_rope` and its registration."""
 
+import functools
 from types import ModuleType
 from typing import Any
 
@@ -64,9 +65,14 @@ def _cuda_launcher() -> ModuleType:
     return launcher
 
 
-_FORWARD = define(contract.norm_rope, cpu=reference, cuda=_cuda_launcher, private=True)
-_IN_PLACE = define(
-    contract.norm_rope_in_place, cpu=reference, cuda=_cuda_launcher, private=True, mutates=["x"]
-)
-_BACKWARD = define(contract.norm_rope_backward, cpu=reference, cuda=_cuda_launcher, private=True)
+def _ascend_launcher() -> ModuleType:
+    from cann_ops_tilelang.attention.norm_rope.ascend import launcher
+
+    return launcher
+
+
+_define = functools.partial(define, cpu=reference, cuda=_cuda_launcher, ascend=_ascend_launcher)
+_FORWARD = _define(contract.norm_rope, private=True)
+_IN_PLACE = _define(contract.norm_rope_in_place, private=True, mutates=["x"])
+_BACKWARD = _define(contract.norm_rope_backward, private=True)
 define_backward(_FORWARD, _save, _backward)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang import hisa_indexer, mhc_post, quantize_fp8, sparse_mla
+from cann_ops_tilelang import compress_kv, hisa_indexer, mhc_post, quantize_fp8, sparse_mla
 from cann_ops_tilelang._ascend.chip import NEEDED_CANN, chip_of, explain_old_cann, require_bisheng
 from cann_ops_tilelang._errors import UserError
 from cann_ops_tilelang._jit.programs import every, require_tilelang
@@ -152,7 +152,7 @@ def compile_every_kernel() -> int:
 
 
 def small_cases() -> int:
-    """Three ops against the CPU, at sizes that a simulator can finish."""
+    """Four ops against the CPU, at sizes that a simulator can finish."""
     torch.manual_seed(0)
     q, q_scale = quantize_fp8(torch.randn(2, 16, 64))
     k, k_scale = quantize_fp8(torch.randn(512, 64))
@@ -161,6 +161,10 @@ def small_cases() -> int:
     queries, keys = torch.randn(2, 16, 576).bfloat16(), torch.randn(256, 576).bfloat16()
     calls: dict[str, tuple[Callable[..., Tensor], tuple[Tensor, ...]]] = {
         "mhc_post": (mhc_post, (x, streams, torch.rand(2, 4), torch.rand(2, 4, 4))),
+        "compress_kv": (
+            lambda values, gates, offsets: compress_kv(values, gates, offsets, 4, overlap=True)[0],
+            (*torch.randn(2, 21, 256).bfloat16(), torch.tensor([0, 9, 21], dtype=torch.int32)),
+        ),
         "hisa_indexer": (
             partial(hisa_indexer, k_block_size=64, block_topk=4, topk_tokens=64),
             (q, k, k_scale, q_scale, starts, ends),

@@ -47,15 +47,15 @@ BAD = [
 
 
 @pytest.mark.parametrize(("name", "spoil", "error", "message"), BAD)
-def test_a_bad_argument_is_named(device, name, spoil, error, message):
-    for given in arguments(device), arguments("meta"):
+def test_a_bad_argument_is_named(backend, name, spoil, error, message):
+    for given in arguments(backend.device), arguments("meta"):
         with pytest.raises(error, match=f"^{name}.*{re.escape(message)}"):
             compress_kv(**given | {name: spoil(given[name])})
 
 
-def test_overlap_needs_an_even_width(device):
+def test_overlap_needs_an_even_width(backend):
     with pytest.raises(ValueError, match="with overlap, values' width W must be even, got 7"):
-        compress_kv(**arguments(device, width=7))
+        compress_kv(**arguments(backend.device, width=7))
 
 
 @pytest.mark.parametrize("name", ["gates", "cu_seqlens", "bias"])

@@ -9,18 +9,18 @@ from tests.attention.compressor.inputs import CSA, make
 
 
 @v4_shapes
-def test_every_run_gives_the_same_bits(device, shape):
-    case = make(shape, [9 * shape.ratio + 1, 5 * shape.ratio], device)
+def test_every_run_gives_the_same_bits(backend, shape):
+    case = make(shape, [9 * shape.ratio + 1, 5 * shape.ratio], backend.device)
     assert_identical(run(case), run(case))
 
 
-def test_a_broadcast_gradient(device):
-    case = make(CSA, [13, 8], device)
+def test_a_broadcast_gradient(backend):
+    case = make(CSA, [13, 8], backend.device)
     check(case._replace(grad=case.grad[0, 0].expand_as(case.grad)))
 
 
-def test_the_bias_alone_may_need_one(device):
-    case = make(CSA, [13, 8], device)
+def test_the_bias_alone_may_need_one(backend):
+    case = make(CSA, [13, 8], backend.device)
     case.bias.requires_grad_()
     case.call(compress_kv)[0].backward(case.grad)
     assert_identical([case.bias.grad], run(case)[-1:])

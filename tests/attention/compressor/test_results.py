@@ -11,8 +11,8 @@ from tests.tensors import strided, transposed, unaligned
 
 
 @each_shape
-def test_sequences_that_end_around_a_group(device, shape):
-    check(make(shape, around_groups(shape.ratio), device))
+def test_sequences_that_end_around_a_group(backend, shape):
+    check(make(shape, around_groups(shape.ratio), backend.device))
 
 
 @pytest.mark.parametrize(
@@ -29,15 +29,15 @@ def test_sequences_that_end_around_a_group(device, shape):
         ],
     ),
 )
-def test_other_shapes(device, shape):
-    check(make(shape, around_groups(shape.ratio), device))
+def test_other_shapes(backend, shape):
+    check(make(shape, around_groups(shape.ratio), backend.device))
 
 
 @v4_shapes
-def test_a_sequence_has_the_same_bits_in_any_batch(device, shape):
+def test_a_sequence_has_the_same_bits_in_any_batch(backend, shape):
     """Whatever lies before it, as left padding does, its groups count from its own start."""
     before, own = shape.ratio + 3, 2 * shape.ratio + 1
-    case = make(shape, [before, own], device)
+    case = make(shape, [before, own], backend.device)
     alone = case._replace(values=case.values[before:], gates=case.gates[before:])
     entries, _ = alone.with_offsets([0, own]).call(compress_kv)
     assert torch.equal(case.call(compress_kv)[0][1:3], entries)
@@ -45,9 +45,9 @@ def test_a_sequence_has_the_same_bits_in_any_batch(device, shape):
 
 
 @v4_shapes
-def test_chunks_that_end_inside_a_group_give_the_entries_of_one_call(device, shape):
+def test_chunks_that_end_inside_a_group_give_the_entries_of_one_call(backend, shape):
     ratio, found, kept = shape.ratio, [], 0
-    case = make(shape, [4 * ratio + 1], device)
+    case = make(shape, [4 * ratio + 1], backend.device)
     for end in 1, ratio - 1, ratio, ratio + 1, 3 * ratio + 2, 4 * ratio + 1:
         chunk = case._replace(values=case.values[kept:end], gates=case.gates[kept:end])
         entries, _ = chunk.with_offsets([0, end - kept]).call(compress_kv)
@@ -61,13 +61,15 @@ def in_a_wider_buffer(tensor):
 
 
 @pytest.mark.parametrize("layout", [in_a_wider_buffer, strided, transposed, unaligned])
-def test_a_layout_changes_no_bit(device, layout):
-    case = make(CSA, [9, 14], device)
+def test_a_layout_changes_no_bit(backend, layout):
+    case = make(CSA, [9, 14], backend.device)
     moved = {name: layout(getattr(case, name)) for name in ("values", "gates", "bias", "grad")}
     assert_identical(run(case._replace(cu_seqlens=strided(case.cu_seqlens), **moved)), run(case))
 
 
-def test_no_input_is_modified(device):
-    case, again = (make(CSA, [9, 14], device).with_offsets([-3, 9, 2, 99]) for _ in range(2))
+def test_no_input_is_modified(backend):
+    case, again = (
+        make(CSA, [9, 14], backend.device).with_offsets([-3, 9, 2, 99]) for _ in range(2)
+    )
     run(case)
     assert_identical([*case[:4], case.grad], [*again[:4], again.grad])

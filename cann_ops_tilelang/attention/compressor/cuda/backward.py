@@ -43,12 +43,12 @@ def backward_program(form: Form, arch: str) -> Program:
         bias_parts: T.Tensor((stored_parts, form.ratio, form.width), T.float32),
     ) -> None:
         fast_exponentials()
-        with T.Kernel(parts * tile.count, threads=tile.threads) as cta:
+        with T.Kernel(parts * tile.per_entry, threads=tile.threads) as cta:
             T.annotate_min_blocks_per_sm(min(RESIDENT_THREADS // tile.threads, 16))
             T.assume(values_stride % tile.vector == 0)
             T.assume(gates_stride % tile.vector == 0)
             T.assume(grad_stride % tile.vector == 0)
-            part, share = materialize(cta // tile.count), Share.of(form, cta % tile.count)
+            part, share = materialize(cta // tile.per_entry), Share.of(form, cta % tile.per_entry)
             grad_value = T.alloc_local((tile.vector,), T.float32)
             grad_gate = T.alloc_local((tile.vector,), T.float32)
             grad_bias = T.alloc_local((tile.rows, tile.vector), T.float32)

@@ -33,10 +33,10 @@ def forward_program(form: Form, arch: str) -> Program:
         entries: T.Tensor((capacity, form.dim), form.values_dtype),
     ) -> None:
         fast_exponentials()
-        with T.Kernel(capacity * tile.count, threads=tile.threads) as cta:
+        with T.Kernel(capacity * tile.per_entry, threads=tile.threads) as cta:
             T.assume(values_stride % tile.vector == 0)
             T.assume(gates_stride % tile.vector == 0)
-            entry, share = materialize(cta // tile.count), Share.of(form, cta % tile.count)
+            entry, share = materialize(cta // tile.per_entry), Share.of(form, cta % tile.per_entry)
             result = T.alloc_local((tile.vector,), T.float32)
             for i in T.unroll(tile.vector):
                 result[i] = 0

@@ -21,7 +21,7 @@ class Tile(NamedTuple):
     rows: int  # a thread's terms
     lanes: int  # threads side by side
     splits: int  # threads that have the same columns, and other terms
-    count: int  # tiles in an entry
+    per_entry: int  # such tiles
 
     @property
     def threads(self) -> int:
@@ -52,4 +52,4 @@ def parts_for(form: Form, entries: int, sms: int) -> int:
         return entries
     tile = tile_of(form)
     resident = sms * (RESIDENT_THREADS // tile.threads)
-    return min(entries, max(resident // tile.count, 1))
+    return min(entries, max(resident // tile.per_entry, 1))

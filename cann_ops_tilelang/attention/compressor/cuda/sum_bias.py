@@ -19,7 +19,7 @@ _THREADS = 512
 def sum_bias_program(form: Form, arch: str) -> Program:
     parts, elements = T.dynamic("parts"), form.ratio * form.width
     # The parts' size in all is about constant, so a small bias has many.
-    splits = 32 if tile_of(form).splits * tile_of(form).count < 16 else 2
+    splits = 32 if tile_of(form).splits * tile_of(form).per_entry < 16 else 2
     lanes = _THREADS // splits
 
     @T.prim_func

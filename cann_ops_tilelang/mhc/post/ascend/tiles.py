@@ -14,7 +14,7 @@ from cann_ops_tilelang._ascend.dialect import (
     hardware_loop,
     materialize,
 )
-from cann_ops_tilelang._ascend.narrowing import narrowed
+from cann_ops_tilelang._ascend.floats import load_floats, store_floats
 from cann_ops_tilelang.mhc.post.form import Form
 
 # Two stages of the backward pass with eight streams take 210 of UB's 248 KiB.
@@ -179,17 +179,11 @@ def _groups(rows: tuple[int, ...], registers_each: int) -> tuple[tuple[int, ...]
 def _widened(row: tuple[Buffer, int], stage: Scalar, step: Scalar, mask: Vector = None) -> Vector:
     """A row's `step`-th 64 values as FP32, and zero outside `mask`."""
     buffer, index = row
-    address = buffer[stage, index, step * LANES]
-    if buffer.dtype != "float32":
-        return S.vcvt(S.vld(address, "UNPK_B16"), "float32", mask)
-    return S.vld(address) if mask is None else S.vsel(S.vld(address), S.vdup(0.0, "float32"), mask)
+    return load_floats(buffer, (stage, index, step * LANES), mask)
 
 
 def _store(
     row: tuple[Buffer, int], stage: Scalar, step: Scalar, sums: Vector, words: Vector
 ) -> Vector:
     buffer, index = row
-    address = buffer[stage, index, step * LANES]
-    if buffer.dtype == "float32":
-        return S.vsts(address, sums, words)
-    return S.vsts(address, narrowed(sums, str(buffer.dtype)), words, "PK_B32")
+    return store_floats(buffer, (stage, index, step * LANES), sums, words)
