@@ -104,7 +104,7 @@ def test_the_shell_commands_have_valid_arguments(page, monkeypatch):
 
 def test_the_readme_gives_the_commands_that_ci_runs():
     shown = [" ".join(words) for words in shell_commands(ROOT / "README.md")]
-    for command in ("cann-ops-tilelang demo", "pytest"):
+    for command in ("cann-ops-tilelang demo", "pytest -n 2"):
         assert command in shown
         assert f"./run {command}" in read(ROOT / ".ci/run")
 
