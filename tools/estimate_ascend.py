@@ -20,6 +20,7 @@ from cann_ops_tilelang import (
     hisa_indexer_paged,
     indexer_loss,
     mhc_post,
+    mhc_pre,
     pool_index_pages,
     quantize_fp8,
     sparse_mla,
@@ -199,6 +200,18 @@ def mhc(tokens: int, channels: int, streams: int = 4) -> Iterator[Workload]:
     yield Workload(f"`mhc_post`, backward, {case}", partial(out.backward, torch.randn_like(out)))
 
 
+def mhc_pre_and_norm(tokens: int, channels: int, streams: int = 4) -> Iterator[Workload]:
+    rows, depth = streams * (streams + 2), streams * channels
+    residual, weight = torch.randn(tokens, streams, channels, dtype=BF16), torch.randn(rows, depth)
+    tensors = residual, weight / depth**0.5, torch.ones(3), torch.randn(rows), torch.ones(channels)
+    *inputs, norm_weight = (tensor.requires_grad_() for tensor in tensors)
+    forward = functools.cache(partial(mhc_pre, *inputs, norm_weight=norm_weight))
+    yield Workload(f"`mhc_pre`, forward, {tokens:,} tokens of {streams} x {channels:,}", forward)
+    results = forward()[:3]
+    backward = partial(torch.autograd.backward, results, [*map(torch.randn_like, results)])
+    yield Workload("Its backward pass", backward)
+
+
 def launches_of(workload: Workload) -> list[Estimate]:
     with ascend_model(cores=ASCEND_950PR.cube_cores) as model:
         workload.run()
@@ -283,6 +296,7 @@ def main() -> None:
         "csa": lambda: by_stage(compressor(8192, 4, 1024, overlap=True)),
         "hca": lambda: by_stage(compressor(8192, 128, 512, overlap=False)),
         "mhc": lambda: by_stage(mhc(512, 7168)),
+        "mhc-pre": lambda: by_stage(mhc_pre_and_norm(1024, 7168)),
     }
     if unknown := set(args.names) - set(tables):
         parser.error(f"a name must be one of {', '.join(tables)}, got {min(unknown)}")

@@ -36,6 +36,8 @@ from tests.attention.norm_rope import oracle as rotation
 from tests.levels import level, up_to_level
 from tests.mhc.post import oracle
 from tests.mhc.post.inputs import make
+from tests.mhc.pre import checks as pre
+from tests.mhc.pre import inputs as pre_inputs
 
 NPU = "npu"
 
@@ -51,6 +53,10 @@ def launches():
 
 def mhc_post(n, mixes=True):
     oracle.results(ops.mhc_post, *make([n], 4, 8 + 700 * n, NPU, mixes))
+
+
+def mhc_pre(n, **options):
+    pre.run(*pre_inputs.make([n], 4, 8 + 700 * n, NPU, **options))
 
 
 def compress_kv(n, shape):
@@ -135,6 +141,8 @@ CALLS = up_to_level(
     [call(store_index_keys, "packed-tails")],
     [
         call(mhc_post, mixes=False),
+        call(mhc_pre, fused=True, given_pre=True),
+        call(mhc_pre, gates=1, norm=False, dtype=torch.float16),
         call(compress_kv, groups.CSA),
         call(compress_kv, groups.ODD),
         call(norm_and_rotation, heads.QUERIES),

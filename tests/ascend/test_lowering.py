@@ -24,6 +24,9 @@ from cann_ops_tilelang.attention.mla.mass.ascend import programs as mass
 from cann_ops_tilelang.attention.norm_rope.ascend import programs as norm_rope
 from cann_ops_tilelang.mhc.post.ascend import programs as mhc
 from cann_ops_tilelang.mhc.post.form import Form
+from cann_ops_tilelang.mhc.pre.ascend import plan as pre_plan
+from cann_ops_tilelang.mhc.pre.ascend import programs as pre
+from cann_ops_tilelang.mhc.pre.backward.ascend import programs as pre_backward
 from cann_ops_tilelang.quantize.ascend import programs as quantize
 from tests.ascend import clang
 from tests.levels import up_to_level
@@ -53,7 +56,7 @@ def assert_lower_and_fit(programs):
         program = trace()
         ascendc, pto = lower(program, "ascend"), lower(program, "pto")
         for lowered in (ascendc, pto):
-            assert lowered.memory["UB"] > 0, name
+            assert any(lowered.memory.values()), name
             assert all(lowered.memory[key] <= size for key, size in CAPACITY.items()), name
         vector_functions = ascendc.source.split('extern "C"')[0]
         assert "int64_t" not in vector_functions, name
@@ -170,6 +173,21 @@ def test_the_quantiser_and_the_writers(check, form):
 def test_mhc_post(check, streams, mixes, dtypes):
     form = Form(streams, mixes, *dtypes)
     check(mhc.forward(form, 32) | mhc.backward(form, 32))
+
+
+@pytest.mark.slow_on_model
+@pytest.mark.parametrize(
+    ("streams", "gates", "dtype"),
+    [
+        *itertools.product(range(1, 9), [3], FLOATS),
+        *itertools.product((1, 4, 8), (1, 2), ["bfloat16"]),
+    ],
+)
+def test_mhc_pre(check, streams, gates, dtype):
+    """The backward pass needs more of UB where it adds another gradient."""
+    form = pre_plan.Form(streams, gates, dtype)
+    check(pre.split(dtype, 32) | pre.forward(form, 32))
+    check(pre_backward.backward(form, gates == 3, 32))
 
 
 def using(ub=1, l1=1, l0a=1, l0b=1, l0c=1, simt=False):

@@ -307,6 +307,7 @@ if level() == 2:
                 attention | {"quantized": True, "cache_format": "vllm_ascend"},
             ],
             v4_attention=[{"queries": 2, "entries": 200, "heads": 8, "topk": 70, "passes": "both"}],
+            mhc_pre=[{"tokens": 3, "channels": 64}],
         )
         status, report = check("--cases", timed)
         assert (status, {verdict for verdict, _ in report.values()}) == (0, {"ok"})
@@ -322,6 +323,7 @@ if level() == 2:
             "lightning_indexer_grad_kl_loss: 0",
         ):
             assert re.search(r"(?s)µs.*by 0\.", report[f"npu_sparse_{case}"][1])
+        assert re.search(r"(?s)µs.*by 0\.", report["npu_mhc_pre: 0"][1])
         assert not any("TileLang" in text for _, text in report.values())
         assert list(report)[-1].startswith("tests that give the cube NaN: ")
 
@@ -340,4 +342,4 @@ if level() == 2:
         assert (report["chip"][0], compiled[0], simulated[0]) == ("FAILED", "ok", "ok")
         assert compiled[1].count(": compiled") == len(probes.every("ascend", 32))
         assert simulated[1].count("100.00% of the picks are the same") == 2
-        assert simulated[1].count("our result differs by 0.") == 3
+        assert simulated[1].count("our result differs by 0.") == 4

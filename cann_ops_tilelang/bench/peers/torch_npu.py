@@ -1,4 +1,4 @@
-"""torch_npu's indexer, loss and sparse attention. Copies into its layouts are not timed."""
+"""torch_npu's indexer, loss, sparse attention and mHC. Copies into its layouts are not timed."""
 
 import functools
 import importlib
@@ -13,6 +13,7 @@ from cann_ops_tilelang.attention.mla.formats import LATENT_DIM, ROPE_DIM
 INDEXER, ATTENTION = "npu_quant_lightning_indexer", "npu_sparse_flash_attention"
 ATTENTION_GRADIENTS = "npu_sparse_flash_attention_grad"
 INDEXER_LOSS = "npu_sparse_lightning_indexer_grad_kl_loss"
+MHC_PRE = "npu_mhc_pre"
 
 # What its indexer takes on a 950.
 _HEADS, _DIM, _MOST_PICKS = (8, 16, 24, 32, 64), 128, 2048
@@ -143,6 +144,24 @@ def indexer_loss(
         layout="TND",
         sparse_mode=_CAUSAL,
     )
+
+
+def mhc_pre_takes(streams: int, channels: int) -> bool:
+    return streams in (4, 6, 8) and channels % 16 == 0 and channels <= 16384
+
+
+def mhc_pre(
+    residual: Tensor, weight: Tensor, scale: Tensor, bias: Tensor, norm_weight: Tensor
+) -> Callable[[], tuple[Tensor, ...]]:
+    """`x`, `post` and `comb`, from three of its ops. Their defaults are ours."""
+    torch_npu = importlib.import_module("torch_npu")
+
+    def call() -> tuple[Tensor, ...]:
+        x, post, logits, *_ = getattr(torch_npu, MHC_PRE)(residual, weight, scale, bias)
+        comb = torch_npu.npu_mhc_sinkhorn(logits)[0]
+        return torch_npu.npu_rms_norm(x, norm_weight)[0], post, comb
+
+    return call
 
 
 def _split(whole: Tensor) -> list[Tensor]:

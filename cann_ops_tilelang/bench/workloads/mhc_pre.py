@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cann_ops_tilelang import mhc_post_pre, mhc_pre
 from cann_ops_tilelang._torch.arguments import require_flags, require_one_of
-from cann_ops_tilelang.bench.peers import mhc
+from cann_ops_tilelang.bench.peers import mhc, torch_npu
 from cann_ops_tilelang.bench.workload import Call, Untuned, in_passes, passes_of, replayed
 from cann_ops_tilelang.bench.workloads.mhc import Post, post_in_pytorch
 
@@ -126,7 +126,19 @@ class Pre(Untuned):
             calls["liger"] = self._timed(
                 self._in_two_steps(liger.post, liger.pre), inputs, converted
             )
+        if residual.device.type == "npu" and self.npu_peer_name:
+            calls[self.npu_peer_name] = self.npu_peer(inputs)
         return calls
+
+    @property
+    def npu_peer_name(self) -> str | None:
+        """Its manual offers it only for inference."""
+        alone = self.passes == "forward" and not self.after_post
+        takes = torch_npu.mhc_pre_takes(self.streams, self.channels)
+        return torch_npu.MHC_PRE if alone and takes else None
+
+    def npu_peer(self, inputs: Inputs) -> Call:
+        return torch_npu.mhc_pre(inputs.activations[0].detach(), *inputs.parameters)
 
 
 @dataclass(frozen=True)

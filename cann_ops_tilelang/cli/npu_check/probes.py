@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cann_ops_tilelang import compress_kv, hisa_indexer, mhc_post, quantize_fp8, sparse_mla
+from cann_ops_tilelang import compress_kv, hisa_indexer, mhc_post, mhc_pre, quantize_fp8, sparse_mla
 from cann_ops_tilelang._ascend.chip import NEEDED_CANN, chip_of, explain_old_cann, require_bisheng
 from cann_ops_tilelang._errors import UserError
 from cann_ops_tilelang._jit.programs import every, require_tilelang
@@ -120,7 +120,7 @@ def peer(manifest: str, index: str) -> int:
         print("it reads a BF16 copy of the cache")
     theirs, own = call(), workload.call(inputs)()
     if isinstance(own, tuple):
-        print("the queries' gradient is compared")
+        print("one result is compared: the queries' gradient, or mHC's x")
         theirs, own = theirs[0], own[0][..., : theirs[0].shape[-1]]  # it leaves out any RoPE part
     theirs, own = theirs.cpu(), own.cpu()
     if not own.is_floating_point() and workload.block_topk is not None:
@@ -152,7 +152,7 @@ def compile_every_kernel() -> int:
 
 
 def small_cases() -> int:
-    """Four ops against the CPU, at sizes that a simulator can finish."""
+    """Five ops against the CPU, at sizes that a simulator can finish."""
     torch.manual_seed(0)
     q, q_scale = quantize_fp8(torch.randn(2, 16, 64))
     k, k_scale = quantize_fp8(torch.randn(512, 64))
@@ -161,6 +161,10 @@ def small_cases() -> int:
     queries, keys = torch.randn(2, 16, 576).bfloat16(), torch.randn(256, 576).bfloat16()
     calls: dict[str, tuple[Callable[..., Tensor], tuple[Tensor, ...]]] = {
         "mhc_post": (mhc_post, (x, streams, torch.rand(2, 4), torch.rand(2, 4, 4))),
+        "mhc_pre": (
+            lambda *inputs: mhc_pre(*inputs)[0],
+            (streams, torch.randn(24, 1024) / 32, torch.ones(3), torch.randn(24)),
+        ),
         "compress_kv": (
             lambda values, gates, offsets: compress_kv(values, gates, offsets, 4, overlap=True)[0],
             (*torch.randn(2, 21, 256).bfloat16(), torch.tensor([0, 9, 21], dtype=torch.int32)),

@@ -136,7 +136,15 @@ def _cuda_launcher() -> ModuleType:
     return launcher
 
 
-_PRE = define(contract.mhc_pre, cpu=reference, cuda=_cuda_launcher)
-_POST_PRE = define(contract.mhc_post_pre, cpu=reference, cuda=_cuda_launcher)
+def _ascend_launcher() -> ModuleType:
+    from cann_ops_tilelang.mhc.pre.ascend import launcher
+
+    return launcher
+
+
+_PRE = define(contract.mhc_pre, cpu=reference, cuda=_cuda_launcher, ascend=_ascend_launcher)
+_POST_PRE = define(
+    contract.mhc_post_pre, cpu=reference, cuda=_cuda_launcher, ascend=_ascend_launcher
+)
 define_backward(_PRE, backward.save_pre, backward.pre_gradients)
 define_backward(_POST_PRE, backward.save_post_pre, backward.post_pre_gradients)

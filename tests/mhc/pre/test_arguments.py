@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from cann_ops_tilelang import mhc_post_pre, mhc_pre
-from cann_ops_tilelang.testing import ascend_model
 from tests.mhc.pre.checks import assert_identical, both_ops, op_for
 from tests.mhc.pre.inputs import make
 from tests.tensors import elsewhere
@@ -105,11 +104,3 @@ def test_sizes_are_limited(device, shape, message):
     given = arguments(device)
     with pytest.raises(ValueError, match=message):
         mhc_pre(**given | {"residual": given["residual"].sum().expand(shape)})
-
-
-@pytest.mark.ascend
-@both_ops
-def test_ascend_is_refused(fused):
-    given = arguments(fused=fused)
-    with ascend_model(), pytest.raises(NotImplementedError, match="pre has no Ascend kernels"):
-        op_for(given)(**given)

@@ -27,9 +27,10 @@ def cases(*by_level):
     ),
     ids="+".join,
 )
-def test_results_that_are_not_used_have_no_gradient(device, given):
+@pytest.mark.slow_on_model
+def test_results_that_are_not_used_have_no_gradient(backend, given):
     """`check` also finds that an input which no gradient reaches gets None, and not zeros."""
-    tensors, grads = make([37], 4, 136, device, fused=True, given_pre=True)
+    tensors, grads = make([37], 4, 136, backend.device, fused=True, given_pre=True)
     named = zip(oracle.RESULTS, grads, strict=True)
     check(tensors, [grad if name in given else None for name, grad in named])
 
@@ -37,14 +38,16 @@ def test_results_that_are_not_used_have_no_gradient(device, given):
 @pytest.mark.parametrize(
     "trained", cases(["x"], ["weight", "pre"], ["scale", "bias", "norm_weight", "comb"])
 )
-def test_one_input_alone_may_need_a_gradient(device, trained):
-    tensors, grads = make([37], 4, 136, device, fused=True, given_pre=True)
+@pytest.mark.slow_on_model
+def test_one_input_alone_may_need_a_gradient(backend, trained):
+    tensors, grads = make([37], 4, 136, backend.device, fused=True, given_pre=True)
     check(tensors, grads, frozen=tensors.keys() - {trained})
 
 
 @both_ops
-def test_checkpointing(device, fused):
-    tensors, grads = make([5], 4, 136, device, fused=fused)
+@pytest.mark.slow_on_model
+def test_checkpointing(backend, fused):
+    tensors, grads = make([5], 4, 136, backend.device, fused=fused)
 
     def checkpointed(**leaves):
         def by_position(*values):
@@ -80,12 +83,12 @@ def test_a_chain_keeps_one_copy_of_the_streams_for_each_call(gates):
     assert sum(each.numel() == residual.numel() for each in kept.values()) == 4
 
 
-def test_x_post_and_comb_may_be_changed_in_place(device):
+def test_x_post_and_comb_may_be_changed_in_place(backend):
     def negated(**leaves):
         *changed, pre = mhc_pre(**leaves)
         return *(each.neg_() for each in changed), -pre
 
-    tensors, grads = make([2, 3], 4, 136, device)
+    tensors, grads = make([2, 3], 4, 136, backend.device)
     got = oracle.results(negated, tensors, [-each for each in grads])
     expected = run(tensors, grads)
     assert_identical(got, {k: v if k.startswith("grad") else -v for k, v in expected.items()})

@@ -13,8 +13,9 @@ from tests.tensors import strided, transposed, unaligned
 
 @both_ops
 @pytest.mark.parametrize("leading", [[], [2, 1, 3], [0], [2, 0]], ids=str)
-def test_any_leading_dimensions_and_no_tokens(device, leading, fused):
-    check(*make(leading, 4, 136, device, fused=fused))
+@pytest.mark.slow_on_model
+def test_any_leading_dimensions_and_no_tokens(backend, leading, fused):
+    check(*make(leading, 4, 136, backend.device, fused=fused))
 
 
 def broadcast(tensor):
@@ -23,39 +24,40 @@ def broadcast(tensor):
 
 @pytest.mark.parametrize("laid_out", [strided, transposed, unaligned, broadcast])
 @pytest.mark.parametrize("channels", [71, 136, 4096])
-def test_any_layout(device, channels, laid_out):
-    tensors, grads = make([2, 3], 4, channels, device, fused=True, given_pre=True)
+@pytest.mark.slow_on_model
+def test_any_layout(backend, channels, laid_out):
+    tensors, grads = make([2, 3], 4, channels, backend.device, fused=True, given_pre=True)
     check({name: laid_out(each) for name, each in tensors.items()}, [*map(laid_out, grads)])
 
 
 @each_route
-def test_streams_of_zeros_with_a_tiny_rms_eps(device, channels):
+def test_streams_of_zeros_with_a_tiny_rms_eps(backend, channels):
     """Both norms then multiply by 1e10, whose fourth power is past FP32."""
-    tensors, grads = make([5], 4, channels, device)
+    tensors, grads = make([5], 4, channels, backend.device)
     tensors["residual"].zero_()
     check(tensors, grads, rms_eps=1e-20)
 
 
 @each_route
 @pytest.mark.parametrize("size", [1e-12, 1e12])
-def test_the_size_of_the_streams_does_not_matter(device, channels, size):
-    tensors, grads = make([5], 4, channels, device)
+def test_the_size_of_the_streams_does_not_matter(backend, channels, size):
+    tensors, grads = make([5], 4, channels, backend.device)
     tensors["residual"] *= size
     check(tensors, grads, rms_eps=1e-30)
 
 
 @pytest.mark.parametrize("size", [1e-20, 1e20])
-def test_nor_does_that_of_the_gradients(device, size):
-    tensors, grads = make([5], 4, 136, device)
+def test_nor_does_that_of_the_gradients(backend, size):
+    tensors, grads = make([5], 4, 136, backend.device)
     check(tensors, [grad * size for grad in grads])
 
 
 @each_route
-def test_logits_of_a_hundred(device, channels):
+def test_logits_of_a_hundred(backend, channels):
     """Among them are a row and a column of `comb` that are negative throughout."""
-    tensors, grads = make([19], 4, channels, device)
+    tensors, grads = make([19], 4, channels, backend.device)
     of_comb = [1, -1, 1, 1], [-1, -1, -1, -1], [1, -1, 0, 1], [0, -1, 1, -1]
-    signs = torch.tensor([[1, -1, 0, 1], [-1, 1, 1, 0], *of_comb], device=device)
+    signs = torch.tensor([[1, -1, 0, 1], [-1, 1, 1, 0], *of_comb], device=backend.device)
     tensors["bias"] += 100 * signs.flatten()
     check(tensors, grads)
 
@@ -63,8 +65,10 @@ def test_logits_of_a_hundred(device, channels):
 @both_ops
 @each_route
 @pytest.mark.parametrize("value", [math.nan, math.inf])
-def test_nan_stays_in_its_token(device, value, channels, fused):
-    tensors, grads = make([21], 4, channels, device, fused=fused)
+@pytest.mark.nan_in_cube
+@pytest.mark.slow_on_model
+def test_nan_stays_in_its_token(backend, value, channels, fused):
+    tensors, grads = make([21], 4, channels, backend.device, fused=fused)
     clean = run(tensors, grads)
     tensors["residual"][3, 1, -1] = grads[-4][20, 0] = value
     got = run(tensors, grads)

@@ -83,4 +83,16 @@ def _cuda_launcher() -> ModuleType:
     return launcher
 
 
-_BACKWARD = define(contract.mhc_pre_backward, cpu=reference, cuda=_cuda_launcher, private=True)
+def _ascend_launcher() -> ModuleType:
+    from cann_ops_tilelang.mhc.pre.backward.ascend import launcher
+
+    return launcher
+
+
+_BACKWARD = define(
+    contract.mhc_pre_backward,
+    cpu=reference,
+    cuda=_cuda_launcher,
+    ascend=_ascend_launcher,
+    private=True,
+)

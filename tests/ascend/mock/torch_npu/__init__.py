@@ -8,7 +8,10 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 
 from . import npu, tensors
 from .operators import (
+    npu_mhc_pre,
+    npu_mhc_sinkhorn,
     npu_quant_lightning_indexer,
+    npu_rms_norm,
     npu_sparse_flash_attention,
     npu_sparse_flash_attention_grad,
     npu_sparse_lightning_indexer_grad_kl_loss,
@@ -16,7 +19,10 @@ from .operators import (
 
 __all__ = [
     "npu",
+    "npu_mhc_pre",
+    "npu_mhc_sinkhorn",
     "npu_quant_lightning_indexer",
+    "npu_rms_norm",
     "npu_sparse_flash_attention",
     "npu_sparse_flash_attention_grad",
     "npu_sparse_lightning_indexer_grad_kl_loss",

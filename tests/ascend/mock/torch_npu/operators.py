@@ -1,4 +1,4 @@
-"""torch_npu's peers on a 950, for packed queries on paged keys or on one sequence's."""
+"""torch_npu's peers on a 950. Attention takes packed queries, on paged keys or one sequence's."""
 
 import torch
 
@@ -192,3 +192,29 @@ def npu_sparse_lightning_indexer_grad_kl_loss(
     dq, dk, dw = torch.autograd.grad(loss, leaves)
     results = dq.to(BF16), dk.to(BF16), dw, loss.detach()[None]
     return tuple(each.to(query.device) for each in results)
+
+
+def npu_mhc_pre(x, phi, alpha, bias, *, norm_eps=1e-6, hc_eps=1e-6):
+    tokens, n, channels = x.shape
+    assert (n in (4, 6, 8), channels % 16) == (True, 0)
+    streams, sizes = _take(x, BF16, tokens, n, channels), [n, n, n * n]
+    normed = torch.nn.functional.rms_norm(streams.flatten(1), [n * channels], eps=norm_eps)
+    m = normed @ _take(phi, torch.float32, sum(sizes), n * channels).T
+    m *= _take(alpha, torch.float32, 3).repeat_interleave(torch.tensor(sizes))
+    pre, post, res = (m + _take(bias, torch.float32, sum(sizes))).split(sizes, 1)
+    h_in = ((pre.sigmoid() + hc_eps)[..., None] * streams).sum(1).to(BF16)
+    results = h_in, 2 * post.sigmoid(), res.reshape(tokens, n, n).contiguous()
+    return *(each.to(x.device) for each in results), *[torch.empty(0, device=x.device)] * 3
+
+
+def npu_mhc_sinkhorn(x, eps=1e-6, num_iters=20):
+    y = _take(x, torch.float32, len(x), x.shape[1], x.shape[1]).softmax(2) + eps
+    for axis in [1] + [2, 1] * (num_iters - 1):
+        y = y / (y.sum(axis, keepdim=True) + eps)
+    return y.to(x.device), *[torch.empty(0, device=x.device)] * 2
+
+
+def npu_rms_norm(x, gamma, epsilon=1e-6):
+    rows = _take(x, BF16, len(x), len(gamma))
+    rstd = (rows.square().mean(1, keepdim=True) + epsilon).rsqrt()
+    return (rows * rstd * _take(gamma, BF16, len(gamma))).to(x.device, BF16), rstd.to(x.device)

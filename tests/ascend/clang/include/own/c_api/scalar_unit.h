@@ -72,3 +72,8 @@ void asc_copy_l0c2ub(__ubuf__ T* to, __cc__ float* from, uint16_t columns, uint1
                      uint32_t to_stride, uint16_t from_stride, int8_t vector_core,
                      asc_dual_dst_mode, asc_unit_flag_mode, asc_quant_mode, asc_relu_pre_mode,
                      bool splits_channels, bool nz2nd, bool nz2dn, bool clips);
+template <bisheng::OneOf<half, bfloat16_t, float> T>
+void asc_copy_l0c2gm(__gm__ T* to, __cc__ float* from, uint16_t columns, uint16_t rows,
+                     uint32_t to_stride, uint16_t from_stride, asc_store_l2_cache_mode,
+                     asc_unit_flag_mode, asc_quant_mode, asc_relu_pre_mode, bool splits_channels,
+                     bool nz2nd, bool nz2dn, bool clips);
