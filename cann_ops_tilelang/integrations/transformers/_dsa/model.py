@@ -32,7 +32,7 @@ def check_wrappable(model: nn.Module, wrapper: Wrapper) -> None:
         )
 
 
-def wrap(model: nn.Module, wrapper: Wrapper) -> None:
+def wrap(model: Any, wrapper: Wrapper) -> None:
     if _must_change(model, wrapper):
         change_class(model, _wrapped(model.__class__))
     if hasattr(model, _WRAPPER):

@@ -57,8 +57,8 @@ class Layer(Subclass):
     """An attention layer."""
 
     # For a family whose decoder would make the wrong masks, or for which `generate` would.
-    prepare: ClassVar[Prepare | None] = None
-    masks_for_generate: ClassVar[Callable[..., Any] | None] = None
+    prepare: ClassVar[Any] = None  # a `Prepare`, as a static method
+    masks_for_generate: ClassVar[Any] = None
 
     @classmethod
     def borrows_picks(cls, module: Any) -> bool:

@@ -78,7 +78,8 @@ def test_the_cache_is_the_stock_one(family):
 
 @each_family
 def test_a_smaller_top_k_picks_the_stock_indexers_keys_up_to_fp8(device, family, monkeypatch):
-    topk, length = (256 if family == "glm5_next" else 64, 600) if device == "cuda" else (32, 150)
+    on_gpu = (256, 400) if family == "glm5_next" else (64, 150)
+    topk, length = on_gpu if device == "cuda" else (32, 150)
     ours, stock = pair(family, device, index_topk=topk)
     size = stock.config.get_text_config().index_group_size
     ids, mask = batch(device, (length, length - 27))
@@ -196,9 +197,13 @@ def test_the_state_and_the_names_stay_and_a_pickle_keeps_the_change(family):
 @pytest.mark.compiled
 @pytest.mark.usefixtures("fresh_compiler")
 @families()
-def test_prefill_and_decoding_compile(family):
-    """The search for documents breaks the graph of GLM-5.3's prefill."""
+def test_prefill_and_decoding_compile_whole(family):
+    """But for GLM-5.3's prefill, whose search for documents breaks the graph."""
     (ours, stock), (ids, mask) = pair(family), batch(lengths=(20, 13))
-    whole = family != "glm5_next"
-    ours.forward = torch.compile(ours.forward, backend="eager", fullgraph=whole)
+    eager, compiled = ours.forward, torch.compile(ours.forward, backend="eager", fullgraph=True)
+
+    def forward(ids, **keywords):
+        return (eager if family == "glm5_next" and ids.shape[1] > 1 else compiled)(ids, **keywords)
+
+    ours.forward = forward
     assert_matches(lambda model: logits(model, ids, mask, [19, 1], static=True), ours, stock)

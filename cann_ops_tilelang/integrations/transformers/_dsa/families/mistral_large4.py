@@ -18,7 +18,7 @@ class MistralLarge4TextAttention(LatentLayer, stock.MistralLarge4TextAttention):
     query_projection = "q_proj"
 
     @renamed_cache
-    def forward(  # type: ignore[override]
+    def forward(
         self: Any,
         hidden_states: Tensor,
         position_embeddings: tuple[Tensor, Tensor],

@@ -33,7 +33,7 @@ class Glm5NextTextAttention(LatentLayer, stock.Glm5NextTextAttention):
         options.refuse_context_parallel("glm5_next, whose index keys are pooled")
 
     @renamed_cache
-    def forward(  # type: ignore[override]
+    def forward(
         self: Any,
         hidden_states: Tensor,
         attention_mask: Tensor,
