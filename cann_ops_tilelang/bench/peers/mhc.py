@@ -72,6 +72,13 @@ def vllm_post_pre(vllm: ModuleType, of_post: Results, parameters: Parameters) ->
     return residual, x, post[..., 0], comb
 
 
+def vllm_post_then_pre(vllm: ModuleType, of_post: Results, parameters: Parameters) -> Results:
+    """For up to 32 tokens `vllm_post_pre` has a fused kernel, which can be slower than this."""
+    x, residual, post, comb = of_post
+    residual = vllm.mhc_post_tilelang(x, residual, post[..., None], comb)
+    return residual, *vllm_pre(vllm, residual, parameters)
+
+
 class Liger(NamedTuple):
     """Its projection is transposed, and in the streams' dtype. So it is less exact than ours."""
 

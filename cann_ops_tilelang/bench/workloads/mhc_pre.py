@@ -10,6 +10,7 @@ from torch import Tensor
 
 from cann_ops_tilelang import mhc_post_pre, mhc_pre
 from cann_ops_tilelang._torch.arguments import require_flags, require_one_of
+from cann_ops_tilelang.bench import timing
 from cann_ops_tilelang.bench.peers import mhc, torch_npu
 from cann_ops_tilelang.bench.workload import Call, Untuned, in_passes, passes_of, replayed
 from cann_ops_tilelang.bench.workloads.mhc import Post, post_in_pytorch
@@ -117,10 +118,12 @@ class Pre(Untuned):
         residual = inputs.activations[1 if self.after_post else 0]
         if self.passes == "forward" and (vllm := mhc.vllm_for(residual)):
             if self.after_post:
-                call = functools.partial(mhc.vllm_post_pre, vllm, *inputs[:2])
+                routes = mhc.vllm_post_pre, mhc.vllm_post_then_pre
+                peers = [functools.partial(route, vllm, *inputs[:2]) for route in routes]
             else:
-                call = functools.partial(mhc.vllm_pre, vllm, residual, inputs.parameters)
-            calls["vllm"] = replayed(call, self.graph, residual.device)
+                peers = [functools.partial(mhc.vllm_pre, vllm, residual, inputs.parameters)]
+            replays = [replayed(peer, self.graph, residual.device) for peer in peers]
+            calls["vllm"] = timing.fastest(replays, residual.device)
         if self.passes == "backward" and (liger := mhc.liger_for(residual)):
             converted = liger.converted(inputs.parameters)
             calls["liger"] = self._timed(
