@@ -1,7 +1,10 @@
 """What `enable_dsa` refuses of DeepSeek-V4."""
 
+from unittest import mock
+
 import pytest
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 
 from cann_ops_tilelang.integrations.transformers import enable_dsa
 from tests.integrations.dsa.deepseek_v4.inputs import CSA, HCA, SLIDING, stock_model
@@ -16,8 +19,8 @@ from tests.integrations.models import batch
         ({"index_head_dim": 48}, {}, "index_head_dim"),
         ({}, {"candidate_topk": 127}, "candidate_topk"),
         ({"layer_types": [HCA]}, {"train_indexer": "sparse"}, "a model with an indexer"),
+        ({}, {"context_parallel": mock.Mock(DeviceMesh, ndim=1)}, "keys are compressed"),
     ],
-    ids=str,
 )
 def test_a_refused_model_stays_as_it_was(changes, options, message):
     model = stock_model(**changes)
