@@ -18,9 +18,10 @@ def _real(heads, index_heads, nope, value, **others):
     return REAL_DSA | sizes | {"index_topk": 64} | others  # Each top-k has kernels of its own.
 
 
+_THREE_AXES = {"rope_type": "default", "mrope_section": [12, 10, 10]}
 _ON_GPU = {
     "hy_v4": _real(32, 16, 192, 256),
-    "hy_v4_vl": _real(32, 16, 192, 256),
+    "hy_v4_vl": _real(32, 16, 192, 256, rope_parameters=_THREE_AXES),
     "mistral_large4": _real(64, 32, 64, 128),
     DOTS: _real(128, 64, 128, 128, head_dim=256),
     "axk2": _real(32, 16, 64, 64, kv_lora_rank=128, qk_rope_head_dim=32),
