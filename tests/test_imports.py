@@ -44,7 +44,7 @@ with pytest.raises(RuntimeError, match="can't be traced with PyTorch"):
 @pytest.mark.parametrize(
     ("missing", "broken", "working"),
     [
-        ("models.glm_moe_dsa", "enable_dsa", "enable_xattention"),
+        ("distributed.fsdp", "enable_dsa", "enable_xattention"),
         ("generation.continuous_batching", "enable_xattention", "enable_dsa"),
     ],
 )

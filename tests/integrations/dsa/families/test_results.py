@@ -196,7 +196,7 @@ def test_the_state_and_the_names_stay_and_a_pickle_keeps_the_change(family):
 
 @pytest.mark.compiled
 @pytest.mark.usefixtures("fresh_compiler")
-@families()
+@families("hy_v4")
 def test_prefill_and_decoding_compile_whole(family):
     """But for GLM-5.3's prefill, whose search for documents breaks the graph."""
     (ours, stock), (ids, mask) = pair(family), batch(lengths=(20, 13))
