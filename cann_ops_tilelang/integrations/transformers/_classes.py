@@ -11,8 +11,12 @@ from types import CellType, ModuleType
 from typing import Any
 
 from torch import nn
+from transformers.utils.deprecation import deprecate_kwarg
 
 from cann_ops_tilelang._torch.hooks import has_global_hooks, own_hooks
+
+# The stock modules still take this name for their cache.
+renamed_cache = deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
 
 
 def types_in(model: nn.Module, names: Collection[str]) -> list[str]:

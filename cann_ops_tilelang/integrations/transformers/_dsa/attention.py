@@ -11,6 +11,7 @@ from cann_ops_tilelang.attention.mla import contract as mla
 from cann_ops_tilelang.attention.mla.cache import has_kernel_limits
 from cann_ops_tilelang.attention.mla.formats import LATENT_DIM, ROPE_DIM
 from cann_ops_tilelang.integrations.transformers import _refusals
+from cann_ops_tilelang.integrations.transformers._classes import renamed_cache
 from cann_ops_tilelang.integrations.transformers._dsa.chunks import in_chunks, place
 from cann_ops_tilelang.integrations.transformers._dsa.expanded import Dense, under_picks
 from cann_ops_tilelang.integrations.transformers._dsa.latent import (
@@ -27,7 +28,6 @@ from cann_ops_tilelang.integrations.transformers._dsa.roles import (
     CALL,
     Layer,
     Options,
-    renamed_cache,
 )
 from cann_ops_tilelang.integrations.transformers._dsa.rope import half_angles, rotated
 from cann_ops_tilelang.integrations.transformers._dsa.rows import Rows, rows_of

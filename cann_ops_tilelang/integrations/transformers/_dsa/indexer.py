@@ -6,8 +6,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from cann_ops_tilelang.integrations.transformers._classes import renamed_cache
 from cann_ops_tilelang.integrations.transformers._dsa.chunks import in_chunks, place
-from cann_ops_tilelang.integrations.transformers._dsa.roles import Indexer, Options, renamed_cache
+from cann_ops_tilelang.integrations.transformers._dsa.roles import Indexer, Options
 from cann_ops_tilelang.integrations.transformers._dsa.rope import half_angles, rotated
 from cann_ops_tilelang.integrations.transformers._dsa.rows import Rows, rows_of
 from cann_ops_tilelang.integrations.transformers._dsa.training.targets import Operands

@@ -8,7 +8,6 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from transformers.utils.deprecation import deprecate_kwarg
 
 from cann_ops_tilelang import hisa_indexer, quantize_fp8
 from cann_ops_tilelang._torch.arguments import require_one_of, require_range
@@ -19,8 +18,6 @@ from cann_ops_tilelang.integrations.transformers._dsa.hadamard import hadamard
 
 CALL = "enable_dsa"
 
-# The stock modules still take this name for their cache.
-renamed_cache = deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
 
 # From the decoder and its call's arguments, all by name, to those that its stock forward gets.
 Prepare = Callable[[Any, dict[str, Any]], dict[str, Any]]

@@ -6,8 +6,9 @@ from torch import Tensor
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as stock
 
 from cann_ops_tilelang import mhc_post
+from cann_ops_tilelang.integrations.transformers._classes import renamed_cache
 from cann_ops_tilelang.integrations.transformers._mhc.connections import Connection, Head
-from cann_ops_tilelang.integrations.transformers._mhc.layers import Layer, renamed_cache
+from cann_ops_tilelang.integrations.transformers._mhc.layers import Layer
 
 
 class DeepseekV4HyperConnection(Connection, stock.DeepseekV4HyperConnection):

@@ -9,14 +9,10 @@ what checkpointing, a `device_map` and `output_hidden_states` see.
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from transformers.utils.deprecation import deprecate_kwarg
 
 from cann_ops_tilelang import mhc_post, mhc_post_pre, mhc_pre
-from cann_ops_tilelang.integrations.transformers._classes import must_be_called
+from cann_ops_tilelang.integrations.transformers._classes import must_be_called, renamed_cache
 from cann_ops_tilelang.integrations.transformers._mhc.connections import Connection
-
-# The stock layers still take this name for their cache.
-renamed_cache = deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
 
 
 class Streams(NamedTuple):

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 from transformers.models.mistral_large4 import modeling_mistral_large4 as stock
 
+from cann_ops_tilelang.integrations.transformers._classes import renamed_cache
 from cann_ops_tilelang.integrations.transformers._dsa.attention import Call, LatentLayer
 from cann_ops_tilelang.integrations.transformers._dsa.indexer import TokenIndexer
-from cann_ops_tilelang.integrations.transformers._dsa.roles import CALL, renamed_cache
+from cann_ops_tilelang.integrations.transformers._dsa.roles import CALL
 from cann_ops_tilelang.integrations.transformers._dsa.rows import Rows
 
 _SHARED = "shared_kv_states"

@@ -11,7 +11,7 @@ from transformers.models.deepseek_v4 import modeling_deepseek_v4 as stock
 
 from cann_ops_tilelang._torch.arguments import require_range
 from cann_ops_tilelang.attention.compressor.contract import MAX_RATIO, MIN_RATIO
-from cann_ops_tilelang.integrations.transformers._classes import must_be_called
+from cann_ops_tilelang.integrations.transformers._classes import must_be_called, renamed_cache
 from cann_ops_tilelang.integrations.transformers._dsa.chunks import place
 from cann_ops_tilelang.integrations.transformers._dsa.families.deepseek_v4.masks import (
     Angles,
@@ -32,7 +32,6 @@ from cann_ops_tilelang.integrations.transformers._dsa.roles import (
     Indexer,
     Options,
     Subclass,
-    renamed_cache,
 )
 from cann_ops_tilelang.integrations.transformers._dsa.rows import first_keys
 from cann_ops_tilelang.integrations.transformers._dsa.training.step import STEP

@@ -12,7 +12,7 @@ from cann_ops_tilelang.attention.mla.cache import has_kernel_limits
 from cann_ops_tilelang.attention.mla.formats import LATENT_DIM
 from cann_ops_tilelang.attention.norm_rope.contract import MAX_DIM
 from cann_ops_tilelang.integrations.transformers import _refusals
-from cann_ops_tilelang.integrations.transformers._classes import must_be_called
+from cann_ops_tilelang.integrations.transformers._classes import must_be_called, renamed_cache
 from cann_ops_tilelang.integrations.transformers._dsa.chunks import Stage, is_short, place
 from cann_ops_tilelang.integrations.transformers._dsa.families.deepseek_v4 import masks as masking
 from cann_ops_tilelang.integrations.transformers._dsa.families.deepseek_v4.attention import (
@@ -32,7 +32,6 @@ from cann_ops_tilelang.integrations.transformers._dsa.roles import (
     CALL,
     Layer,
     Options,
-    renamed_cache,
 )
 from cann_ops_tilelang.integrations.transformers._dsa.training.step import STEP
 

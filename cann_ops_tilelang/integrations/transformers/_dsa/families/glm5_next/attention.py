@@ -11,6 +11,7 @@ from transformers.models.glm5_next import modeling_glm5_next as stock
 from cann_ops_tilelang._torch.arguments import require_range
 from cann_ops_tilelang.attention.compressor.contract import MAX_RATIO, MIN_RATIO
 from cann_ops_tilelang.attention.mla.contract import MAX_INDICES
+from cann_ops_tilelang.integrations.transformers._classes import renamed_cache
 from cann_ops_tilelang.integrations.transformers._dsa.attention import Call, LatentLayer
 from cann_ops_tilelang.integrations.transformers._dsa.expanded import Dense
 from cann_ops_tilelang.integrations.transformers._dsa.families.glm5_next.linear import (
@@ -19,7 +20,7 @@ from cann_ops_tilelang.integrations.transformers._dsa.families.glm5_next.linear 
 from cann_ops_tilelang.integrations.transformers._dsa.families.glm5_next.pools import Pools
 from cann_ops_tilelang.integrations.transformers._dsa.groups import Groups, Pooled, pooled
 from cann_ops_tilelang.integrations.transformers._dsa.indexer import TokenIndexer
-from cann_ops_tilelang.integrations.transformers._dsa.roles import CALL, Options, renamed_cache
+from cann_ops_tilelang.integrations.transformers._dsa.roles import CALL, Options
 from cann_ops_tilelang.integrations.transformers._dsa.rows import Rows, first_keys
 from cann_ops_tilelang.integrations.transformers._dsa.training.targets import Target
 
