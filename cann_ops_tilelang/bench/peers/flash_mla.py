@@ -1,7 +1,6 @@
 """The two forks of FlashMLA that keep its Hopper kernels: SGLang's and vLLM's."""
 
 import functools
-import importlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from cann_ops_tilelang.attention.mla.formats import LATENT_DIM
+from cann_ops_tilelang.bench.peers import installed
 
 # A list's length must be a multiple of this.
 _PICKS = 128
@@ -33,11 +33,8 @@ def forks_for(q: Tensor, *list_lengths: int) -> list[Fork]:
 
 def _sglangs() -> Fork | None:
     """It calls the kernels for these caches "legacy"."""
-    try:
-        library = importlib.import_module("flash_mla")
-    except ImportError:
-        return None
-    if not (hasattr(library, "has_legacy") and library.has_legacy()):
+    library = installed("flash_mla")
+    if not (library and hasattr(library, "has_legacy") and library.has_legacy()):
         return None
     return Fork(
         prefill=functools.partial(library.flash_mla_sparse_fwd, use_legacy=True),
@@ -48,9 +45,7 @@ def _sglangs() -> Fork | None:
 
 
 def _vllms(is_hopper: bool) -> Fork | None:
-    try:
-        library = importlib.import_module("vllm.third_party.flashmla.flash_mla_interface")
-    except ImportError:
+    if not (library := installed("vllm.third_party.flashmla.flash_mla_interface")):
         return None
     return Fork(
         prefill=library.flash_mla_sparse_fwd,

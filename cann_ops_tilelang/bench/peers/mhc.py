@@ -11,6 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from cann_ops_tilelang.bench.peers import installed
+
 _EPS, _POST_SCALE, _ITERATIONS = 1e-6, 2.0, 20
 
 Results = tuple[Tensor, ...]
@@ -39,18 +41,11 @@ def in_pytorch(residual: Tensor, parameters: Parameters) -> Results:
     return x, _POST_SCALE * post.sigmoid(), comb
 
 
-def _installed(name: str) -> ModuleType | None:
-    try:
-        return importlib.import_module(name)
-    except ImportError:
-        return None
-
-
 def vllm_for(residual: Tensor) -> ModuleType | None:
     """Its kernels are written for four streams and whole tiles."""
     _, n, channels = residual.shape
     fits = residual.is_cuda and n == 4 and channels % 1024 == 0
-    return _installed("vllm.model_executor.kernels.mhc.tilelang") if fits else None
+    return installed("vllm.model_executor.kernels.mhc.tilelang") if fits else None
 
 
 def _vllms_arguments(parameters: Parameters) -> tuple[Tensor | float, ...]:
@@ -107,7 +102,7 @@ class Liger(NamedTuple):
 
 
 def liger_for(residual: Tensor) -> Liger | None:
-    if not (residual.is_cuda and (mhc := _installed("liger_kernel.ops.mhc"))):
+    if not (residual.is_cuda and (mhc := installed("liger_kernel.ops.mhc"))):
         return None
     norm = importlib.import_module("liger_kernel.ops.rms_norm").LigerRMSNormFunction
     return Liger(mhc, norm.apply)
