@@ -5,7 +5,6 @@ import shutil
 from functools import partial
 
 import pytest
-import tilelang
 
 from cann_ops_tilelang._cuda import ADA, AMPERE, HOPPER, compiler
 from cann_ops_tilelang._jit import programs as jit_programs
@@ -19,23 +18,14 @@ from cann_ops_tilelang.attention.xattention.cuda.plan import AttentionForm
 from cann_ops_tilelang.mhc.post.cuda import programs as mhc
 from cann_ops_tilelang.mhc.post.form import Form
 from tests.cuda.dot_products import dot_products_program
+from tests.cuda.listed import every, lowered, one_of_each_source, source_of
 from tests.levels import up_to_level
 
 BLACKWELL, BLACKWELL_RTX = "sm_100a", "sm_120a"
-every = partial(jit_programs.every, "cuda")
-
-
-def source_of(trace):
-    return getattr(trace, "func", trace)
 
 
 def builds(arch, listed, *names, label=""):
     return {f"{arch}-{label}{name}": (arch, listed[name]) for name in names or listed}.items()
-
-
-def one_of_each_source(listed):
-    """Some programs are listed several times, with other settings."""
-    return {source_of(trace): name for name, trace in reversed(listed.items())}.values()
 
 
 def indexer(arch, heads, dim, settings, cached_dim=None):
@@ -143,12 +133,7 @@ def largest(arch):
         ],
     ),
 )
-def test_a_kernel_fits_the_shared_memory_of_ampere(monkeypatch, arch, kib, name):
+def test_a_kernel_fits_the_shared_memory_of_ampere(arch, kib, name):
     """Hopper has more, so running the kernel there would not tell."""
-    lowered, lower = [], tilelang.lower
-    monkeypatch.setattr(
-        tilelang, "lower", lambda *args, **kw: lowered.append(lower(*args, **kw)) or lowered[0]
-    )
-    compiler.source(largest(arch)[name](), arch)
-    (kernel,) = lowered[0].device_mod.functions.values()
+    kernel = lowered(largest(arch)[name](), arch)
     assert int(kernel.attrs.get("dyn_shared_memory_buf", 0)) <= kib * 1024

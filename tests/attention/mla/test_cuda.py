@@ -109,10 +109,13 @@ def test_a_gradient_past_2_to_the_31_bytes_or_elements(device, rows):
 
 @pytest.mark.parametrize(
     ("tokens", "heads"),
-    up_to_level([(4096, 16)], [], [(131_072, 16), (131_072, 64), (32_768, 128)]),
+    up_to_level([(4096, 16)], [(32_768, 128)], [(131_072, 16), (131_072, 64), (262_200, 16)]),
 )
 def test_workspace_stays_under_256_mib(device, tokens, heads):
-    """Beside the results, their statistics, and an FP32 gradient of the keys."""
+    """Beside the results, their statistics, and an FP32 gradient of the keys.
+
+    In the larger cases, `q` and its gradient have more than 2**31 elements.
+    """
     q = torch.randn(tokens, heads, 576, dtype=torch.bfloat16, device=device)
     kv = torch.randn(32_768, 576, dtype=torch.bfloat16, device=device)
     indices = torch.randint(len(kv), (tokens, 2048), dtype=torch.int32, device=device)

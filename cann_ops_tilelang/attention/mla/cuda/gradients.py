@@ -73,7 +73,7 @@ def gradients_program(
     shape = plan.backward_shape(group_heads, arch)
     tokens, chunk, slots, bounded = T.dynamic("tokens, chunk, slots, bounded", T.int64)
     heads, entries = T.dynamic("heads, entries")
-    grad_q_width, grad_q_rope_width = T.dynamic("grad_q_width, grad_q_rope_width")
+    grad_q_width, grad_q_rope_width = T.dynamic("grad_q_width, grad_q_rope_width", T.int64)
     latent_type, rope_type = keys.cache_parameters(BF16)
     extra_type, _ = keys.cache_parameters(BF16, "extra_")
     prelude = l2.PRELUDE + panels.PRELUDE + key_gradient.PRELUDE
