@@ -44,12 +44,19 @@ def test_any_number_of_channels_matches_fp64(backend, channels):
     up_to_level(
         [(8, 136, 3)],
         [(3, 71, 3)],
-        [(1, 136, 3), (2, 136, 3), (5, 71, 3), (6, 136, 3), (7, 136, 3), (8, 136, 2), (5, 8, 1)],
+        [(2, 136, 3), (5, 71, 3), (6, 136, 3), (7, 136, 3), (8, 136, 2), (5, 8, 1)],
     ),
 )
 @pytest.mark.slow_on_model
 def test_other_numbers_of_streams_match_fp64(backend, streams, channels, gates):
     check(*make([37], streams, channels, backend.device, gates=gates, fused=True))
+
+
+@pytest.mark.parametrize("fused", up_to_level([], [False], [True]))
+@pytest.mark.slow_on_model
+def test_one_stream_matches_fp64(backend, fused):
+    """A token's `grad_comb` is then one sum, and the norm can make its terms far larger than it."""
+    check(*make([37], 1, 136, backend.device, fused=fused, norm=not fused))
 
 
 @pytest.mark.parametrize(
