@@ -7,6 +7,7 @@ from typing import Any
 
 import tilelang
 from tilelang import PassConfigKey
+from tilelang.engine.param import CompiledArtifact
 from tvm.script.ir_builder import IRBuilder
 
 from cann_ops_tilelang._jit.cache import Compiled, compile_program
@@ -31,12 +32,17 @@ def target_of(arch: str) -> dict[str, Any]:
     return {"kind": "cuda", "arch": arch}
 
 
-def source(program: Program, arch: str) -> str:
-    """The CUDA C++ of a program. It takes neither a GPU nor nvcc."""
+def lower(program: Program, arch: str) -> CompiledArtifact:
+    """It takes neither a GPU nor nvcc."""
     _restore_names(program)
     target = tilelang.tvm.target.Target(target_of(arch))
     with target, tilelang.transform.PassContext(opt_level=3, config=_passes_of(program)):
-        return tilelang.lower(program, target=target).kernel_source
+        return tilelang.lower(program, target=target)
+
+
+def source(program: Program, arch: str) -> str:
+    """The CUDA C++ of a program."""
+    return lower(program, arch).kernel_source
 
 
 def build(programs: Programs, arch: str) -> dict[str, Compiled]:

@@ -1,9 +1,6 @@
 """The package's CUDA programs, and what they lower to."""
 
 from functools import partial
-from unittest import mock
-
-import tilelang
 
 from cann_ops_tilelang._cuda import compiler
 from cann_ops_tilelang._jit import programs
@@ -22,13 +19,5 @@ def one_of_each_source(listed):
 
 def lowered(program, arch):
     """The device's function, from which TileLang writes the CUDA C++."""
-    results, lower = [], tilelang.lower
-
-    def recording(*args, **kwargs):
-        results.append(lower(*args, **kwargs))
-        return results[0]
-
-    with mock.patch.object(tilelang, "lower", recording):
-        compiler.source(program, arch)
-    (kernel,) = results[0].device_mod.functions.values()
+    (kernel,) = compiler.lower(program, arch).device_mod.functions.values()
     return kernel

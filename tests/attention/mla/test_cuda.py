@@ -114,7 +114,7 @@ def test_a_gradient_past_2_to_the_31_bytes_or_elements(device, rows):
 def test_workspace_stays_under_256_mib(device, tokens, heads):
     """Beside the results, their statistics, and an FP32 gradient of the keys.
 
-    In the larger cases, `q` and its gradient have more than 2**31 elements.
+    Where `tokens * heads` reaches 2**22, `q` and its gradient have more than 2**31 elements.
     """
     q = torch.randn(tokens, heads, 576, dtype=torch.bfloat16, device=device)
     kv = torch.randn(32_768, 576, dtype=torch.bfloat16, device=device)
